@@ -1,0 +1,41 @@
+"""The key-value cache: generate a token without recomputing the ones before it.
+
+A token's keys and values depend on earlier tokens alone, so they never change once computed.
+Prompts of unequal length are padded on the left, so that every row writes its next token at the
+same column; a row's positions count from the end of its padding.
+
+Shapes: B rows, H heads, T new tokens, S tokens so far (the new ones included), D a head's width.
+"""
+
+import torch
+from torch import Tensor, nn
+
+
+class Cache:
+    def __init__(self, capacity: int, padding: Tensor) -> None:
+        """Room for `capacity` columns, of which row b's first `padding[b]` are not tokens."""
+        self.capacity = capacity
+        self.padding = padding[:, None]
+        self.length = 0
+        self.layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self._mask = torch.empty(0)
+
+    def advance(self, n_new: int) -> Tensor:
+        """Begin a forward pass over `n_new` columns, and return their positions (B, T)."""
+        self.length += n_new
+        columns = torch.arange(self.length, device=self.padding.device)
+        new = columns[-n_new:]
+        # Spelled out, because `is_causal` would line the first new token up with column 0.
+        causal = columns <= new[:, None]  # (T, S)
+        self._mask = causal & (columns >= self.padding)[:, None, None, :]  # (B, 1, T, S)
+        return (new - self.padding).clamp(min=0)
+
+    def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Add a layer's new keys and values (B, H, T, D); return all S, and who may see which."""
+        B, H, T, D = k.shape
+        if layer not in self.layers:
+            shape = (B, H, self.capacity, D)
+            self.layers[layer] = k.new_empty(shape), v.new_empty(shape)
+        keys, values = (kept[:, :, : self.length] for kept in self.layers[layer])
+        keys[:, :, -T:], values[:, :, -T:] = k, v
+        return keys, values, self._mask

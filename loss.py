@@ -1,0 +1,98 @@
+"""Cross-entropy that never holds all the logits.
+
+For GPT-2 the logits of a row are 65 times the size of its hidden vectors, and autograd would keep
+several copies. But the gradient of cross-entropy is known in closed form, softmax minus one-hot,
+so each chunk of logits can be made, turned into its gradient and dropped before the next.
+
+Shapes: B rows, T tokens in a row, M targets in all, C the model's width, V the vocabulary's size.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Targets(NamedTuple):
+    """What a batch should predict. Prompts and padding have no entry, and so cost nothing here."""
+
+    ids: Tensor  # (M,) the right next tokens
+    positions: Tensor  # (M,) where each is predicted, as row * T + column
+    lengths: Tensor  # (B,) each row's length without its padding
+
+    def select(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1).index_select(0, self.positions)  # (B, T, C) -> (M, C)
+
+
+def chunk_rows(vocab_size: int, device: torch.device) -> int:
+    """Rows of logits to make at once: enough to keep a GPU busy, or few for a CPU's cache."""
+    elements = 2**28 if device.type == "cuda" else 2**20
+    return max(256, elements // vocab_size)
+
+
+def cross_entropy(
+    x: Tensor, weight: Tensor, ids: Tensor, smoothing: float = 0.0, compiled: bool = False
+) -> Tensor:
+    """F.cross_entropy(x @ weight.T, ids, reduction="sum", label_smoothing=smoothing), in chunks."""
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    chunk = torch.compile(_loss_and_gradient) if compiled else _loss_and_gradient
+    with torch.autocast(device, enabled=False):
+        return _ChunkedCrossEntropy.apply(x, weight, ids, smoothing, dtype, chunk)
+
+
+def _loss_and_gradient(
+    logits: Tensor, ids: Tensor, vocab_size: int, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """The summed loss of a chunk, and its gradient with respect to the logits."""
+    padding = logits.shape[1] - vocab_size
+    log_p = logits[:, :vocab_size].float().log_softmax(dim=1)
+    # Smoothing moves a share of the right token's weight evenly onto all tokens.
+    loss = -(1 - smoothing) * log_p.gather(1, ids[:, None]).sum()
+    if smoothing:
+        loss -= smoothing / vocab_size * log_p.sum()
+    gradient = log_p.exp_()
+    gradient.scatter_add_(1, ids[:, None], torch.full_like(gradient[:, :1], smoothing - 1))
+    if smoothing:
+        gradient -= smoothing / vocab_size
+    gradient = gradient.to(logits.dtype)
+    return loss, F.pad(gradient, (0, padding)) if padding else gradient
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        ids: Tensor,
+        smoothing: float,
+        dtype: torch.dtype,
+        loss_and_gradient: Any,
+    ) -> Tensor:
+        V = len(weight)
+        loss = torch.zeros((), device=x.device)
+        grad_x, grad_weight = torch.empty_like(x), torch.zeros_like(weight)
+        if dtype != weight.dtype:  # 16-bit kernels are much faster on multiples of 64
+            weight = F.pad(weight.to(dtype), (0, 0, 0, -V % 64))
+        size = chunk_rows(V, x.device)
+        for start in range(0, len(x), size):
+            rows = slice(start, start + size)
+            chunk = x[rows].to(dtype)
+            chunk_loss, grad_logits = loss_and_gradient(chunk @ weight.T, ids[rows], V, smoothing)
+            loss += chunk_loss
+            grad_x[rows] = grad_logits @ weight
+            if dtype == grad_weight.dtype:
+                grad_weight.addmm_(grad_logits.T, chunk)
+            else:
+                grad_weight += (grad_logits.T @ chunk)[:V]
+        ctx.save_for_backward(grad_x, grad_weight)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        # The division by the number of targets arrives here, in float32. Done before the
+        # products above, it would flush small float16 gradients to zero.
+        grad_x, grad_weight = ctx.saved_tensors
+        return grad_x * scale, grad_weight * scale, None, None, None, None

@@ -1,0 +1,260 @@
+"""GPT-2 (Radford et al. 2019): predict each token from the ones before it.
+
+Parameters have the names and layout of the released weights, so a state dict of this model is a
+state dict of `transformers`' GPT-2. On a first reading, skip whatever mentions the cache, the
+condition or experts: what remains is the whole of plain GPT-2.
+
+Shapes: B rows, T tokens in a row, C the model's width, H heads, V tokens in the vocabulary,
+N vectors in a condition.
+"""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from cache import Cache
+from loss import Targets, cross_entropy
+from moe import MixtureOfExperts, Routing, routing_losses
+
+
+@dataclass(frozen=True)
+class GPTConfig:
+    vocab_size: int = 50257
+    context: int = 1024
+    n_layer: int = 12
+    n_head: int = 12
+    n_embd: int = 768
+    n_inner: int = 3072
+    dropout: float = 0.0
+    experts: int = 0  # 0: one plain MLP in each block
+    experts_per_token: int = 2
+    condition_width: int = 0  # 0: no cross-attention
+    slots: int = 1  # how many vectors each vector of a condition is expanded into
+
+    @property
+    def projects_condition(self) -> bool:
+        return self.condition_width > 0 and (self.condition_width, self.slots) != (self.n_embd, 1)
+
+
+class Condition(NamedTuple):
+    """What cross-attention reads: a caption's word vectors, say, or one embedding."""
+
+    vectors: Tensor  # (B, N, width)
+    mask: Tensor  # (B, N), False at padding
+
+
+class Losses(NamedTuple):
+    """Sums over targets, not means: only the caller knows how many targets its whole step has."""
+
+    cross_entropy: Tensor
+    routing: Routing | None = None
+
+    def objective(self) -> Tensor:
+        return self.cross_entropy + self.routing.penalty() if self.routing else self.cross_entropy
+
+    def named(self) -> dict[str, Tensor]:
+        return {"loss": self.cross_entropy, **(self.routing._asdict() if self.routing else {})}
+
+
+class Linear(nn.Module):
+    """x @ weight + bias. GPT-2 stores the weight (in, out), the transpose of nn.Linear's."""
+
+    def __init__(self, n_in: int, n_out: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(n_in, n_out))
+        self.bias = nn.Parameter(torch.zeros(n_out))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.T, self.bias)
+
+
+def _split_heads(x: Tensor, n_head: int) -> Tensor:
+    return x.unflatten(2, (n_head, -1)).transpose(1, 2)  # (B, T, C) -> (B, H, T, C/H)
+
+
+def _join_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)  # (B, H, T, C/H) -> (B, T, C)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    """softmax(q k' / sqrt(C/H)) v, over the keys that the mask allows, or else the earlier ones."""
+    if q.is_cpu and q.itemsize == 2:  # the CPU's 16-bit kernel is several times slower
+        with torch.autocast("cpu", enabled=False):
+            return _attend(q.float(), k.float(), v.float(), mask, dropout)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None)
+
+
+class SelfAttention(nn.Module):
+    """Each token gathers from itself and the tokens before it."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.n_head, self.dropout = config.n_head, config.dropout
+        self.c_attn = Linear(config.n_embd, 3 * config.n_embd)  # queries, keys and values at once
+        self.c_proj = Linear(config.n_embd, config.n_embd)
+
+    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
+        q, k, v = (_split_heads(part, self.n_head) for part in self.c_attn(x).chunk(3, dim=2))
+        mask = None
+        if cache is not None:
+            k, v, mask = cache.extend(self, k, v)
+        return self.c_proj(_join_heads(_attend(q, k, v, mask, self.dropout * self.training)))
+
+
+class MLP(nn.Module):
+    """Each token on its own: widen, bend, narrow."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.c_fc = Linear(config.n_embd, config.n_inner)
+        self.c_proj = Linear(config.n_inner, config.n_embd)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.c_proj(F.gelu(self.c_fc(x), approximate="tanh"))
+
+
+class Block(nn.Module):
+    """Each layer reads a normalised copy of the stream `x` and adds its result to it."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        C = config.n_embd
+        self.drop = nn.Dropout(config.dropout)
+        self.ln_1, self.attn = nn.LayerNorm(C), SelfAttention(config)
+        if config.condition_width:
+            self.ln_cross_attn, self.crossattention = nn.LayerNorm(C), CrossAttention(config)
+        self.ln_2 = nn.LayerNorm(C)
+        self.mlp = (
+            MixtureOfExperts(C, config.n_inner, config.experts, config.experts_per_token)
+            if config.experts
+            else MLP(config)
+        )
+
+    def forward(
+        self, x: Tensor, condition: Condition | None, cache: Cache | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The new stream (B, T, C) and, with experts, the router's logits."""
+        x = x + self.drop(self.attn(self.ln_1(x), cache))
+        if condition is not None:
+            x = x + self.drop(self.crossattention(self.ln_cross_attn(x), condition, cache))
+        if isinstance(self.mlp, MLP):
+            return x + self.drop(self.mlp(self.ln_2(x))), None
+        y, router_logits = self.mlp(self.ln_2(x))
+        return x + self.drop(y), router_logits
+
+
+class GPT(nn.Module):
+    def __init__(self, config: GPTConfig, seed: int = 0) -> None:
+        super().__init__()
+        self.config = config
+        self.wte = nn.Embedding(config.vocab_size, config.n_embd)  # also the output layer
+        self.wpe = nn.Embedding(config.context, config.n_embd)
+        self.drop = nn.Dropout(config.dropout)
+        self.h = nn.ModuleList(Block(config) for _ in range(config.n_layer))
+        self.ln_f = nn.LayerNorm(config.n_embd)
+        if config.projects_condition:
+            self.condition_proj = Linear(config.condition_width, config.slots * config.n_embd)
+        self.activation_checkpointing = False
+        self.compiled = False
+        self._initialise(seed)
+
+    def forward(
+        self,
+        ids: Tensor,
+        targets: Targets | None = None,
+        condition: Condition | None = None,
+        cache: Cache | None = None,
+        label_smoothing: float = 0.0,
+    ) -> Tensor | Losses:
+        """Logits (B, T, V) for ids (B, T); or, given targets, the losses without those logits."""
+        x, router_logits = self.transform(ids, condition, cache)
+        if targets is None:
+            return self.logits(x)
+        loss = cross_entropy(
+            targets.select(x), self.wte.weight, targets.ids, label_smoothing, self.compiled
+        )
+        if not self.config.experts:
+            return Losses(loss)
+        return Losses(loss, routing_losses(router_logits, targets, self.config.experts_per_token))
+
+    def transform(
+        self, ids: Tensor, condition: Condition | None = None, cache: Cache | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """All but the output layer: a vector (B, T, C) for each token, and any router logits."""
+        T = ids.shape[1]
+        positions = torch.arange(T, device=ids.device) if cache is None else cache.advance(T)
+        x = self.drop(self.wte(ids) + self.wpe(positions))
+        if condition is not None and self.config.projects_condition:
+            condition = self._project(condition)
+        router_logits = []
+        for block in self.h:
+            if self.activation_checkpointing and self.training:
+                # Keep only the block's input, and run the block again in the backward pass.
+                x, routed = checkpoint(block, x, condition, cache, use_reentrant=False)
+            else:
+                x, routed = block(x, condition, cache)
+            if routed is not None:
+                router_logits.append(routed)
+        return self.ln_f(x), router_logits
+
+    def logits(self, x: Tensor) -> Tensor:
+        """A token's score is how well its own embedding lines up with `x`."""
+        return x @ self.wte.weight.T
+
+    def compile_blocks(self) -> None:
+        """The blocks are alike, so one compilation serves them all, and their names stay."""
+        for block in self.h:
+            block.compile()
+        self.compiled = True
+
+    @torch.no_grad()
+    def _initialise(self, seed: int) -> None:
+        """Biases start at 0 and norms at 1, as made; here the matrices get their values."""
+        for name, weight in self.named_parameters():
+            if not is_matrix(name, weight):
+                continue
+            if "c_proj" in name:
+                weight.zero_()  # every layer starts by adding nothing, so depth does no harm
+                continue
+            # A stream for each name: models of one seed agree wherever their shapes do.
+            random = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+            # GPT-2's 0.02 at its width of 768, scaled to keep activations the same size at others.
+            weight.normal_(0.0, 0.02 * (768 / self.config.n_embd) ** 0.5, generator=random)
+
+    def _project(self, condition: Condition) -> Condition:
+        """(B, N, width) -> (B, N * slots, C): attention over one vector has nothing to choose."""
+        slots = self.condition_proj(condition.vectors).unflatten(2, (self.config.slots, -1))
+        mask = condition.mask.repeat_interleave(self.config.slots, dim=1)
+        return Condition(slots.flatten(1, 2), mask)
+
+
+class CrossAttention(nn.Module):
+    """Attention whose queries come from the tokens, and its keys and values from the condition."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.n_head, self.dropout = config.n_head, config.dropout
+        self.q_attn = Linear(config.n_embd, config.n_embd)
+        self.c_attn = Linear(config.n_embd, 2 * config.n_embd)
+        self.c_proj = Linear(config.n_embd, config.n_embd)
+
+    def forward(self, x: Tensor, condition: Condition, cache: Cache | None) -> Tensor:
+        known = {} if cache is None else cache.layers  # the condition is the same for every token
+        if self not in known:
+            keys, values = self.c_attn(condition.vectors).chunk(2, dim=2)
+            known[self] = _split_heads(keys, self.n_head), _split_heads(values, self.n_head)
+        q, (k, v) = _split_heads(self.q_attn(x), self.n_head), known[self]
+        y = _attend(q, k, v, condition.mask[:, None, None, :], self.dropout * self.training)
+        return self.c_proj(_join_heads(y))
+
+
+def is_matrix(name: str, parameter: Tensor) -> bool:
+    """Not a bias and not a norm's gain. The experts' biases are 2-D, so the name is needed."""
+    return name.endswith("weight") and parameter.ndim >= 2
