@@ -1,0 +1,42 @@
+"""A user's mistake ends in one line that names the remedy; only our own bugs show a traceback."""
+
+import importlib
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+class UserError(Exception):
+    """Something that the user can put right. The message says what, and how."""
+
+
+def need(module: str, extra: str) -> Any:
+    """Import a library that the core does not depend on."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"this needs {module} ({error}); in the flatgpt folder, run: pip install '.[{extra}]'"
+        ) from error
+
+
+def summary(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one line of ours."""
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def run_command(main: Callable[[], None]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    try:
+        main()
+    except KeyboardInterrupt:
+        print("\ninterrupted", file=sys.stderr)
+        sys.exit(130)
+    except BrokenPipeError:  # the reader has had enough, as in `sample.py ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError) as error:
+        sys.stderr.write(f"error: {error}\n")  # in one write, so that ranks do not interleave
+        sys.exit(1)

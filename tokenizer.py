@@ -1,0 +1,133 @@
+"""Text to token ids and back, by byte-level BPE.
+
+Every byte is a token, so any text can be written; merges join frequent runs of bytes into longer
+tokens. tiktoken applies the merges. Two kinds of token stand outside them: control tokens such as
+<|endoftext|>, which no text can produce, and added tokens, which are one id wherever they appear.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import tiktoken
+
+from bpe import WORD, Pair
+from errors import UserError
+from files import digest
+
+END_OF_TEXT = "<|endoftext|>"
+PIECE = 16_384  # characters given to tiktoken at once; a million spaces would overflow its stack
+# The last place where a word of `bpe.WORD` is sure to end, so that a cut there changes no id.
+_LAST_WORD_END = re.compile(r".*(?:\S(?=[ \n])|[^\W_](?=[,.，。]))", re.DOTALL)
+
+
+@dataclass(frozen=True, repr=False)
+class Tokenizer:
+    tokens: tuple[bytes, ...]  # the bytes that each id stands for
+    merges: tuple[Pair, ...]  # earlier merges are applied first
+    start: int  # opens a document
+    end: int  # closes it; in GPT-2 the same token
+    control: frozenset[int]
+    added: frozenset[int] = frozenset()
+    prefix_space: bool = False  # some of RoBERTa's kind put a space before every text
+
+    @staticmethod
+    def from_merges(merges: Sequence[Pair] = ()) -> Tokenizer:
+        """The 256 bytes, a token for each merge, and <|endoftext|>."""
+        tokens = [bytes([byte]) for byte in range(256)] + [left + right for left, right in merges]
+        end = len(tokens)
+        return Tokenizer((*tokens, END_OF_TEXT.encode()), tuple(merges), end, end, frozenset([end]))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def encode(self, text: str) -> list[int]:
+        return [id for piece in self.pieces([text]) for id in self.encode_piece(piece).tolist()]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(self.tokens[id] for id in ids).decode(errors="replace")
+
+    def with_tokens(self, texts: Iterable[str]) -> Tokenizer:
+        """This tokenizer with each text as an added token. All earlier ids stay what they were."""
+        # A token that exists keeps its id, if its spelling in vocabulary files is the text itself.
+        ids = {
+            token: id
+            for id, token in enumerate(self.tokens)
+            if id in self.added or re.fullmatch(rb"[!-~]+", token)
+        }
+        tokens, added = list(self.tokens), set(self.added)
+        for text in texts:
+            id = ids.setdefault(text.encode(), len(tokens))
+            if not text or id in self.control:
+                raise UserError(f"{text!r} cannot be an added token; leave it out of --add-tokens")
+            if id == len(tokens):
+                tokens.append(text.encode())
+            added.add(id)
+        return replace(self, tokens=tuple(tokens), added=frozenset(added))
+
+    def pieces(self, blocks: Iterable[str]) -> Iterator[str]:
+        """Recut one text, which may arrive in blocks, into pieces that can be encoded apart."""
+        text = ""
+        for number, block in enumerate(blocks):
+            if number == 0 and self.prefix_space and block and not block.startswith(" "):
+                text = " "
+            text, start = text + block, 0
+            while len(text) - start > 2 * PIECE:
+                cut = self._cut(text, start)
+                yield text[start:cut]
+                start = cut
+            text = text[start:]
+        if text:
+            yield text
+
+    def encode_piece(self, piece: str) -> np.ndarray:
+        if not self.added:
+            return self._merge(piece)
+        parts = self._added_pattern.split(piece)  # text, added token, text, ...
+        ids = [[self.added_ids[p]] if i % 2 else self._merge(p) for i, p in enumerate(parts)]
+        return np.concatenate(ids)
+
+    @cached_property
+    def added_ids(self) -> dict[str, int]:
+        return {self.tokens[id].decode(): id for id in self.added}
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """How much text each id stands for. Control tokens stand for none."""
+        return np.array([0 if i in self.control else len(t) for i, t in enumerate(self.tokens)])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        tokens, merges = [t.hex() for t in self.tokens], [(a + b).hex() for a, b in self.merges]
+        return digest([tokens, merges, self.start, self.end, sorted(self.added), self.prefix_space])
+
+    def _cut(self, text: str, start: int) -> int:
+        word_end = _LAST_WORD_END.match(text, start, start + PIECE)
+        cut = word_end.end() if word_end else start + PIECE
+        if self.added:
+            for token in self._added_pattern.finditer(text, start, start + 2 * PIECE):
+                if token.start() < cut < token.end():
+                    return token.end()
+        return cut
+
+    def _merge(self, text: str) -> np.ndarray:
+        encoding, id_of_rank = self._encoding
+        return id_of_rank[encoding.encode_to_numpy(text, disallowed_special=())]
+
+    @cached_property
+    def _encoding(self) -> tuple[tiktoken.Encoding, np.ndarray]:
+        """tiktoken numbers tokens in the order of their merges; a vocabulary's ids need not be."""
+        ranked = [bytes([byte]) for byte in range(256)] + [a + b for a, b in self.merges]
+        ranks = {token: rank for rank, token in enumerate(dict.fromkeys(ranked))}
+        ids = {self.tokens[id]: id for id in reversed(range(len(self)))}  # the first of any twins
+        encoding = tiktoken.Encoding("", pat_str=WORD, mergeable_ranks=ranks, special_tokens={})
+        return encoding, np.array([ids[token] for token in ranks], dtype=np.int32)
+
+    @cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.added_ids, key=len, reverse=True)
+        return re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
