@@ -1,0 +1,161 @@
+"""Save and load a model. A checkpoint is a `transformers` folder, so there is no export step.
+
+Wherever a model is named, the name is a checkpoint, a run (its best checkpoint) or a Hub id.
+"""
+
+import re
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hub
+import layouts
+from errors import UserError, need, summary
+from files import FORMAT, read_json, read_versioned, write_json
+from model import GPT, GPTConfig
+from report import warn
+from tokenizer import Tokenizer
+from vocabulary import has_tokenizer, load_tokenizer, save_tokenizer
+
+WEIGHTS = "pytorch_model.bin"
+INFO = "flatgpt.json"  # the step's metrics, and notes on how to use the model
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: GPT
+    tokenizer: Tokenizer
+    notes: dict[str, Any]
+    folder: Path
+
+
+def save(
+    folder: Path,
+    config: GPTConfig,
+    weights: Mapping[str, Tensor],
+    tokenizer: Tokenizer,
+    **info: Any,
+) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(
+        folder / "config.json", layouts.config_to_json(config, tokenizer.start, tokenizer.end)
+    )
+    save_tensors(
+        {f"transformer.{name}": tensor for name, tensor in weights.items()}, folder / WEIGHTS
+    )
+    save_tokenizer(tokenizer, folder)
+    write_json(folder / INFO, {"format": FORMAT, **info})
+
+
+def load(name: str | Path, cache: Path | None = None) -> Checkpoint:
+    """A model on the CPU, ready to evaluate. Hub files go to `cache`, or to the Hub's own cache."""
+    name = str(name)
+    if hub.is_hub_id(name):
+        config_of(name, cache)  # refuse another architecture before fetching its gigabytes
+        folder = hub.download(name, cache=cache)
+    else:
+        folder = _local(name)
+        name = str(folder)
+    model, tokenizer = load_model(folder, name), tokenizer_of(name, cache)
+    if len(tokenizer) > model.config.vocab_size:
+        raise UserError(
+            f"{name} has {len(tokenizer)} tokens but only {model.config.vocab_size} embeddings"
+        )
+    notes = read_versioned(folder / INFO).get("notes", {}) if (folder / INFO).exists() else {}
+    return Checkpoint(model, tokenizer, notes, folder)
+
+
+def load_model(folder: Path, name: str = "") -> GPT:
+    name = name or str(folder)
+    described = read_json(folder / "config.json")
+    config = layouts.config_from_json(described, name)
+    stored = {key: t for file in weight_files(folder) for key, t in load_tensors(file).items()}
+    if not all(isinstance(tensor, Tensor) for tensor in stored.values()):
+        raise UserError(f"{name} holds other things than weights in its weights file")
+    weights = layouts.rename_weights(stored, name)
+    if "h.0.crossattention.q_attn.weight" in weights and not config.condition_width:
+        config = replace(config, condition_width=config.n_embd)
+    model = GPT(config)
+    layouts.check_weights(weights, model.state_dict(), f"{name} ({described.get('model_type')})")
+    model.load_state_dict(weights)
+    return model.eval()
+
+
+def config_of(name: str, cache: Path | None = None) -> GPTConfig:
+    folder = hub.download_config(name, cache) if hub.is_hub_id(name) else _local(name)
+    return layouts.config_from_json(read_json(folder / "config.json"), name)
+
+
+def tokenizer_of(name: str, cache: Path | None = None) -> Tokenizer:
+    if hub.is_hub_id(name):
+        return load_tokenizer(hub.download(name, weights=False, cache=cache), name)
+    return load_tokenizer(Path(name) if has_tokenizer(Path(name)) else _local(name))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for file in hub.WEIGHT_FILES:
+        if (folder / file).is_file():
+            return list(hub.shards(folder / file))
+    raise UserError(f"{folder} has no weights: neither model.safetensors nor {WEIGHTS}")
+
+
+def save_tensors(value: Any, path: Path) -> None:
+    try:
+        with path.open("wb") as file:
+            torch.save(value, file)
+    except RuntimeError as error:  # torch hides a full disk behind an error of its own
+        raise OSError(summary(error.__context__ or error)) from error
+
+
+def load_tensors(path: Path) -> dict[str, Any]:
+    """Tensors and plain values. A file that asks to run code is refused."""
+    safetensors = need("safetensors.torch", "hub") if path.suffix == ".safetensors" else None
+    try:
+        if safetensors:
+            return safetensors.load_file(path)
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception as error:  # each way of being damaged has an error type of its own
+        reason = type(error).__name__
+        raise UserError(f"{path} is damaged or holds more than tensors ({reason})") from error
+
+
+def checkpoints(run: Path) -> dict[int, Path]:
+    """A run's checkpoints by step, oldest first."""
+    named = (re.fullmatch(r"step-(\d+)", path.name) for path in run.iterdir())
+    return dict(sorted((int(match[1]), run / match[0]) for match in named if match))
+
+
+def best_first(run: Path) -> list[Path]:
+    """A run's checkpoints from the best validated to the worst, then the rest from the newest."""
+
+    def badness(step: int) -> tuple[float, int]:
+        try:
+            value = read_json(folders[step] / INFO).get("badness")
+        except (UserError, OSError):
+            value = None
+        return float("inf") if value is None else value, -step
+
+    folders = checkpoints(run)
+    return [folders[step] for step in sorted(folders, key=badness)]
+
+
+def _local(name: str) -> Path:
+    folder = Path(name)
+    if (folder / "config.json").is_file():
+        return folder
+    if not folder.is_dir():
+        raise UserError(
+            f"{name} is not a folder; give a run, a checkpoint or a Hub id (OWNER/NAME)"
+        )
+    for candidate in best_first(folder):
+        if zipfile.is_zipfile(
+            candidate / WEIGHTS
+        ):  # a file cut short has lost the index at its end
+            return candidate
+        warn(f"passing over {candidate}, which is damaged")
+    raise UserError(f"{name} holds no checkpoint; give a run that has saved one")

@@ -1,0 +1,145 @@
+"""Examples, and datasets of them. As a script, prepares a corpus (see prepare.py).
+
+There is one kind of example: token ids, which of them are targets, and perhaps a condition. Plain
+text is cut into windows in which every token is a target; a prompt and its completion make one row
+in which the prompt's tokens are not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from errors import run_command
+from shuffle import permute
+
+
+@dataclass(frozen=True)
+class Example:
+    ids: np.ndarray  # the model reads ids[:-1] and is asked for ids[1:]
+    is_target: np.ndarray  # for each id, whether the loss counts it; never the first
+    condition: np.ndarray | None = None  # (n, width)
+
+    @staticmethod
+    def of(
+        ids: np.ndarray | Sequence[int], first_target: int = 1, condition: np.ndarray | None = None
+    ) -> Example:
+        return Example(np.asarray(ids, np.int64), np.arange(len(ids)) >= first_target, condition)
+
+    def __len__(self) -> int:
+        """The positions that the model computes."""
+        return len(self.ids) - 1
+
+
+class Dataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
+        """The examples at `indices`. Training gives a seed for each, for any augmentation."""
+
+
+class Stream:
+    """Arrays of tokens read as if they were one. Memory maps stay on the disk until sliced."""
+
+    def __init__(self, parts: Sequence[np.ndarray]) -> None:
+        self.parts = parts
+        self.starts = np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def slice(self, start: int, stop: int) -> list[np.ndarray]:
+        first, last = np.searchsorted(self.starts, [start, stop], side="right") - 1
+        return [
+            self.parts[i][max(0, start - self.starts[i]) : stop - self.starts[i]]
+            for i in range(first, min(last + 1, len(self.parts)))
+        ]
+
+
+class Windows:
+    """A stream cut into windows of `context` inputs, so that each token is a target once.
+
+    With a `stride` below the context, windows overlap, and the overlap is only read. Training
+    leaves out the short last window; evaluation keeps it.
+    """
+
+    def __init__(self, stream: Stream, context: int, stride: int = 0, tail: bool = False) -> None:
+        self.stream, self.context, self.stride = stream, context, stride or context
+        beyond_first = len(stream) - 1 - context
+        if tail and len(stream) > 1:
+            self.count = 1 + max(0, -(-beyond_first // self.stride))
+        else:
+            self.count = max(0, 1 + beyond_first // self.stride)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
+        return [self._window(start) for start in indices * self.stride]
+
+    def _window(self, start: int) -> Example:
+        ids = np.concatenate(self.stream.slice(start, start + self.context + 1))
+        return Example.of(ids, first_target=1 + (self.context - self.stride if start else 0))
+
+
+class Listed:
+    """Examples that are already in memory."""
+
+    def __init__(self, items: Sequence[Example]) -> None:
+        self.items = items
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
+        return [self.items[index] for index in indices]
+
+
+class Joined:
+    """Several datasets, one after the other."""
+
+    def __init__(self, parts: Sequence[Dataset]) -> None:
+        self.parts = parts
+        self.starts = np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
+        owners = np.searchsorted(self.starts, indices, side="right") - 1
+        found: dict[int, Example] = {}
+        for owner in np.unique(owners):
+            places = np.flatnonzero(owners == owner)
+            own_seeds = None if seeds is None else seeds[places]
+            examples = self.parts[owner].examples(indices[places] - self.starts[owner], own_seeds)
+            found.update(zip(places.tolist(), examples, strict=True))
+        return [found[place] for place in range(len(indices))]
+
+
+def shuffled(dataset: Dataset, seed: int = 0) -> Iterator[Example]:
+    for start in range(0, len(dataset), 64):
+        places = np.arange(start, min(start + 64, len(dataset)))
+        yield from dataset.examples(permute(places, len(dataset), [seed]))
+
+
+def fixed_sample(dataset: Dataset, max_tokens: int, seed: int = 0) -> Listed:
+    """Randomly chosen examples with at most `max_tokens` positions, the same at every call."""
+    chosen = []
+    for example in shuffled(dataset, seed):
+        if len(example) > max_tokens:
+            keep = slice(max_tokens + 1)
+            if not chosen and example.is_target[keep].any():  # part of one is better than none
+                chosen = [Example(example.ids[keep], example.is_target[keep], example.condition)]
+            break
+        chosen.append(example)
+        max_tokens -= len(example)
+    return Listed(chosen)
+
+
+if __name__ == "__main__":
+    from prepare import main
+
+    run_command(main)

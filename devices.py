@@ -1,0 +1,147 @@
+"""The machine that a run uses: its device, its precision, and the other ranks.
+
+`torchrun` starts one process, a rank, for each device. Gradients travel between ranks on the device
+(NCCL on CUDA). Counts and decisions travel on the CPU (gloo), so that agreeing on them never waits
+for a GPU. With one rank, every exchange here is a no-op.
+"""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from errors import UserError
+from model import GPT
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    precision: str = "fp32"
+    rank: int = 0
+    world: int = 1  # how many ranks there are
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return PRECISIONS[self.precision]
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Matrix products in 16 bits; the weights, norms and losses stay in 32."""
+        if self.precision == "fp32":
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype)
+
+    @contextmanager
+    def evaluating(self, model: GPT) -> Iterator[None]:
+        """No dropout, no gradients, and no compiling for shapes that will not come again."""
+        training = model.training
+        eager = torch.compiler.set_stance("force_eager") if model.compiled else nullcontext()
+        try:
+            model.eval()
+            with torch.no_grad(), self.autocast(), eager:
+                yield
+        finally:
+            model.train(training)
+
+    def gather(self, values: Any) -> np.ndarray:
+        """Every rank's numbers, stacked in the order of the ranks."""
+        everyone = np.zeros((self.world, *np.shape(values)))
+        everyone[self.rank] = values
+        return self.sum(everyone)
+
+    def sum(self, values: Any) -> np.ndarray:
+        total = torch.tensor(values, dtype=torch.float64)
+        if self.world > 1:
+            dist.all_reduce(total)
+        return total.numpy()
+
+    def from_main(self, work: Callable[[], T]) -> T:
+        """Do some work on the first rank alone, and give its result or its error to all."""
+        if self.world == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.is_main:
+            try:
+                outcome = [work()]
+            except (UserError, OSError) as error:
+                outcome = [UserError(str(error))]
+        dist.broadcast_object_list(outcome, device=torch.device("cpu"))
+        if isinstance(outcome[0], UserError):
+            raise outcome[0]
+        return outcome[0]
+
+
+def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machine:
+    """One process on one device. Under torchrun, that device is the rank's own."""
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    if device_name == "auto":
+        device_name = next((kind for kind, number in counts.items() if number), "cpu")
+    kind, _, number = device_name.lower().partition(":")
+    if kind not in ("cuda", "mps", "cpu") or not (number or "0").isdecimal():
+        raise UserError(f"--device {device_name} is unknown; give cuda, cuda:N, mps or cpu")
+    device = torch.device("cpu")
+    if kind != "cpu":
+        device = torch.device(kind, int(number or os.environ.get("LOCAL_RANK", 0)))
+        if device.index >= counts[kind]:
+            raise UserError(
+                f"there is no {device}: torch sees {counts[kind]} such devices; "
+                "use fewer ranks, or --device cpu"
+            )
+    if kind == "cuda":
+        torch.cuda.set_device(device)
+    if kind == "cpu":
+        _keep_freed_memory()
+    if precision == "auto" and kind == "cuda":
+        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return Machine(device, "fp32" if precision == "auto" else precision)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system, which zeroes them again at the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**26)
+
+
+@contextmanager
+def join_ranks(machine: Machine) -> Iterator[Machine]:
+    """The machine with its place among the ranks that torchrun started, if it started any."""
+    rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    joining = world > 1 and not dist.is_initialized()
+    if joining:
+        backend = "cpu:gloo,cuda:nccl" if machine.device.type == "cuda" else "gloo"
+        # The wait is long because another node may still be preparing its data. A rank that has
+        # died does not use it up: torchrun then stops the others.
+        dist.init_process_group(backend, timeout=timedelta(hours=24))
+    try:
+        yield Machine(machine.device, machine.precision, rank, world)
+    finally:
+        if joining:
+            dist.destroy_process_group()
+
+
+@contextmanager
+def explain_out_of_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        signs = "out of memory", "can't allocate memory", "bad_alloc"
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+            raise UserError(f"out of memory; {remedy}") from error
+        raise

@@ -1,0 +1,131 @@
+"""Write text with a model: pick a token from its prediction, append it, and predict again.
+
+Shapes: B rows, V tokens in the vocabulary.
+"""
+
+import codecs
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batches import pad_conditions
+from cache import Cache
+from flags import check_flags, flag
+from model import GPT
+from tokenizer import Tokenizer
+
+# Changes the logits (B, V) before each choice, given the tokens that each row has written so far.
+Steer = Callable[[Tensor, list[list[int]]], Tensor]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = flag(200, "the most tokens to write", group="sampling")
+    temperature: float = flag(0.8, "0 always takes the likeliest token; 1 follows the model")
+    top_k: int = flag(0, "choose among this many likeliest tokens (0: all)")
+    top_p: float = flag(1.0, "choose among the fewest tokens with this much probability", most=1)
+    seed: int = flag(0, "the same seed gives the same text")
+
+    def __post_init__(self) -> None:
+        check_flags(self)
+
+
+def choose(logits: Tensor, sampling: Sampling, random: torch.Generator) -> Tensor:
+    """One token (B,) from each row of logits (B, V)."""
+    if sampling.temperature == 0:
+        return logits.argmax(dim=1)
+    logits = logits.cpu().double()  # on the CPU, a seed means the same whatever the device
+    logits = (logits - logits.amax(dim=1, keepdim=True)) / sampling.temperature
+    if 0 < sampling.top_k < logits.shape[1]:
+        logits[logits < logits.topk(sampling.top_k).values[:, -1:]] = -math.inf
+    p = logits.softmax(dim=1)
+    if sampling.top_p < 1:
+        descending, tokens = p.sort(dim=1, descending=True)
+        descending[:, 1:] *= descending.cumsum(dim=1)[:, :-1] < sampling.top_p  # the first stays
+        p.scatter_(1, tokens, descending)
+    return torch.multinomial(p, 1, generator=random)[:, 0]
+
+
+@torch.no_grad()
+def next_tokens(
+    model: GPT,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Sequence[int]],
+    sampling: Sampling,
+    conditions: Sequence[np.ndarray] = (),
+    steer: Steer | None = None,
+) -> Iterator[list[int]]:
+    """One more token for every row, up to `max_tokens` times. The caller decides when to stop."""
+    device, context = model.wte.weight.device, model.config.context
+    condition = pad_conditions(conditions, device) if len(conditions) else None
+    random = torch.Generator().manual_seed(sampling.seed)
+    written: list[list[int]] = [[] for _ in prompts]
+    cache = None
+    for n_written in range(sampling.max_tokens):
+        if cache is None or cache.length == cache.capacity:
+            # Begin from the last `context` tokens. Past the context that happens for every token:
+            # the window moves, so all positions change, and with them every cached key.
+            rows = [
+                [*prompt, *new][-context:] for prompt, new in zip(prompts, written, strict=True)
+            ]
+            longest = max(map(len, rows))
+            padding = torch.tensor([longest - len(row) for row in rows], device=device)
+            cache = Cache(min(context, longest + sampling.max_tokens - n_written), padding)
+            ids = torch.tensor([[0] * (longest - len(row)) + row for row in rows], device=device)
+        x, _ = model.transform(ids, condition, cache)
+        logits = model.logits(x[:, -1])[:, : len(tokenizer)].float()
+        tokens = choose(steer(logits, written) if steer else logits, sampling, random)
+        ids = tokens[:, None].to(device)
+        for row, token in zip(written, tokens.tolist(), strict=True):
+            row.append(token)
+        yield [row[-1] for row in written]
+
+
+def generate(
+    model: GPT,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Sequence[int]],
+    sampling: Sampling,
+    conditions: Sequence[np.ndarray] = (),
+    steer: Steer | None = None,
+) -> list[list[int]]:
+    """Each prompt's continuation as ids, up to but without its first end token."""
+    rows: list[list[int]] = [[] for _ in prompts]
+    going = set(range(len(prompts)))
+    for tokens in next_tokens(model, tokenizer, prompts, sampling, conditions, steer):
+        going = {row for row in going if tokens[row] != tokenizer.end}
+        if not going:
+            break
+        for row in going:
+            rows[row].append(tokens[row])
+    return rows
+
+
+class TextStream:
+    """Turns one row's tokens into text that is safe to show: never half a character, and never
+    the beginning of what may turn out to be a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
+        self.tokenizer, self.stops = tokenizer, [stop for stop in stops if stop]
+        self.done = False
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+
+    def add(self, token: int) -> str:
+        if self.done or token == self.tokenizer.end:
+            return self.finish()
+        text = self._held + self._decoder.decode(self.tokenizer.tokens[token])
+        if found := [text.index(stop) for stop in self.stops if stop in text]:
+            self.done, self._held = True, ""
+            return text[: min(found)]
+        safe = max(0, len(text) + 1 - max(map(len, self.stops), default=1))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def finish(self) -> str:
+        rest, self._held, self.done = self._held, "", True
+        return rest

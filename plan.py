@@ -1,0 +1,255 @@
+"""From settings to a job: the data, the model, and every number that the user left open.
+
+What a run computes follows from the model and the corpus alone. The hardware decides only how it
+is computed: the micro-batch, the precision and compiling.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+import checkpoint
+import prepare
+import sources
+from config import Settings
+from data import Dataset, Joined, shuffled
+from devices import Machine
+from errors import UserError
+from files import digest
+from flags import flag_name
+from model import GPT, GPTConfig
+from report import count, say, warn
+from store import Corpus
+from tokenizer import Tokenizer
+
+MAX_PASSES = (
+    4  # repeated text is almost as good as new for about this long (Muennighoff et al. 2023)
+)
+
+
+@dataclass(frozen=True)
+class Data:
+    """All that the loop needs to know about a kind of data."""
+
+    tokenizer: Tokenizer
+    train: Sequence[Dataset]  # one for each of --weights
+    val: Dataset
+    fingerprint: str  # a run resumes only on data with the same one
+    condition_width: int = 0
+    notes: dict[str, Any] = field(default_factory=dict)  # JSON, kept in every checkpoint
+
+
+def inherit_shape(settings: Settings) -> Settings:
+    """Under --init the model decides its own shape. It may get a shorter context, and experts."""
+    if not settings.init:
+        return settings
+    origin = checkpoint.config_of(settings.init)
+    fixed = ["n_layer", "n_head", "n_embd", "n_inner"]
+    fixed += ["experts"] * (origin.experts > 0) + ["slots"] * (origin.condition_width > 0)
+    inherited = [*fixed, "context", "experts_per_token"]
+    settings = settings.inherit(**{name: getattr(origin, name) for name in inherited})
+    for name in [*fixed, "context"]:
+        asked, has = getattr(settings, name), getattr(origin, name)
+        if asked > has or (asked < has and name != "context"):
+            raise UserError(
+                f"{flag_name(name)} is {asked}, but {settings.init} has {has}; leave it out"
+            )
+    return settings
+
+
+def choose_tokenizer(settings: Settings) -> Tokenizer:
+    """--tokenizer; else that of --init; else the one that made the data; else the preset's."""
+    name = settings.tokenizer
+    if "tokenizer" not in settings.from_flags:
+        prepared = [sources.parse(s)[0] for s in settings.data if prepare.is_prepared(s)]
+        if settings.init or prepared:
+            name = os.path.join(".", prepared[0]) if not settings.init else settings.init
+            return checkpoint.tokenizer_of(name).with_tokens(settings.add_tokens)
+        if any(map(prepare.is_tokenized, settings.data)):
+            name = "gpt2"
+    return prepare.make_tokenizer(name, settings.data, settings).with_tokens(settings.add_tokens)
+
+
+def open_splits(settings: Settings, tokenizer: Tokenizer) -> tuple[list[Corpus], list[Corpus]]:
+    """The corpora to train on, and those to validate on."""
+    corpora = prepare.open_sources(settings.data, tokenizer, settings, apart=bool(settings.weights))
+    if settings.val:
+        reading = replace(settings, skip_documents=0)
+        return corpora, prepare.open_sources(settings.val, tokenizer, reading)
+    splits = [corpus.split() for corpus in corpora]
+    return [train for train, _ in splits], [val for _, val in splits]
+
+
+def fingerprint(train: Sequence[Corpus], val: Sequence[Corpus]) -> str:
+    return digest([[corpus.fingerprint for corpus in part] for part in (train, val)])
+
+
+def load_data(settings: Settings) -> Data:
+    if settings.weights and len(settings.weights) != len(settings.data):
+        raise UserError(f"--weights needs one number for each of the {len(settings.data)} sources")
+    settings = inherit_shape(settings)
+    tokenizer, context = choose_tokenizer(settings), settings.context
+    train, val = open_splits(settings, tokenizer)
+    train_sets = [corpus.dataset(context) for corpus in train]
+    for corpus, dataset in zip(train, train_sets, strict=True):
+        if len(corpus.rows) and not len(dataset):
+            raise UserError(f"no row of {corpus.name} fits in --context {context}; raise it")
+        if not len(dataset):
+            raise UserError(
+                f"{corpus.name} has {len(corpus.text)} tokens to train on, and --context {context} "
+                f"needs at least {context + 1}; give more text or a smaller --context"
+            )
+    val_set = Joined([corpus.dataset(context, tail=True) for corpus in val])
+    if not len(val_set):
+        raise UserError("there is nothing to validate on; give more data, or --val")
+    widths = {corpus.rows.conditions.shape[1] for corpus in train + val}
+    if len(widths) > 1:
+        raise UserError(f"the sources' conditions differ in width ({sorted(widths)}; 0 is none)")
+    # Rows always open with the start token, so prompts must too. Windows of text seldom do.
+    notes = {"start_token": any(len(corpus.rows) for corpus in train)}
+    return Data(tokenizer, train_sets, val_set, fingerprint(train, val), widths.pop(), notes)
+
+
+def build_model(settings: Settings, data: Data) -> GPT:
+    settings = settings.derive(n_inner=4 * settings.n_embd)
+    if settings.n_embd % settings.n_head:
+        raise UserError(
+            f"--n-embd {settings.n_embd} must be a multiple of --n-head {settings.n_head}"
+        )
+    if 0 < settings.experts < settings.experts_per_token:
+        raise UserError(f"--experts-per-token cannot be more than --experts {settings.experts}")
+    shape = {
+        f.name: getattr(settings, f.name) for f in fields(GPTConfig) if hasattr(settings, f.name)
+    }
+    config = GPTConfig(
+        vocab_size=len(data.tokenizer), condition_width=data.condition_width, **shape
+    )
+    model = GPT(config, settings.seed)
+    if settings.init:
+        _take_weights(model, data.tokenizer, checkpoint.load(settings.init))
+    model.activation_checkpointing = settings.activation_checkpointing
+    return model
+
+
+@torch.no_grad()
+def _take_weights(model: GPT, tokenizer: Tokenizer, origin: checkpoint.Checkpoint) -> None:
+    """Start from another model's predictions. What it lacks keeps its no-op initial values."""
+    known = len(origin.tokenizer)
+    if tokenizer.tokens[:known] != origin.tokenizer.tokens:
+        raise UserError("the model of --init has another tokenizer; leave out --tokenizer")
+    old_width, width = origin.model.config.condition_width, model.config.condition_width
+    if old_width not in (0, width):
+        raise UserError(
+            f"the model of --init takes conditions of width {old_width}, and the data's is {width}"
+        )
+    weights = dict(model.named_parameters())
+    for name, old in origin.model.state_dict().items():
+        if name == "wte.weight":
+            # A new token gets the mean embedding, and so the mean logit: unlikely. A zero row
+            # would get a logit of 0, far above GPT-2's own, which lie near -100.
+            weights[name].copy_(old[:known].mean(dim=0))
+            weights[name][:known] = old[:known]
+        elif name == "wpe.weight":
+            weights[name].copy_(old[: model.config.context])
+        else:
+            weights[name].copy_(old)  # a dense MLP is broadcast into every expert
+
+
+def parameter_counts(model: GPT) -> tuple[int, int]:
+    """All parameters, and those that one token uses."""
+    config = model.config
+    total = sum(p.numel() for p in model.parameters())
+    if not config.experts:
+        return total, total
+    in_experts = sum(p.numel() for name, p in model.named_parameters() if ".mlp.c_" in name)
+    return total, total - in_experts // config.experts * (config.experts - config.experts_per_token)
+
+
+def mean_length(data: Data) -> float:
+    return float(np.mean([len(example) for example in islice(shuffled(Joined(data.train)), 128)]))
+
+
+def complete(settings: Settings, data: Data, model: GPT, machine: Machine) -> Settings:
+    """The settings with every open number filled in."""
+    s, length, examples = settings, mean_length(data), len(Joined(data.train))
+    budget = min(
+        s.tokens_per_parameter * parameter_counts(model)[1], MAX_PASSES * examples * length
+    )
+    # A longer job can use larger steps. This rule passes through 2,000 tokens a step for two
+    # million in all, and GPT-2's half a million for 2.5 billion.
+    step_tokens = min(budget**0.75 / 25, 2**19)
+    s = s.derive(batch_size=2 ** round(math.log2(max(4, step_tokens / length))))
+    step_tokens = s.batch_size * length
+    s = s.derive(steps=math.ceil(budget / step_tokens))
+    if s.epochs:
+        s = s.inherit(steps=math.ceil(s.epochs * examples / s.batch_size))
+    extra_steps = math.ceil(s.extra_epochs * examples / s.batch_size)
+    s = replace(s, paced_steps=s.steps, steps=s.steps + extra_steps)
+
+    # The usual 6e-4 at GPT-2's width. Beside Muon, AdamW has no hidden matrices and can go faster.
+    lr = (6e-4 if s.optimizer == "adamw" else 4e-3) * 768 / max(s.n_embd, 128)
+    s = s.derive(n_inner=model.config.n_inner, lr=lr, warmup_steps=s.steps // 20)
+    if s.min_lr > s.lr:
+        raise UserError(f"--min-lr {s.min_lr} is above --lr {s.lr:g}")
+
+    s = s.derive(val_tokens=max(16384, round(2 * step_tokens)))
+    # Validating a token costs a third of training on it. Spend at most a tenth of the run so.
+    affordable = math.ceil(3 * min(s.val_tokens, len(data.val) * length) / step_tokens)
+    s = s.derive(eval_every=max(min(s.steps // 10, 500), affordable))
+    s = s.derive(save_every=s.eval_every, compile=machine.device.type == "cuda")
+    rows = s.micro_batch or fitting_rows(model, machine, s.shard)
+    return replace(s, micro_batch=min(rows, math.ceil(s.batch_size / machine.world)))
+
+
+def fitting_rows(model: GPT, machine: Machine, sharded: bool = False) -> int:
+    """How many full-length sequences a rank should compute at once."""
+    config = model.config
+    if machine.device.type != "cuda":  # more would use more memory, and be no faster
+        return max(1, min(4096, int(1.5e9 / _bytes_per_token(model, machine))) // config.context)
+    # Weights, gradients and AdamW's two means, 4 bytes each; then 16-bit copies and DDP's buckets.
+    fixed = 22 * parameter_counts(model)[0] / (machine.world if sharded else 1)
+    loss_chunk = 4e9 * min(1, config.vocab_size / 8192)
+    free = 0.8 * torch.cuda.get_device_properties(machine.device).total_memory - fixed - loss_chunk
+    return 2 ** int(math.log2(max(1, free / _bytes_per_token(model, machine) / config.context)))
+
+
+def _bytes_per_token(model: GPT, machine: Machine) -> float:
+    """About how much the forward pass keeps for the backward pass."""
+    config = model.config
+    widths = 2 * config.n_inner + (18 if config.condition_width else 12) * config.n_embd
+    if config.experts:
+        widths += config.experts_per_token * (2 * config.n_inner + 4 * config.n_embd)
+    if config.dropout and machine.device.type != "cuda":  # then attention is spelled out in full
+        widths += 3 * config.n_head * config.context
+    layers = 2 if model.activation_checkpointing else config.n_layer
+    return layers * widths * machine.dtype.itemsize
+
+
+def announce(settings: Settings, data: Data, model: GPT, machine: Machine) -> None:
+    s, length, examples = settings, mean_length(data), len(Joined(data.train))
+    total, active = parameter_counts(model)
+    experts = f", {s.experts} experts, {active:,} active" if s.experts else ""
+    rates = f"Muon {s.muon_lr:g}, " * (s.optimizer == "muon") + f"AdamW {s.lr:.3g}"
+    ranks = f" x {machine.world} ranks{', sharded' * s.shard}" * (machine.world > 1)
+    say(
+        f"model    {total:,} parameters{experts}: {s.n_layer} layers, {s.n_head} heads, "
+        f"width {s.n_embd}, context {s.context}, vocabulary {len(data.tokenizer):,}\n"
+        f"data     {count(examples * length)} tokens in {examples:,} sequences, "
+        f"and {len(data.val):,} sequences to validate on\n"
+        f"length   {s.steps:,} steps of {s.batch_size} sequences: "
+        f"{count(s.steps * s.batch_size * length)} tokens, "
+        f"{s.steps * s.batch_size / examples:.2g} passes over the data\n"
+        f"rates    {rates}; {s.warmup_steps} steps of warm-up, then {s.schedule}\n"
+        f"machine  {machine.device.type}{ranks}, {machine.precision}{', compiled' * s.compile}, "
+        f"micro-batch {s.micro_batch}\n"
+        f"folder   {s.out}"
+    )
+    needed = s.micro_batch * length * _bytes_per_token(model, machine)
+    if machine.device.type == "cpu" and needed > 8e9:  # the system kills a process without a word
+        warn(f"--micro-batch {s.micro_batch} needs about {needed / 1e9:.0f} GB; less is as fast")

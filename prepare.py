@@ -1,0 +1,220 @@
+"""Turn text into tokens once, so that training can read them by memory map.
+
+`train.py` does this by itself, into a cache whose entries are named by everything that they depend
+on: a changed file or tokenizer is simply another entry. `data.py --out` makes a folder to keep.
+"""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import sources
+import token_files
+from bpe import learn_merges
+from checkpoint import tokenizer_of
+from config import Reading
+from documents import Completion, Ids, Text
+from errors import UserError
+from files import FORMAT, digest, locked, publish, read_versioned
+from flags import Parser, flag_values, given_flags
+from report import Skipped, count, say, warn
+from store import META, Corpus
+from tokenize_corpus import write_corpus
+from tokenizer import Tokenizer
+from vocabulary import gpt2_tokenizer, load_tokenizer, save_tokenizer
+
+BPE_SAMPLE = 20_000_000  # characters that a tokenizer learns from
+
+
+def cache_folder() -> Path:
+    folder = Path(os.environ.get("FLATGPT_CACHE") or Path.home() / ".cache" / "flatgpt")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot make {folder} ({error.strerror}); set FLATGPT_CACHE") from error
+    return folder
+
+
+def lock_for(path: Path) -> Path:
+    """Where to lock a user's path, without leaving a file beside it."""
+    return cache_folder() / f"{digest(str(path.resolve()))}.lock"
+
+
+def is_prepared(source: str) -> bool:
+    return (Path(sources.parse(source)[0]) / META).is_file()
+
+
+def is_tokenized(source: str) -> bool:
+    return is_prepared(source) or bool(token_files.find(source))
+
+
+def make_tokenizer(name: str, names: Sequence[str], reading: Reading) -> Tokenizer:
+    """The tokenizer that `--tokenizer` names; `bpe:N` is learnt from the sources `names`."""
+    if name == "gpt2":
+        return gpt2_tokenizer()
+    if name == "bytes":
+        return Tokenizer.from_merges()
+    if not name.startswith("bpe:"):
+        return tokenizer_of(name)
+    if not name[4:].isdecimal() or int(name[4:]) < 257:
+        raise UserError(f"--tokenizer {name}: the size must be 257 (the bytes and an end) or more")
+    if tokenized := [source for source in names if is_tokenized(source)]:
+        raise UserError(f"{tokenized[0]} is tokenized already; leave out --tokenizer {name}")
+
+    def learn(folder: Path) -> None:
+        say(f"learning the tokenizer {name} from {_describe(names)}")
+        tokenizer = Tokenizer.from_merges(
+            learn_merges(_sample(names, reading), int(name[4:]) - 257)
+        )
+        if 257 < len(tokenizer) < int(name[4:]):
+            warn(f"the text has only enough pairs for {len(tokenizer)} tokens")
+        folder.mkdir(exist_ok=True)
+        save_tokenizer(tokenizer, folder)
+
+    folder = cache_folder() / f"tokenizer-{_key(names, reading, name)}"
+    _make_once(folder, learn)
+    return load_tokenizer(folder)
+
+
+def open_sources(
+    names: Sequence[str], tokenizer: Tokenizer, reading: Reading, apart: bool = False
+) -> list[Corpus]:
+    """The corpora of some sources. Unless wanted `apart`, all that needs preparing becomes one."""
+    if apart:
+        return [open_sources([name], tokenizer, reading)[0] for name in names]
+    corpora = [_open_tokenized(name, tokenizer, reading) for name in names if is_tokenized(name)]
+    if raw := [name for name in names if not is_tokenized(name)]:
+        folder = cache_folder() / f"corpus-{_key(raw, reading, tokenizer.fingerprint)}"
+
+        def write(draft: Path) -> None:
+            say(f"preparing {_describe(raw)} in {folder}")
+            write_corpus(raw, draft, tokenizer, reading)
+
+        if not _make_once(folder, write):
+            say(f"{_describe(raw)} is prepared in {folder}")
+        corpora.append(Corpus.open(folder, tokenizer, _describe(raw)))
+    return corpora
+
+
+def _open_tokenized(source: str, tokenizer: Tokenizer, reading: Reading) -> Corpus:
+    if reading.skip_documents:
+        raise UserError(f"--skip-documents cannot apply to {source}, which is tokenized already")
+    name, split = sources.parse(source)
+    if is_prepared(source):
+        corpus = Corpus.open(Path(name), tokenizer)
+        if split:
+            part = sources.choose_split(
+                name, dict(zip(("train", "val"), corpus.split(), strict=True)), split
+            )
+            corpus = replace(part, val=None, fingerprint=digest([part.fingerprint, split]))
+    else:
+        with locked(cache_folder() / "token-files.lock"):
+            corpus = token_files.open_token_files(source, tokenizer, cache_folder())
+    return corpus.capped(reading.max_tokens)
+
+
+def _make_once(folder: Path, make: Callable[[Path], None]) -> bool:
+    """Whether this call made the folder. Of several ranks one does the work and the rest wait,
+    before they have met each other, so that there is no timeout to run into."""
+    draft = folder.with_name(folder.name + ".partial")
+    with locked(folder.with_name(folder.name + ".lock")):
+        if folder.exists():
+            return False
+        _make(draft, folder, make)
+        return True
+
+
+def _make(draft: Path, folder: Path, make: Callable[[Path], None]) -> None:
+    try:
+        make(draft)
+        publish(draft, folder)
+    except OSError as error:
+        raise UserError(f"cannot prepare {folder}: {error}") from error
+    finally:
+        if not any(draft.rglob("progress.json")):  # a Hub stream can go on from its draft
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _key(names: Sequence[str], reading: Reading, tokenizer: str) -> str:
+    identities = [sources.identity(name, reading) for name in names]
+    return digest([FORMAT, identities, flag_values(reading, Reading), tokenizer])
+
+
+def _describe(names: Sequence[str]) -> str:
+    return " ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} more"
+
+
+def _sample(names: Sequence[str], reading: Reading) -> Iterator[str]:
+    """The opening of each source, in pieces that end between words."""
+    for name in names:
+        room = min(BPE_SAMPLE // len(names), 4 * reading.max_tokens or BPE_SAMPLE)
+        for piece in _pieces(name, reading):
+            yield piece
+            room -= len(piece)
+            if room <= 0:
+                break
+
+
+def _pieces(name: str, reading: Reading) -> Iterator[str]:
+    cutter = Tokenizer.from_merges()
+    for document in sources.read(name, reading, Skipped(), set()):
+        if isinstance(document, Text):
+            yield from cutter.pieces(document.blocks)
+        elif isinstance(document, Completion):
+            yield from cutter.pieces([document.prompt])
+            yield from cutter.pieces([document.completion])
+        elif isinstance(document, Ids):
+            raise UserError(
+                f"{document.where} holds input_ids; give the --tokenizer that made them"
+            )
+
+
+def prepare(
+    names: Sequence[str], out: Path, tokenizer: Tokenizer, reading: Reading, val: Sequence[str] = ()
+) -> None:
+    """Write a prepared folder. One that already holds these very sources is left as it is."""
+    if tokenized := [name for name in [*names, *val] if is_tokenized(name)]:
+        raise UserError(f"{tokenized[0]} is tokenized already; give it to train.py as it is")
+    key = digest([_key(part, reading, tokenizer.fingerprint) for part in (names, val)])
+    out = out.absolute()
+
+    def write(draft: Path) -> None:
+        if not (draft / META).exists():
+            write_corpus(names, draft, tokenizer, reading, key=key)
+        if val:
+            write_corpus(val, draft / "val", tokenizer, replace(reading, skip_documents=0))
+
+    with locked(lock_for(out)):
+        if (out / META).exists() and read_versioned(out / META).get("key") == key:
+            return
+        if out.exists() and any(out.iterdir()):
+            raise UserError(f"{out} holds other data; delete it, or choose another --out")
+        _make(out.with_name(f".{out.name}-{key}.partial"), out, write)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    parser.add_argument(
+        "sources", nargs="+", metavar="SOURCE", help="files, folders, hf:OWNER/NAME or stdlib"
+    )
+    parser.add_argument("--out", type=Path, required=True, help="the folder to make")
+    parser.add_argument("--val", nargs="+", default=[], metavar="SOURCE", help="validation sources")
+    parser.add_argument(
+        "--tokenizer", default="gpt2", help="gpt2 (default), bytes, bpe:N, a folder or a Hub id"
+    )
+    parser.add_argument(
+        "--add-tokens", nargs="+", default=[], help="texts that each become one token"
+    )
+    parser.add_flags(Reading)
+    args = parser.parse_args(argv)
+    reading = Reading(**given_flags(args, Reading))
+    tokenizer = make_tokenizer(args.tokenizer, args.sources, reading).with_tokens(args.add_tokens)
+    prepare(args.sources, args.out, tokenizer, reading, args.val)
+    counts = read_versioned(args.out / META)["counts"]
+    tokens, documents = (
+        counts["tokens"] + counts["row_tokens"],
+        counts["documents"] + counts["rows"] - 2,
+    )
+    print(f"{args.out}: {count(tokens)} tokens in {documents:,} documents")

@@ -1,0 +1,30 @@
+import os
+
+import pytest
+import torch
+from helpers import prose
+
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # so that a GPU can be held to float32's tolerances
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["FLATGPT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A folder of twenty small documents."""
+    folder = tmp_path_factory.mktemp("corpus")
+    for number in range(20):
+        (folder / f"{number:02}.txt").write_text(prose(60, number), encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(params=["cpu", "cuda", "mps"])
+def device(request):
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if not present.get(request.param, True):
+        pytest.skip(f"no {request.param} device")
+    return torch.device(request.param)

@@ -1,0 +1,73 @@
+import pytest
+import torch
+from helpers import random_model
+
+import checkpoint
+import sample
+from errors import UserError
+from generate import Sampling, TextStream, choose, generate, next_tokens
+from tokenizer import Tokenizer
+
+BYTES = Tokenizer.from_merges()
+
+
+@pytest.mark.parametrize("experts", [0, 3])
+def test_a_batch_equals_plain_forward_passes_also_past_the_context(experts, device):
+    model = random_model(experts=experts).to(device)
+    prompts = [[1], [2, 3, 4, 5, 6], list(range(14))]
+    steps = list(next_tokens(model, BYTES, prompts, Sampling(20, temperature=0)))
+    for row, ids in enumerate(prompts):
+        for tokens in steps:
+            ids = [*ids, model(torch.tensor([ids[-16:]], device=device))[0, -1].argmax().item()]
+            assert tokens[row] == ids[-1]
+
+
+@pytest.mark.parametrize(
+    "options, expected",
+    [
+        (dict(), [0.1, 0.4, 0.2, 0.3]),
+        (dict(top_k=99), [0.1, 0.4, 0.2, 0.3]),
+        (dict(top_k=2), [0, 4 / 7, 0, 3 / 7]),
+        (dict(top_p=0.75), [0, 4 / 9, 2 / 9, 3 / 9]),
+        (dict(top_p=1e-9), [0, 1, 0, 0]),
+        (dict(temperature=0.5), [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        (dict(temperature=1e-300), [0, 1, 0, 0]),
+        (dict(temperature=0), [0, 1, 0, 0]),
+    ],
+)
+def test_tokens_come_with_the_right_frequencies(options, expected):
+    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(20_000, 4)
+    tokens = choose(
+        logits, Sampling(**{"temperature": 1} | options), torch.Generator().manual_seed(0)
+    )
+    assert (tokens.bincount(minlength=4) / 20_000).tolist() == pytest.approx(expected, abs=0.015)
+
+
+def test_seeds_repeat_and_rows_beyond_the_tokenizer_are_never_drawn():
+    model = random_model(vocab_size=2000)
+    one, again, other = (generate(model, BYTES, [[1]] * 4, Sampling(12, seed=s)) for s in (1, 1, 2))
+    assert one == again != other and one[0] != one[1] and max(sum(one, [])) < 256
+
+
+def test_streaming_never_shows_half_a_character():
+    stream = TextStream(BYTES)
+    assert [piece for byte in "é😊中".encode() if (piece := stream.add(byte))] == ["é", "😊", "中"]
+
+
+@pytest.mark.parametrize(
+    "text, shown", [("a EN END b", "a EN "), ("a EN", "a EN"), ("a\nEND", "a")]
+)
+def test_stop_strings_are_never_shown(text, shown):
+    stream = TextStream(BYTES, ["END", "\n"])
+    assert "".join(map(stream.add, text.encode())) + stream.finish() == shown
+
+
+def test_the_command_prints_each_prompt_with_its_continuation(tmp_path, capsys):
+    model = random_model()
+    model.wte.weight.data[128:] = 0  # so that it writes ASCII
+    checkpoint.save(tmp_path, model.config, model.state_dict(), BYTES)
+    sample.main([str(tmp_path), "--prompt", "hi", "", "--max-tokens", "5", "--temperature", "0"])
+    one, other = map(BYTES.decode, generate(model, BYTES, [list(b"hi"), [256]], Sampling(5, 0)))
+    assert capsys.readouterr().out == f"hi{one}\n{sample.SEPARATOR}\n{other}\n"
+    with pytest.raises(UserError, match="--top-p must be at most 1"):
+        sample.main([str(tmp_path), "--top-p", "2"])

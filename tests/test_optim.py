@@ -1,0 +1,81 @@
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import random_model
+
+from config import Settings
+from optim import MUON_MOMENTUM, Optimizer, orthogonalise, rate_factor
+
+
+def step_both(ours, theirs, step_ours, step_theirs):
+    torch.manual_seed(0)
+    for _ in range(3):
+        for (name, a), b in zip(ours.named_parameters(), theirs.parameters(), strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+            if name.endswith("c_attn.bias"):
+                b.grad[16:32] = 0  # the keys' part, which is zero but for rounding
+        step_ours()
+        step_theirs()
+
+
+def test_adamw_equals_torchs_and_decays_only_matrices(device):
+    ours = random_model(experts=2).to(device)
+    theirs = copy.deepcopy(ours)
+    decayed = {n: "bias" not in n and "ln_" not in n for n, _ in theirs.named_parameters()}
+    reference = torch.optim.AdamW(
+        [{"params": [p], "weight_decay": 0.5 * decayed[n]} for n, p in theirs.named_parameters()],
+        lr=0.05,
+        betas=(0.9, 0.95),
+    )
+    optimizer = Optimizer(
+        ours, Settings(optimizer="adamw", lr=0.1, weight_decay=0.5), torch.float32
+    )
+    step_both(ours, theirs, lambda: optimizer.step(0.5), reference.step)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_muon_moves_as_torchs_does():
+    ours = random_model()
+    theirs, before = copy.deepcopy(ours), copy.deepcopy(ours)
+    names = [n for n, p in ours.named_parameters() if n.startswith("h.") and p.ndim == 2]
+    turned = {n: theirs.get_parameter(n).detach().T.clone() for n in names}  # torch's are (out, in)
+    reference = torch.optim.Muon(list(turned.values()), lr=0.02, momentum=MUON_MOMENTUM)
+
+    def step_reference():
+        for name, weight in turned.items():
+            weight.grad = theirs.get_parameter(name).grad.T
+        reference.step()
+
+    optimizer = Optimizer(ours, Settings(), torch.float32)
+    step_both(ours, theirs, lambda: optimizer.step(1.0), step_reference)
+    for name in names:
+        moved = ours.get_parameter(name) - before.get_parameter(name)
+        expected = turned[name].T - before.get_parameter(name)
+        assert (moved - expected).norm() < 0.05 * expected.norm()  # torch's iterates in bfloat16
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 20), (3, 20, 8)])
+def test_orthogonalise_keeps_directions_and_levels_their_sizes(shape):
+    matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    u, _, vt = torch.linalg.svd(matrices, full_matrices=False)
+    inner = u.mT @ orthogonalise(matrices) @ vt.mT
+    sizes = inner.diagonal(dim1=1, dim2=2)
+    assert sizes.min() > 0.65 and sizes.max() < 1.25
+    torch.testing.assert_close(inner, sizes.diag_embed(), atol=1e-4, rtol=0)
+    assert not orthogonalise(torch.zeros(shape)).any()
+
+
+@pytest.mark.parametrize(
+    "schedule, at_35, at_100",
+    [("linear", 0.775, 0.19), ("cosine", 0.8682, 0.122), ("constant", 1, 1), ("wsd", 1, 0.55)],
+)
+def test_schedules(schedule, at_35, at_100):
+    settings = Settings(schedule=schedule, steps=110, warmup_steps=10, lr=1.0, min_lr=0.1)
+    factors = [rate_factor(step, settings) for step in (0, 9, 10, 35, 100)]
+    assert factors == pytest.approx([0.1, 1, 1, at_35, at_100], abs=1e-4)
+    for warmup in 0, 5, 9:
+        edge = replace(settings, steps=5, warmup_steps=warmup, min_lr=0.0)
+        assert all(0 < rate_factor(step, edge) <= 1 for step in range(5))

@@ -1,0 +1,94 @@
+"""Real processes: several ranks, signals, and being killed."""
+
+import random
+import signal
+import time
+
+import pytest
+import torch
+from helpers import (
+    assert_same_run,
+    column,
+    finish,
+    run_training,
+    start_training,
+    uneven_rows,
+    wait_for,
+)
+from test_train import interrupted_at
+
+import checkpoint
+from errors import UserError
+
+
+@pytest.mark.parametrize(
+    "ranks, flags",
+    [
+        (2, dict(batch_size=7, experts=8, curriculum="hybrid", difficulty="loss")),
+        (3, dict(batch_size=4, optimizer="adamw", val_tokens=14)),  # fewer val rows than ranks
+    ],
+)
+def test_ranks_train_to_the_same_weights(ranks, flags, tmp_path):
+    rows = uneven_rows(tmp_path / "a.jsonl")  # not yet prepared, so the ranks race for it
+    out, err = finish(start_training(rows, tmp_path / "many", ranks, micro_batch=2, **flags))
+    assert err.count("parameters") == 1 and len(out) < 40
+    assert_same_run(tmp_path / "many", run_training(rows, tmp_path / "one", **flags), 5e-5)
+
+
+def test_sharded_ranks_match_one_process_and_resume_either_way(tmp_path):
+    rows = uneven_rows(tmp_path / "a.jsonl")
+    flags = dict(batch_size=5, experts=3, eval_every=3, save_every=2)
+    whole = run_training(rows, tmp_path / "one", **flags)
+    run = tmp_path / "many"
+    interrupted_at(2, rows, run, **flags)
+    sharded = dict(shard=True, activation_checkpointing=True, micro_batch=2)
+    finish(start_training(rows, run, 2, **sharded, **flags))
+    assert_same_run(run, whole, 5e-5)
+    (run / "step-000006").rename(tmp_path / "aside")
+    run_training(rows, run, **flags)
+    assert_same_run(run, whole, 5e-5)
+
+
+def test_sigkill_at_random_moments_changes_no_bit(corpus, tmp_path):
+    flags = dict(steps=40, dropout=0.1, micro_batch=4, save_every=1, keep=2)
+    run, rng = tmp_path / "killed", random.Random(0)
+    for kill in range(4):
+        process = start_training(corpus, run, **flags)
+        reached = max(checkpoint.checkpoints(run), default=0) if run.exists() else 0
+        wait_for(
+            lambda r=reached: run.exists() and max([0, *checkpoint.checkpoints(run)]) > r, process
+        )
+        if kill % 2:  # in the middle of a save
+            wait_for(lambda: any(run.glob("*.partial")), process)
+        time.sleep(rng.uniform(0, 0.003 if kill % 2 else 0.05))
+        process.kill()
+        finish(process, status=-signal.SIGKILL)
+    run_training(corpus, run, **flags)
+    assert_same_run(run, run_training(corpus, tmp_path / "whole", **flags))
+
+
+@pytest.mark.parametrize("ranks, number, status", [(1, signal.SIGINT, 130), (2, signal.SIGTERM, 1)])
+def test_a_signal_saves_the_last_step_and_one_rank_resumes(ranks, number, status, corpus, tmp_path):
+    flags = dict(
+        steps=10**6, eval_every=0, schedule="constant", warmup_steps=0, optimizer="adamw", lr=1e-3
+    )
+    run = tmp_path / "stopped"
+    process = start_training(corpus, run, ranks, **flags)
+    wait_for(lambda: (run / "metrics.jsonl").exists() and len(column(run, "step")) > 2, process)
+    with pytest.raises(UserError, match="another process"):
+        run_training(corpus, run, **flags)
+    process.send_signal(number)
+    _, err = finish(process, status)
+    [step] = checkpoint.checkpoints(run)
+    assert f"stopped after step {step}" in err and step == column(run, "step")[-1]
+    interrupted_at(step + 2, corpus, run, **flags)
+    interrupted_at(step + 2, corpus, tmp_path / "whole", **flags)
+    assert_same_run(run, tmp_path / "whole", 5e-5)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("sharded", [{}, {"shard": True}])
+def test_two_gpus_match_one(sharded, corpus, tmp_path):
+    flags = dict(device="cuda", precision="fp32", optimizer="adamw")
+    finish(start_training(corpus, tmp_path / "two", 2, **sharded, **flags))
+    assert_same_run(tmp_path / "two", run_training(corpus, tmp_path / "one", **flags), 5e-3)

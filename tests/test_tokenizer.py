@@ -1,0 +1,144 @@
+import json
+import random
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+import regex
+import tiktoken
+from helpers import ROOT, prose
+
+import tokenizer as tokenizer_module
+from bpe import WORD, learn_merges
+from errors import UserError
+from tokenizer import Tokenizer
+from vocabulary import gpt2_tokenizer, load_tokenizer, save_tokenizer
+
+CODE = (ROOT / "model.py").read_text(encoding="utf-8")
+AWKWARD = "Don't  <|endoftext|>\n\n\tcafé é😊中，文。 किताब \r\n  x=1.5,y\x1c \u00a0 "
+
+
+@pytest.fixture(scope="module")
+def learnt():
+    return Tokenizer.from_merges(learn_merges([CODE, AWKWARD * 9], 300))
+
+
+def random_texts(n):
+    rng = random.Random(0)
+    alphabet = [*AWKWARD, "the", "self", "'s", "    ", "<tag>"]
+    return ["".join(rng.choices(alphabet, k=rng.randint(0, 80))) for _ in range(n)]
+
+
+def test_merges_equal_a_recount_after_every_merge():
+    text = prose(300) + " aaaa aaa abab"
+    words = [[bytes([b]) for b in word.encode()] for word in regex.findall(WORD, text)]
+    expected = []
+    while counts := Counter(pair for word in words for pair in pairwise(word)):
+        expected.append(min(counts, key=lambda pair: (-counts[pair], pair)))
+        for word in words:
+            i = 0
+            while i < len(word) - 1:
+                if (word[i], word[i + 1]) == expected[-1]:
+                    word[i : i + 2] = [word[i] + word[i + 1]]
+                i += 1
+    assert learn_merges([text], 1000) == expected
+
+
+def test_any_text_comes_back_and_never_makes_the_end_token(learnt):
+    assert len(learnt) == 557
+    for text in [AWKWARD, *random_texts(200)]:
+        assert learnt.decode(learnt.encode(text)) == text
+        assert learnt.end not in learnt.encode(text)
+
+
+def test_indentation_is_cheap(learnt):
+    assert len(learnt.encode("\n        self")) == 2
+
+
+@pytest.mark.parametrize(
+    "kind", ["bytes", "bpe", "added", pytest.param("gpt2", marks=pytest.mark.hub)]
+)
+def test_transformers_gives_our_ids(kind, learnt, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    ours = {
+        "bytes": Tokenizer.from_merges,
+        "bpe": lambda: learnt,
+        "added": lambda: learnt.with_tokens(["<tag>", "<tag><tag>", "self", " the", "中，"]),
+        "gpt2": gpt2_tokenizer,
+    }[kind]()
+    save_tokenizer(ours, tmp_path)
+    assert load_tokenizer(tmp_path) == ours
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert (len(theirs), theirs.eos_token_id) == (len(ours), ours.end)
+    for text in [CODE, AWKWARD, *random_texts(100)]:
+        assert theirs(text).input_ids == ours.encode(text)
+
+
+@pytest.mark.hub
+def test_gpt2s_known_ids():
+    assert gpt2_tokenizer().encode("Hello world, it's") == [15496, 995, 11, 340, 338]
+
+
+def test_no_network_names_a_tokenizer_that_needs_none(monkeypatch):
+    def offline(*_):
+        raise OSError("no route")
+
+    monkeypatch.setattr(tiktoken.load, "read_file_cached", offline)
+    with pytest.raises(UserError, match="--tokenizer bpe:8192"):
+        gpt2_tokenizer()
+
+
+def test_cutting_into_pieces_changes_no_id(learnt, monkeypatch):
+    tokenizer = learnt.with_tokens(["cat dog sat"])
+    text = CODE + prose(3000) + AWKWARD * 50
+    whole = tokenizer.encode_piece(text).tolist()
+    monkeypatch.setattr(tokenizer_module, "PIECE", 101)
+    pieces = list(tokenizer.pieces(text[i : i + 777] for i in range(0, len(text), 777)))
+    assert len(pieces) > 200
+    assert [id for piece in pieces for id in tokenizer.encode_piece(piece)] == whole
+
+
+@pytest.mark.parametrize("character", " \ne")
+def test_a_million_of_one_character(character, learnt):
+    assert learnt.decode(learnt.encode(character * 10**6)) == character * 10**6
+
+
+def test_added_tokens_keep_all_earlier_ids(learnt):
+    grown = learnt.with_tokens(["<a>", "<b>"]).with_tokens(["<b>", "<c>"])
+    assert grown.tokens[:557] == learnt.tokens
+    assert grown.encode("<c>x<a><b>") == [559, ord("x"), 557, 558]
+    with pytest.raises(UserError, match="cannot be an added token"):
+        learnt.with_tokens(["<|endoftext|>"])
+
+
+def test_robertas_kind_keeps_its_ids_and_its_start_and_end(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    theirs = tokenizers.ByteLevelBPETokenizer()
+    theirs.train_from_iterator(
+        [CODE], 400, special_tokens=["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    )
+    theirs.save_model(str(tmp_path))
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"[Cl]": 400}))
+    ours = load_tokenizer(tmp_path)
+    assert (ours.start, ours.end) == (0, 2)
+    assert ours.encode(CODE + "[Cl]") == [*theirs.encode(CODE).ids, 400]
+    assert 2 not in ours.encode("</s>")
+    save_tokenizer(ours, tmp_path)
+    assert load_tokenizer(tmp_path) == ours
+
+
+@pytest.mark.parametrize(
+    "description, name",
+    [
+        ({"model": {"type": "WordPiece", "vocab": {}}}, "WordPiece"),
+        ({"model": {"type": "Unigram", "vocab": []}}, "Unigram"),
+        (
+            {"model": {"type": "BPE", "merges": []}, "pre_tokenizer": {"type": "Metaspace"}},
+            "Metaspace",
+        ),
+    ],
+)
+def test_other_kinds_are_refused_by_name(description, name, tmp_path):
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    with pytest.raises(UserError, match=name):
+        load_tokenizer(tmp_path)
