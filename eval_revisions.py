@@ -1,0 +1,218 @@
+"""Score every revision of some models on the same text, and keep the results up to date.
+
+A record in the results file says which weights were scored on what, and how. A revision counts as
+done only while all of that still holds, so calling again costs only what is new or has changed.
+"""
+
+import hashlib
+import math
+import re
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import checkpoint
+import hub
+import plan
+import plots
+import scores
+import vocabulary
+from config import Reading
+from devices import PRECISIONS, Machine, choose_machine, explain_out_of_memory
+from errors import UserError, run_command
+from eval_text import EvalText, RunValidation, Sources
+from files import FORMAT, digest_files, locked
+from flags import Parser, flag, given_flags
+from model import GPT
+from prepare import lock_for
+from report import StatusLine, say, warn
+from results import Curve, Record, Results, natural_order, table
+
+BLOCKS = 256  # sums kept in a record; errors and paired differences come from them
+
+
+@dataclass(frozen=True)
+class Scoring(Reading):
+    data: tuple[str, ...] = flag(
+        (), "what to score on (default: a run's validation data)", group="text"
+    )
+    name: str = flag("", "what the results call this text (default: --data)")
+    max_tokens: int = flag(0, "score a seeded sample of about this size (0: all)")
+    seed: int = flag(0, "picks that sample")
+    context: int = flag(0, "tokens in a window (0: the model's context)")
+    stride: int = flag(0, "start a window every N tokens, so that they overlap (0: the context)")
+    revisions: tuple[str, ...] = flag((), "score only these", group="revisions")
+    every: int = flag(1, "score every Nth revision, and the last", least=1)
+    device: str = flag("auto", "cuda, mps or cpu", group="machine")
+    precision: str = flag("fp32", "16 bits are faster and less exact", choices=list(PRECISIONS))
+    micro_batch: int = flag(0, "windows computed at once (0: as many as fit)")
+
+
+def find_revisions(model: str, scoring: Scoring) -> tuple[str, dict[str, str]]:
+    """The model's name in the results, and where each chosen revision is, in natural order."""
+    if hub.is_hub_id(model):
+        name, revision = hub.parse(model)
+        listed = [revision] if "@" in model else scoring.revisions or hub.revisions(name)
+        found = {revision: f"{name}@{revision}" for revision in listed}
+    else:
+        folder, name = Path(model), Path(model).as_posix()
+        if (folder / "config.json").is_file():
+            step = re.fullmatch(r"step-0*(\d+)", folder.name)
+            found = {step[1] if step else "main": model}
+        elif folder.is_dir() and (steps := checkpoint.checkpoints(folder)):
+            found = {str(step): str(path) for step, path in steps.items()}
+            if unknown := set(scoring.revisions) - found.keys():
+                raise UserError(
+                    f"{model} has no revision {min(unknown)}; it has {', '.join(found)}"
+                )
+            found = {revision: found[revision] for revision in scoring.revisions or found}
+        else:
+            raise UserError(f"{model} is not a run, a checkpoint or a Hub id (OWNER/NAME)")
+    ordered = natural_order(found)
+    return name, {r: found[r] for r in [*ordered[:: scoring.every], ordered[-1]]}
+
+
+def identify(location: str) -> dict[str, Any]:
+    """What tells this revision from any other, found without loading or downloading it."""
+    if hub.is_hub_id(location):
+        return {"commit": hub.commit_of(location)}
+    folder = Path(location)
+    described = [folder / name for name in ["config.json", *vocabulary.FILES]]
+    return {
+        "files": digest_files([*checkpoint.weight_files(folder), *filter(Path.exists, described)])
+    }
+
+
+def score(
+    location: str, text: EvalText, scoring: Scoring, machine: Machine, cache: Path | None
+) -> Record:
+    loaded = checkpoint.load(location, cache)
+    model, context = loaded.model, scoring.context or loaded.model.config.context
+    if context > model.config.context:
+        raise UserError(f"--context {context} is beyond the model's {model.config.context}")
+    if scoring.stride > context:
+        raise UserError(f"--stride {scoring.stride} would skip text; the context is {context}")
+    dataset, all_completions = text.dataset(loaded, context, scoring.stride)
+    weights = _hash_weights(model)
+    rows = scoring.micro_batch or plan.fitting_rows(model, machine)
+    with StatusLine() as status, explain_out_of_memory(f"try a --micro-batch below {rows}"):
+        sums = scores.block_sums(
+            model.to(machine.device), loaded.tokenizer, dataset, machine, rows,
+            blocks=min(BLOCKS, len(dataset)),
+            tick=lambda done: status.show(f"{location}  {done:.0%}", done),
+        )  # fmt: skip
+    losses, tokens, total = sums[:, scores.LOSS], sums[:, scores.TOKENS], sums.sum(axis=0)
+    if not math.isfinite(losses.sum()):
+        raise UserError("its loss is not finite")
+    record = {
+        "format": FORMAT,
+        **scores.means(sums),
+        "stderr": scores.standard_error(losses, tokens),
+        "tokens": int(tokens.sum()),
+        "bytes": int(total[scores.BYTES]),
+        "context": context,
+        "passages": text.passages,
+        "weights": weights,
+        "tokenizer": loaded.tokenizer.fingerprint,
+        "block_losses": losses.round(5).tolist(),
+        "block_tokens": tokens.astype(int).tolist(),
+    }
+    if all_completions:
+        record["exact_match"] = total[scores.EXACT] / total[scores.EXAMPLES]
+    return record
+
+
+def _hash_weights(model: GPT) -> str:
+    """Of the numbers themselves, so that it does not matter how a file spelled them."""
+    content = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        content.update(tensor.numpy().data)
+    return content.hexdigest()
+
+
+def update(
+    model: str, text: EvalText, scoring: Scoring, results: Results, machine: Machine
+) -> bool:
+    """Score what is new of one model and print its table. False if a revision was broken."""
+    name, revisions = find_revisions(model, scoring)
+    protocol = {
+        "data": text.fingerprint,
+        "max_tokens": scoring.max_tokens,
+        "seed": scoring.seed if scoring.max_tokens else None,
+        "context": scoring.context or None,
+        "stride": scoring.stride or None,
+        "precision": scoring.precision,
+    }
+    text.passages = text.passages or results.passages(protocol)
+    set_name = scoring.name or " ".join(scoring.data) or "validation"
+    current: Curve = {}
+    for revision, location in revisions.items():
+        # Many revisions would fill the Hub's cache, so each is deleted once it is scored.
+        keep_files = location.endswith("@main") or not hub.is_hub_id(location)
+        try:
+            identity = identify(location) | {"protocol": protocol}
+            record = results.get(name, set_name, revision)
+            if not identity.items() <= record.items():
+                if record:
+                    say(f"{location}: the files, text or protocol changed; scoring again")
+                with nullcontext() if keep_files else tempfile.TemporaryDirectory() as cache:
+                    record = score(location, text, scoring, machine, Path(cache) if cache else None)
+                record |= identity
+                say(f"{location}: loss {record['loss']:.4f}")
+        except (UserError, OSError) as error:
+            say(f"error: cannot score {location}: {error}")
+            continue
+        results.put(name, set_name, revision, record)
+        current[revision] = record
+        if twin := results.twin(name, set_name, revision):
+            warn(f"{name}: revisions {twin} and {revision} have identical weights")
+    if current:
+        print(f"{name} on {set_name}\n{table(current)}\n", flush=True)
+    return len(current) == len(revisions)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    parser.add_argument(
+        "models", nargs="*", metavar="MODEL",
+        help="runs, checkpoints, Hub ids (ID@REVISION for one), or a metrics.jsonl to plot",
+    )  # fmt: skip
+    parser.add_argument(
+        "--out", type=Path, default=Path("results.json"), help="(default: results.json)"
+    )
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw all curves, as in curves.png"
+    )
+    parser.add_flags(Scoring)
+    args = parser.parse_args(argv)
+    scoring = Scoring(**given_flags(args, Scoring))
+    logs = [Path(model) for model in args.models if model.lower().endswith(".jsonl")]
+    models = [model for model in args.models if Path(model) not in logs]
+    if not args.plot and (logs or not models):
+        parser.error("give a MODEL to score, or --plot FILE to draw results and logs")
+    if args.plot:
+        plots.check(args.plot)
+    machine, failed = choose_machine(scoring.device, scoring.precision), []
+    shared = Sources(scoring.data, scoring, scoring.seed) if scoring.data else None
+    with locked(lock_for(args.out), f"another process is writing {args.out}; choose another --out"):
+        results = Results(args.out)
+        for model in models:
+            try:
+                text = shared or RunValidation(model, scoring.max_tokens, scoring.seed)
+                if not update(model, text, scoring, results, machine):
+                    failed.append(model)
+            except UserError as error:
+                say(f"error: {error}")
+                failed.append(model)
+    if args.plot and (results.models or logs or not failed):
+        plots.revisions(results, logs, args.plot)
+    if failed:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,117 @@
+"""results.json: a record for each model, evaluation set and revision, and its table."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from errors import UserError
+from files import check_format, read_json, write_text
+from report import columns
+from scores import standard_error
+
+Record = dict[str, Any]
+Curve = dict[str, Record]  # by revision
+
+
+def natural_order(revisions: Iterable[str]) -> list[str]:
+    """Numbers compare as numbers: 2 before 10, step900 before step1000, 2.9.0 before 2.14.0."""
+
+    def key(revision: str) -> list[Any]:
+        parts = re.split(r"(\d+)", revision)
+        return [revision == "main", [int(p) if i % 2 else p for i, p in enumerate(parts)], revision]
+
+    return sorted(revisions, key=key)
+
+
+class Results:
+    """An entry may also be a plain list of losses, as older scripts wrote. Those are kept."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.models = read_json(path) if path.exists() else {}
+        try:
+            for _, _, curve in self.curves():
+                for record in curve.values():
+                    if "losses" not in record:
+                        check_format(record, path)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise UserError(f"{path} is not a file of results; choose another --out") from error
+
+    def curves(self) -> Iterator[tuple[str, str, Curve]]:
+        for model, sets in self.models.items():
+            for name, entries in sets.items():
+                curve = {r: _as_record(entries[r]) for r in natural_order(entries) if entries[r]}
+                yield model, name, curve
+
+    def get(self, model: str, name: str, revision: str) -> Record:
+        entry = self.models.get(model, {}).get(name, {}).get(revision)
+        return _as_record(entry) if entry else {}
+
+    def put(self, model: str, name: str, revision: str, record: Record) -> None:
+        before = self.get(model, name, revision)
+        if record == before:
+            return
+        if "losses" in before:
+            record["losses"] = before["losses"]
+        self.models.setdefault(model, {}).setdefault(name, {})[revision] = record
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        text = json.dumps(self.models, indent=1, ensure_ascii=False)
+        write_text(self.path, re.sub(r"\n +(?=[-\d\]])", " ", text) + "\n")  # a list to a line
+
+    def twin(self, model: str, name: str, revision: str) -> str | None:
+        """An earlier revision with the same weights."""
+        weights = self.get(model, name, revision)["weights"]
+        entries = self.models[model][name]
+        first = natural_order(
+            r for r in entries if self.get(model, name, r).get("weights") == weights
+        )[0]
+        return None if first == revision else first
+
+    def passages(self, protocol: dict[str, Any]) -> int | None:
+        """How many passages an earlier call drew for this sample."""
+        same_sample = {key: protocol[key] for key in ("data", "max_tokens", "seed")}
+        for _, _, curve in self.curves():
+            for record in curve.values():
+                if same_sample.items() <= record.get("protocol", {}).items():
+                    return record["passages"]
+        return None
+
+
+def _as_record(entry: Any) -> Record:
+    return entry if isinstance(entry, dict) else {"loss": float(np.mean(entry)), "losses": entry}
+
+
+def change(before: Record, after: Record) -> tuple[float, float | None] | None:
+    """The change in loss and its paired error; None unless both saw the very same tokens."""
+    if any(before[key] != after[key] for key in ("protocol", "tokenizer", "block_tokens")):
+        return None
+    differences = np.array(after["block_losses"]) - before["block_losses"]
+    error = standard_error(differences, np.array(after["block_tokens"]))
+    return after["loss"] - before["loss"], error
+
+
+def table(curve: Curve) -> str:
+    def with_error(text: str, error: float | None) -> str:
+        return text if error is None else f"{text} ± {error:.4f}"
+
+    rows, before = [], None
+    for revision, record in curve.items():
+        row = {"revision": revision, "loss": with_error(f"{record['loss']:.4f}", record["stderr"])}
+        row["change"] = row[""] = ""
+        if before and (paired := change(before, record)):
+            difference, error = paired
+            row["change"] = with_error(f"{difference:+.4f}", error)
+            if error is not None and abs(difference) > 2 * error:
+                row[""] = "worse" if difference > 0 else "better"
+        row["perplexity"] = f"{record['perplexity']:.5g}"
+        row["bits/byte"] = f"{record['bits_per_byte']:.4f}"
+        row |= {
+            key: f"{record[key]:.2%}" for key in ("top1", "top5", "exact_match") if key in record
+        }
+        rows.append(row | {"tokens": f"{record['tokens']:,}"})
+        before = record
+    return columns(rows)

@@ -1,0 +1,186 @@
+import json
+import math
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import column, finish, prose, random_model, run_training, start, wait_for, write_rows
+
+import checkpoint
+import eval_revisions
+import plots
+from bpe import learn_merges
+from generate import Sampling, generate
+from results import Results, change, natural_order
+from scores import standard_error
+from tokenizer import Tokenizer
+
+BYTES = Tokenizer.from_merges()
+
+
+def saved(folder, seed=0, tokenizer=BYTES):
+    model = random_model(seed, vocab_size=len(tokenizer))
+    checkpoint.save(folder, model.config, model.state_dict(), tokenizer)
+    return model
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(prose(200), encoding="utf-8")
+    return tmp_path / "text.txt"
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    def evaluate(*words):
+        """The curves in the results file after this call."""
+        eval_revisions.main([*map(str, words), "--out", str(tmp_path / "results.json")])
+        return [curve for _, _, curve in Results(tmp_path / "results.json").curves()]
+
+    return evaluate
+
+
+def test_natural_order():
+    ordered = ["0", "2.9.0", "2.14.0", "17", "step900", "step1000", "main"]
+    assert natural_order(sorted(ordered)) == ordered
+
+
+@pytest.mark.parametrize("context, stride", [(16, 16), (10, 3)])
+def test_scores_equal_one_token_at_a_time(context, stride, text, tmp_path, evaluate):
+    model = saved(tmp_path / "model")
+    [curve] = evaluate(tmp_path / "model", "--data", text, "--context", context, "--stride", stride)
+    ids, losses, places = [256, *text.read_bytes(), 256], [], []
+    for target in range(1, len(ids)):
+        first = max(0, math.ceil((target - context) / stride)) * stride
+        log_p = model(torch.tensor([ids[first:target]]))[0, -1].log_softmax(0)
+        losses.append(-log_p[ids[target]].item())
+        places.append(log_p.argsort(descending=True).tolist().index(ids[target]))
+    expected = {
+        "loss": np.mean(losses),
+        "perplexity": np.exp(np.mean(losses)),
+        "bits_per_byte": np.sum(losses) / np.log(2) / len(text.read_bytes()),
+        "top1": np.mean(np.array(places) < 1),
+        "top5": np.mean(np.array(places) < 5),
+        "tokens": len(ids) - 1,
+    }
+    assert {key: curve["main"][key] for key in expected} == pytest.approx(expected, rel=1e-5)
+    assert expected["top5"] > 0
+
+
+def test_the_standard_error_of_equal_blocks_is_the_textbooks():
+    means = np.random.default_rng(0).normal(3, 0.5, 40)
+    assert standard_error(10 * means, np.full(40, 10)) == pytest.approx(means.std(ddof=1) / 40**0.5)
+
+
+def test_exact_match_is_what_greedy_decoding_writes(tmp_path, evaluate):
+    model = random_model()
+    model.wte.weight.data[128:] = 0  # so that it writes ASCII
+    checkpoint.save(tmp_path / "model", model.config, model.state_dict(), BYTES)
+    written = generate(model, BYTES, [[256, *b"ab"], [256, *b"c"]], Sampling(4, temperature=0))
+    pairs = [("ab", BYTES.decode(written[0])), ("c", BYTES.decode(written[1])), ("c", "no")]
+    rows = write_rows(tmp_path / "qa.jsonl", [{"prompt": p, "completion": c} for p, c in pairs])
+    [curve] = evaluate(tmp_path / "model", "--data", rows)
+    assert curve["main"]["exact_match"] == pytest.approx(2 / 3)
+
+
+def test_a_run_is_scored_on_its_own_validation_data(corpus, tmp_path, evaluate, capsys):
+    run = run_training(corpus, tmp_path / "run", steps=7, eval_every=1, val_tokens=10**6)
+    [curve] = evaluate(run, "--every", 4)
+    assert list(curve) == ["1", "5", "7"]
+    logged = column(run, "val_loss")
+    assert [r["loss"] for r in curve.values()] == pytest.approx([logged[0], logged[4], logged[6]])
+    difference, error = change(curve["5"], curve["7"])
+    assert difference < 0 and error < curve["7"]["stderr"] / 2
+    assert f"{difference:+.4f} ± {error:.4f}  better" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        evaluate(run, "--revisions", 8)
+    assert "has no revision 8" in capsys.readouterr().err
+
+
+def test_only_what_is_new_or_changed_is_scored(text, tmp_path, evaluate, monkeypatch, capsys):
+    score, scored = eval_revisions.score, []
+    monkeypatch.setattr(
+        eval_revisions, "score", lambda at, *a: scored.append(at[-1]) or score(at, *a)
+    )
+
+    def newly_scored(*words):
+        scored.clear()
+        evaluate(tmp_path / "run", "--data", text, *words)
+        return "".join(scored)
+
+    saved(tmp_path / "run" / "step-000001", 1)
+    assert newly_scored() == "1"
+    saved(tmp_path / "run" / "step-000002", 2)
+    os.utime(text)
+    assert newly_scored() == "2"
+    saved(tmp_path / "run" / "step-000001", 2)
+    assert newly_scored() == "1"
+    assert "1 and 2 have identical weights" in capsys.readouterr().err
+    assert newly_scored("--stride", 4) == "12"
+    text.write_text("other text")
+    assert (newly_scored("--stride", 4), newly_scored("--stride", 4)) == ("12", "")
+
+
+def test_a_sample_is_the_same_text_for_every_tokenizer_and_call(corpus, tmp_path, evaluate):
+    saved(tmp_path / "bytes")
+    saved(tmp_path / "bpe", tokenizer=Tokenizer.from_merges(learn_merges([prose(99)], 20)))
+    evaluate(tmp_path / "bytes", "--data", corpus, "--max-tokens", 900)
+    one, other = (
+        c["main"] for c in evaluate(tmp_path / "bpe", "--data", corpus, "--max-tokens", 900)
+    )
+    assert 450 < one["tokens"] <= 900 and other["tokens"] < 0.6 * one["tokens"]
+    assert one["bytes"] == other["bytes"]
+    reseeded, _ = evaluate(tmp_path / "bytes", "--data", corpus, "--max-tokens", 900, "--seed", 1)
+    assert reseeded["main"]["loss"] != one["loss"]
+
+
+def test_a_killed_evaluation_loses_nothing(text, tmp_path, evaluate, capsys):
+    for step in range(1, 41):
+        saved(tmp_path / "run" / f"step-{step:06}", step)
+    path = tmp_path / "results.json"
+    process = start("eval_revisions.py", tmp_path / "run", "--data", text, "--out", path)
+    wait_for(path.exists, process)
+    process.kill()
+    finish(process, status=-9)
+    [(_, _, before)] = Results(path).curves()
+    [after] = evaluate(tmp_path / "run", "--data", text)
+    assert 0 < len(before) < len(after) == 40 and before.items() <= after.items()
+    assert capsys.readouterr().err.count(": loss") == 40 - len(before)
+
+
+def test_older_results_are_kept_and_plotted(corpus, tmp_path, evaluate, monkeypatch):
+    pytest.importorskip("matplotlib")
+    old = {"old/model": {"main-net": {"10": [6.0], "2": [7.31]}}}
+    (tmp_path / "results.json").write_text(json.dumps(old))
+    run, save, drawn = run_training(corpus, tmp_path / "run", eval_every=3), plots.save, []
+    monkeypatch.setattr(plots, "save", lambda axes, path: drawn.append(axes) or save(axes, path))
+    evaluate(run, run / "metrics.jsonl", "--plot", tmp_path / "curves.png")
+    assert json.loads((tmp_path / "results.json").read_text())["old/model"] == old["old/model"]
+    older, newer, log = drawn[0].figure.axes
+    assert older.lines[0].get_xydata().tolist() == [[2, 7.31], [10, 6.0]]
+    assert list(newer.lines[0].get_xdata()) == [3, 6] and newer.collections
+    assert list(log.lines[0].get_ydata()) == column(run, "loss")
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("content", ["{", '{"a": 1}', '{"a": {"b": {"1": {"format": 2}}}}'])
+def test_a_file_that_is_not_ours_is_left_alone(content, text, tmp_path, evaluate):
+    saved(tmp_path / "model")
+    (tmp_path / "results.json").write_text(content)
+    with pytest.raises(eval_revisions.UserError, match="results.json"):
+        evaluate(tmp_path / "model", "--data", text)
+    assert (tmp_path / "results.json").read_text() == content
+
+
+def test_a_broken_checkpoint_is_reported_and_the_rest_go_on(text, tmp_path, evaluate, capsys):
+    for step in 1, 2, 3:
+        saved(tmp_path / "run" / f"step-00000{step}", step)
+    shutil.copy(text, tmp_path / "run" / "step-000002" / checkpoint.WEIGHTS)
+    with pytest.raises(SystemExit, match="1"):
+        evaluate(tmp_path / "run", "--data", text)
+    assert "cannot score" in capsys.readouterr().err
+    assert [list(curve) for _, _, curve in Results(tmp_path / "results.json").curves()] == [
+        ["1", "3"]
+    ]

@@ -1,0 +1,228 @@
+"""Other people's models: their layouts, the Hub's client, and fine-tuning from them."""
+
+import hashlib
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from helpers import finish, prose, random_model, run_training, small_settings, start, write_rows
+from test_eval_revisions import BYTES, saved
+
+import checkpoint
+import eval_revisions
+import plan
+import sample
+from errors import UserError
+from results import Results
+from vocabulary import save_tokenizer
+
+IDS = torch.arange(12)[None]
+
+
+class FakeHub(BaseHTTPRequestHandler):
+    """Serves `server.refs`, which maps each revision of owner/model to a folder."""
+
+    def do_GET(self):
+        refs, path = self.server.refs, self.path.split("?")[0]
+        commits = {
+            hashlib.sha1(str(folder).encode()).hexdigest(): folder for folder in refs.values()
+        }
+        commit_of = {folder: commit for commit, folder in commits.items()}
+        self.server.requests.append(f"{self.command} {path}")
+        if "/owner/model/" not in path:
+            return self.answer(403)
+        if path.endswith("/refs"):
+            listed = [{"name": n, "ref": n, "targetCommit": commit_of[f]} for n, f in refs.items()]
+            body = {"branches": listed[:2], "tags": listed[2:], "converts": []}
+            return self.answer(200, json.dumps(body).encode())
+        revision, name = path.split("/")[-2:]
+        if not (folder := (refs | commits).get(revision)):
+            return self.answer(404, **{"X-Error-Code": "RevisionNotFound"})
+        headers = {"X-Repo-Commit": commit_of[folder]}
+        if not (folder / name).exists():
+            return self.answer(404, **headers, **{"X-Error-Code": "EntryNotFound"})
+        content = (folder / name).read_bytes()
+        self.answer(200, content, ETag=hashlib.sha1(content).hexdigest(), **headers)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+def test_the_real_client_against_a_hub_on_loopback(tmp_path):
+    pytest.importorskip("huggingface_hub")
+    server = ThreadingHTTPServer(("127.0.0.1", 0), FakeHub)
+    server.requests = []
+    server.refs = {name: tmp_path / name for name in ["main", "step100", "10", "2", "9", "0"]}
+    for seed, folder in enumerate([*server.refs.values(), tmp_path / "moved"]):
+        saved(folder, seed)
+        (folder / "modeling.py").write_text("raise SystemExit")
+    os.truncate(tmp_path / "9" / checkpoint.WEIGHTS, 50)
+    for file in (tmp_path / "0").glob("tokenizer*"):
+        file.unlink()
+    (tmp_path / "text.txt").write_text(prose(50), encoding="utf-8")
+    (tmp_path / "temp").mkdir()
+    env = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+        "HF_HOME": str(tmp_path / "home"),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "TMPDIR": str(tmp_path / "temp"),
+    }
+
+    def evaluate(*models):
+        server.requests.clear()
+        words = "--data", tmp_path / "text.txt", "--out", tmp_path / "results.json"
+        _, err = finish(start("eval_revisions.py", *models, *words, env=env), status=1)
+        assert "Traceback" not in err
+        [(_, _, curve)] = Results(tmp_path / "results.json").curves()
+        return curve, err
+
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    try:
+        first, err = evaluate("owner/private", "owner/model")
+        assert list(first) == ["0", "2", "10", "step100"]
+        assert len({record["loss"] for record in first.values()}) == 4
+        assert "cannot list the revisions of owner/private" in err and "403" in err
+        assert "cannot score owner/model@9" in err and "using those of owner/model@main" in err
+        assert not [request for request in server.requests if request.endswith(".py")]
+        assert not list(tmp_path.glob(f"[ht][oe]m[ep]/**/{checkpoint.WEIGHTS}"))
+
+        server.refs["2"] = tmp_path / "moved"
+        del server.refs["9"]
+        second, err = evaluate("owner/model", "owner/model@mistyped")
+        assert [name for name in second if second[name] != first[name]] == ["2"]
+        assert sum(r.startswith("GET") and r.endswith(".bin") for r in server.requests) == 1
+        assert "cannot find owner/model@mistyped" in err
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.mark.parametrize("kind, shard_size", [("GPT2LMHeadModel", "5KB"), ("GPT2Model", "1GB")])
+def test_safetensors_from_transformers(kind, shard_size, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    model = saved(tmp_path / "ours")
+    theirs = getattr(transformers, kind).from_pretrained(tmp_path / "ours")
+    theirs.save_pretrained(tmp_path / "theirs", max_shard_size=shard_size)
+    assert (len(checkpoint.weight_files(tmp_path / "theirs")) > 1) == (shard_size == "5KB")
+    assert torch.equal(checkpoint.load_model(tmp_path / "theirs")(IDS), model(IDS))
+
+
+def test_nanogpts_layout_is_known_by_its_shapes(tmp_path):
+    model = random_model(n_inner=64)
+    weights = {
+        f"model.transformer.{name}": weight.T.contiguous()
+        if ".c_" in name and weight.ndim == 2
+        else weight
+        for name, weight in model.state_dict().items()
+    }
+    weights["model.lm_head.weight"] = model.wte.weight.detach()
+    weights["model.transformer.h.0.attn.bias"] = torch.ones(1, 1, 16, 16)
+    torch.save(weights, tmp_path / checkpoint.WEIGHTS)
+    config = dict(
+        model_type="gpt_optimized", block_size=16, vocab_size=257, n_layer=2, n_head=2, n_embd=16
+    )
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_tokenizer(BYTES, tmp_path)
+    assert torch.equal(checkpoint.load(tmp_path).model(IDS), model(IDS))
+
+
+class Payload:
+    def __reduce__(self):
+        return pytest.fail, ("a pickle was executed",)
+
+
+@pytest.mark.parametrize(
+    "config, weights, message",
+    [
+        ({"model_type": "llama", "n_layer": None}, {}, "is a llama model"),
+        ({"activation_function": "relu"}, {}, "activation_function = relu"),
+        ({"scale_attn_by_inverse_layer_idx": True}, {}, "scale_attn_by_inverse_layer_idx"),
+        ({"n_inner": 8}, {}, "c_fc.weight of shape"),
+        ({}, {"h.0.gate": torch.ones(1)}, "h.0.gate"),
+        ({}, {"lm_head.weight": torch.ones(257, 16)}, "not tied"),
+        ({}, {"code": Payload()}, "more than tensors"),
+    ],
+)
+def test_what_is_not_gpt2_is_refused_by_name(config, weights, message, tmp_path):
+    saved(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    torch.save(torch.load(tmp_path / checkpoint.WEIGHTS) | weights, tmp_path / checkpoint.WEIGHTS)
+    with pytest.raises(UserError, match=message):
+        checkpoint.load(tmp_path)
+
+
+def initial_model(data, **flags):
+    settings = plan.inherit_shape(small_settings(data, **flags))
+    return plan.build_model(settings, plan.load_data(settings)).eval()
+
+
+def test_added_tokens_leave_old_logits_and_are_improbable(corpus, tmp_path):
+    model = random_model()
+    model.wte.weight.data[:, 0], model.ln_f.bias.data[0] = -10, 10  # logits near -100, as GPT-2's
+    checkpoint.save(tmp_path, model.config, model.state_dict(), BYTES)
+    logits = initial_model(corpus, init=str(tmp_path), add_tokens=["<a>", "<b>"], context=12)(IDS)
+    torch.testing.assert_close(logits[..., :257], model(IDS))
+    assert logits.softmax(2)[..., 257:].max() < 1 / 257
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (dict(n_layer=3), "--n-layer is 3"),
+        (dict(context=17), "--context"),
+        (dict(tokenizer="bpe:260"), "another tokenizer"),
+    ],
+)
+def test_init_refuses_what_its_weights_cannot_do(flags, message, corpus, tmp_path):
+    saved(tmp_path)
+    with pytest.raises(UserError, match=message):
+        initial_model(corpus, init=str(tmp_path), **flags)
+
+
+def test_a_fine_tuned_model_answers_and_stops(corpus, tmp_path, capsys):
+    base = run_training(corpus, tmp_path / "base", n_embd=32)
+    pairs = [{"prompt": f"{q}<?>", "completion": a} for q, a in [("a", "yes"), ("b", "no")] * 10]
+    flags = dict(init=str(base), add_tokens=["<?>"], steps=80, lr=0.01)
+    run = run_training(write_rows(tmp_path / "qa.jsonl", pairs), tmp_path / "qa", **flags)
+    sample.main([str(run), "--prompt", "a<?>", "b<?>", "--temperature", "0"])
+    assert capsys.readouterr().out == f"a<?>yes\n{sample.SEPARATOR}\nb<?>no\n"
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "distilbert/distilgpt2"])
+def test_pretrained_models_equal_transformers(name, tmp_path, capsys):
+    transformers = pytest.importorskip("transformers")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name)
+    their_tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    text = "The capital of France is a city that"
+    ids = torch.tensor([their_tokenizer(text).input_ids])
+    with torch.no_grad():
+        torch.testing.assert_close(
+            checkpoint.load(name).model(ids), theirs(ids).logits, atol=1e-4, rtol=1e-5
+        )
+        framed = torch.nn.functional.pad(ids, (1, 1), value=50256)
+        loss = theirs(framed, labels=framed).loss.item()
+
+    sample.main([name, "--prompt", text, "--max-tokens", "10", "--temperature", "0"])
+    greedy = theirs.generate(ids, max_new_tokens=10, do_sample=False)[0]
+    assert capsys.readouterr().out == their_tokenizer.decode(greedy) + "\n"
+
+    (tmp_path / "text.txt").write_text(text)
+    eval_revisions.main(
+        [f"{name}@main", "--data", str(tmp_path / "text.txt"), "--out", str(tmp_path / "r.json")]
+    )
+    [(_, _, curve)] = Results(tmp_path / "r.json").curves()
+    assert curve["main"]["loss"] == pytest.approx(loss, abs=1e-4)
