@@ -1,0 +1,200 @@
+"""Train several settings over several seeds, and say which differences are more than noise.
+
+Arms of one seed start from the same weights, so each is compared with the first arm seed by seed:
+what the seed alone causes cancels. Every flag of train.py applies to all arms.
+"""
+
+import gc
+import itertools
+import math
+import re
+import shutil
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import checkpoint
+import plan
+import plots
+from config import PRESETS, Settings, make_settings
+from curriculum import POOLS
+from devices import Machine, choose_machine, join_ranks
+from errors import UserError, run_command
+from files import FORMAT, digest, read_versioned, write_json
+from flags import Parser, flag_name, flag_values, given_flags
+from report import columns, say, warn
+from runs import FREE, Row, read_metrics
+from train import train
+
+Flags = dict[str, Any]
+
+# Only the last validation is compared, so that one can be thorough.
+DEFAULTS = {"val_tokens": 2**18, "eval_every": 0, "save_every": 500}
+# Student's t at 97.5% for 1 to 10 degrees of freedom.
+_T = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228]
+
+
+def curriculum_arms(fixed: str) -> dict[str, Flags]:
+    """The nine-arm study."""
+    if fixed == "loss":
+        raise UserError("the study has arms by loss already; --difficulty picks its other score")
+    arms: dict[str, Flags] = {"noop": {"curriculum": "noop"}}
+    for difficulty, name in itertools.product([fixed, "loss"], POOLS):
+        arms[f"{name}-{difficulty}"] = {"curriculum": name, "difficulty": difficulty}
+    return arms
+
+
+def varied_arms(varied: Sequence[str]) -> dict[str, Flags]:
+    """An arm for each combination of the values. Flags joined by + change together."""
+    parser, axes = Parser(prog="train.py"), []
+    parser.add_flags(Settings)
+    for text in varied:
+        left, _, right = text.partition("=")
+        names = [name.lstrip("-").replace("-", "_") for name in left.split("+")]
+        choices = [value.split("+") if len(names) > 1 else [value] for value in right.split(",")]
+        if not right or any(len(values) != len(names) for values in choices):
+            raise UserError(
+                f"--vary {text} should look like lr=1e-3,3e-3 or n-head+n-embd=2+64,4+128"
+            )
+        if wrong := set(names) - (flag_values(Settings()).keys() - {"seed", "out"}):
+            raise UserError(f"--vary cannot vary {flag_name(min(wrong))}")
+        axes.append([list(zip(names, values, strict=True)) for values in choices])
+    arms = {}
+    for combination in itertools.product(*axes):
+        pairs = [pair for choice in combination for pair in choice]
+        words = [word for name, value in pairs for word in _words(name, value)]
+        label = ",".join(f"{flag_name(name)[2:]}={value}" for name, value in pairs)
+        arms[label] = given_flags(parser.parse_args(words), Settings)
+    return arms
+
+
+def _words(name: str, value: str) -> list[str]:
+    if isinstance(getattr(Settings(), name), bool) and value.lower() in ("true", "false"):
+        return [flag_name(name if value.lower() == "true" else f"no_{name}")]
+    return [flag_name(name), *value.split()]
+
+
+def run_arm(flags: Flags, drop_weights: bool, machine: Machine) -> Row:
+    """The last row of one run, which is trained or resumed unless it has finished before."""
+    settings = make_settings(**flags)
+    data, folder = plan.load_data(settings), Path(settings.out)
+    recipe = digest([{k: v for k, v in flags.items() if k not in FREE}, data.fingerprint])
+    path = folder / "finished.json"
+    finished = machine.from_main(lambda: read_versioned(path) if path.exists() else None)
+    if finished is None:
+        train(settings, data)
+        gc.collect()
+        torch.cuda.empty_cache()
+    elif finished["recipe"] != recipe:
+        raise UserError(f"{folder} was trained with other flags or data; choose another --out")
+
+    def close() -> Row:
+        row = finished["row"] if finished else read_metrics(folder)[-1]
+        write_json(path, {"format": FORMAT, "recipe": recipe, "row": row})
+        for saved in checkpoint.checkpoints(folder).values() if drop_weights else []:
+            shutil.rmtree(saved)
+        return row
+
+    return machine.from_main(close)
+
+
+def interval(differences: Sequence[float]) -> float | None:
+    """Half the width of the 95% interval for the mean of paired differences."""
+    n = len(differences)
+    if n < 2:
+        return None
+    t = _T[n - 2] if n - 2 < len(_T) else 1.96 + 2.6 / (n - 1)
+    return t * statistics.stdev(differences) / math.sqrt(n)
+
+
+def compare(rows: dict[str, list[Row]], metric: str) -> list[dict[str, Any]]:
+    baseline, arms = [row[metric] for row in next(iter(rows.values()))], []
+    for name, runs in rows.items():
+        values = [row[metric] for row in runs]
+        differences = [value - base for value, base in zip(values, baseline, strict=True)]
+        arms.append({
+            "name": name,
+            "values": values,
+            "mean": statistics.mean(values),
+            "difference": statistics.mean(differences),
+            "interval": interval(differences),
+            "steps": runs[0]["step"],
+            "seconds": statistics.mean(row["seconds"] for row in runs),
+        })  # fmt: skip
+    return arms
+
+
+def table(arms: Sequence[dict[str, Any]], metric: str) -> str:
+    rows = []
+    for arm in arms:
+        difference, verdict = f"{arm['difference']:+.4f}", ""
+        if arm["interval"] is not None:
+            difference += f" ± {arm['interval']:.4f}"
+            clear = abs(arm["difference"]) > arm["interval"]
+            verdict = (
+                ("higher" if arm["difference"] > 0 else "lower") if clear else "no clear difference"
+            )
+        if arm is arms[0]:
+            difference, verdict = "", "baseline"
+        rows.append({
+            "arm": arm["name"], metric: f"{arm['mean']:.4f}", "difference (95%)": difference,
+            "": verdict, "steps": str(arm["steps"]), "seconds": f"{arm['seconds']:.0f}",
+        })  # fmt: skip
+    return columns(rows)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add(
+        "--seeds",
+        type=int,
+        default=3,
+        metavar="N",
+        help="runs of each arm, from --seed on (default: 3)",
+    )
+    add(
+        "--vary", action="append", metavar="FLAG=A,B",
+        help="compare these values, not the nine curricula; A+B=1+2,3+4 moves two flags together",
+    )  # fmt: skip
+    add("--drop-weights", action="store_true", help="delete each run's checkpoints when it is done")
+    parser.add_flags(Settings, PRESETS)
+    args = parser.parse_args(argv)
+    if args.seeds < 1:
+        raise UserError("--seeds must be at least 1")
+    common = DEFAULTS | given_flags(args, Settings)
+    base, out = make_settings(**common), Path(common.get("out", "runs/sweep"))
+    arms = varied_arms(args.vary) if args.vary else curriculum_arms(base.difficulty)
+    settings = [make_settings(**common | flags) for flags in arms.values()]  # refuse mistakes now
+    # Losses per token cannot be compared across tokenizers.
+    metric = (
+        "val_bits_per_byte" if len({(s.tokenizer, s.init) for s in settings}) > 1 else base.best
+    )
+
+    rows: dict[str, list[Row]] = {name: [] for name in arms}
+    seeds = list(range(base.seed, base.seed + args.seeds))
+    with join_ranks(choose_machine(base.device, base.precision)) as machine:
+        for number, (seed, name) in enumerate(itertools.product(seeds, arms), 1):
+            say(f"\nrun {number} of {len(seeds) * len(arms)}: {name}, seed {seed}")
+            folder = out / re.sub(r"[^\w=,.+-]", "_", name) / f"seed-{seed}"
+            flags = common | arms[name] | {"seed": seed, "out": str(folder)}
+            rows[name].append(run_arm(flags, args.drop_weights, machine))
+    if machine.is_main:
+        summary = compare(rows, metric)
+        write_json(
+            out / "sweep.json",
+            {"format": FORMAT, "metric": metric, "seeds": seeds, "arms": summary},
+        )
+        (out / "sweep.txt").write_text(table(summary, metric) + "\n", encoding="utf-8")
+        print(table(summary, metric))
+        try:
+            plots.sweep(summary, metric, out / "sweep.png")
+        except UserError as error:
+            warn(f"no plot: {error}; then give the same command again")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,109 @@
+import math
+import statistics
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_run, flat, run_training, small_settings, uneven_rows
+from test_train import interrupted_at, trainer_for
+
+import plan
+from config import Settings
+from curriculum import Order, entropy, rarity
+from data import Example, Listed
+from model import GPT
+from tokenizer import Tokenizer
+from train import train
+
+TABLE = {
+    "noop": "0-100 " * 10,
+    "curriculum": "0-20 0-20 0-40 0-40 0-60 0-60 0-80 0-80 0-100 0-100",
+    "anticurriculum": "80-100 80-100 60-100 60-100 40-100 40-100 20-100 20-100 0-100 0-100",
+    "sequential": "0-20 0-20 20-40 20-40 40-60 40-60 60-80 60-80 80-100 80-100",
+    "hybrid": "0-20 10-30 20-40 30-50 40-60 50-70 60-80 70-90 80-100 80-100",
+}
+
+
+@pytest.mark.parametrize("curriculum", TABLE)
+def test_the_model_receives_each_stages_pool(curriculum, tmp_path, monkeypatch):
+    # Example k has k + 1 tokens of a kind that no other has: the longer, the commoner and easier.
+    examples = [
+        Example.of([256] + [19 - k] * (k + 1)) for k in np.random.default_rng(0).permutation(20)
+    ]
+    data = plan.Data(Tokenizer.from_merges(), [Listed(examples)], Listed(examples[:1]), "")
+    forward, received = GPT.forward, []
+
+    def recording(self, ids, *args, **options):
+        received.extend(ids[:, 1].tolist() if ids.shape[1] > 1 else [19] * len(ids))
+        return forward(self, ids, *args, **options)
+
+    monkeypatch.setattr(GPT, "forward", recording)
+    flags = dict(
+        curriculum=curriculum, steps=20, batch_size=10, extra_epochs=1.0, context=20, n_layer=1
+    )
+    train(small_settings("unused", tmp_path, **flags), data)
+    stages = np.reshape(received, (11, 20))
+    for stage, pool in zip(stages, [*TABLE[curriculum].split(), "0-100"], strict=True):
+        low, high = (int(edge) // 5 for edge in pool.split("-"))
+        counts = Counter(stage.tolist())
+        assert sorted(counts) == list(range(low, high))
+        assert max(counts.values()) - min(counts.values()) <= 1
+
+
+@pytest.mark.parametrize("steps", [1, 7, 23])
+def test_a_run_of_any_length_has_equal_stages(steps):
+    settings = Settings(curriculum="sequential", steps=steps, paced_steps=steps, batch_size=2)
+    order = Order([Listed([Example.of([0, 1])] * 3)], settings)
+    order.rank(0, None)
+    lengths = np.bincount([order.stage(step) for step in range(steps)], minlength=10)
+    assert lengths.max() - lengths.min() <= 1
+    assert all(len(order.indices(step)) == 2 for step in range(steps))
+
+
+def test_scores_equal_their_definitions():
+    rng = np.random.default_rng(0)
+    rows = [rng.zipf(1.5, rng.integers(1, 12)).clip(max=50).tolist() for _ in range(1100)]
+    dataset = Listed([Example.of([99, *row]) for row in rows])
+    counts = Counter(token for row in rows for token in row)
+
+    def normalised_entropy(row):
+        shares = [n / len(row) for n in Counter(row).values()]
+        return -sum(p * math.log(p, len(shares)) for p in shares) if len(shares) > 1 else 0
+
+    medians = [statistics.median(counts.total() / counts[token] for token in row) for row in rows]
+    assert rarity(dataset) == pytest.approx(medians)
+    assert entropy(dataset) == pytest.approx([normalised_entropy(row) for row in rows])
+
+
+def test_the_loss_ranking_is_the_models_own_and_is_renewed_each_stage(tmp_path):
+    flags = dict(curriculum="hybrid", difficulty="loss", steps=20)
+    trainer = trainer_for(small_settings(uneven_rows(tmp_path / "a.jsonl"), **flags))
+    row = trainer.step(trainer.step(trainer.restore(None)))
+    first, losses = trainer.order.ranking, []
+    for example in flat(trainer.order.dataset):
+        ids = torch.tensor(example.ids)
+        log_p = trainer.model(ids[None, :-1])[0].log_softmax(1)[range(len(example)), ids[1:]]
+        losses.append(-log_p[example.is_target[1:]].mean().item())
+    trainer.step(row)
+    assert (np.diff(np.array(losses)[trainer.order.ranking]) > -1e-5).all()
+    assert (first != trainer.order.ranking).any()
+
+
+@pytest.mark.parametrize("steps_done", [4, 5])
+def test_resuming_a_loss_curriculum_is_exact(steps_done, tmp_path):
+    rows = uneven_rows(tmp_path / "a.jsonl")
+    flags = dict(curriculum="sequential", difficulty="loss", steps=20, extra_epochs=1.0, experts=3)
+    interrupted_at(steps_done, rows, tmp_path / "broken", **flags)
+    run_training(rows, tmp_path / "broken", **flags)
+    assert_same_run(tmp_path / "broken", run_training(rows, tmp_path / "whole", **flags))
+
+
+@pytest.mark.parametrize("weights, from_first", [((), 30), ((3.0, 1.0), 225)])
+def test_sources_mix_by_size_or_by_weight(weights, from_first):
+    order = Order(
+        [Listed([None] * 10), Listed([None] * 90)], Settings(weights=weights, batch_size=20)
+    )
+    counts = np.bincount(np.concatenate([order.indices(step) for step in range(15)]), minlength=100)
+    assert counts[:10].sum() == from_first
+    assert np.ptp(counts[:10]) <= 1 and np.ptp(counts[10:]) <= 1

@@ -1,0 +1,91 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import CPU, column, random_model, run_training
+from test_eval_revisions import saved
+from test_hub import IDS, initial_model
+
+import checkpoint
+import plan
+from batches import collate
+from data import Example
+from moe import routing_losses
+
+
+def one_token_at_a_time(layer, x):
+    outputs = []
+    for token in x.flatten(0, 1):
+        top, chosen = (layer.router.weight @ token).softmax(0).topk(layer.per_token)
+        total = top.sum() if layer.per_token > 1 else top.sum().detach()
+        output = 0
+        for p, e in zip(top, chosen, strict=True):
+            hidden = F.gelu(token @ layer.c_fc.weight[e] + layer.c_fc.bias[e], approximate="tanh")
+            output = output + p / total * (hidden @ layer.c_proj.weight[e] + layer.c_proj.bias[e])
+        outputs.append(output)
+    return torch.stack(outputs).view_as(x)
+
+
+@pytest.mark.parametrize("experts, per_token", [(4, 1), (4, 2), (3, 3), (40, 2)])
+def test_the_layer_equals_a_loop_over_tokens(experts, per_token, device):
+    layer = random_model(experts=experts, experts_per_token=per_token).h[0].mlp.to(device)
+    torch.manual_seed(0)
+    x = torch.randn(2, 5, 16, device=device, requires_grad=True)
+    upstream = torch.randn_like(x)
+    found = [
+        (y, torch.autograd.grad(y, [x, *layer.parameters()], upstream))
+        for y in (layer(x)[0], one_token_at_a_time(layer, x))
+    ]
+    torch.testing.assert_close(*found)
+
+
+def test_a_single_gate_still_teaches_the_router():
+    norms = []
+    for per_token in 1, 2:
+        model = random_model(experts=4, experts_per_token=per_token)
+        model(*collate([Example.of(range(16))], CPU)).cross_entropy.backward()
+        norms.append(model.h[0].mlp.router.weight.grad.norm())
+    assert 0.2 < norms[0] / norms[1] < 10
+
+
+def test_routing_stays_in_fp32_under_autocast():
+    layer, x = random_model(experts=4).h[0].mlp, torch.randn(2, 5, 16)
+    with torch.autocast("cpu", torch.bfloat16):
+        y, logits = layer(x)
+    assert torch.equal(logits, layer(x)[1])
+    torch.testing.assert_close(y, layer(x)[0], atol=0.05, rtol=0.05)
+
+
+def test_layers_that_collapse_onto_different_experts_do_not_cancel():
+    targets = collate([Example.of(range(5))], CPU).targets
+    collapsed = [20 * F.one_hot(torch.full((1, 4), e), 4).float() for e in (0, 1)]
+    even = [20 * torch.eye(4)[None]] * 2
+    assert routing_losses(collapsed, targets, 1).balance_loss / 4 == pytest.approx(4)
+    routing = routing_losses(even, targets, 1)
+    assert (routing.balance_loss / 4, routing.z_loss / 4) == pytest.approx((1, 400))
+    assert routing.expert_load.tolist() == [[1] * 4] * 2
+
+
+def test_padding_and_neighbours_change_no_loss():
+    model, examples = random_model(experts=4), [Example.of(range(4)), Example.of(range(14), 9)]
+    together = model(*collate(examples, CPU)).named()
+    one, other = (model(*collate([example], CPU)).named() for example in examples)
+    torch.testing.assert_close(together, {name: one[name] + other[name] for name in one})
+
+
+@pytest.mark.parametrize("per_token", [1, 2])
+def test_experts_copied_from_a_dense_model_start_as_it(per_token, corpus, tmp_path):
+    dense = saved(tmp_path)
+    sparse = initial_model(corpus, init=str(tmp_path), experts=4, experts_per_token=per_token)
+    torch.testing.assert_close(sparse(IDS), dense(IDS))
+    mlps, routers = sum(p.numel() for p in dense.h[0].mlp.parameters()) * 2, 2 * 16 * 4
+    size = plan.parameter_counts(dense)[0] + routers
+    assert plan.parameter_counts(sparse) == (size + 3 * mlps, size + (per_token - 1) * mlps)
+
+
+def test_a_run_keeps_every_expert_in_use_and_transformers_refuses_it(corpus, tmp_path):
+    run = run_training(corpus, tmp_path, experts=4, steps=60, precision="bf16")
+    assert torch.tensor(column(run, "expert_load")[-10:]).mean(dim=0).min() > 0.1
+    assert 0.9 < column(run, "balance_loss")[-1] < 1.5 and column(run, "z_loss")[-1] > 0
+    transformers = pytest.importorskip("transformers")
+    with pytest.raises(ValueError, match="flatgpt"):
+        transformers.AutoModelForCausalLM.from_pretrained(checkpoint.load(run).folder)

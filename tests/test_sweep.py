@@ -1,0 +1,65 @@
+import json
+
+import pytest
+from helpers import arguments, column, small_flags
+from test_train import stop_at
+
+import sweep
+from errors import UserError
+
+
+def test_the_default_is_nine_arms():
+    arms = sweep.curriculum_arms("entropy")
+    assert len(arms) == 9 and next(iter(arms)) == "noop"
+    assert arms["hybrid-entropy"] == {"curriculum": "hybrid", "difficulty": "entropy"}
+
+
+def test_flags_vary_together_or_in_every_combination():
+    arms = sweep.varied_arms(["experts+n-inner=0+64,8+32", "compile=false,true"])
+    assert len(arms) == 4
+    assert arms["experts=8,n-inner=32,compile=true"] == {
+        "experts": 8,
+        "n_inner": 32,
+        "compile": True,
+    }
+    for wrong in "lr", "colour=red", "seed=1,2", "experts+n-inner=0,8":
+        with pytest.raises(UserError, match="--vary"):
+            sweep.varied_arms([wrong])
+
+
+def test_intervals_are_students():
+    assert sweep.interval([1.0, 2.0, 3.0]) == pytest.approx(2.4841, abs=1e-3)
+    assert sweep.interval([-1.0, 1.0] * 10 + [0.0]) == pytest.approx(2.086 / 21**0.5, rel=0.005)
+    assert sweep.interval([1.0]) is None
+
+
+def test_a_sweep_resumes_pairs_its_seeds_and_drops_its_weights(
+    corpus, tmp_path, capsys, monkeypatch
+):
+    pytest.importorskip("matplotlib")
+    words = [*arguments(small_flags(corpus, tmp_path)), "--vary", "optimizer=adamw,muon"]
+    words += ["--seeds", "2", "--drop-weights"]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        stop_at(patch, 3)
+        sweep.main(words)
+    sweep.main(words)
+    table, err = capsys.readouterr()
+    assert "at step 3" in err and not list(tmp_path.rglob("step-*"))
+    adamw, muon = (
+        [tmp_path / f"optimizer={o}" / f"seed-{s}" for s in (0, 1)] for o in ("adamw", "muon")
+    )
+    assert column(adamw[0], "loss")[0] == column(muon[0], "loss")[0] != column(muon[1], "loss")[0]
+    gaps = [
+        column(m, "val_loss")[-1] - column(a, "val_loss")[-1]
+        for a, m in zip(adamw, muon, strict=True)
+    ]
+    arm = json.loads((tmp_path / "sweep.json").read_text())["arms"][1]
+    assert arm["difference"] == pytest.approx(sum(gaps) / 2)
+    assert arm["interval"] == pytest.approx(12.706 * abs(gaps[0] - gaps[1]) / 2)
+    assert f"{arm['difference']:+.4f}" in table and (tmp_path / "sweep.png").exists()
+
+    monkeypatch.setattr(sweep, "train", None)  # nothing is left to train
+    sweep.main(words)
+    assert capsys.readouterr().out == table
+    with pytest.raises(UserError, match="other flags"):
+        sweep.main([*words, "--lr", "0.1"])
