@@ -42,17 +42,11 @@ def make_work(
     own = len(batches), sum(len(batch.targets.ids) for batch in batches), sum(map(len, examples))
     passes, targets, tokens = machine.gather(own).astype(int).T
     # The ranks meet in every pass, so each must make as many as the busiest.
-    batches += [
-        _filler(condition_width, machine.device) for _ in range(passes.max() - len(batches))
-    ]
+    batches += [filler(condition_width, machine.device) for _ in range(passes.max() - len(batches))]
     return Work(batches, max(1, int(targets.sum())), int(tokens.sum()))
 
 
-def idle_work(condition_width: int, device: torch.device) -> Work:
-    return Work([_filler(condition_width, device)], targets=1, tokens=0)
-
-
-def _filler(condition_width: int, device: torch.device) -> Batch:
+def filler(condition_width: int, device: torch.device) -> Batch:
     """A micro-batch that is all padding: it goes through every layer and adds nothing."""
     condition = np.zeros((1, condition_width)) if condition_width else None
     batch = collate([Example.of([0, 0], first_target=2, condition=condition)], device)
@@ -63,15 +57,14 @@ def _filler(condition_width: int, device: torch.device) -> Batch:
 def group_by_length(examples: Sequence[Example], max_rows: int) -> list[list[int]]:
     """The examples' indices, cut into micro-batches of similar length."""
     groups: list[list[int]] = []
-    longest = real = 0
+    lengths: list[int] = []  # of the last group, longest first
     for index in sorted(range(len(examples)), key=lambda index: -len(examples[index])):
-        length = len(examples[index])
-        rows = len(groups[-1]) + 1 if groups else 0
-        if not 0 < rows <= max_rows or real + length <= (1 - MAX_PADDING) * rows * longest:
+        lengths.append(len(examples[index]))
+        padding = 1 - sum(lengths) / (len(lengths) * lengths[0])
+        if not groups or len(lengths) > max_rows or padding >= MAX_PADDING:
             groups.append([])
-            longest, real = length, 0
+            lengths = lengths[-1:]
         groups[-1].append(index)
-        real += length
     return groups
 
 

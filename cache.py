@@ -27,7 +27,9 @@ class Cache:
         new = columns[-n_new:]
         # Spelled out, because `is_causal` would line the first new token up with column 0.
         causal = columns <= new[:, None]  # (T, S)
-        self._mask = causal & (columns >= self.padding)[:, None, None, :]  # (B, 1, T, S)
+        real = (columns >= self.padding)[:, None, None, :]  # (B, 1, 1, S)
+        itself = columns == new[:, None]  # even padding must see something, or softmax is 0 / 0
+        self._mask = causal & real | itself
         return (new - self.padding).clamp(min=0)
 
     def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -153,9 +153,8 @@ def _local(name: str) -> Path:
             f"{name} is not a folder; give a run, a checkpoint or a Hub id (OWNER/NAME)"
         )
     for candidate in best_first(folder):
-        if zipfile.is_zipfile(
-            candidate / WEIGHTS
-        ):  # a file cut short has lost the index at its end
+        # A file that was cut short has lost the index at its end.
+        if zipfile.is_zipfile(candidate / WEIGHTS):
             return candidate
         warn(f"passing over {candidate}, which is damaged")
     raise UserError(f"{name} holds no checkpoint; give a run that has saved one")

@@ -16,7 +16,8 @@ from flags import check_flags, flag
 
 Presets = Mapping[str, Mapping[str, Any]]
 
-FINE_TUNING = {"optimizer": "adamw", "lr": 1e-4}  # also laid over any other preset by --init
+# Also laid over any other preset by --init.
+FINE_TUNING = {"optimizer": "adamw", "lr": 1e-4, "muon_lr": 5e-4}
 PRESETS: Presets = {
     "tiny": dict(
         n_layer=4, n_head=4, n_embd=128, context=128, tokenizer="bpe:2048", tokens_per_parameter=2.5
@@ -71,6 +72,7 @@ class Settings(Reading):
         "gpt2", "gpt2, bytes, bpe:N to learn one, a folder or a Hub id", derived=True
     )
     add_tokens: tuple[str, ...] = flag((), "texts that each become one token")
+    encoder: str = flag("", "the name of what makes the conditions, recorded in checkpoints")
 
     n_layer: int = flag(12, "blocks", group="model", least=1, derived=True)
     n_head: int = flag(12, "attention heads in a block", least=1, derived=True)
@@ -172,6 +174,11 @@ class Settings(Reading):
     paced_steps: int = 0  # the steps before --extra-epochs
     from_flags: frozenset[str] = frozenset()
     from_preset: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.weights and len(self.weights) != len(self.data):
+            raise UserError(f"--weights needs one number for each of the {len(self.data)} sources")
 
     def inherit(self, **values: Any) -> Settings:
         """These values, except where a flag says otherwise."""

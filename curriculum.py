@@ -5,15 +5,15 @@ examples, ranked from easy to hard (Bengio et al. 2009), and a seeded shuffle pi
 Nothing here remembers earlier steps, which is why a resumed run sees exactly what it would have.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from config import Settings
 from data import Dataset, Example, Joined
-from shuffle import draw
+from shuffle import Mix, draw
 
-ROUND = 10_000
 STAGES = 10
 # Each stage's pool, as a range of percentiles of difficulty.
 POOLS = {
@@ -32,15 +32,7 @@ class Order:
         self.paced_steps = 0 if settings.curriculum == "noop" else settings.paced_steps
         self.ranking = np.empty(0, np.int64)  # each source's indices, from easy to hard
         self.ranked_stage = -1
-
-        # The draws go in rounds. Each source has its weight's share of a round's turns, spread
-        # evenly through the round, so that every batch has about the right mix.
-        weights = np.array(settings.weights or [1.0])
-        self.turns = np.ceil(ROUND * weights / weights.sum()).astype(np.int64)
-        owners = np.repeat(np.arange(len(weights)), self.turns)
-        earlier = np.concatenate([np.arange(turns) for turns in self.turns])
-        by_time = np.argsort((earlier + 0.5) / self.turns[owners], kind="stable")
-        self.owner_of_turn, self.earlier_turns = owners[by_time], earlier[by_time]
+        self.mix = Mix(settings.weights or [1.0])
 
     def stage(self, step: int) -> int | None:
         """None when the step draws from everything: with no curriculum, or after it."""
@@ -49,10 +41,9 @@ class Order:
     def indices(self, step: int) -> np.ndarray:
         """The step's whole batch, over all ranks, as indices into `self.dataset`."""
         stage, size = self.stage(step), self.settings.batch_size
-        first_step = self.paced_steps if stage is None else -(-stage * self.paced_steps // STAGES)
-        rounds, turns = np.divmod((step - first_step) * size + np.arange(size), self.turns.sum())
-        owners = self.owner_of_turn[turns]
-        draws_so_far = rounds * self.turns[owners] + self.earlier_turns[turns]
+        # Each stage counts its draws afresh, and so does the part after the last stage.
+        first_step = math.ceil(self.paced_steps * (STAGES if stage is None else stage) / STAGES)
+        owners, draws_so_far = self.mix.share((step - first_step) * size + np.arange(size))
         indices = np.empty(size, np.int64)
         for source in np.unique(owners):
             low, high = self._pool(stage, int(self.sizes[source]))

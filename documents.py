@@ -1,11 +1,12 @@
 """The three kinds of document, and which of them a table's row is."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from errors import UserError
+from errors import UserError, summary
 
 
 class Text(NamedTuple):
@@ -30,6 +31,8 @@ Document = Text | Completion | Ids
 
 def from_row(row: Any, where: str, text_field: str) -> Document | None:
     """None for a row that holds nothing to learn from."""
+    if isinstance(row, list):
+        raise UserError(f"{where} is a JSON array; save it as JSONL, with one object on each line")
     if not isinstance(row, dict):
         raise UserError(f'{where} should be an object, such as {{"{text_field}": "..."}}')
     names = {name.strip().lower() for name in row}
@@ -75,6 +78,13 @@ def as_condition(value: Any, where: str) -> np.ndarray:
     if not np.isfinite(condition).all():
         raise UserError(f"{where} holds a NaN, an infinity or a number beyond float16's 65504")
     return condition
+
+
+def load_array(path: Path) -> np.ndarray:
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except ValueError as error:
+        raise UserError(f"{path} is not a .npy file of numbers: {summary(error)}") from error
 
 
 def _text(given: dict[str, Any], name: str, where: str) -> str:

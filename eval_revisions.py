@@ -65,14 +65,11 @@ def find_revisions(model: str, scoring: Scoring) -> tuple[str, dict[str, str]]:
             found = {step[1] if step else "main": model}
         elif folder.is_dir() and (steps := checkpoint.checkpoints(folder)):
             found = {str(step): str(path) for step, path in steps.items()}
-            if unknown := set(scoring.revisions) - found.keys():
-                raise UserError(
-                    f"{model} has no revision {min(unknown)}; it has {', '.join(found)}"
-                )
-            found = {revision: found[revision] for revision in scoring.revisions or found}
         else:
             raise UserError(f"{model} is not a run, a checkpoint or a Hub id (OWNER/NAME)")
-    ordered = natural_order(found)
+    if unknown := set(scoring.revisions) - found.keys():
+        raise UserError(f"{model} has no revision {min(unknown)}; it has {', '.join(found)}")
+    ordered = natural_order(set(scoring.revisions or found))
     return name, {r: found[r] for r in [*ordered[:: scoring.every], ordered[-1]]}
 
 
@@ -155,9 +152,9 @@ def update(
         keep_files = location.endswith("@main") or not hub.is_hub_id(location)
         try:
             identity = identify(location) | {"protocol": protocol}
-            record = results.get(name, set_name, revision)
-            if not identity.items() <= record.items():
-                if record:
+            record = results.find(name, set_name, revision, identity)
+            if not record:
+                if results.get(name, set_name, revision):
                     say(f"{location}: the files, text or protocol changed; scoring again")
                 with nullcontext() if keep_files else tempfile.TemporaryDirectory() as cache:
                     record = score(location, text, scoring, machine, Path(cache) if cache else None)
@@ -193,7 +190,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     logs = [Path(model) for model in args.models if model.lower().endswith(".jsonl")]
     models = [model for model in args.models if Path(model) not in logs]
     if not args.plot and (logs or not models):
-        parser.error("give a MODEL to score, or --plot FILE to draw results and logs")
+        parser.error("give a MODEL, and its text with --data; a metrics.jsonl goes with --plot")
     if args.plot:
         plots.check(args.plot)
     machine, failed = choose_machine(scoring.device, scoring.precision), []

@@ -85,9 +85,8 @@ class Sources(EvalText):
 
     def corpora(self, tokenizer: Tokenizer) -> list[Corpus]:
         reading = self.reading
-        if any(
-            name.startswith("hf:") for name in self.names
-        ):  # a stream has no end to sample up to
+        # A stream has no end to sample up to.
+        if any(name.startswith("hf:") for name in self.names):
             reading = replace(reading, max_tokens=8 * self.max_tokens)
         if not self.max_tokens or any(map(self._holds_ids, self.names)):
             return prepare.open_sources(self.names, tokenizer, reading)

@@ -28,7 +28,7 @@ class Sampling:
     temperature: float = flag(0.8, "0 always takes the likeliest token; 1 follows the model")
     top_k: int = flag(0, "choose among this many likeliest tokens (0: all)")
     top_p: float = flag(1.0, "choose among the fewest tokens with this much probability", most=1)
-    seed: int = flag(0, "the same seed gives the same text")
+    seed: int = flag(0, "the same seed gives the same text", below=2**63)
 
     def __post_init__(self) -> None:
         check_flags(self)

@@ -26,9 +26,12 @@ class Targets(NamedTuple):
 
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
-    """Rows of logits to make at once: enough to keep a GPU busy, or few for a CPU's cache."""
+    """Rows of logits to make at once: enough to keep a GPU busy, or few for a CPU's cache.
+
+    Never so many that a sum over them could overflow float16, where no scaler would help.
+    """
     elements = 2**28 if device.type == "cuda" else 2**20
-    return max(256, elements // vocab_size)
+    return min(max(256, elements // vocab_size), 8192)
 
 
 def cross_entropy(

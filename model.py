@@ -43,26 +43,6 @@ class GPTConfig:
         return self.condition_width > 0 and (self.condition_width, self.slots) != (self.n_embd, 1)
 
 
-class Condition(NamedTuple):
-    """What cross-attention reads: a caption's word vectors, say, or one embedding."""
-
-    vectors: Tensor  # (B, N, width)
-    mask: Tensor  # (B, N), False at padding
-
-
-class Losses(NamedTuple):
-    """Sums over targets, not means: only the caller knows how many targets its whole step has."""
-
-    cross_entropy: Tensor
-    routing: Routing | None = None
-
-    def objective(self) -> Tensor:
-        return self.cross_entropy + self.routing.penalty() if self.routing else self.cross_entropy
-
-    def named(self) -> dict[str, Tensor]:
-        return {"loss": self.cross_entropy, **(self.routing._asdict() if self.routing else {})}
-
-
 class Linear(nn.Module):
     """x @ weight + bias. GPT-2 stores the weight (in, out), the transpose of nn.Linear's."""
 
@@ -105,7 +85,8 @@ class SelfAttention(nn.Module):
         mask = None
         if cache is not None:
             k, v, mask = cache.extend(self, k, v)
-        return self.c_proj(_join_heads(_attend(q, k, v, mask, self.dropout * self.training)))
+        y = _attend(q, k, v, mask, self.dropout if self.training else 0.0)
+        return self.c_proj(_join_heads(y))
 
 
 class MLP(nn.Module):
@@ -148,6 +129,19 @@ class Block(nn.Module):
             return x + self.drop(self.mlp(self.ln_2(x))), None
         y, router_logits = self.mlp(self.ln_2(x))
         return x + self.drop(y), router_logits
+
+
+class Losses(NamedTuple):
+    """Sums over targets, not means: only the caller knows how many targets its whole step has."""
+
+    cross_entropy: Tensor
+    routing: Routing | None = None
+
+    def objective(self) -> Tensor:
+        return self.cross_entropy + self.routing.penalty() if self.routing else self.cross_entropy
+
+    def named(self) -> dict[str, Tensor]:
+        return {"loss": self.cross_entropy, **(self.routing._asdict() if self.routing else {})}
 
 
 class GPT(nn.Module):
@@ -221,7 +215,8 @@ class GPT(nn.Module):
             if not is_matrix(name, weight):
                 continue
             if "c_proj" in name:
-                weight.zero_()  # every layer starts by adding nothing, so depth does no harm
+                # GPT-2 made these small. At zero, each layer starts by adding nothing at all.
+                weight.zero_()
                 continue
             # A stream for each name: models of one seed agree wherever their shapes do.
             random = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
@@ -233,6 +228,13 @@ class GPT(nn.Module):
         slots = self.condition_proj(condition.vectors).unflatten(2, (self.config.slots, -1))
         mask = condition.mask.repeat_interleave(self.config.slots, dim=1)
         return Condition(slots.flatten(1, 2), mask)
+
+
+class Condition(NamedTuple):
+    """What cross-attention reads: a caption's word vectors, say, or one embedding."""
+
+    vectors: Tensor  # (B, N, width)
+    mask: Tensor  # (B, N), False at padding
 
 
 class CrossAttention(nn.Module):
@@ -251,7 +253,9 @@ class CrossAttention(nn.Module):
             keys, values = self.c_attn(condition.vectors).chunk(2, dim=2)
             known[self] = _split_heads(keys, self.n_head), _split_heads(values, self.n_head)
         q, (k, v) = _split_heads(self.q_attn(x), self.n_head), known[self]
-        y = _attend(q, k, v, condition.mask[:, None, None, :], self.dropout * self.training)
+        y = _attend(
+            q, k, v, condition.mask[:, None, None, :], self.dropout if self.training else 0.0
+        )
         return self.c_proj(_join_heads(y))
 
 

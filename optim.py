@@ -52,6 +52,21 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x
 
 
+def _key_biases(named: dict[str, nn.Parameter]) -> list[tuple[Any, Tensor]]:
+    """A detail to skip: each attention bias, with a mask that is 0 where it belongs to the keys.
+
+    That part adds the same to all of a query's scores, which softmax ignores. So its gradient is
+    only rounding noise, which AdamW would scale up until two equal runs drift apart.
+    """
+    found = []
+    for name, bias in named.items():
+        if name.endswith("c_attn.bias"):
+            parts = "kv" if "crossattention" in name else "qkv"
+            mask = torch.tensor([float(part != "k") for part in parts], device=bias.device)
+            found.append((bias, shard_like(mask.repeat_interleave(len(bias) // len(parts)), bias)))
+    return found
+
+
 class Optimizer(torch.optim.Optimizer):
     """Both rules in one optimizer, so that the scaler skips a step for all weights or none."""
 
@@ -79,16 +94,7 @@ class Optimizer(torch.optim.Optimizer):
         for parameter in matrices + vectors:
             self.state[parameter]["square"] = torch.zeros_like(parameter)
             self.state[parameter]["count"] = torch.zeros((), device=parameter.device)
-        # The keys' bias adds the same to all of a query's scores, which softmax ignores. So its
-        # gradient is only rounding noise, and AdamW would scale that up into a random walk.
-        self.key_biases: list[tuple[Any, Tensor]] = []
-        for name, bias in self.named.items():
-            if name.endswith("c_attn.bias"):
-                parts = torch.tensor(
-                    [0.0, 1.0] if "cross" in name else [1.0, 0.0, 1.0]
-                )  # (q,) k, v
-                not_keys = parts.repeat_interleave(len(bias) // len(parts)).to(bias.device)
-                self.key_biases.append((bias, shard_like(not_keys, bias)))
+        self.key_biases = _key_biases(self.named)
 
     @torch.no_grad()
     def step(self, factor: float) -> None:  # type: ignore[override]

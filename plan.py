@@ -5,10 +5,11 @@ is computed: the micro-batch, the precision and compiling.
 """
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from itertools import islice
+from importlib.util import find_spec
+from itertools import islice, product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,18 +20,19 @@ import prepare
 import sources
 from config import Settings
 from data import Dataset, Joined, shuffled
-from devices import Machine
+from devices import Machine, explain_out_of_memory
 from errors import UserError
 from files import digest
-from flags import flag_name
+from finetune import inherit_shape, origin_of, take_weights
+from loss import chunk_rows
 from model import GPT, GPTConfig
 from report import count, say, warn
 from store import Corpus
 from tokenizer import Tokenizer
+from vocabulary import load_tokenizer
 
-MAX_PASSES = (
-    4  # repeated text is almost as good as new for about this long (Muennighoff et al. 2023)
-)
+# Repeated text is almost as good as new for about four passes (Muennighoff et al. 2023).
+MAX_PASSES = 4
 
 
 @dataclass(frozen=True)
@@ -45,32 +47,14 @@ class Data:
     notes: dict[str, Any] = field(default_factory=dict)  # JSON, kept in every checkpoint
 
 
-def inherit_shape(settings: Settings) -> Settings:
-    """Under --init the model decides its own shape. It may get a shorter context, and experts."""
-    if not settings.init:
-        return settings
-    origin = checkpoint.config_of(settings.init)
-    fixed = ["n_layer", "n_head", "n_embd", "n_inner"]
-    fixed += ["experts"] * (origin.experts > 0) + ["slots"] * (origin.condition_width > 0)
-    inherited = [*fixed, "context", "experts_per_token"]
-    settings = settings.inherit(**{name: getattr(origin, name) for name in inherited})
-    for name in [*fixed, "context"]:
-        asked, has = getattr(settings, name), getattr(origin, name)
-        if asked > has or (asked < has and name != "context"):
-            raise UserError(
-                f"{flag_name(name)} is {asked}, but {settings.init} has {has}; leave it out"
-            )
-    return settings
-
-
 def choose_tokenizer(settings: Settings) -> Tokenizer:
     """--tokenizer; else that of --init; else the one that made the data; else the preset's."""
     name = settings.tokenizer
     if "tokenizer" not in settings.from_flags:
-        prepared = [sources.parse(s)[0] for s in settings.data if prepare.is_prepared(s)]
-        if settings.init or prepared:
-            name = os.path.join(".", prepared[0]) if not settings.init else settings.init
-            return checkpoint.tokenizer_of(name).with_tokens(settings.add_tokens)
+        if settings.init:
+            return checkpoint.tokenizer_of(origin_of(settings)).with_tokens(settings.add_tokens)
+        for source in filter(prepare.is_prepared, settings.data):
+            return load_tokenizer(Path(sources.parse(source)[0])).with_tokens(settings.add_tokens)
         if any(map(prepare.is_tokenized, settings.data)):
             name = "gpt2"
     return prepare.make_tokenizer(name, settings.data, settings).with_tokens(settings.add_tokens)
@@ -80,6 +64,9 @@ def open_splits(settings: Settings, tokenizer: Tokenizer) -> tuple[list[Corpus],
     """The corpora to train on, and those to validate on."""
     corpora = prepare.open_sources(settings.data, tokenizer, settings, apart=bool(settings.weights))
     if settings.val:
+        for val, source in product(settings.val, settings.data):
+            if Path(val).exists() and Path(val).resolve().is_relative_to(Path(source).resolve()):
+                warn(f"--val {val} is part of --data {source}, so it is also trained on")
         reading = replace(settings, skip_documents=0)
         return corpora, prepare.open_sources(settings.val, tokenizer, reading)
     splits = [corpus.split() for corpus in corpora]
@@ -91,8 +78,6 @@ def fingerprint(train: Sequence[Corpus], val: Sequence[Corpus]) -> str:
 
 
 def load_data(settings: Settings) -> Data:
-    if settings.weights and len(settings.weights) != len(settings.data):
-        raise UserError(f"--weights needs one number for each of the {len(settings.data)} sources")
     settings = inherit_shape(settings)
     tokenizer, context = choose_tokenizer(settings), settings.context
     train, val = open_splits(settings, tokenizer)
@@ -111,8 +96,13 @@ def load_data(settings: Settings) -> Data:
     widths = {corpus.rows.conditions.shape[1] for corpus in train + val}
     if len(widths) > 1:
         raise UserError(f"the sources' conditions differ in width ({sorted(widths)}; 0 is none)")
+    encoders = {corpus.notes.get("encoder") for corpus in train + val} | {settings.encoder}
+    if len(named := sorted(filter(None, encoders))) > 1:
+        raise UserError(f"the conditions come from different encoders: {' and '.join(named)}")
     # Rows always open with the start token, so prompts must too. Windows of text seldom do.
-    notes = {"start_token": any(len(corpus.rows) for corpus in train)}
+    notes = train[0].notes | {"start_token": any(len(corpus.rows) for corpus in train)}
+    if named:
+        notes["encoder"] = named[0]
     return Data(tokenizer, train_sets, val_set, fingerprint(train, val), widths.pop(), notes)
 
 
@@ -130,35 +120,11 @@ def build_model(settings: Settings, data: Data) -> GPT:
     config = GPTConfig(
         vocab_size=len(data.tokenizer), condition_width=data.condition_width, **shape
     )
-    model = GPT(config, settings.seed)
-    if settings.init:
-        _take_weights(model, data.tokenizer, checkpoint.load(settings.init))
+    with explain_out_of_memory("the model's weights alone do not fit; choose a smaller one"):
+        model = GPT(config, settings.seed)
+    take_weights(model, data.tokenizer, settings)
     model.activation_checkpointing = settings.activation_checkpointing
     return model
-
-
-@torch.no_grad()
-def _take_weights(model: GPT, tokenizer: Tokenizer, origin: checkpoint.Checkpoint) -> None:
-    """Start from another model's predictions. What it lacks keeps its no-op initial values."""
-    known = len(origin.tokenizer)
-    if tokenizer.tokens[:known] != origin.tokenizer.tokens:
-        raise UserError("the model of --init has another tokenizer; leave out --tokenizer")
-    old_width, width = origin.model.config.condition_width, model.config.condition_width
-    if old_width not in (0, width):
-        raise UserError(
-            f"the model of --init takes conditions of width {old_width}, and the data's is {width}"
-        )
-    weights = dict(model.named_parameters())
-    for name, old in origin.model.state_dict().items():
-        if name == "wte.weight":
-            # A new token gets the mean embedding, and so the mean logit: unlikely. A zero row
-            # would get a logit of 0, far above GPT-2's own, which lie near -100.
-            weights[name].copy_(old[:known].mean(dim=0))
-            weights[name][:known] = old[:known]
-        elif name == "wpe.weight":
-            weights[name].copy_(old[: model.config.context])
-        else:
-            weights[name].copy_(old)  # a dense MLP is broadcast into every expert
 
 
 def parameter_counts(model: GPT) -> tuple[int, int]:
@@ -171,13 +137,13 @@ def parameter_counts(model: GPT) -> tuple[int, int]:
     return total, total - in_experts // config.experts * (config.experts - config.experts_per_token)
 
 
-def mean_length(data: Data) -> float:
-    return float(np.mean([len(example) for example in islice(shuffled(Joined(data.train)), 128)]))
+def mean_length(dataset: Dataset) -> float:
+    return float(np.mean([len(example) for example in islice(shuffled(dataset), 128)]))
 
 
 def complete(settings: Settings, data: Data, model: GPT, machine: Machine) -> Settings:
     """The settings with every open number filled in."""
-    s, length, examples = settings, mean_length(data), len(Joined(data.train))
+    s, length, examples = settings, mean_length(Joined(data.train)), len(Joined(data.train))
     budget = min(
         s.tokens_per_parameter * parameter_counts(model)[1], MAX_PASSES * examples * length
     )
@@ -195,6 +161,8 @@ def complete(settings: Settings, data: Data, model: GPT, machine: Machine) -> Se
     # The usual 6e-4 at GPT-2's width. Beside Muon, AdamW has no hidden matrices and can go faster.
     lr = (6e-4 if s.optimizer == "adamw" else 4e-3) * 768 / max(s.n_embd, 128)
     s = s.derive(n_inner=model.config.n_inner, lr=lr, warmup_steps=s.steps // 20)
+    if "difficulty" in s.from_flags and s.curriculum == "noop" and "curriculum" not in s.from_flags:
+        warn("--difficulty does nothing without a --curriculum")
     if s.min_lr > s.lr:
         raise UserError(f"--min-lr {s.min_lr} is above --lr {s.lr:g}")
 
@@ -202,19 +170,27 @@ def complete(settings: Settings, data: Data, model: GPT, machine: Machine) -> Se
     # Validating a token costs a third of training on it. Spend at most a tenth of the run so.
     affordable = math.ceil(3 * min(s.val_tokens, len(data.val) * length) / step_tokens)
     s = s.derive(eval_every=max(min(s.steps // 10, 500), affordable))
-    s = s.derive(save_every=s.eval_every, compile=machine.device.type == "cuda")
-    rows = s.micro_batch or fitting_rows(model, machine, s.shard)
+    s = s.derive(save_every=s.eval_every, compile=_can_compile(machine))
+    rows = s.micro_batch or fitting_rows(model, machine, s.shard, length)
     return replace(s, micro_batch=min(rows, math.ceil(s.batch_size / machine.world)))
 
 
-def fitting_rows(model: GPT, machine: Machine, sharded: bool = False) -> int:
-    """How many full-length sequences a rank should compute at once."""
+def _can_compile(machine: Machine) -> bool:
+    """Compiling pays on a GPU, where it needs Triton and a card that Triton supports."""
+    if machine.device.type != "cuda" or not find_spec("triton"):
+        return False
+    return torch.cuda.get_device_capability(machine.device) >= (8, 0)
+
+
+def fitting_rows(model: GPT, machine: Machine, sharded: bool = False, length: float = 0) -> int:
+    """How many sequences a rank should compute at once. A GPU must fit the longest there can be."""
     config = model.config
     if machine.device.type != "cuda":  # more would use more memory, and be no faster
-        return max(1, min(4096, int(1.5e9 / _bytes_per_token(model, machine))) // config.context)
+        tokens = min(4096, 1.5e9 / _bytes_per_token(model, machine))
+        return max(1, int(tokens / max(length or config.context, config.context / 4)))
     # Weights, gradients and AdamW's two means, 4 bytes each; then 16-bit copies and DDP's buckets.
     fixed = 22 * parameter_counts(model)[0] / (machine.world if sharded else 1)
-    loss_chunk = 4e9 * min(1, config.vocab_size / 8192)
+    loss_chunk = 14 * chunk_rows(config.vocab_size, machine.device) * config.vocab_size
     free = 0.8 * torch.cuda.get_device_properties(machine.device).total_memory - fixed - loss_chunk
     return 2 ** int(math.log2(max(1, free / _bytes_per_token(model, machine) / config.context)))
 
@@ -232,7 +208,7 @@ def _bytes_per_token(model: GPT, machine: Machine) -> float:
 
 
 def announce(settings: Settings, data: Data, model: GPT, machine: Machine) -> None:
-    s, length, examples = settings, mean_length(data), len(Joined(data.train))
+    s, length, examples = settings, mean_length(Joined(data.train)), len(Joined(data.train))
     total, active = parameter_counts(model)
     experts = f", {s.experts} experts, {active:,} active" if s.experts else ""
     rates = f"Muon {s.muon_lr:g}, " * (s.optimizer == "muon") + f"AdamW {s.lr:.3g}"
@@ -241,7 +217,7 @@ def announce(settings: Settings, data: Data, model: GPT, machine: Machine) -> No
         f"model    {total:,} parameters{experts}: {s.n_layer} layers, {s.n_head} heads, "
         f"width {s.n_embd}, context {s.context}, vocabulary {len(data.tokenizer):,}\n"
         f"data     {count(examples * length)} tokens in {examples:,} sequences, "
-        f"and {len(data.val):,} sequences to validate on\n"
+        f"and {count(len(data.val) * mean_length(data.val))} to validate on\n"
         f"length   {s.steps:,} steps of {s.batch_size} sequences: "
         f"{count(s.steps * s.batch_size * length)} tokens, "
         f"{s.steps * s.batch_size / examples:.2g} passes over the data\n"

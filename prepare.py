@@ -57,18 +57,17 @@ def make_tokenizer(name: str, names: Sequence[str], reading: Reading) -> Tokeniz
     if name == "bytes":
         return Tokenizer.from_merges()
     if not name.startswith("bpe:"):
+        if "/" not in name and not Path(name).exists():
+            raise UserError(f"--tokenizer {name} is not gpt2, bytes, bpe:N, a folder or a Hub id")
         return tokenizer_of(name)
-    if not name[4:].isdecimal() or int(name[4:]) < 257:
-        raise UserError(f"--tokenizer {name}: the size must be 257 (the bytes and an end) or more")
+    n_merges = merges_wanted(name)
     if tokenized := [source for source in names if is_tokenized(source)]:
         raise UserError(f"{tokenized[0]} is tokenized already; leave out --tokenizer {name}")
 
     def learn(folder: Path) -> None:
         say(f"learning the tokenizer {name} from {_describe(names)}")
-        tokenizer = Tokenizer.from_merges(
-            learn_merges(_sample(names, reading), int(name[4:]) - 257)
-        )
-        if 257 < len(tokenizer) < int(name[4:]):
+        tokenizer = Tokenizer.from_merges(learn_merges(_sample(names, reading), n_merges))
+        if 0 < len(tokenizer.merges) < n_merges:
             warn(f"the text has only enough pairs for {len(tokenizer)} tokens")
         folder.mkdir(exist_ok=True)
         save_tokenizer(tokenizer, folder)
@@ -76,6 +75,13 @@ def make_tokenizer(name: str, names: Sequence[str], reading: Reading) -> Tokeniz
     folder = cache_folder() / f"tokenizer-{_key(names, reading, name)}"
     _make_once(folder, learn)
     return load_tokenizer(folder)
+
+
+def merges_wanted(name: str) -> int:
+    size = name.removeprefix("bpe:")
+    if not size.isdecimal() or int(size) < 257:
+        raise UserError(f"--tokenizer {name}: the size must be 257 (the bytes and an end) or more")
+    return int(size) - 257
 
 
 def open_sources(
@@ -174,11 +180,9 @@ def _pieces(name: str, reading: Reading) -> Iterator[str]:
 def prepare(
     names: Sequence[str], out: Path, tokenizer: Tokenizer, reading: Reading, val: Sequence[str] = ()
 ) -> None:
-    """Write a prepared folder. One that already holds these very sources is left as it is."""
     if tokenized := [name for name in [*names, *val] if is_tokenized(name)]:
         raise UserError(f"{tokenized[0]} is tokenized already; give it to train.py as it is")
     key = digest([_key(part, reading, tokenizer.fingerprint) for part in (names, val)])
-    out = out.absolute()
 
     def write(draft: Path) -> None:
         if not (draft / META).exists():
@@ -186,11 +190,19 @@ def prepare(
         if val:
             write_corpus(val, draft / "val", tokenizer, replace(reading, skip_documents=0))
 
+    make_folder(out, key, write)
+
+
+def make_folder(out: Path, key: str, write: Callable[[Path], None]) -> None:
+    """Let `write` fill a draft that becomes `out`; unless `out` was made with this key before."""
+    out = out.absolute()
     with locked(lock_for(out)):
         if (out / META).exists() and read_versioned(out / META).get("key") == key:
             return
-        if out.exists() and any(out.iterdir()):
+        if (out / META).exists():
             raise UserError(f"{out} holds other data; delete it, or choose another --out")
+        if out.is_file() or (out.exists() and any(out.iterdir())):
+            raise UserError(f"--out {out} must be a new or an empty folder")
         _make(out.with_name(f".{out.name}-{key}.partial"), out, write)
 
 

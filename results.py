@@ -51,12 +51,20 @@ class Results:
         entry = self.models.get(model, {}).get(name, {}).get(revision)
         return _as_record(entry) if entry else {}
 
+    def find(self, model: str, name: str, revision: str, identity: dict[str, Any]) -> Record:
+        """The record of just these files under just this protocol, current or set aside."""
+        current = self.get(model, name, revision)
+        known = [current, *current.get("earlier", [])]
+        return next((record for record in known if identity.items() <= record.items()), {})
+
     def put(self, model: str, name: str, revision: str, record: Record) -> None:
-        before = self.get(model, name, revision)
+        """A record of another protocol is set aside in `earlier`: a quick look costs no results."""
+        before = dict(self.get(model, name, revision))
         if record == before:
             return
-        if "losses" in before:
-            record["losses"] = before["losses"]
+        known = [*before.pop("earlier", []), before]
+        if earlier := [r for r in known if r and r.get("protocol") != record["protocol"]]:
+            record = record | {"earlier": earlier}
         self.models.setdefault(model, {}).setdefault(name, {})[revision] = record
         self.path.parent.mkdir(parents=True, exist_ok=True)
         text = json.dumps(self.models, indent=1, ensure_ascii=False)
@@ -75,7 +83,7 @@ class Results:
         """How many passages an earlier call drew for this sample."""
         same_sample = {key: protocol[key] for key in ("data", "max_tokens", "seed")}
         for _, _, curve in self.curves():
-            for record in curve.values():
+            for record in (r for now in curve.values() for r in [now, *now.get("earlier", [])]):
                 if same_sample.items() <= record.get("protocol", {}).items():
                     return record["passages"]
         return None

@@ -23,7 +23,7 @@ import sources
 from config import Reading, Settings
 from devices import Machine
 from errors import UserError
-from files import FORMAT, locked, publish, read_versioned, write_json, write_text
+from files import FORMAT, locked, publish, read_json, read_versioned, write_json, write_text
 from flags import flag_name, flag_values
 from model import GPTConfig
 from plan import Data
@@ -59,6 +59,10 @@ def open_run(settings: Settings, data: Data, machine: Machine) -> Iterator["Run"
         refusal = f"another process is training in {run.folder}; stop it, or choose another --out"
 
         def enter() -> tuple[Settings, Saved | None]:
+            if run.folder.is_file() or run.folder.resolve() in [
+                Path(s).resolve() for s in settings.data
+            ]:
+                raise UserError(f"--out {run.folder} must be a folder of the run's own")
             stack.enter_context(locked(run.folder / ".lock", refusal))
             saved = run._begin()
             run._track = stack.enter_context(
@@ -144,6 +148,14 @@ class Run:
                     shutil.rmtree(folder.rename(folder.with_name(folder.name + ".partial")))
 
     def _begin(self) -> Saved | None:
+        description = self.folder / "run.json"
+        ours = description.exists() and "settings" in read_json(description)
+        if not ours and (
+            description.exists()
+            or (self.folder / "metrics.jsonl").exists()
+            or checkpoint.checkpoints(self.folder)
+        ):
+            raise UserError(f"{self.folder} holds another program's run; choose another --out")
         for draft in self.folder.glob("step-*.partial"):
             shutil.rmtree(draft)
         saved = None
@@ -163,7 +175,7 @@ class Run:
         places = {
             name: tuple(map(sources.absolute, getattr(settings, name))) for name in ("data", "val")
         }
-        settings = replace(settings, init=sources.absolute(settings.init), **places)  # type: ignore[arg-type]
+        settings = replace(settings, data=places["data"], val=places["val"])
         libraries = {name: version(name) for name in ("torch", "numpy", "tiktoken")}
         return {
             "format": FORMAT,
@@ -177,8 +189,6 @@ class Run:
         }
 
     def _check_same_run(self) -> None:
-        if not (self.folder / "run.json").exists():
-            raise UserError(f"{self.folder} has checkpoints but no run.json; choose another --out")
         before = read_versioned(self.folder / "run.json")
         old = before["settings"]
         # A run keeps the defaults that it began with, even if the rules would now give others.

@@ -13,8 +13,8 @@ import torch
 import checkpoint
 from data import Dataset, shuffled
 from devices import PRECISIONS, choose_machine, explain_out_of_memory
-from documents import as_condition
-from errors import UserError, run_command, summary
+from documents import as_condition, load_array
+from errors import UserError, run_command
 from flags import Parser, given_flags
 from generate import Sampling, TextStream, generate, next_tokens
 from report import say, warn
@@ -88,10 +88,7 @@ def _read_conditions(path: Path | None, width: int) -> list[np.ndarray]:
         return []
     if not width:
         raise UserError("this model takes no condition; leave out --condition")
-    try:
-        array = np.asarray(np.load(path))
-    except (ValueError, EOFError) as error:
-        raise UserError(f"{path} is not a .npy file of numbers: {summary(error)}") from error
+    array = load_array(path)
     stack = array if array.ndim == 3 and len(array) else [array]
     conditions = [as_condition(item, f"{path} row {n}") for n, item in enumerate(stack, 1)]
     if array.shape[-1] != width:

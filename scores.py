@@ -5,21 +5,24 @@ taken once, at the end, so neither batching nor the number of ranks can change t
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from batches import Batch, collate, group_by_length
 from data import Dataset
 from devices import Machine
+from errors import UserError
 from loss import chunk_rows
 from model import GPT
 from tokenizer import Tokenizer
 
 # The columns of a table of sums. EXACT counts examples that greedy decoding would reproduce.
 LOSS, TOKENS, BYTES, TOP1, TOP5, EXAMPLES, EXACT = range(7)
+VALIDATION = ["val_loss", "val_perplexity", "val_bits_per_byte", "val_top1", "val_top5"]
 
 
 def block_sums(
@@ -52,11 +55,11 @@ def _row_sums(model: GPT, tokenizer: Tokenizer, batch: Batch) -> np.ndarray:
     size = chunk_rows(model.config.vocab_size, x.device)
     losses, rivals = [], []
     for chunk, right in zip(x.split(size), batch.targets.ids.split(size), strict=True):
-        logits = model.logits(chunk).float()
-        own = logits.gather(1, right[:, None])
-        losses.append(-logits.log_softmax(dim=1).gather(1, right[:, None])[:, 0])
-        # How many tokens score higher. Counted in place: a sort or a top-k would cost far more.
-        rivals.append(logits.gt_(own).sum(dim=1))
+        with torch.autocast(x.device.type, enabled=False):  # near -100, bf16 moves in steps of 0.5
+            logits = model.logits(chunk.float())
+        losses.append(F.cross_entropy(logits, right, reduction="none"))
+        # How many tokens score as high or higher: counted, since a sort would cost far more.
+        rivals.append(logits.ge_(logits.gather(1, right[:, None])).sum(dim=1) - 1)
     loss, above = torch.cat(losses).cpu().numpy(), torch.cat(rivals).cpu().numpy()
     ids = batch.targets.ids.cpu().numpy()
     B, T = batch.ids.shape
@@ -82,6 +85,11 @@ def means(sums: np.ndarray) -> dict[str, float]:
         "top1": total[TOP1] / total[TOKENS],
         "top5": total[TOP5] / total[TOKENS],
     }
+
+
+def check_best(best: str, own_scores: Sequence[str] = ()) -> None:
+    if best not in (names := [*VALIDATION, *own_scores]):
+        raise UserError(f"--best {best} is not among {', '.join(names)}")
 
 
 def step_means(sums: dict[str, torch.Tensor], targets: int, machine: Machine) -> dict[str, Any]:

@@ -34,6 +34,26 @@ def draw(numbers: np.ndarray, n: int, seed: Sequence[int]) -> np.ndarray:
     return drawn
 
 
+class Mix:
+    """Shares an endless sequence of draws among sources by weight, again readable at any place.
+
+    The draws go in rounds. Each source has its weight's share of a round's turns, spread evenly
+    through the round, so that every batch has about the right mix.
+    """
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        self.turns = np.ceil(10_000 * np.array(weights) / sum(weights)).astype(np.int64)
+        owners = np.repeat(np.arange(len(weights)), self.turns)
+        earlier = np.concatenate([np.arange(turns) for turns in self.turns])
+        by_time = np.argsort((earlier + 0.5) / self.turns[owners], kind="stable")
+        self.owners, self.earlier = owners[by_time], earlier[by_time]
+
+    def share(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each draw: its source, and how many draws that source has had before."""
+        rounds, turns = np.divmod(numbers, len(self.owners))
+        return self.owners[turns], rounds * self.turns[self.owners[turns]] + self.earlier[turns]
+
+
 def _scramble(x: np.ndarray) -> np.ndarray:
     """Make the high bits depend on all bits. The odd constants are SplitMix64's."""
     x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)

@@ -89,15 +89,27 @@ def _read_all(
 
     if source.startswith("hf:"):
         for number, row in enumerate(_hub_rows(source, bookmark), 1):
-            yield from (
-                [row] if isinstance(row, Bookmark) else documents(row, f"{source} row {number}")
-            )
+            if isinstance(row, Bookmark):
+                yield row
+            else:
+                yield from documents(row, f"{source} row {number}")
         return
     named = Path(parse(source)[0]).is_file()  # what is named must be read; a folder may hold junk
     for path in _list(source, reading, skipped):
         if is_table(path) or (named and _suffix(path) == ".json"):
-            for where, row in table_rows(path, reading.encoding):
-                yield from documents(row, where)
+            try:
+                for where, row in table_rows(path, reading.encoding):
+                    yield from documents(row, where)
+            except UserError as error:
+                hint = "" if named else "; --include picks which of a folder's files are read"
+                raise UserError(f"{error}{hint}") from error
+            continue
+        if reading.text_field != "text":
+            if named:
+                raise UserError(
+                    f"--text-field needs JSONL, Parquet or a datasets folder, not {path}"
+                )
+            skipped.add("files that have no --text-field", path)
             continue
         try:
             content = _hash_text(path, reading.encoding)
@@ -137,9 +149,14 @@ def _list(source: str, reading: Reading, skipped: Skipped) -> list[Path]:
         else:
             skipped.add("files outside --include", path)
     splits = by_split([path for path in paths if is_table(path)], root)
-    if split or (len(splits) > 1 and "train" in splits):
-        return choose_split(name, splits, split)
-    return paths
+    if not split and not ("train" in splits and splits.keys() - {"train", ""}):
+        return paths
+    if not split and sum(map(len, splits.values())) < len(paths) / 2:
+        return paths  # a folder of text, in which some tables happen to have such names
+    chosen = choose_split(name, splits, split)
+    for path in sorted(set(paths) - set(chosen)):
+        skipped.add(f"files outside the split {split}", path)
+    return chosen
 
 
 def by_split(paths: list[Path], root: Path) -> dict[str, list[Path]]:
@@ -165,20 +182,27 @@ def walk(folder: Path, skipped: Skipped, unwanted: tuple[str, ...] = ()) -> Iter
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
             skipped.add("hidden files and folders", path)
+        elif path.name == "results.json" or (path.is_dir() and _is_output(path)):
+            skipped.add("runs, results and prepared corpora", path)
         elif path.is_file() or _is_dataset(path):
             yield path
         elif not path.is_dir() or path.is_symlink():
             skipped.add("links to folders and special files", path)
         elif path.name in _NOT_TEXT + unwanted or _holds(path, "pyvenv.cfg", "conda-meta"):
             skipped.add("virtual environments and caches", path)
-        elif _holds(path, "run.json", "prepared.json") and _holds(path, ".lock", "tokens.bin"):
-            skipped.add("runs and prepared corpora", path)
         else:
             yield from walk(path, skipped, unwanted)
 
 
 def _holds(folder: Path, *names: str) -> bool:
     return any((folder / name).exists() for name in names)
+
+
+def _is_output(folder: Path) -> bool:
+    """Ours. Read as text, it would change the data of the very run that it belongs to."""
+    return _holds(folder, "run.json", "prepared.json", "sweep.json") and _holds(
+        folder, ".lock", "tokens.bin", "sweep.txt"
+    )
 
 
 def _is_dataset(path: Path) -> bool:
@@ -258,6 +282,20 @@ def table_rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
             yield f"{path} row {number}", row
     except (ValueError, OSError) as error:
         raise UserError(f"cannot read {path}: {summary(error)}") from error
+
+
+def count_rows(source: str, reading: Reading) -> int:
+    """The rows in a source's tables, without parsing them. A Hub stream counts as none."""
+
+    def count(path: Path) -> int:
+        if path.is_dir():
+            return len(need("datasets", "data").load_from_disk(str(path)))
+        if _suffix(path) == ".parquet":
+            return need("pyarrow.parquet", "data").read_metadata(path).num_rows
+        return sum(1 for _ in lines(path, reading.encoding))
+
+    paths = [] if source.startswith("hf:") else _list(source, reading, Skipped())
+    return sum(map(count, filter(is_table, paths)))
 
 
 def _hub_rows(source: str, bookmark: Any) -> Iterator[Any]:

@@ -95,7 +95,7 @@ class Writer:
     def close(self) -> None:
         self._open.close()
 
-    def finish(self, **notes: Any) -> None:
+    def finish(self, **more: Any) -> None:
         self.close()
         save_tokenizer(self.tokenizer, self.folder)
         meta = {
@@ -107,7 +107,7 @@ class Writer:
             "tokenizer": self.tokenizer.fingerprint,
             "fingerprint": digest_files(self.folder / f"{name}.bin" for name in ARRAYS),
         }
-        write_json(self.folder / META, meta | notes)
+        write_json(self.folder / META, meta | more)
         self._progress.unlink(missing_ok=True)
 
     def _append(self, name: str, array: np.ndarray) -> None:
@@ -177,6 +177,7 @@ class Corpus:
     rows: Rows = field(default_factory=Rows)
     shared_end: bool = True  # a document's end token is also the next one's start
     all_completions: bool = False
+    notes: dict[str, Any] = field(default_factory=dict)  # what made it, for the checkpoints
     val: Corpus | None = None  # validation data that came with it
 
     @staticmethod
@@ -208,6 +209,7 @@ class Corpus:
             Rows(array("row_tokens", meta["dtype"]), index, conditions, np.arange(len(index) - 1)),
             shared_end=tokenizer.start == tokenizer.end,
             all_completions=meta["completions"] == len(index) - 1 and not meta["counts"]["tokens"],
+            notes=meta.get("notes", {}),
             val=Corpus.open(folder / "val", tokenizer) if (folder / "val").is_dir() else None,
         )
 
@@ -240,9 +242,8 @@ class Corpus:
         """Training and validation parts. They follow from the corpus alone, never from a seed."""
         if self.val:
             return self, self.val
-        if len(self.documents) > 2:
+        if len(held := np.sort(_held_out(self.documents[1:, 1]))):
             ends = self.documents[:, 0]
-            held = np.sort(_held_out(self.documents[1:, 1]))
             edges = np.stack([ends[held], ends[held + 1]], axis=1).flatten()
             edges = np.maximum([0, *edges, len(self.text)], int(self.shared_end))
             spans = [self.text.slice(a, b) for a, b in zip(edges, edges[1:], strict=False)]
@@ -252,8 +253,7 @@ class Corpus:
             cut = len(self.text) - min(len(self.text) // 10, VAL_TAIL)
             train, val = self.text.slice(0, cut), self.text.slice(max(0, cut - 1), len(self.text))
         is_held = np.zeros(len(self.rows), bool)
-        if len(self.rows) > 1:
-            is_held[_held_out(np.ones(len(self.rows), np.int8))] = True
+        is_held[_held_out(np.ones(len(self.rows), np.int8))] = True
         return (
             replace(self, text=Stream(train), rows=self.rows.where(~is_held)),
             replace(self, text=Stream(val), rows=self.rows.where(is_held)),
@@ -270,6 +270,7 @@ def _held_out(sizes: np.ndarray) -> list[int]:
             held.append(candidate)
             size += int(sizes[candidate])
     too_large = set(candidates) - set(held)
-    if not held or (size < room / 10 and len(too_large) > 1):  # a few large files and some scraps
-        held.append(min(too_large, key=lambda candidate: (sizes[candidate], candidate)))
-    return held
+    if size > room // 10 or len(held) > VAL_DOCUMENTS // 2 or not too_large:
+        return held
+    # Only scraps fit. Add the smallest of the large documents; if there is but one, split that.
+    return [*held, min(too_large, key=lambda c: (sizes[c], c))] if len(too_large) > 1 else []

@@ -23,16 +23,18 @@ from config import PRESETS, Settings, make_settings
 from curriculum import POOLS
 from devices import Machine, choose_machine, join_ranks
 from errors import UserError, run_command
-from files import FORMAT, digest, read_versioned, write_json
+from files import FORMAT, digest, read_versioned, write_json, write_text
+from finetune import inherit_shape
 from flags import Parser, flag_name, flag_values, given_flags
 from report import columns, say, warn
 from runs import FREE, Row, read_metrics
-from train import train
+from train import Diverged, train
 
 Flags = dict[str, Any]
 
 # Only the last validation is compared, so that one can be thorough.
 DEFAULTS = {"val_tokens": 2**18, "eval_every": 0, "save_every": 500}
+_LENGTH = {"steps", "epochs", "tokens_per_parameter", "batch_size", "context"}
 # Student's t at 97.5% for 1 to 10 degrees of freedom.
 _T = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228]
 
@@ -75,6 +77,21 @@ def _words(name: str, value: str) -> list[str]:
     if isinstance(getattr(Settings(), name), bool) and value.lower() in ("true", "false"):
         return [flag_name(name if value.lower() == "true" else f"no_{name}")]
     return [flag_name(name), *value.split()]
+
+
+def _equal_terms(arms: Sequence[Settings], varied: set[str]) -> Flags:
+    """Refuse a bad arm now, and give all the first one's length: each would derive its own."""
+    if varied & {"data", "max_tokens", "include", "skip_documents"} and not arms[0].val:
+        raise UserError("arms with different data need the same --val to be compared on")
+    planned = []
+    for settings in map(inherit_shape, arms):
+        data = plan.load_data(settings)
+        model = plan.build_model(settings, data)
+        planned.append(plan.complete(settings, data, model, Machine(torch.device("cpu"))))
+    if varied & _LENGTH:
+        return {}
+    length = {} if planned[0].epochs else {"steps": planned[0].paced_steps}
+    return {"batch_size": planned[0].batch_size, **length}
 
 
 def run_arm(flags: Flags, drop_weights: bool, machine: Machine) -> Row:
@@ -168,11 +185,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     common = DEFAULTS | given_flags(args, Settings)
     base, out = make_settings(**common), Path(common.get("out", "runs/sweep"))
     arms = varied_arms(args.vary) if args.vary else curriculum_arms(base.difficulty)
-    settings = [make_settings(**common | flags) for flags in arms.values()]  # refuse mistakes now
+    settings = [make_settings(**common | flags) for flags in arms.values()]
+    common |= _equal_terms(settings, varied={name for flags in arms.values() for name in flags})
     # Losses per token cannot be compared across tokenizers.
-    metric = (
-        "val_bits_per_byte" if len({(s.tokenizer, s.init) for s in settings}) > 1 else base.best
-    )
+    own_tokens = len({(s.tokenizer, s.init, s.data) for s in settings}) > 1
+    metric = "val_bits_per_byte" if own_tokens else base.best
 
     rows: dict[str, list[Row]] = {name: [] for name in arms}
     seeds = list(range(base.seed, base.seed + args.seeds))
@@ -181,15 +198,22 @@ def main(argv: Sequence[str] | None = None) -> None:
             say(f"\nrun {number} of {len(seeds) * len(arms)}: {name}, seed {seed}")
             folder = out / re.sub(r"[^\w=,.+-]", "_", name) / f"seed-{seed}"
             flags = common | arms[name] | {"seed": seed, "out": str(folder)}
-            rows[name].append(run_arm(flags, args.drop_weights, machine))
+            try:
+                if name in rows:
+                    rows[name].append(run_arm(flags, args.drop_weights, machine))
+            except Diverged:
+                warn(f"{name} diverged with seed {seed}, and is left out")
+                del rows[name]
+    if not rows:
+        raise UserError("every arm diverged; lower the rates")
     if machine.is_main:
+        diverged = [name for name in arms if name not in rows]
         summary = compare(rows, metric)
-        write_json(
-            out / "sweep.json",
-            {"format": FORMAT, "metric": metric, "seeds": seeds, "arms": summary},
-        )
-        (out / "sweep.txt").write_text(table(summary, metric) + "\n", encoding="utf-8")
-        print(table(summary, metric))
+        found = {"metric": metric, "seeds": seeds, "arms": summary, "diverged": diverged}
+        write_json(out / "sweep.json", {"format": FORMAT, **found})
+        text = "\n".join([table(summary, metric), *(f"{name}: diverged" for name in diverged)])
+        write_text(out / "sweep.txt", text + "\n")
+        print(text)
         try:
             plots.sweep(summary, metric, out / "sweep.png")
         except UserError as error:

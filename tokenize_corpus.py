@@ -20,7 +20,7 @@ import sources
 from config import Reading
 from documents import Completion, Document, Ids, Text
 from errors import UserError
-from report import Skipped, StatusLine, count, say
+from report import Skipped, StatusLine, count, say, size
 from sources import Bookmark
 from store import Writer
 from tokenizer import Tokenizer
@@ -53,6 +53,9 @@ def write_corpus(
             documents = sources.read(names[number], reading, skipped, seen, place["bookmark"])
             jobs = _gather(documents, tokenizer, opened=writer.counts["tokens"] > 0)
             for job, encoded in _in_order(lambda job: _encode(job, tokenizer), jobs):
+                if job.rows and not writer.width and job.rows[0].condition is not None:
+                    rows = sum(sources.count_rows(name, reading) for name in names)
+                    _announce(job.rows[0].condition, rows)
                 if not _write(writer, job, *encoded, limit):
                     break
                 if job.bookmark:
@@ -63,8 +66,14 @@ def write_corpus(
                 )
         skipped.report()
         if writer.n_tokens < 2:
-            raise UserError(f"found no text in {' '.join(names)}")
+            within = f" within --max-tokens {reading.max_tokens}" * bool(reading.max_tokens)
+            raise UserError(f"found no text in {' '.join(names)}{within}")
         writer.finish(sources=list(names), skipped=skipped.counts, **notes)
+
+
+def _announce(condition: np.ndarray, rows: int) -> None:
+    total = f", about {size(rows * condition.nbytes)} for all {rows:,}" if rows else ""
+    say(f"conditions are stored in float16: {condition.nbytes:,} bytes for the first row{total}")
 
 
 def _gather(

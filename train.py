@@ -4,6 +4,9 @@ A step is a function of the seed and its own number. Its batch is dealt out to t
 into micro-batches; each adds its summed loss, divided by the whole step's count of targets, to one
 gradient. So neither the ranks nor the micro-batches change the result, and a checkpoint needs no
 record of where the data had got to.
+
+Read `Trainer.step` and `Trainer.accumulate` first: they are the learning. `train` puts validation,
+logging and saving around them.
 """
 
 import math
@@ -12,22 +15,24 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
 
 import plan
 import scores
 import sharding
-from batches import Work, idle_work, make_work
+from batches import Work, filler, make_work
 from config import PRESETS, Settings, make_settings
 from curriculum import Order
 from data import Dataset, fixed_sample
 from devices import Machine, choose_machine, explain_out_of_memory, join_ranks
 from errors import UserError, run_command
+from finetune import inherit_shape
 from flags import Parser, given_flags
 from model import GPT
 from optim import Optimizer, rate_factor
@@ -37,14 +42,27 @@ from runs import Row, Saved, open_run
 from sample import show_sample
 from watch import Stopped, Watch
 
-# A recipe's own scores. Every rank calls it at each validation, with the model in evaluation mode.
-Evaluate = Callable[[GPT, Machine], dict[str, float]]
+
+class Evaluation(NamedTuple):
+    """A recipe's own scores. At each validation, every rank computes them with the whole model."""
+
+    names: Sequence[str]
+    compute: Callable[[GPT, Machine], dict[str, float]]
 
 
-def train(settings: Settings, data: Data, evaluate: Evaluate | None = None) -> Path:
+class Diverged(UserError):
+    def __init__(self, step: int) -> None:
+        super().__init__(
+            f"the loss or its gradient is not finite at step {step}. Checkpoints are untouched; "
+            "start anew with lower rates or, if this was fp16, resume in another --precision"
+        )
+
+
+def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) -> Path:
     """Run or resume training to its last step, and return the run's folder."""
     machine = choose_machine(settings.device, settings.precision)
-    settings = plan.inherit_shape(settings)
+    scores.check_best(settings.best, evaluation.names if evaluation else ())
+    settings = inherit_shape(settings)
     model = plan.build_model(settings, data)
     with join_ranks(machine) as machine:
         settings = plan.complete(settings, data, model, machine)
@@ -68,7 +86,7 @@ def train(settings: Settings, data: Data, evaluate: Evaluate | None = None) -> P
                 row = row if resumed_at else trainer.step(row)
                 while True:  # `row` holds the metrics of the last completed step
                     if due(settings.eval_every) and "val_loss" not in row:
-                        row |= trainer.validate(row["step"], evaluate)
+                        row |= trainer.validate(row["step"], evaluation)
                     if due(settings.log_every) or "val_loss" in row or row["step"] == resumed_at:
                         run.log(row)
                     if due(settings.save_every) or run.is_best(row):
@@ -91,6 +109,8 @@ class Trainer:
         self.machine, self.watch = machine, watch
         self.order = Order(data.train, settings)
         self.val = fixed_sample(data.val, settings.val_tokens)
+        if not len(self.val):
+            raise UserError(f"--val-tokens {settings.val_tokens} holds no target; raise it")
         self.upcoming: Work | None = None
         self.bad_steps = 0
         # Small float16 gradients round to zero. The scaler multiplies the loss to lift them; when
@@ -100,8 +120,6 @@ class Trainer:
         model.to(machine.device).train()
         if machine.device.type == "cuda":  # TF32: float32 products on tensor cores, in fewer bits
             torch.backends.cuda.matmul.allow_tf32 = machine.precision == "fp32"
-        if settings.compile:
-            model.compile_blocks()
         self.ddp = None
         if machine.world > 1 and settings.shard:
             sharding.shard(model, machine.device)
@@ -109,7 +127,9 @@ class Trainer:
             self.ddp = DistributedDataParallel(model)
             # DDP regroups the gradients after its first pass, which reorders its additions. Get
             # that over with, or the first step after resuming would round differently.
-            self.accumulate(idle_work(data.condition_width, machine.device), step=0)
+            self.ddp(*filler(data.condition_width, machine.device)).objective().backward()
+        if settings.compile:
+            model.compile_blocks()
         self.optimizer = Optimizer(model, settings, machine.dtype)
 
     def step(self, before: Row) -> Row:
@@ -122,11 +142,9 @@ class Trainer:
         self.optimizer.zero_grad()
         sums = self.accumulate(work, step)
         self.scaler.unscale_(self.optimizer)  # clipping needs the gradient's true size
-        norm = torch.nn.utils.clip_grad_norm_(
-            self.model.parameters(), self.settings.clip or math.inf
-        )
+        norm = clip_grad_norm_(self.model.parameters(), self.settings.clip or math.inf)
         factor = rate_factor(step, self.settings)
-        self.scaler.step(self.optimizer, factor)
+        self.scaler.step(self.optimizer, factor)  # optimizer.step(factor), unless fp16 overflowed
         self.scaler.update()
 
         # A GPU is still busy with all of that. Load the next step meanwhile, then ask for results.
@@ -158,9 +176,8 @@ class Trainer:
                     losses = forward(*batch, label_smoothing=self.settings.label_smoothing)
                 # The exchange takes the mean over the ranks, and we want their sum.
                 self.scaler.scale(losses.objective() * (machine.world / work.targets)).backward()
-            sums = {
-                name: sums.get(name, 0) + value.detach() for name, value in losses.named().items()
-            }
+            for name, value in losses.named().items():
+                sums[name] = sums.get(name, 0) + value.detach()
         return sums
 
     def load(self, step: int) -> Work:
@@ -174,38 +191,28 @@ class Trainer:
         self.bad_steps = 0 if math.isfinite(row["loss"]) else self.bad_steps + 1
         no_scale_left = not math.isfinite(row["grad_norm"]) and self.scaler.get_scale() <= 1
         if self.bad_steps >= 3 or no_scale_left:
-            raise _diverged(row["step"])
+            raise Diverged(row["step"])
 
-    def validate(self, step: int, evaluate: Evaluate | None) -> dict[str, float]:
+    def validate(self, step: int, evaluation: Evaluation | None) -> dict[str, float]:
         model = sharding.unsharded(self.model, self.machine.device)
         means = scores.means(self.score(model, self.val, blocks=1))
         if not math.isfinite(means["loss"]):
-            raise _diverged(step)
+            raise Diverged(step)
         found = {f"val_{name}": value for name, value in means.items()}
-        if evaluate:
+        if evaluation:
             with self.machine.evaluating(model):
-                found |= evaluate(model, self.machine)
-        if self.settings.best not in found:
-            raise UserError(f"--best {self.settings.best} is not among {', '.join(found)}")
+                found |= evaluation.compute(model, self.machine)
         say(f"step {step}  " + "  ".join(f"{name} {value:.4g}" for name, value in found.items()))
         return found
 
     def example_losses(self, dataset: Dataset) -> np.ndarray:
-        sums = self.score(
-            sharding.unsharded(self.model, self.machine.device), dataset, len(dataset)
-        )
+        model = sharding.unsharded(self.model, self.machine.device)
+        sums = self.score(model, dataset, blocks=len(dataset))
         return sums[:, scores.LOSS] / sums[:, scores.TOKENS].clip(min=1)
 
     def score(self, model: GPT, dataset: Dataset, blocks: int) -> np.ndarray:
-        return scores.block_sums(
-            model,
-            self.data.tokenizer,
-            dataset,
-            self.machine,
-            self.settings.micro_batch,
-            blocks,
-            self.watch.scoring,
-        )
+        tokenizer, rows, tick = self.data.tokenizer, self.settings.micro_batch, self.watch.scoring
+        return scores.block_sums(model, tokenizer, dataset, self.machine, rows, blocks, tick)
 
     def snapshot(self) -> tuple[Any, dict[str, Tensor], dict[str, Any]]:
         """The model's config, its weights, and what else resuming needs."""
@@ -229,20 +236,11 @@ class Trainer:
         return saved.row
 
 
-def _diverged(step: int) -> UserError:
-    return UserError(
-        f"the loss or its gradient is not finite at step {step}. The checkpoints are untouched; "
-        "start anew with a lower --lr and --muon-lr, or resume with --precision fp32"
-    )
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     parser.add_flags(Settings, PRESETS)
     settings = make_settings(**given_flags(parser.parse_args(argv), Settings))
-    machine = choose_machine(
-        settings.device, settings.precision
-    )  # fail before preparing, not after
+    machine = choose_machine(settings.device, settings.precision)  # fails before any long work
     data = plan.load_data(settings)
     show_sample(train(settings, data), data.val, machine.device)
 

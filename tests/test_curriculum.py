@@ -102,7 +102,8 @@ def test_resuming_a_loss_curriculum_is_exact(steps_done, tmp_path):
 @pytest.mark.parametrize("weights, from_first", [((), 30), ((3.0, 1.0), 225)])
 def test_sources_mix_by_size_or_by_weight(weights, from_first):
     order = Order(
-        [Listed([None] * 10), Listed([None] * 90)], Settings(weights=weights, batch_size=20)
+        [Listed([None] * 10), Listed([None] * 90)],
+        Settings(data=("a", "b"), weights=weights, batch_size=20),
     )
     counts = np.bincount(np.concatenate([order.indices(step) for step in range(15)]), minlength=100)
     assert counts[:10].sum() == from_first

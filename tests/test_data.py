@@ -69,7 +69,7 @@ def test_validation_is_whole_documents_and_ignores_the_seed(corpus):
     assert [e.ids.tolist() for e in one] == [e.ids.tolist() for e in other]
 
 
-@pytest.mark.parametrize("sizes", [(50, 60), (5, 900), (3, 400, 500, 600), (1,) * 3])
+@pytest.mark.parametrize("sizes", [(50, 60), (3, 400, 500, 600), (1,) * 3])
 def test_a_few_documents_still_split(sizes, tmp_path):
     rows = [{"text": letter * size} for letter, size in zip("abcd", sizes, strict=False)]
     train, val = map(documents, opened(write_rows(tmp_path / "a.jsonl", rows)).split())
@@ -81,6 +81,11 @@ def test_a_single_document_gives_its_last_tenth(tmp_path):
     train, val = opened(tmp_path / "a.txt").split()
     targets = [id for e in flat(val.dataset(16, tail=True)) for id in e.ids[e.is_target]]
     assert BYTES.decode(targets) == "b" * 99 + "<|endoftext|>" and len(train.text) == 900
+
+
+def test_a_book_beside_a_scrap_is_not_validated_on_the_scrap(tmp_path):
+    corpus = opened(write_rows(tmp_path / "a.jsonl", [{"text": "read me"}, {"text": "a" * 2000}]))
+    assert len(corpus.split()[1].text) == 202
 
 
 def test_only_the_completion_and_its_end_are_targets(tmp_path, capsys):

@@ -69,6 +69,14 @@ def test_scores_equal_one_token_at_a_time(context, stride, text, tmp_path, evalu
     assert expected["top5"] > 0
 
 
+def test_a_tie_is_not_a_right_answer(text, tmp_path, evaluate):
+    model = random_model()
+    model.wte.weight.data.zero_()
+    checkpoint.save(tmp_path / "model", model.config, model.state_dict(), BYTES)
+    [curve] = evaluate(tmp_path / "model", "--data", text)
+    assert (curve["main"]["top5"], curve["main"]["perplexity"]) == pytest.approx((0, 257))
+
+
 def test_the_standard_error_of_equal_blocks_is_the_textbooks():
     means = np.random.default_rng(0).normal(3, 0.5, 40)
     assert standard_error(10 * means, np.full(40, 10)) == pytest.approx(means.std(ddof=1) / 40**0.5)
@@ -119,6 +127,7 @@ def test_only_what_is_new_or_changed_is_scored(text, tmp_path, evaluate, monkeyp
     assert newly_scored() == "1"
     assert "1 and 2 have identical weights" in capsys.readouterr().err
     assert newly_scored("--stride", 4) == "12"
+    assert newly_scored() == ""  # set aside, not lost
     text.write_text("other text")
     assert (newly_scored("--stride", 4), newly_scored("--stride", 4)) == ("12", "")
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -16,6 +17,7 @@ import eval_revisions
 import plan
 import sample
 from errors import UserError
+from finetune import inherit_shape
 from results import Results
 from vocabulary import save_tokenizer
 
@@ -165,7 +167,7 @@ def test_what_is_not_gpt2_is_refused_by_name(config, weights, message, tmp_path)
 
 
 def initial_model(data, **flags):
-    settings = plan.inherit_shape(small_settings(data, **flags))
+    settings = inherit_shape(small_settings(data, **flags))
     return plan.build_model(settings, plan.load_data(settings)).eval()
 
 
@@ -197,6 +199,8 @@ def test_a_fine_tuned_model_answers_and_stops(corpus, tmp_path, capsys):
     pairs = [{"prompt": f"{q}<?>", "completion": a} for q, a in [("a", "yes"), ("b", "no")] * 10]
     flags = dict(init=str(base), add_tokens=["<?>"], steps=80, lr=0.01)
     run = run_training(write_rows(tmp_path / "qa.jsonl", pairs), tmp_path / "qa", **flags)
+    shutil.rmtree(base)  # the run no longer needs it
+    run_training(tmp_path / "qa.jsonl", run, **flags | dict(steps=82))
     sample.main([str(run), "--prompt", "a<?>", "b<?>", "--temperature", "0"])
     assert capsys.readouterr().out == f"a<?>yes\n{sample.SEPARATOR}\nb<?>no\n"
 

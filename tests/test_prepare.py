@@ -1,11 +1,12 @@
 import gzip
 import json
 import os
+import shutil
 import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import finish, flat, prose, small_settings, start, write_rows
+from helpers import finish, flat, prose, run_training, small_settings, start, write_rows
 from test_data import BYTES, documents, opened
 
 import plan
@@ -59,7 +60,7 @@ def test_a_literal_end_token_and_half_a_surrogate_stay_text(tmp_path):
         ("a.jsonl", b'{"body": "a"}', "line 1 has the fields body.*--text-field"),
         ("a.jsonl", b'{"prompt": "a"}', "needs text, or prompt and completion"),
         ("a.jsonl", b'{"text": 3}', "should be a string"),
-        ("a.json", b'[{"text": "a"}]', "should be an object"),
+        ("a.json", b'[{"text": "a"}]', "is a JSON array"),
         ("a.jsonl", b'{"input_ids": [1, 257]}', "line 1 has the id 257"),
         ("a.jsonl", b'{"input_ids": [1, 2.5]}', "list of token ids"),
         ("a.jsonl.gz", gzip.compress(CLEAN.encode())[:-9], "damaged gzip"),
@@ -87,6 +88,21 @@ def test_a_folder_passes_over_junk_and_counts_it(tmp_path, capsys):
     err = capsys.readouterr().err
     for reason in "exact duplicates", "hidden", "virtual", "files that are binary", "files outside":
         assert f"1 {reason}" in err
+
+
+def test_a_folder_of_code_ignores_our_outputs_and_the_names_of_its_tables(corpus, tmp_path):
+    folder = shutil.copytree(corpus, tmp_path / "code")
+    for name in "train", "test":
+        write_rows(folder / f"{name}.jsonl", [{"text": name}])
+    before = opened(folder)
+    assert len(documents(before)) == 22
+    run_training(folder, folder / "runs" / "a")
+    (folder / "results.json").write_text("{}")
+    assert opened(folder).fingerprint == before.fingerprint
+    with pytest.raises(UserError, match="new or an empty folder"):
+        prepare.prepare([str(folder)], folder, BYTES, Reading())
+    with pytest.raises(UserError, match="--text-field needs JSONL"):
+        opened(folder / "00.txt", text_field="body")
 
 
 def test_stdlib_has_no_tests():

@@ -63,3 +63,12 @@ def test_a_sweep_resumes_pairs_its_seeds_and_drops_its_weights(
     assert capsys.readouterr().out == table
     with pytest.raises(UserError, match="other flags"):
         sweep.main([*words, "--lr", "0.1"])
+
+
+def test_arms_are_equally_long_and_one_that_diverges_is_left_out(corpus, tmp_path):
+    flags = small_flags(corpus, tmp_path, tokens_per_parameter=0.1)
+    del flags["steps"]
+    sweep.main([*arguments(flags), "--seeds", "1", "--vary", "experts+lr=0+1e-3,0+1e30,4+1e-3"])
+    found = json.loads((tmp_path / "sweep.json").read_text())
+    assert [arm["steps"] for arm in found["arms"]] == [9, 9]
+    assert found["diverged"] == ["experts=0,lr=1e30"]

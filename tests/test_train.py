@@ -233,6 +233,13 @@ def test_what_may_change_on_resuming(corpus, tmp_path, capsys):
         run_training(moved, run, steps=44)
 
 
+def test_another_programs_run_is_left_alone(corpus, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("mine")
+    with pytest.raises(UserError, match="another program's run"):
+        run_training(corpus, tmp_path)
+    assert (tmp_path / "metrics.jsonl").read_text() == "mine"
+
+
 def test_a_missing_key_is_an_error(corpus, tmp_path):
     path = run_training(corpus, tmp_path, steps=1) / "step-000001" / checkpoint.WEIGHTS
     torch.save({k: v for k, v in torch.load(path).items() if "ln_f.bias" not in k}, path)
@@ -308,6 +315,7 @@ def test_a_run_of_days_says_so_within_its_first_step(monkeypatch, capsys):
 def test_mistakes_name_their_flag(flags, message, corpus, tmp_path):
     with pytest.raises(UserError, match=message):
         run_training(corpus, tmp_path, **flags)
+    assert not os.listdir(tmp_path)
 
 
 def test_help_has_every_flag(capsys):
