@@ -19,11 +19,11 @@ WORD = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(
 LONGEST_WORD = 100  # longer ones are noise, and slow to redo
 
 
-def learn_merges(texts: Iterable[str], n_merges: int) -> list[Pair]:
+def learn_merges(texts: Iterable[str], n_merges: int, pattern: str = WORD) -> list[Pair]:
     """The merges in the order learnt; fewer than asked for if the text runs out of pairs."""
     counts: Counter[str] = Counter()
     for text in texts:
-        counts.update(regex.findall(WORD, text))
+        counts.update(regex.findall(pattern, text))
     words = {w: [bytes([b]) for b in w.encode()] for w in counts if len(w) <= LONGEST_WORD}
 
     frequency: Counter[Pair] = Counter()

@@ -84,6 +84,8 @@ def _gather(
         if isinstance(document, Bookmark):
             job.bookmark = document
         elif isinstance(document, Text):
+            if job.rows and job.rows[-1].condition is not None:
+                raise UserError(f"the row after {job.rows[-1].where} has no condition")
             if not opened or tokenizer.start != tokenizer.end:
                 job.text.append(tokenizer.start)
             opened, length = True, 0

@@ -87,9 +87,11 @@ class Tokenizer:
     def encode_piece(self, piece: str) -> np.ndarray:
         if not self.added:
             return self._merge(piece)
-        parts = self._added_pattern.split(piece)  # text, added token, text, ...
-        ids = [[self.added_ids[p]] if i % 2 else self._merge(p) for i, p in enumerate(parts)]
-        return np.concatenate(ids)
+        ids: list[int] = []
+        for number, part in enumerate(self._added_pattern.split(piece)):  # text, added token, ...
+            if part:
+                ids += [self.added_ids[part]] if number % 2 else self._merge(part).tolist()
+        return np.array(ids, np.int32)
 
     @cached_property
     def added_ids(self) -> dict[str, int]:

@@ -1,0 +1,176 @@
+"""What every recipe does alike: its five verbs, its files, and generating in batches."""
+
+import csv
+import json
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+import checkpoint
+from checkpoint import Checkpoint
+from config import Presets, Settings, make_settings
+from devices import Machine, choose_machine
+from errors import UserError, run_command
+from files import read_versioned
+from flags import Parser, flag_name, given_flags
+from generate import Sampling, Steer, generate
+from model import GPT
+from report import Skipped, StatusLine, say
+from store import META
+from tokenizer import Tokenizer
+
+Verb = Callable[[Sequence[str]], None]
+T = TypeVar("T")
+
+
+def run_recipe(description: str | None, **verbs: Verb) -> None:
+    """Hand the command line to the verb that it begins with."""
+    parser = Parser(description, epilog="Each verb has a --help of its own.")
+    parser.add_argument("verb", choices=list(verbs))
+    verb = verbs[parser.parse_args(sys.argv[1:2]).verb]
+    run_command(lambda: verb(sys.argv[2:]))
+
+
+def demonstrate(recipe: str, verb: Verb, *words: object) -> None:
+    """One step of a demo, shown as the command that would do it."""
+    say(f"\n$ python -m recipes.{recipe} {verb.__name__} {shlex.join(map(str, words))}")
+    verb([str(word) for word in words])
+
+
+def parse_demo(description: str | None, argv: Sequence[str], out: str) -> tuple[Path, list[str]]:
+    """The demo's folder, and the flags to pass on to `train`."""
+    parser = Parser(description, epilog="Other flags go to `train`.")
+    parser.add_argument("--out", type=Path, default=Path(out), help=f"(default: {out})")
+    args, rest = parser.parse_known_args(argv)
+    return args.out, rest
+
+
+def parse_training(
+    description: str | None, argv: Sequence[str], presets: Presets, recipe: str
+) -> Settings:
+    """The flags of train.py, where --data names folders that this recipe has prepared."""
+    parser = Parser(description)
+    parser.add_flags(Settings, presets)
+    flags = given_flags(parser.parse_args(argv), Settings)
+    if "data" not in flags:
+        raise UserError(f"give --data, a folder from: python -m recipes.{recipe} prepare")
+    settings = make_settings(presets, **flags).inherit(out=f"runs/{recipe}")
+    for source in settings.data + settings.val:
+        prepared_notes(Path(source), recipe)
+    return settings
+
+
+def refuse_flags(settings: Settings, *names: str) -> None:
+    """For the flags of train.py that a recipe has no use for: better an error than no effect."""
+    for name in settings.from_flags & set(names):
+        raise UserError(f"{flag_name(name)} does not apply to this recipe; leave it out")
+
+
+def prepared_notes(folder: Path, recipe: str) -> dict[str, Any]:
+    notes = read_versioned(folder / META).get("notes", {}) if (folder / META).exists() else {}
+    if notes.get("recipe") != recipe:
+        raise UserError(f"{folder} is not a folder from: python -m recipes.{recipe} prepare")
+    return notes
+
+
+def model_parser(description: str | None) -> Parser:
+    parser = Parser(description)
+    parser.add_argument("model", metavar="MODEL", help="a run, a checkpoint or a Hub id")
+    parser.add_argument("--device", default="auto", help="cuda, mps or cpu")
+    return parser
+
+
+def load_model(args: Any) -> tuple[Checkpoint, Machine]:
+    machine, loaded = choose_machine(args.device, "fp32"), checkpoint.load(args.model)
+    loaded.model.to(machine.device)
+    return loaded, machine
+
+
+def generate_batches(
+    model: GPT,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Sequence[int]],
+    sampling: Sampling,
+    conditions: Sequence[np.ndarray] = (),
+    steer: Steer | None = None,
+) -> list[list[int]]:
+    """`generate` for any number of prompts, a few at a time, so that the caches stay small."""
+    size, rows = max(1, min(256, 2**15 // model.config.context)), []
+    with StatusLine() as status:
+        for start in range(0, len(prompts), size):
+            status.show(f"generating {start:,} of {len(prompts):,}", start / len(prompts))
+            part, seeded = slice(start, start + size), replace(sampling, seed=sampling.seed + start)
+            rows += generate(model, tokenizer, prompts[part], seeded, conditions[part], steer)
+    return rows
+
+
+def pooled(machine: Machine, sums: Mapping[str, float], n: int) -> dict[str, float]:
+    """Means over all ranks, from each rank's sums over its own `n` items."""
+    *totals, everyone = machine.sum([*sums.values(), n]).tolist()
+    return {name: total / everyone for name, total in zip(sums, totals, strict=True)}
+
+
+def print_scores(scores: Mapping[str, Any]) -> None:
+    print(json.dumps({k: round(v, 4) if isinstance(v, float) else v for k, v in scores.items()}))
+
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while chunk := list(islice(iterator, size)):
+        yield chunk
+
+
+def in_workers(work: Callable[[T], Any], items: Iterable[T], size: int) -> Iterator[tuple[T, Any]]:
+    """Each item with its result or its error, from all cores, `size` items to a process at a time.
+
+    Parsers written in C++ can take their whole process down. Then the items are tried one by one,
+    so that only the guilty one is lost.
+    """
+    workers, attempt = os.cpu_count() or 1, partial(_attempt, work)
+    for chunk in chunks(items, size * workers):
+        try:
+            with ProcessPoolExecutor(min(workers, len(chunk))) as pool:
+                results = list(pool.map(attempt, chunk, chunksize=1 + size // 8))
+        except BrokenProcessPool:
+            results = [_alone(attempt, item) for item in chunk]
+        yield from zip(chunk, results, strict=True)
+
+
+def _alone(attempt: Callable[[T], Any], item: T) -> Any:
+    try:
+        with ProcessPoolExecutor(1) as pool:
+            return pool.submit(attempt, item).result()
+    except BrokenProcessPool:
+        return ValueError("crashed the parser")
+
+
+def _attempt(work: Callable[[T], Any], item: T) -> Any:
+    try:
+        return work(item)
+    except (ValueError, OSError) as error:
+        return ValueError(str(error))
+
+
+class Rejects(Skipped):
+    """Counts what `prepare` leaves out, and lists it in the prepared folder's skipped.tsv."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path = folder / "skipped.tsv"
+        self.path.write_text("reason\twhere\n", encoding="utf-8")
+
+    def add(self, reason: str, name: object) -> None:
+        super().add(reason, name)
+        with self.path.open("a", encoding="utf-8", errors="replace", newline="") as file:
+            csv.writer(file, delimiter="\t", lineterminator="\n").writerow([reason, name])

@@ -1,0 +1,51 @@
+"""A frozen encoder from the Hub, which turns a text into vectors for cross-attention."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import hub
+from errors import UserError, need, summary
+
+MAX_TOKENS = 512
+
+
+class FrozenEncoder:
+    """It is never trained, never in dropout mode and never saved: a checkpoint keeps its name."""
+
+    def __init__(self, name: str, device: torch.device, extra: str) -> None:
+        transformers = need("transformers", extra)
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        repo, revision = (name, "main") if Path(name).exists() else hub.parse(name)
+        options = {"revision": revision, "trust_remote_code": False}
+        try:
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(repo, **options)
+            model = transformers.AutoModel.from_pretrained(repo, dtype=torch.float32, **options)
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot load the encoder {name}: {summary(error)}") from error
+        self.width: int = model.config.hidden_size
+        # RoBERTa keeps two of its positions for itself.
+        positions = getattr(model.config, "max_position_embeddings", MAX_TOKENS + 2) - 2
+        self.max_tokens = min(MAX_TOKENS, positions)
+        encoder = model.get_encoder() if model.config.is_encoder_decoder else model
+        self.model, self.device = encoder.to(device).eval().requires_grad_(False), device
+
+    @torch.no_grad()
+    def vectors(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """For each text, a vector (n, width) for each of its own tokens, and none for padding."""
+        found = []
+        for start in range(0, len(texts), 64):
+            batch = self.tokenizer(
+                list(texts[start : start + 64]), padding=True, truncation=True,
+                max_length=self.max_tokens, return_tensors="pt",
+            )  # fmt: skip
+            ids, mask = batch.input_ids, batch.attention_mask
+            with torch.autocast(self.device.type, enabled=False):  # T5 overflows in float16
+                hidden = self.model(ids.to(self.device), attention_mask=mask.to(self.device))[0]
+            found += [
+                row[real].numpy() for row, real in zip(hidden.cpu(), mask.bool(), strict=True)
+            ]
+        return found

@@ -1,0 +1,127 @@
+"""SMILES files to a prepared folder, whose rows are molecules conditioned on their embeddings."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import prepare
+import sources
+from bpe import learn_merges
+from checkpoint import tokenizer_of
+from config import Reading
+from devices import choose_machine
+from documents import as_condition, load_array
+from errors import UserError
+from files import digest
+from flags import check_flags, flag, flag_values
+from recipes import chemistry
+from recipes.common import Rejects, chunks, in_workers
+from report import Skipped, StatusLine, say, size
+from store import Writer
+from tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Options:
+    encoder: str = flag(
+        chemistry.MORGAN, "morgan, or a Hub encoder whose vectors are averaged", group="options"
+    )
+    vectors: str = flag("", "a .npy file of your own embeddings, one for each row of the files")
+    column: str = flag("", "the column that holds the SMILES (default: the one so named)")
+    encoding: str = flag("utf-8", "the files' encoding")
+    limit: int = flag(0, "keep only the first N molecules (0: all)")
+    fragments: int = flag(128, "how many common runs of SMILES become tokens")
+    tokenizer: str = flag("", "take the tokens from this folder or Hub id instead")
+    device: str = flag("auto", "where a Hub encoder runs")
+
+    def __post_init__(self) -> None:
+        check_flags(self)
+        Reading(encoding=self.encoding)
+        if self.vectors and self.encoder != chemistry.MORGAN:
+            raise UserError("give --vectors or --encoder, not both")
+
+
+def read_molecules(
+    paths: Sequence[Path], options: Options, skipped: Skipped
+) -> tuple[dict[str, int], int]:
+    """Each distinct molecule with the number of its first row, and how many rows were read."""
+    chemistry.rdkit()
+    rows = (
+        row
+        for path in paths
+        for row in chemistry.read_smiles(path, options.encoding, options.column)
+    )
+    molecules: dict[str, int] = {}
+    number = 0
+    with StatusLine() as status:
+        for number, ((where, text), smiles) in enumerate(in_workers(_canonical, rows, 2000), 1):
+            if not isinstance(smiles, str):
+                skipped.add("invalid molecules", f"{where} ({text[:60]})")
+            elif molecules.setdefault(smiles, number - 1) != number - 1:
+                skipped.add("duplicates", where)
+            elif len(molecules) == options.limit:
+                break
+            status.show(f"read {len(molecules):,} molecules")
+    skipped.report()
+    if not molecules:
+        raise UserError(f"found no valid molecule in {' '.join(map(str, paths))}")
+    return molecules, number
+
+
+def _canonical(row: tuple[str, str]) -> str | None:
+    return chemistry.canonical(row[1])
+
+
+def own_vectors(molecules: dict[str, int], n_rows: int, options: Options) -> np.ndarray:
+    vectors = load_array(Path(options.vectors))
+    cut_short = len(molecules) == options.limit
+    if vectors.ndim < 2 or len(vectors) < n_rows or (len(vectors) > n_rows and not cut_short):
+        raise UserError(
+            f"{options.vectors} has the shape {vectors.shape}, but needs a vector for each of the "
+            f"{n_rows} rows of SMILES, invalid and repeated ones included"
+        )
+    return vectors
+
+
+def prepare_molecules(paths: Sequence[Path], out: Path, options: Options) -> None:
+    def write(folder: Path) -> None:
+        molecules, n_rows = read_molecules(paths, options, Rejects(folder))
+        if options.vectors:
+            vectors = own_vectors(molecules, n_rows, options)
+            encoder, numbers = chemistry.USER_VECTORS, vectors[0].size
+        else:
+            embed = chemistry.Embedder(options.encoder, choose_machine(options.device).device)
+            encoder, numbers = sources.absolute(options.encoder), embed.width
+        say(f"{len(molecules):,} conditions will take {size(2 * numbers * len(molecules))}")
+        tokenizer = choose_tokenizer(options, next(chunks(molecules, 20_000)))
+        with closing(Writer(folder, tokenizer)) as writer, StatusLine() as status:
+            for chunk in chunks(molecules, 1024):
+                conditions = (
+                    [vectors[molecules[s]] for s in chunk] if options.vectors else embed(chunk)
+                )
+                for smiles, condition in zip(chunk, conditions, strict=True):
+                    where = f"the embedding of row {molecules[smiles] + 1}"
+                    ids = np.array([tokenizer.start, *tokenizer.encode(smiles), tokenizer.end])
+                    writer.add_row(ids, 1, as_condition(condition, where), where)
+                writer.completions += len(chunk)
+                status.show(f"embedded {writer.completions:,}", writer.completions / len(molecules))
+            writer.finish(key=key, notes={"recipe": "molecules", "encoder": encoder})
+
+    files = [*paths, *[Path(options.vectors)] * bool(options.vectors)]
+    key = digest([list(map(sources.stamp, files)), flag_values(options)])
+    prepare.make_folder(out, key, write)
+
+
+def choose_tokenizer(options: Options, sample: Sequence[str]) -> Tokenizer:
+    """Bytes, and fragments such as c1ccccc1, which make a molecule a third as long.
+
+    BPE for text never merges a letter with a digit or a bracket. So here the merges are learnt over
+    whole SMILES, and their results become added tokens.
+    """
+    if options.tokenizer:
+        return tokenizer_of(options.tokenizer)
+    merges = learn_merges(sample, options.fragments, pattern=".+")
+    return Tokenizer.from_merges().with_tokens((left + right).decode() for left, right in merges)

@@ -1,0 +1,311 @@
+"""Turn an embedding back into its molecule.
+
+An example is a molecule's SMILES, with its embedding as the condition. That is all the core needs:
+this file adds only the chemistry that tells whether a generated molecule is the right one.
+"""
+
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import plan
+import scores
+import train as loop
+from config import Reading
+from data import Example, Listed, shuffled
+from devices import Machine
+from documents import as_condition, load_array
+from errors import UserError, need
+from flags import Parser, given_flags
+from generate import Sampling
+from model import GPT
+from prepare import is_prepared, open_sources
+from recipes import chemistry, common
+from recipes.chemistry import Embedder
+from recipes.molecule_data import Options, own_vectors, prepare_molecules, read_molecules
+from report import Skipped, say, warn
+from tokenizer import Tokenizer
+
+PRESETS = {
+    "cpu": dict(n_layer=4, n_head=4, n_embd=128, context=64, slots=8, batch_size=256, lr=0.01),
+    "full": dict(n_layer=6, n_head=8, n_embd=768, context=256, slots=8, batch_size=1536),
+}
+TRAINING_SAMPLE = 200  # molecules scored at each validation
+SCORES = ["validity", "exact", "tanimoto"]
+
+
+def decode(
+    model: GPT,
+    tokenizer: Tokenizer,
+    embeddings: Sequence[np.ndarray],
+    temperature: float = 0,
+    seed: int = 0,
+) -> list[str]:
+    """The text that the model writes for each embedding. It need not be a molecule."""
+    sampling = Sampling(model.config.context, temperature, seed=seed)
+    prompts = [[tokenizer.start]] * len(embeddings)
+    rows = common.generate_batches(model, tokenizer, prompts, sampling, embeddings)
+    return [tokenizer.decode(row).removeprefix(" " * tokenizer.prefix_space) for row in rows]
+
+
+def search(
+    model: GPT,
+    tokenizer: Tokenizer,
+    embeddings: Sequence[np.ndarray],
+    embed: Embedder,
+    n: int,
+    seed: int = 0,
+) -> list[str]:
+    """Of the greedy guess and n - 1 samples, the one whose own embedding lies nearest the target.
+
+    This uses nothing but the embedding, so it works where the right answer is unknown.
+    """
+
+    def distances(texts: Sequence[str], target: np.ndarray) -> np.ndarray:
+        molecules = [chemistry.canonical(text) for text in texts]
+        valid = list(dict.fromkeys(filter(None, molecules)))
+        gaps = {
+            m: np.linalg.norm(e.astype(float) - target)
+            for m, e in zip(valid, embed(valid), strict=True)
+        }
+        return np.array([gaps[molecule] if molecule else np.inf for molecule in molecules])
+
+    best = decode(model, tokenizer, embeddings)
+    # Nothing is nearer than a distance of 0, so those need no search.
+    unsure = [i for i, text in enumerate(best) if distances([text], embeddings[i])[0] > 0]
+    samples = decode(
+        model, tokenizer, [embeddings[i] for i in unsure for _ in range(n - 1)], 1.0, seed
+    )
+    for i, drawn in zip(unsure, common.chunks(samples, n - 1), strict=False):
+        candidates = [best[i], *drawn]
+        best[i] = candidates[distances(candidates, embeddings[i]).argmin()]
+    return best
+
+
+def judge(written: Sequence[str], wanted: Sequence[str]) -> dict[str, float]:
+    """Sums over the molecules. One that is not valid counts as 0 in each."""
+    sums = dict.fromkeys(SCORES, 0.0)
+    for text, target in zip(written, wanted, strict=True):
+        if molecule := chemistry.canonical(text):
+            sums["validity"] += 1
+            sums["exact"] += molecule == target
+            sums["tanimoto"] += chemistry.tanimoto(molecule, target)
+    return sums
+
+
+def _unpack(examples: Sequence[Example], tokenizer: Tokenizer) -> tuple[list[str], list[Any]]:
+    return [tokenizer.decode(e.ids[1:-1]).strip() for e in examples], [
+        e.condition for e in examples
+    ]
+
+
+def prepare(argv: Sequence[str]) -> None:
+    """Canonicalise, deduplicate, embed and tokenize molecules."""
+    parser = Parser(prepare.__doc__)
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help=".smi, CSV or TSV")
+    parser.add_argument("--out", type=Path, required=True, help="the folder to make")
+    parser.add_flags(Options)
+    args = parser.parse_args(argv)
+    prepare_molecules(args.files, args.out, Options(**given_flags(args, Options)))
+    say(f"prepared {args.out}; what was left out is listed there in skipped.tsv")
+
+
+def train(argv: Sequence[str]) -> None:
+    """Train on a prepared folder. `--best exact` picks the checkpoint by exact matches."""
+    settings = common.parse_training(train.__doc__, argv, PRESETS, "molecules")
+    chemistry.rdkit()
+    data = plan.load_data(settings)
+    whole = (example for example in shuffled(data.val) if example.ids[-1] == data.tokenizer.end)
+    examples = list(islice(whole, TRAINING_SAMPLE))
+    if not examples:
+        raise UserError("no held-out molecule fits in the context; raise --context")
+
+    def evaluate(model: GPT, machine: Machine) -> dict[str, float]:
+        wanted, embeddings = _unpack(examples[machine.rank :: machine.world], data.tokenizer)
+        return common.pooled(
+            machine, judge(decode(model, data.tokenizer, embeddings), wanted), len(wanted)
+        )
+
+    loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
+
+
+def generate(argv: Sequence[str]) -> None:
+    """Print a molecule for each embedding: its input, the SMILES, and whether that is valid."""
+    parser = _model_parser(generate.__doc__)
+    inputs, add = (
+        parser.add_mutually_exclusive_group(required=True).add_argument,
+        parser.add_argument,
+    )
+    inputs("--smiles", nargs="+", help="molecules to embed and decode again")
+    inputs("--file", type=Path, help="a .smi, CSV or TSV file of them")
+    inputs("--vectors", type=Path, metavar="FILE.npy", help="embeddings, one to a row")
+    add("--interpolate", type=int, default=0, metavar="N", help="N points between two inputs")
+    add("--neighbours", type=int, default=0, metavar="N", help="also sample N molecules near each")
+    add("--temperature", type=float, default=1.2, help="how far neighbours stray (default: 1.2)")
+    add("--picture", type=Path, metavar="FILE.png", help="draw the first 100 results")
+    args = parser.parse_args(argv)
+    if min(args.interpolate, args.neighbours) < 0:
+        raise UserError("--interpolate and --neighbours cannot be negative")
+    loaded, machine = common.load_model(args)
+    model, tokenizer = loaded.model, loaded.tokenizer
+    embed = _embedder(args, loaded, machine) if args.search > 1 or not args.vectors else None
+
+    if args.vectors:
+        rows = np.atleast_2d(load_array(args.vectors))
+        labels = [f"row {number}" for number in range(1, len(rows) + 1)]
+        embeddings = [
+            as_condition(row, f"{args.vectors} {label}")
+            for row, label in zip(rows, labels, strict=True)
+        ]
+    else:
+        assert embed
+        labels = (
+            _named_molecules(args.smiles)
+            if args.smiles
+            else list(read_molecules([args.file], Options(), Skipped())[0])
+        )
+        embeddings = embed(labels)
+    _check_width(embeddings, model)
+    if args.interpolate:
+        if len(embeddings) != 2 or embeddings[0].shape != embeddings[1].shape:
+            raise UserError("--interpolate needs exactly two molecules or vectors")
+        shares = np.linspace(0, 1, args.interpolate + 2)
+        embeddings = [(1 - share) * embeddings[0] + share * embeddings[1] for share in shares]
+        labels = [labels[0], *(f"{share:.0%} of the way" for share in shares[1:-1]), labels[1]]
+
+    best = _best_guesses(args, loaded, embeddings, embed)
+    repeated = [embedding for embedding in embeddings for _ in range(args.neighbours)]
+    near = iter(decode(model, tokenizer, repeated, args.temperature, args.seed))
+    results = []
+    for label, text in zip(labels, best, strict=True):
+        results += [(label, text), *((f"near {label}", t) for t in islice(near, args.neighbours))]
+    for label, text in results:
+        molecule = chemistry.canonical(text)
+        print(label, molecule or repr(text), "valid" if molecule else "invalid", sep="\t")
+    if args.picture:
+        legends, texts = zip(*results[:100], strict=True)
+        chemistry.draw(texts, legends, min(len(texts), 5), args.picture)
+
+
+def score(argv: Sequence[str]) -> None:
+    """Embed molecules, decode them again, and print how close the results come."""
+    parser = _model_parser(score.__doc__)
+    add = parser.add_argument
+    add(
+        "--data",
+        type=Path,
+        required=True,
+        help="a SMILES file, or a prepared folder's held-out part",
+    )
+    add(
+        "--limit",
+        type=int,
+        default=1000,
+        metavar="N",
+        help="score the first N (default: 1000; 0: all)",
+    )
+    add("--vectors", default="", metavar="FILE.npy", help="your own embeddings of the file's rows")
+    add("--column", default="", help="the file's column of SMILES")
+    add("--encoding", default="utf-8", help="the file's encoding")
+    args = parser.parse_args(argv)
+    options = Options(
+        vectors=args.vectors, column=args.column, encoding=args.encoding, limit=args.limit
+    )
+    loaded, machine = common.load_model(args)
+    model, tokenizer = loaded.model, loaded.tokenizer
+    given_embeddings = args.vectors or is_prepared(str(args.data))
+    embed = _embedder(args, loaded, machine) if args.search > 1 or not given_embeddings else None
+
+    if is_prepared(str(args.data)):
+        if common.prepared_notes(args.data, "molecules")["encoder"] != loaded.notes.get("encoder"):
+            warn(f"{args.data} was embedded by another encoder than the model's")
+        held_out = open_sources([str(args.data)], tokenizer, Reading())[0].split()[1].rows
+        wanted, embeddings = _unpack(
+            list(islice(shuffled(held_out), args.limit or None)), tokenizer
+        )
+    else:
+        molecules, n_rows = read_molecules([args.data], options, Skipped())
+        wanted = list(molecules)
+        if args.vectors:
+            vectors = own_vectors(molecules, n_rows, options)
+            embeddings = [
+                as_condition(vectors[n], f"{args.vectors} row {n + 1}") for n in molecules.values()
+            ]
+        else:
+            assert embed
+            embeddings = embed(wanted)
+    _check_width(embeddings, model)
+
+    found = common.pooled(
+        machine, judge(_best_guesses(args, loaded, embeddings, embed), wanted), len(wanted)
+    )
+    rows = [[tokenizer.start, *tokenizer.encode(smiles), tokenizer.end] for smiles in wanted]
+    examples = [
+        Example.of(ids[: model.config.context + 1], 1, e)
+        for ids, e in zip(rows, embeddings, strict=True)
+    ]
+    accuracy = scores.means(scores.block_sums(model, tokenizer, Listed(examples), machine, 64))[
+        "top1"
+    ]
+    common.print_scores({"molecules": len(wanted), **found, "token_accuracy": accuracy})
+
+
+def _model_parser(description: str | None) -> Parser:
+    parser = common.model_parser(description)
+    add = parser.add_argument
+    add("--search", type=int, default=1, metavar="N", help="keep the nearest of N candidates")
+    add("--seed", type=int, default=0, help="for sampling")
+    add("--encoder", help="morgan or a Hub id (default: the one that the checkpoint names)")
+    return parser
+
+
+def _embedder(args: Any, loaded: Any, machine: Machine) -> Embedder:
+    if not (name := args.encoder or loaded.notes.get("encoder")):
+        raise UserError(f"{args.model} does not say what made its embeddings; give --encoder")
+    return Embedder(name, machine.device)
+
+
+def _best_guesses(
+    args: Any, loaded: Any, embeddings: Sequence[np.ndarray], embed: Embedder | None
+) -> list[str]:
+    if embed and args.search > 1:
+        return search(loaded.model, loaded.tokenizer, embeddings, embed, args.search, args.seed)
+    return decode(loaded.model, loaded.tokenizer, embeddings)
+
+
+def _named_molecules(texts: Sequence[str]) -> list[str]:
+    molecules = []
+    for text in texts:
+        if not (molecule := chemistry.canonical(text)):
+            raise UserError(f"--smiles {text!r} is not a valid molecule")
+        molecules.append(molecule)
+    return molecules
+
+
+def _check_width(embeddings: Sequence[np.ndarray], model: GPT) -> None:
+    width, wanted = embeddings[0].shape[1] if embeddings else 0, model.config.condition_width
+    if width != wanted or not width:
+        raise UserError(f"the embeddings have width {width}, and the model takes width {wanted}")
+
+
+def demo(argv: Sequence[str]) -> None:
+    """Prepare, train, generate and score on the 5,000 molecules that come with RDKit."""
+    out, flags = common.parse_demo(demo.__doc__, argv, "runs/molecules-demo")
+    file = Path(need("rdkit.RDConfig", "molecules").RDDataDir) / "NCI" / "first_5K.smi"
+    data, run = out / "data", out / "run"
+    common.demonstrate("molecules", prepare, file, "--out", data)
+    length = ["--steps", "1500", "--batch-size", "64", "--best", "tanimoto"]
+    common.demonstrate("molecules", train, "--data", data, "--out", run, *length, *flags)
+    aspirin, paracetamol = "CC(=O)Oc1ccccc1C(=O)O", "CC(=O)Nc1ccc(O)cc1"
+    between = ["--smiles", aspirin, paracetamol, "--interpolate", "3", "--search", "16"]
+    common.demonstrate("molecules", generate, run, *between, "--picture", out / "molecules.png")
+    common.demonstrate("molecules", score, run, "--data", data, "--limit", "200", "--search", "8")
+
+
+if __name__ == "__main__":
+    common.run_recipe(
+        __doc__, demo=demo, prepare=prepare, train=train, generate=generate, score=score
+    )

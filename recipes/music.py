@@ -1,0 +1,258 @@
+"""Turn a caption into a MIDI file, after Text2midi (Bhandari et al. 2025).
+
+An example is a few bars of music as tokens. Its condition is its caption, as a frozen FLAN-T5 reads
+it. Whether the music obeys is measured on what can be read off the notes: tempo, key and metre.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import sources
+import train as loop
+from checkpoint import Checkpoint
+from data import Joined
+from devices import Machine, choose_machine
+from errors import UserError, need
+from files import digest, digest_files
+from finetune import inherit_shape
+from flags import Parser, flag_name, given_flags
+from generate import Sampling
+from model import GPT
+from plan import Data
+from recipes import common, midi
+from recipes.captions import CaptionEncoder, tempo_bin
+from recipes.midi import Codec, Facts
+from recipes.music_data import PIECES, Excerpts, Options, prepare_music
+from report import say
+
+PRESETS = {
+    "cpu": dict(
+        n_layer=3,
+        n_head=4,
+        n_embd=128,
+        context=192,
+        encoder="google/flan-t5-small",
+        batch_size=16,
+        steps=2000,
+        lr=0.005,
+    ),
+    "full": dict(
+        n_layer=18, n_head=8, n_embd=768, n_inner=1024, context=2048, encoder="google/flan-t5-base"
+    ),
+}
+SAMPLING = Sampling(temperature=0.9, top_p=0.9)
+TRAINING_SAMPLE = 32  # captions scored at each validation
+SCORES = ["readable", "tempo", "tempo_within_one", "key", "key_or_relative", "metre"]
+
+
+def compose(
+    model: GPT,
+    codec: Codec,
+    conditions: Sequence[np.ndarray],
+    sampling: Sampling,
+    opening: Sequence[int] = (),
+) -> list[list[int]]:
+    """For each condition, what follows `opening`, until the piece ends or the context is full."""
+    prompt = [codec.tokenizer.start, *opening]
+
+    def steer(logits: torch.Tensor, written: list[list[int]]) -> torch.Tensor:
+        return codec.steer(logits, [(row or prompt)[-1] for row in written])
+
+    sampling = replace(sampling, max_tokens=model.config.context + 1 - len(prompt))
+    return common.generate_batches(
+        model, codec.tokenizer, [prompt] * len(conditions), sampling, conditions, steer
+    )
+
+
+def compose_piece(
+    model: GPT, codec: Codec, condition: np.ndarray, sampling: Sampling, bars: int
+) -> np.ndarray:
+    """Up to `bars` bars. When the context is full, the last whole bars open the next one."""
+    piece, opening, context = np.empty(0, np.int64), np.empty(0, np.int64), model.config.context
+    for window in range(bars + 1):
+        seeded = replace(sampling, seed=sampling.seed + 2**32 * window)
+        [written] = compose(model, codec, [condition], seeded, opening.tolist())
+        piece = np.array([*piece, *written], np.int64)
+        starts = np.flatnonzero(piece == codec.bar)
+        if len(starts) > bars:
+            return piece[: starts[bars]]
+        if len(opening) + len(written) < context:  # the model has ended the piece
+            break
+        piece = piece[: starts[-1] + 1]  # the unfinished bar is written again
+        recent = starts[starts >= len(piece) - context // 2][0]
+        whole_bars = codec.excerpt(piece, recent, starts[-1]) if recent < starts[-1] else []
+        opening = np.array([*whole_bars, codec.bar])
+    return piece
+
+
+def judge(scores: Sequence[Any], wanted: Sequence[Facts]) -> dict[str, float]:
+    """Sums over the pieces. Tokens that spelled no music (None) count as 0 in each."""
+    sums = dict.fromkeys(SCORES, 0.0)
+    for score, want in zip(scores, wanted, strict=True):
+        if score is None:
+            continue
+        got = midi.facts_of(score)
+        bins_apart = abs(tempo_bin(got.tempo) - tempo_bin(want.tempo))
+        sums["readable"] += 1
+        sums["tempo"] += bins_apart == 0
+        sums["tempo_within_one"] += bins_apart <= 1
+        sums["key"] += (got.tonic, got.minor) == (want.tonic, want.minor)
+        # A minor key has the notes of the major key three semitones up.
+        sums["key_or_relative"] += (
+            got.tonic + 3 * got.minor - want.tonic - 3 * want.minor
+        ) % 12 == 0
+        sums["metre"] += got.metre == want.metre
+    return sums
+
+
+def prepare(argv: Sequence[str]) -> None:
+    """Tokenize pieces, and split them between training, validation and test."""
+    parser = Parser(prepare.__doc__)
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="SOURCE",
+        help="MidiCaps' JSONL, or MIDI or ABC files or folders",
+    )
+    parser.add_argument("--out", type=Path, required=True, help="the folder to make")
+    parser.add_flags(Options)
+    args = parser.parse_args(argv)
+    prepare_music(args.paths, args.out, Options(**given_flags(args, Options)))
+
+
+def train(argv: Sequence[str]) -> None:
+    """Train on prepared folders. `--best key` picks the checkpoint by how often the key is right."""
+    settings = inherit_shape(common.parse_training(train.__doc__, argv, PRESETS, "music"))
+    common.refuse_flags(settings, "tokenizer", "add_tokens", "max_tokens", "skip_documents")
+    device = choose_machine(settings.device, settings.precision).device
+    encoder = CaptionEncoder(settings.encoder, device)
+    training = [Excerpts(Path(f), "train", settings.context, encoder) for f in settings.data]
+    held_out = [
+        Excerpts(Path(f), "val", settings.context, encoder) for f in settings.val or settings.data
+    ]
+    codec, sample = training[0].codec, held_out[0].openings(TRAINING_SAMPLE)
+    if any(part.codec is not codec for part in training + held_out):
+        raise UserError("the folders were prepared with different --velocities")
+
+    def evaluate(model: GPT, machine: Machine) -> dict[str, float]:
+        own = sample[machine.rank :: machine.world]
+        written = compose(model, codec, encoder([caption for _, caption, _ in own]), SAMPLING)
+        sums = judge([codec.decode(ids) for ids in written], [facts for *_, facts in own])
+        return common.pooled(machine, sums, len(own))
+
+    captions = digest_files(Path(folder) / PIECES for folder in settings.data + settings.val)
+    fingerprint = digest([captions, *(part.corpus.fingerprint for part in training + held_out)])
+    notes = training[0].notes | {"encoder": sources.absolute(settings.encoder), "start_token": True}
+    data = Data(codec.tokenizer, training, Joined(held_out), fingerprint, encoder.width, notes)
+    loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
+
+
+def generate(argv: Sequence[str]) -> None:
+    """Write a MIDI file for a caption, and its piano roll beside it."""
+    parser = _model_parser(generate.__doc__)
+    parser.add_argument("--caption", required=True, help="what the music should be like")
+    parser.add_argument("--out", type=Path, default=Path("music.mid"), help="(default: music.mid)")
+    parser.add_argument("--bars", type=int, default=16, metavar="N", help="at most (default: 16)")
+    args = parser.parse_args(argv)
+    if (
+        args.bars < 1
+        or not args.caption.strip()
+        or args.out.suffix.lower() not in (".mid", ".midi")
+    ):
+        raise UserError(
+            "give a --caption with words in it, --bars above 0 and an --out ending in .mid"
+        )
+    loaded, codec, encoder, sampling = _load(args)
+    score = codec.decode(
+        compose_piece(loaded.model, codec, encoder([args.caption])[0], sampling, args.bars)
+    )
+    if score is None:
+        raise UserError("the model wrote no notes; try another --seed, or train it for longer")
+    midi.draw_piano_roll(score, args.caption, args.out.with_suffix(".png"))
+    args.out.write_bytes(score.dumps_midi())
+    print(args.out, args.out.with_suffix(".png"), sep="\n")
+
+
+def score(argv: Sequence[str]) -> None:
+    """Compose for the test pieces' captions, and print how often the music is as they say."""
+    parser = _model_parser(score.__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="a prepared folder")
+    parser.add_argument(
+        "--limit", type=int, default=200, metavar="N", help="captions (default: 200)"
+    )
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="keep the MIDI files there")
+    args = parser.parse_args(argv)
+    if args.limit < 1:
+        raise UserError("--limit must be at least 1")
+    loaded, codec, encoder, sampling = _load(args)
+    test = Excerpts(args.data, "test", loaded.model.config.context, encoder)
+    real, captions, wanted = zip(*test.openings(args.limit), strict=True)
+    written = [
+        codec.decode(ids)
+        for part in common.chunks(captions, 128)
+        for ids in compose(loaded.model, codec, encoder(part), sampling)
+    ]
+    if args.save:
+        args.save.mkdir(parents=True, exist_ok=True)
+        for number, piece in enumerate(written):
+            if piece is not None:
+                (args.save / f"{number:04}.mid").write_bytes(piece.dumps_midi())
+    shuffled = [wanted[i] for i in np.random.default_rng(0).permutation(len(wanted))]
+    sums = {
+        "": judge(written, wanted),
+        "_ceiling": judge([test.codec.decode(ids) for ids in real], wanted),
+        "_floor": judge(written, shuffled),
+    }
+    found = {name + kind: sums[kind][name] / len(wanted) for name in SCORES[1:] for kind in sums}
+    common.print_scores(
+        {"captions": len(wanted), "readable": sums[""]["readable"] / len(wanted), **found}
+    )
+
+
+def _model_parser(description: str | None) -> Parser:
+    parser = common.model_parser(description)
+    for name in "temperature", "top_p", "seed":
+        default = getattr(SAMPLING, name)
+        parser.add_argument(
+            flag_name(name),
+            type=type(default),
+            default=default,
+            help=f"for sampling (default: {default})",
+        )
+    return parser
+
+
+def _load(args: Any) -> tuple[Checkpoint, Codec, CaptionEncoder, Sampling]:
+    sampling = Sampling(**given_flags(args, Sampling))
+    loaded, machine = common.load_model(args)
+    if loaded.notes.get("recipe") != "music" or "encoder" not in loaded.notes:
+        raise UserError(f"{args.model} is not a model from: python -m recipes.music train")
+    codec = midi.open_codec(json.dumps(loaded.notes["remi"]))
+    return loaded, codec, CaptionEncoder(loaded.notes["encoder"], machine.device), sampling
+
+
+def demo(argv: Sequence[str]) -> None:
+    """Prepare, train, generate and score on the thousand fiddle tunes that come with music21."""
+    out, flags = common.parse_demo(demo.__doc__, argv, "runs/music-demo")
+    tunes = Path(need("music21", "music").__file__).parent / "corpus" / "ryansMammoth"
+    data, run = out / "data", out / "run"
+    common.demonstrate("music", prepare, tunes, "--out", data, "--velocities", "0")
+    size = ["--context", "128", "--steps", "2000", "--eval-every", "500"]
+    common.demonstrate("music", train, "--data", data, "--out", run, *size, *flags)
+    caption = "A tune in the key of E minor. It is in 6/8 time. The tempo is Allegro."
+    common.demonstrate("music", generate, run, "--caption", caption, "--out", out / "tune.mid")
+    common.demonstrate("music", score, run, "--data", data, "--limit", "100")
+
+
+if __name__ == "__main__":
+    common.run_recipe(
+        __doc__, demo=demo, prepare=prepare, train=train, generate=generate, score=score
+    )

@@ -1,0 +1,227 @@
+"""Pieces of music: prepared whole, and served as excerpts that fit the context.
+
+A prepared folder has a row of tokens for each piece, and a line for it in pieces.jsonl. Pieces are
+split between training, validation and test there, before anything is cut or transposed.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import prepare
+import sources
+from data import Example
+from errors import UserError
+from files import digest, write_text
+from flags import check_flags, flag, flag_values
+from recipes import midi
+from recipes.captions import TEMPO_EDGES, CaptionEncoder, drop_sentences, parse_key, write_caption
+from recipes.common import Rejects, in_workers, prepared_notes
+from recipes.midi import Codec, Facts
+from report import Skipped, StatusLine, say, warn
+from store import Corpus, Writer
+
+PIECES = "pieces.jsonl"
+MIDI_SUFFIXES = (".mid", ".midi")
+
+
+@dataclass(frozen=True)
+class Options:
+    midi_root: str = flag(
+        "", "the folder that a JSONL's locations start from (default: its own)", group="options"
+    )
+    velocities: int = flag(8, "levels of loudness (0: none, for music without dynamics)", most=127)
+
+    def __post_init__(self) -> None:
+        check_flags(self)
+
+
+class Entry(NamedTuple):
+    name: str
+    path: Path
+    abc: str = ""
+    row: dict[str, Any] | None = None  # MidiCaps' line
+
+
+def _entries(source: Path, options: Options, skipped: Skipped) -> Iterator[Entry]:
+    if source.is_file() and source.suffix.lower() not in (*MIDI_SUFFIXES, ".abc"):
+        for where, row in sources.table_rows(source, "utf-8"):
+            row = (
+                {key.lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
+            )
+            if not all(isinstance(row.get(key), str) for key in ("caption", "location")):
+                raise UserError(f"{where} needs the fields caption and location")
+            if row["caption"].strip():
+                root = Path(options.midi_root or source.parent)
+                yield Entry(row["location"], root / row["location"].replace("\\", "/"), row=row)
+            else:
+                skipped.add("rows without a caption", where)
+        return
+    for path in sources.walk(source, skipped) if source.is_dir() else [source]:
+        if path.suffix.lower() in MIDI_SUFFIXES:
+            yield Entry(str(path), path)
+        elif path.suffix.lower() != ".abc":
+            skipped.add("files that are not MIDI or ABC", path)
+        # The notes are ASCII; only titles differ between encodings.
+        elif tunes := midi.abc_tunes(path.read_text(encoding="utf-8-sig", errors="replace")):
+            yield from (Entry(f"{path} tune {n}", path, tune) for n, tune in enumerate(tunes, 1))
+        else:
+            skipped.add("ABC files without a tune", path)
+
+
+def _tokenize(description: str, entry: Entry) -> tuple[np.ndarray, Facts]:
+    if not entry.path.is_file():
+        raise ValueError("is missing (see --midi-root)")
+    codec, score = midi.open_codec(description), midi.read_score(entry.path, entry.abc)
+    facts, row = midi.facts_of(score), entry.row or {}
+    ids = codec.encode(score)
+    tonic, minor = parse_key(str(row.get("key"))) or midi.written_key(score) or facts[1:3]
+    tempo = row.get("tempo")
+    if not isinstance(tempo, int | float):
+        tempo = midi.TEMPOS[ids[np.isin(ids, codec.tempos)][0] - codec.tempos[0]]
+    return ids, Facts(
+        round(tempo), tonic, minor, row.get("time_signature") or facts.metre, facts.programs
+    )
+
+
+def prepare_music(paths: Sequence[Path], out: Path, options: Options) -> None:
+    def write(folder: Path) -> None:
+        description, skipped = midi.describe_remi(options.velocities), Rejects(folder)
+        codec = midi.open_codec(description)
+        entries = (entry for path in paths for entry in _entries(path, options, skipped))
+        pieces: dict[bytes, dict[str, Any]] = {}
+        with closing(Writer(folder, codec.tokenizer)) as writer, StatusLine() as status:
+            for entry, result in in_workers(partial(_tokenize, description), entries, 64):
+                if isinstance(result, ValueError):
+                    skipped.add(f"pieces, each of which {str(result).split(' (')[0]}", entry.name)
+                    continue
+                (ids, facts), row = result, entry.row or {}
+                piece = {
+                    "name": entry.name,
+                    "caption": row.get("caption"),
+                    "facts": facts,
+                    "split": "train",
+                }
+                known = pieces.setdefault(hashlib.sha256(ids.tobytes()).digest(), piece)
+                if row.get("test_set") in (True, "true", "True"):
+                    known["split"] = "test"
+                if known is piece:
+                    writer.add_row(ids, 1, None, entry.name)
+                else:
+                    skipped.add("duplicates", entry.name)
+                status.show(f"{len(pieces):,} pieces")
+            skipped.report()
+            _hold_out([pieces[key] for key in sorted(pieces)])
+            lines = "".join(json.dumps(piece) + "\n" for piece in pieces.values())
+            write_text(folder / PIECES, lines)
+            writer.finish(key=key, notes={"recipe": "music", "remi": codec.description})
+        say(f"prepared {len(pieces):,} pieces in {out}; what was left out is listed in skipped.tsv")
+
+    files = [
+        f for path in paths for f in (sources.walk(path, Skipped()) if path.is_dir() else [path])
+    ]
+    key = digest([list(map(sources.stamp, files)), flag_values(options)])
+    prepare.make_folder(out, key, write)
+
+
+def _hold_out(pieces: list[dict[str, Any]]) -> None:
+    """From pieces in a random order: a tenth to test unless some are marked, a twentieth to validate."""
+    free = [piece for piece in pieces if piece["split"] == "train"]
+    n_test = max(1, min(len(free) // 10, 2000)) if len(free) == len(pieces) else 0
+    n_val = max(1, min(len(free) // 20, 1000))
+    if len(free) <= n_test + n_val:
+        raise UserError(
+            f"found {len(pieces)} usable pieces, too few to train, validate and test on; "
+            "for a JSONL, check --midi-root"
+        )
+    for piece, split in zip(free, ["test"] * n_test + ["val"] * n_val, strict=False):
+        piece["split"] = split
+
+
+class Excerpts:
+    """One split of a prepared folder, as runs of whole bars with their captions."""
+
+    def __init__(self, folder: Path, split: str, context: int, encoder: CaptionEncoder) -> None:
+        self.notes, self.encoder = prepared_notes(folder, "music"), encoder
+        self.codec: Codec = midi.open_codec(json.dumps(self.notes["remi"]))
+        self.corpus = Corpus.open(folder, self.codec.tokenizer)
+        self.pieces = [row for _, row in sources.table_rows(folder / PIECES, "utf-8")]
+        self.room = context - 3  # the start token, a restated tempo and the end token come on top
+        if self.room < 8:
+            raise UserError(f"--context {context} is too short for a bar of music")
+        chosen = [n for n, piece in enumerate(self.pieces) if piece["split"] == split]
+        self.spans = np.array([(n, *span) for n in chosen for span in self._cut(self._ids(n))])
+        if too_long := (self.spans[:, 2] - self.spans[:, 1] > self.room).sum():
+            warn(f"{too_long:,} bars of the {split} split are longer than the context, and are cut")
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
+        rows, captions = [], []
+        for index, seed in zip(indices, indices if seeds is None else seeds, strict=True):
+            random = np.random.default_rng(seed)
+            ids, caption, _ = self.draw(index, random)
+            rows.append(ids)
+            captions.append(caption if seeds is None else drop_sentences(caption, random))
+        return [Example.of(ids, 1, c) for ids, c in zip(rows, self.encoder(captions), strict=True)]
+
+    def openings(self, n: int) -> list[tuple[np.ndarray, str, Facts]]:
+        """The first excerpts of `n` pieces. Template captions go round again, in other keys."""
+        firsts = np.flatnonzero(self.spans[:, 1] == 0)
+        if self.pieces[self.spans[0, 0]]["caption"]:
+            n = min(n, len(firsts))
+        return [self.draw(firsts[i % len(firsts)], np.random.default_rng([1, i])) for i in range(n)]
+
+    def draw(self, index: int, random: np.random.Generator) -> tuple[np.ndarray, str, Facts]:
+        """An excerpt's tokens, its caption, and the facts that the caption states."""
+        number, start, stop = self.spans[index]
+        whole, piece, tokenizer = self._ids(number), self.pieces[number], self.codec.tokenizer
+        stop = min(stop, start + self.room)
+        ids, facts = self.codec.excerpt(whole, start, stop), Facts(*piece["facts"])
+        if not (caption := piece["caption"]):  # a caption in someone's words could not follow suit
+            ids, facts = self._vary(ids, facts, random)
+            caption = write_caption(facts, random)
+        return (
+            np.array([tokenizer.start, *ids, *[tokenizer.end] * int(stop == len(whole))]),
+            caption,
+            facts,
+        )
+
+    def _vary(
+        self, ids: np.ndarray, facts: Facts, random: np.random.Generator
+    ) -> tuple[np.ndarray, Facts]:
+        """The same music in another key and at another tempo."""
+        semitones = int(random.integers(-5, 7))
+        if (moved := self.codec.transpose(ids, semitones)) is not None:
+            ids, facts = moved, facts._replace(tonic=(facts.tonic + semitones) % 12)
+        if facts.tempo == 120:  # MIDI's word for "no tempo given", so any will do
+            edges = [midi.TEMPOS[0], *TEMPO_EDGES, midi.TEMPOS[-1]]
+            low = random.integers(len(edges) - 1)
+            tempo = int(random.integers(edges[low], edges[low + 1]))
+        else:
+            tempo = int(
+                np.clip(facts.tempo * random.uniform(0.8, 1.25), midi.TEMPOS[0], midi.TEMPOS[-1])
+            )
+        return self.codec.scale_tempo(ids, facts.tempo, tempo), facts._replace(tempo=tempo)
+
+    def _ids(self, number: int) -> np.ndarray:
+        return self.corpus.rows.examples(np.array([number]))[0].ids
+
+    def _cut(self, ids: np.ndarray) -> Iterator[tuple[int, int]]:
+        """As many whole bars as fit, again and again; always at least one."""
+        edges = np.append(np.flatnonzero(ids == self.codec.bar), len(ids))
+        bar = 0
+        while bar < len(edges) - 1:
+            next_bar = max(
+                bar + 1, int(np.searchsorted(edges, edges[bar] + self.room, "right")) - 1
+            )
+            yield edges[bar], edges[next_bar]
+            bar = next_bar
