@@ -8,6 +8,7 @@ for a GPU. With one rank, every exchange here is a no-op.
 import ctypes
 import os
 import platform
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -109,6 +110,11 @@ def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machin
     if precision == "auto" and kind == "cuda":
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return Machine(device, "fp32" if precision == "auto" else precision)
+
+
+def cores() -> int:
+    """Those that this process may use, which in a container or a cluster job is not all."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _keep_freed_memory() -> None:

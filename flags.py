@@ -31,7 +31,7 @@ def check_flags(settings: Any) -> None:
         for value in given if isinstance(given, tuple) else [given]:
             problem = ""
             if value not in bounds.get("choices", [value]):
-                problem = "one of " + ", ".join(bounds["choices"])
+                problem = "one of " + ", ".join(map(str, bounds["choices"]))
             elif not isinstance(value, int | float):
                 continue
             elif not math.isfinite(value) or value < bounds["least"]:

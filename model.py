@@ -248,7 +248,8 @@ class CrossAttention(nn.Module):
         self.c_proj = Linear(config.n_embd, config.n_embd)
 
     def forward(self, x: Tensor, condition: Condition, cache: Cache | None) -> Tensor:
-        known = {} if cache is None else cache.layers  # the condition is the same for every token
+        # The condition never changes, so the cache keeps its keys and values, under this layer.
+        known = {} if cache is None else cache.layers
         if self not in known:
             keys, values = self.c_attn(condition.vectors).chunk(2, dim=2)
             known[self] = _split_heads(keys, self.n_head), _split_heads(values, self.n_head)

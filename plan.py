@@ -101,6 +101,10 @@ def load_data(settings: Settings) -> Data:
         raise UserError(f"the conditions come from different encoders: {' and '.join(named)}")
     # Rows always open with the start token, so prompts must too. Windows of text seldom do.
     notes = train[0].notes | {"start_token": any(len(corpus.rows) for corpus in train)}
+    if conditions := [corpus.rows for corpus in train if len(corpus.rows.conditions)]:
+        notes["one_vector"] = all(
+            len(rows.conditions) == len(rows.index) - 1 for rows in conditions
+        )
     if named:
         notes["encoder"] = named[0]
     return Data(tokenizer, train_sets, val_set, fingerprint(train, val), widths.pop(), notes)

@@ -60,9 +60,7 @@ def make_tokenizer(name: str, names: Sequence[str], reading: Reading) -> Tokeniz
         if "/" not in name and not Path(name).exists():
             raise UserError(f"--tokenizer {name} is not gpt2, bytes, bpe:N, a folder or a Hub id")
         return tokenizer_of(name)
-    size = name.removeprefix("bpe:")
-    if not size.isdecimal() or (n_merges := int(size) - 257) < 0:
-        raise UserError(f"--tokenizer {name}: the size must be 257 (the bytes and an end) or more")
+    n_merges = merges_wanted(name)
     if tokenized := [source for source in names if is_tokenized(source)]:
         raise UserError(f"{tokenized[0]} is tokenized already; leave out --tokenizer {name}")
 
@@ -77,6 +75,13 @@ def make_tokenizer(name: str, names: Sequence[str], reading: Reading) -> Tokeniz
     folder = cache_folder() / f"tokenizer-{_key(names, reading, name)}"
     _make_once(folder, learn)
     return load_tokenizer(folder)
+
+
+def merges_wanted(name: str) -> int:
+    size = name.removeprefix("bpe:")
+    if not size.isdecimal() or int(size) < 257:
+        raise UserError(f"--tokenizer {name}: the size must be 257 (the bytes and an end) or more")
+    return int(size) - 257
 
 
 def open_sources(

@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     loaded = checkpoint.load(args.model)
     model, tokenizer = loaded.model.to(machine.device), loaded.tokenizer
 
-    conditions = _read_conditions(args.condition, model.config.condition_width)
+    conditions = _read_conditions(args.condition, loaded)
     texts = [os.fsencode(text).decode(errors="replace") for text in args.prompt or [""]]
     texts = [text for text in texts for _ in range(args.samples * max(1, len(conditions)))]
     conditions = [c for c in conditions for _ in range(args.samples)] * len(args.prompt or [""])
@@ -81,7 +81,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(SEPARATOR, text + stream.finish(), sep="\n")
 
 
-def _read_conditions(path: Path | None, width: int) -> list[np.ndarray]:
+def _read_conditions(path: Path | None, loaded: checkpoint.Checkpoint) -> list[np.ndarray]:
+    width = loaded.model.config.condition_width
     if path is None:
         if width:
             raise UserError(f"this model needs --condition FILE.npy, with vectors of width {width}")
@@ -89,7 +90,9 @@ def _read_conditions(path: Path | None, width: int) -> list[np.ndarray]:
     if not width:
         raise UserError("this model takes no condition; leave out --condition")
     array = load_array(path)
-    stack = array if array.ndim == 3 and len(array) else [array]
+    # To a model that has only seen single vectors, a matrix is several conditions.
+    several = array.ndim == 3 or (array.ndim == 2 and loaded.notes.get("one_vector"))
+    stack = array if several and len(array) else [array]
     conditions = [as_condition(item, f"{path} row {n}") for n, item in enumerate(stack, 1)]
     if array.shape[-1] != width:
         raise UserError(f"{path} has vectors of width {array.shape[-1]}; the model needs {width}")

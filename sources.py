@@ -284,6 +284,13 @@ def table_rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
         raise UserError(f"cannot read {path}: {summary(error)}") from error
 
 
+def tables(source: str) -> list[Path]:
+    """A source's JSONL and Parquet files and `datasets` folders. A named .json file is JSONL."""
+    named = Path(parse(source)[0]).is_file()
+    paths = _list(source, Reading(), Skipped())
+    return [path for path in paths if is_table(path) or (named and _suffix(path) == ".json")]
+
+
 def count_rows(source: str, reading: Reading) -> int:
     """The rows in a source's tables, without parsing them. A Hub stream counts as none."""
 

@@ -186,7 +186,7 @@ class Corpus:
         if meta["tokenizer"] != tokenizer.fingerprint:
             raise UserError(
                 f"{folder} was prepared with another tokenizer; "
-                "prepare it again with this one, or give the files it was made from"
+                "prepare it again, with --tokenizer naming the model or the other data"
             )
 
         def array(name: str, dtype: str, *width: int) -> np.ndarray:

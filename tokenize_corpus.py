@@ -4,7 +4,6 @@ One thread reads and gathers jobs, a pool encodes them (tiktoken releases Python
 results are written in the order read. Only a few jobs are under way at any time.
 """
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +17,7 @@ import numpy as np
 
 import sources
 from config import Reading
+from devices import cores
 from documents import Completion, Document, Ids, Text
 from errors import UserError
 from report import Skipped, StatusLine, count, say, size
@@ -153,7 +153,7 @@ def _write(
 
 def _in_order(work: Callable[[_Job], Any], jobs: Iterable[_Job]) -> Iterator[tuple[_Job, Any]]:
     """Like a pool's `map`, which would read all the jobs into memory first."""
-    threads = os.cpu_count() or 1
+    threads = cores()
     pending: deque[tuple[_Job, Future[Any]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for job in jobs:

@@ -74,8 +74,8 @@ def drop_sentences(caption: str, random: np.random.Generator) -> str:
 class CaptionEncoder:
     """A caption's condition is its sentences' vectors, one sentence after another.
 
-    Encoded apart, a sentence has the same vectors in every caption. So a bounded memory of recent
-    sentences serves template captions entirely, and nothing is stored however many there are.
+    Text2midi encodes a caption whole. Encoded apart, a sentence has the same vectors in every
+    caption, so a bounded memory serves template captions entirely, and nothing needs storing.
     """
 
     MEMORY = 4096  # sentences

@@ -8,7 +8,7 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -81,47 +81,63 @@ class Embedder:
 
 def read_smiles(path: Path, encoding: str = "utf-8", column: str = "") -> Iterator[tuple[str, str]]:
     """The place and the SMILES, valid or not, of each row of a .smi, CSV or TSV file."""
-    lines = sources.lines(path, encoding)
-    opening = list(islice(lines, 20))  # a title may stand above the header
-    number, separator, index = _find_column(path, [line for _, line in opening], column)
-    for where, line in chain(opening[number:], lines):
-        cells = _cells(line, separator)
-        if any(cells) and not line.startswith("#"):
+    if path.suffix.lower() in (".xls", ".xlsx", ".ods"):
+        raise UserError(f"{path} is a spreadsheet; save it as CSV")
+    is_list = bool(re.search(r"\.(smi|smiles|txt)(\.gz)?$", path.name.lower()))
+    separator, header, index = _find_column(path, encoding, column, is_list)
+    for number, (where, cells) in enumerate(_records(path, encoding, separator)):
+        if number > header and any(cells) and not (is_list and cells[0].startswith("#")):
             yield where, cells[index] if index < len(cells) else ""
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    if separator == " ":
-        return line.split()
+def _records(path: Path, encoding: str, separator: str) -> Iterator[tuple[str, list[str]]]:
+    where = ""
+
+    def texts() -> Iterator[str]:
+        nonlocal where
+        for where, line in sources.lines(path, encoding):  # noqa: B007
+            yield line
+
+    records: Iterator[list[str]] = map(str.split, texts())
+    if separator != " ":
+        records = csv.reader(texts(), delimiter=separator, skipinitialspace=True)
     try:
-        return [
-            cell.strip()
-            for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        ]
-    except csv.Error:  # a cell far too long to be a molecule
-        return ["?"]
+        for cells in records:
+            yield where, [cell.strip() for cell in cells]
+    except csv.Error as error:
+        raise UserError(f"{where} is not CSV ({error}); look for a quote left open") from error
 
 
-def _find_column(path: Path, lines: Sequence[str], column: str) -> tuple[int, str, int]:
-    """The first line of data, the separator, and which cell holds the SMILES."""
-    is_list = re.search(r"\.(smi|smiles|txt)(\.gz)?$", path.name.lower())
+def _find_column(path: Path, encoding: str, column: str, is_list: bool) -> tuple[str, int, int]:
+    """The separator, the header's row and the column. A title may stand above the header, so of
+    all that look like one, the header is the one with the most molecules right below it."""
     wanted = re.escape(column) if column else r"(\w+[ _-]?)?smiles"
-    for number, line in enumerate(lines):
-        for separator in ",\t;|" + " " * bool(is_list):
-            cells = _cells(line, separator)
-            found = [i for i, cell in enumerate(cells) if re.fullmatch(wanted, cell, re.IGNORECASE)]
-            if len(found) > 1:
-                names = " and ".join(cells[index] for index in found)
-                raise UserError(f"{path} has the columns {names}; pick one with --column")
-            if found:
-                return number + 1, separator if len(cells) > 1 or not is_list else " ", found[0]
-    if is_list and not column:
-        return 0, " ", 0
-    raise UserError(f"{path} has no column {column or 'SMILES'}; --column names another")
+    candidates = []
+    for separator in " " * is_list + ",\t;|":
+        rows = [cells for _, cells in islice(_records(path, encoding, separator), 30)]
+        headers = [(-1, [0])] if separator == " " and not column else []  # a bare list has none
+        for number, cells in enumerate(rows):
+            headers.append(
+                (number, [i for i, c in enumerate(cells) if re.fullmatch(wanted, c, re.I)])
+            )
+        for number, columns in headers:
+            if columns:
+                below = [row[columns[0]] for row in rows[number + 1 :] if len(row) > columns[0]]
+                valid = sum(_parse(text) is not None for text in below)
+                names = [rows[number][index] for index in columns[1:]]
+                candidates.append((valid, number, separator, columns[0], names))
+    if not candidates:
+        raise UserError(f"{path} has no column {column or 'SMILES'}; --column names another")
+    _, number, separator, index, others = max(candidates, key=lambda found: found[:2])
+    if others:
+        raise UserError(f"{path} has several SMILES columns, such as {others[0]}; give --column")
+    return separator, number, index
 
 
 def draw(molecules: Sequence[str], legends: Sequence[str], per_row: int, path: Path) -> None:
     """A grid of structures, with a blank for each one that is not valid."""
+    if path.suffix.lower() != ".png":
+        raise UserError(f"--picture {path} should end in .png")
     grid = need("rdkit.Chem.Draw", "molecules").MolsToGridImage(
         [_parse(smiles) for smiles in molecules], per_row, (260, 190), list(legends)
     )

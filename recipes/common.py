@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import shlex
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -19,7 +20,7 @@ import numpy as np
 import checkpoint
 from checkpoint import Checkpoint
 from config import Presets, Settings, make_settings
-from devices import Machine, choose_machine
+from devices import Machine, choose_machine, cores
 from errors import UserError, run_command
 from files import read_versioned
 from flags import Parser, flag_name, given_flags
@@ -56,18 +57,21 @@ def parse_demo(description: str | None, argv: Sequence[str], out: str) -> tuple[
 
 
 def parse_training(
-    description: str | None, argv: Sequence[str], presets: Presets, recipe: str
-) -> Settings:
-    """The flags of train.py, where --data names folders that this recipe has prepared."""
+    description: str | None, argv: Sequence[str], presets: Presets, recipe: str, own: Any = None
+) -> tuple[Settings, dict[str, Any]]:
+    """The flags of train.py, where --data names prepared folders; and those of the dataclass `own`."""
     parser = Parser(description)
     parser.add_flags(Settings, presets)
-    flags = given_flags(parser.parse_args(argv), Settings)
+    if own:
+        parser.add_flags(own)
+    args = parser.parse_args(argv)
+    flags = given_flags(args, Settings)
     if "data" not in flags:
         raise UserError(f"give --data, a folder from: python -m recipes.{recipe} prepare")
     settings = make_settings(presets, **flags).inherit(out=f"runs/{recipe}")
     for source in settings.data + settings.val:
         prepared_notes(Path(source), recipe)
-    return settings
+    return settings, given_flags(args, own) if own else {}
 
 
 def refuse_flags(settings: Settings, *names: str) -> None:
@@ -83,9 +87,19 @@ def prepared_notes(folder: Path, recipe: str) -> dict[str, Any]:
     return notes
 
 
-def model_parser(description: str | None) -> Parser:
+def encoder_name(name: str) -> str:
+    """A folder's absolute path, so that a checkpoint finds it from anywhere; else the name."""
+    return os.path.abspath(name) if os.path.isfile(os.path.join(name, "config.json")) else name
+
+
+def model_parser(description: str | None, optional: bool = False) -> Parser:
     parser = Parser(description)
-    parser.add_argument("model", metavar="MODEL", help="a run, a checkpoint or a Hub id")
+    parser.add_argument(
+        "model",
+        nargs="?" if optional else None,
+        metavar="MODEL",
+        help="a run, a checkpoint or a Hub id",
+    )
     parser.add_argument("--device", default="auto", help="cuda, mps or cpu")
     return parser
 
@@ -133,32 +147,44 @@ def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
 def in_workers(work: Callable[[T], Any], items: Iterable[T], size: int) -> Iterator[tuple[T, Any]]:
     """Each item with its result or its error, from all cores, `size` items to a process at a time.
 
-    Parsers written in C++ can take their whole process down. Then the items are tried one by one,
-    so that only the guilty one is lost.
+    Parsers written in C++ can take their whole process down. Then the items under way are tried
+    one by one, so that only the guilty one is lost. A `size` of 0 does the work in this process.
     """
-    workers, attempt = os.cpu_count() or 1, partial(_attempt, work)
-    for chunk in chunks(items, size * workers):
+    attempt = partial(_attempt, work)
+    if not size:
+        yield from ((item, attempt(item)) for item in items)
+        return
+    workers = cores()
+    pool = ProcessPoolExecutor(workers, initializer=_ignore_ctrl_c)
+
+    def run(chunk: list[T]) -> list[Any]:
+        nonlocal pool
         try:
-            with ProcessPoolExecutor(min(workers, len(chunk))) as pool:
-                results = list(pool.map(attempt, chunk, chunksize=1 + size // 8))
+            return list(pool.map(attempt, chunk, chunksize=1 + size // 8))
         except BrokenProcessPool:
-            results = [_alone(attempt, item) for item in chunk]
-        yield from zip(chunk, results, strict=True)
+            pool = ProcessPoolExecutor(workers, initializer=_ignore_ctrl_c)
+            if len(chunk) == 1:
+                return [ValueError("crashes the parser")]
+            return [run([item])[0] for item in chunk]
 
-
-def _alone(attempt: Callable[[T], Any], item: T) -> Any:
     try:
-        with ProcessPoolExecutor(1) as pool:
-            return pool.submit(attempt, item).result()
-    except BrokenProcessPool:
-        return ValueError("crashed the parser")
+        for chunk in chunks(items, size * workers):
+            yield from zip(chunk, run(chunk), strict=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _ignore_ctrl_c() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers it, once
 
 
 def _attempt(work: Callable[[T], Any], item: T) -> Any:
     try:
         return work(item)
-    except (ValueError, OSError) as error:
-        return ValueError(str(error))
+    except UserError:
+        raise
+    except Exception as error:  # one odd file in 100,000 must not end the job
+        return ValueError(str(error) if type(error) is ValueError else "trips up the parser")
 
 
 class Rejects(Skipped):

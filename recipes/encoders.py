@@ -26,6 +26,10 @@ class FrozenEncoder:
             model = transformers.AutoModel.from_pretrained(repo, dtype=torch.float32, **options)
         except (OSError, ValueError) as error:
             raise UserError(f"cannot load the encoder {name}: {summary(error)}") from error
+        # Without its files, `transformers` makes a tokenizer that gives every text the same ids.
+        if self.tokenizer("C").input_ids == self.tokenizer("O").input_ids:
+            raise UserError(f"the encoder {name} has no tokenizer files")
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         self.width: int = model.config.hidden_size
         # RoBERTa keeps two of its positions for itself.
         positions = getattr(model.config, "max_position_embeddings", MAX_TOKENS + 2) - 2

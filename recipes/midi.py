@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -19,7 +20,7 @@ import numpy as np
 import torch
 
 import plots
-from errors import need, summary
+from errors import need
 from tokenizer import Tokenizer
 
 MAX_BYTES = 2**22
@@ -108,12 +109,30 @@ class Codec:
         return logits.masked_fill(~allowed, -torch.inf)
 
     def excerpt(self, ids: np.ndarray, start: int, stop: int) -> np.ndarray:
-        """The bars from `start` to `stop`, opened with the tempo in force so that they stand alone."""
+        """The bars from `start` to `stop`, made to stand alone by restating the tempo in force:
+
+        Bar TimeSig [Position_0 [Tempo]] ...  becomes  Bar TimeSig Position_0 Tempo ...
+        """
         tempos = ids[: start + 4][np.isin(ids[: start + 4], self.tempos)]
-        opening, rest = ids[start : start + 2], ids[start + 2 : stop]  # Bar, TimeSig
+        opening, rest = ids[start : start + 2], ids[start + 2 : stop]
         if len(rest) and rest[0] == self.downbeat:
             rest = rest[2:] if len(rest) > 1 and rest[1] in self.tempos else rest[1:]
-        return np.concatenate([opening, [self.downbeat, *tempos[-1:]], rest])
+        return np.concatenate([opening, [self.downbeat, *tempos[-1:]], rest]).astype(np.int64)
+
+    def heard_in(self, ids: np.ndarray, piece: Facts) -> Facts:
+        """A piece's facts, with the tempo, metre and programs of just this part of it."""
+        kinds = self.kinds[ids]
+        notes = np.flatnonzero(kinds == "Duration")
+        if not len(notes):
+            return piece
+
+        def values(kind: str) -> tuple[np.ndarray, list[str]]:
+            places = np.flatnonzero(kinds == kind)
+            return places, [self.names[id].split("_")[1] for id in ids[places]]
+
+        tempo, metre = (_prevailing(*values(kind), notes, "") for kind in ("Tempo", "TimeSig"))
+        programs = sorted(set(map(int, values("Program")[1])))
+        return piece._replace(tempo=round(float(tempo or 120)), metre=metre, programs=programs)
 
     def transpose(self, ids: np.ndarray, semitones: int) -> np.ndarray | None:
         """None if a note would leave the keyboard. Drums have tokens of their own, and stay."""
@@ -137,16 +156,38 @@ def read_score(path: Path, abc: str = "") -> Any:
     try:
         score = symusic.Score.from_abc(abc) if abc else symusic.Score.from_midi(path.read_bytes())
     except (RuntimeError, ValueError, IndexError, MemoryError) as error:
-        raise ValueError(f"cannot be parsed ({summary(error)[:60]})") from error
+        raise ValueError("cannot be parsed") from error
     if not score.note_num():
         raise ValueError("has no notes")
     if score.note_num() > MAX_NOTES or not 0 < score.end() <= MAX_BEATS * score.ticks_per_quarter:
         raise ValueError(f"has over {MAX_NOTES:,} notes or {MAX_BEATS:,} beats")
-    if any(
-        m.numerator not in METRES.get(m.denominator, []) for m in list(score.time_signatures)[:1]
-    ):
+    return _open_on_a_full_bar(score)
+
+
+def _open_on_a_full_bar(score: Any) -> Any:
+    """Drop what is set before the first note and replaced, and pad a pickup bar to a whole one."""
+    symusic = need("symusic", "music")
+    first_note = min(
+        track.notes.numpy()["time"].min() for track in score.tracks if len(track.notes)
+    )
+
+    def from_the_first_note(events: Any, default: Any) -> list[Any]:
+        listed = [default, *(event.copy() for event in events)]
+        return listed[sum(event.time <= first_note for event in listed) - 1 :]
+
+    def bar(metre: Any) -> int:
+        return 4 * score.ticks_per_quarter * metre.numerator // metre.denominator
+
+    metres = from_the_first_note(score.time_signatures, symusic.TimeSignature(0, 4, 4))
+    tempos = from_the_first_note(score.tempos, symusic.Tempo(0, 120))
+    origin = metres[0].time
+    if len(metres) > 1 and metres[1].time - origin == bar(metres[0]) < bar(metres[1]):
+        metres, origin = metres[1:], metres[1].time - bar(metres[1])
+    if metres[0].numerator not in METRES.get(metres[0].denominator, []):
         raise ValueError("has a metre that the tokens cannot spell")
-    return score
+    metres[0].time = tempos[0].time = origin
+    score.time_signatures, score.tempos = metres, tempos
+    return score.shift_time(-origin)
 
 
 def abc_tunes(text: str) -> list[str]:
@@ -154,15 +195,34 @@ def abc_tunes(text: str) -> list[str]:
 
 
 def facts_of(score: Any) -> Facts:
-    """The tempo and the metre that a piece opens with, and the key that its notes suggest."""
+    """The tempo and the metre of most of a piece's notes, and the key that they suggest."""
     profiles = [np.roll(profile, tonic) for profile in (_MAJOR, _MINOR) for tonic in range(12)]
     centred = np.array(profiles) - np.mean(profiles, axis=1, keepdims=True)
     fit = centred @ _pitch_classes(score) / np.linalg.norm(centred, axis=1)  # as a correlation
     minor, tonic = divmod(int(fit.argmax()), 12)
-    metres = [f"{metre.numerator}/{metre.denominator}" for metre in score.time_signatures]
+    notes = np.concatenate([track.notes.numpy()["time"] for track in score.tracks])
+    tempos, metres = list(score.tempos), list(score.time_signatures)
+    tempo = _prevailing([t.time for t in tempos], [round(t.qpm) for t in tempos], notes, 120)
+    spelled = [f"{metre.numerator}/{metre.denominator}" for metre in metres]
+    metre = _prevailing([metre.time for metre in metres], spelled, notes, "4/4")
     programs = sorted({DRUMS if track.is_drum else track.program for track in score.tracks})
-    tempo = round(score.tempos[0].qpm) if len(score.tempos) else 120
-    return Facts(tempo, tonic, bool(minor), metres[0] if metres else "4/4", programs)
+    return Facts(tempo, tonic, bool(minor), metre, programs)
+
+
+def _prevailing(changes: Any, values: Sequence[Any], notes: np.ndarray, default: Any) -> Any:
+    """Of a setting that takes `values` at the times `changes`, the one that most notes have."""
+    in_force = np.bincount(np.searchsorted(changes, notes, "right"), minlength=len(values) + 1)
+    totals: Counter[Any] = Counter()
+    for value, n in zip([default, *values], in_force.tolist(), strict=True):
+        totals[value] += n
+    return totals.most_common(1)[0][0]
+
+
+def melody_of(score: Any) -> str:
+    """The first track's opening intervals: the same for a tune in any key, tempo or file format."""
+    track = min((track for track in score.tracks if len(track.notes)), key=lambda t: t.is_drum)
+    notes = track.notes.numpy()
+    return str(np.diff(notes["pitch"][np.lexsort((notes["pitch"], notes["time"]))][:40]).tolist())
 
 
 def written_key(score: Any) -> tuple[int, bool] | None:

@@ -18,7 +18,7 @@ from errors import UserError
 from files import digest
 from flags import check_flags, flag, flag_values
 from recipes import chemistry
-from recipes.common import Rejects, chunks, in_workers
+from recipes.common import Rejects, chunks, encoder_name, in_workers
 from report import Skipped, StatusLine, say, size
 from store import Writer
 from tokenizer import Tokenizer
@@ -94,7 +94,7 @@ def prepare_molecules(paths: Sequence[Path], out: Path, options: Options) -> Non
             encoder, numbers = chemistry.USER_VECTORS, vectors[0].size
         else:
             embed = chemistry.Embedder(options.encoder, choose_machine(options.device).device)
-            encoder, numbers = sources.absolute(options.encoder), embed.width
+            encoder, numbers = encoder_name(options.encoder), embed.width
         say(f"{len(molecules):,} conditions will take {size(2 * numbers * len(molecules))}")
         tokenizer = choose_tokenizer(options, next(chunks(molecules, 20_000)))
         with closing(Writer(folder, tokenizer)) as writer, StatusLine() as status:
@@ -110,7 +110,7 @@ def prepare_molecules(paths: Sequence[Path], out: Path, options: Options) -> Non
                 status.show(f"embedded {writer.completions:,}", writer.completions / len(molecules))
             writer.finish(key=key, notes={"recipe": "molecules", "encoder": encoder})
 
-    files = [*paths, *[Path(options.vectors)] * bool(options.vectors)]
+    files = [*paths, Path(options.vectors)] if options.vectors else paths
     key = digest([list(map(sources.stamp, files)), flag_values(options)])
     prepare.make_folder(out, key, write)
 

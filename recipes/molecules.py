@@ -5,6 +5,7 @@ this file adds only the chemistry that tells whether a generated molecule is the
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ import numpy as np
 import plan
 import scores
 import train as loop
-from config import Reading
 from data import Example, Listed, shuffled
 from devices import Machine
 from documents import as_condition, load_array
@@ -22,12 +22,13 @@ from errors import UserError, need
 from flags import Parser, given_flags
 from generate import Sampling
 from model import GPT
-from prepare import is_prepared, open_sources
 from recipes import chemistry, common
 from recipes.chemistry import Embedder
 from recipes.molecule_data import Options, own_vectors, prepare_molecules, read_molecules
 from report import Skipped, say, warn
+from store import Corpus
 from tokenizer import Tokenizer
+from vocabulary import load_tokenizer
 
 PRESETS = {
     "cpu": dict(n_layer=4, n_head=4, n_embd=128, context=64, slots=8, batch_size=256, lr=0.01),
@@ -115,9 +116,11 @@ def prepare(argv: Sequence[str]) -> None:
 
 def train(argv: Sequence[str]) -> None:
     """Train on a prepared folder. `--best exact` picks the checkpoint by exact matches."""
-    settings = common.parse_training(train.__doc__, argv, PRESETS, "molecules")
+    settings, _ = common.parse_training(train.__doc__, argv, PRESETS, "molecules")
     chemistry.rdkit()
     data = plan.load_data(settings)
+    corpora = [Corpus.open(Path(folder), data.tokenizer) for folder in settings.data]
+    data.notes["trained_on"] = {c.fingerprint: "all" if settings.val else "part" for c in corpora}
     whole = (example for example in shuffled(data.val) if example.ids[-1] == data.tokenizer.end)
     examples = list(islice(whole, TRAINING_SAMPLE))
     if not examples:
@@ -132,16 +135,93 @@ def train(argv: Sequence[str]) -> None:
     loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
 
 
+class Decoder:
+    """The model, the encoder and the search that the flags of `generate` and `score` ask for."""
+
+    @staticmethod
+    def parser(description: str | None) -> Parser:
+        parser = common.model_parser(description)
+        add = parser.add_argument
+        add("--search", type=int, default=1, metavar="N", help="keep the nearest of N candidates")
+        add("--seed", type=int, default=0, help="for sampling")
+        add("--encoder", help="morgan or a Hub id (default: the one that the checkpoint names)")
+        add("--column", default="", help="a file's column of SMILES")
+        add("--encoding", default="utf-8", help="a file's encoding")
+        return parser
+
+    def __init__(self, args: Any) -> None:
+        if args.search < 1:
+            raise UserError("--search must be at least 1")
+        self.args = args
+        loaded, self.machine = common.load_model(args)
+        self.model, self.tokenizer, self.notes = loaded.model, loaded.tokenizer, loaded.notes
+        if (
+            self.notes.get("recipe", "molecules") != "molecules"
+            or not self.model.config.condition_width
+        ):
+            raise UserError(f"{args.model} is not a model that decodes molecules")
+
+    @cached_property
+    def embed(self) -> Embedder:
+        if not (name := self.args.encoder or self.notes.get("encoder")):
+            raise UserError(
+                f"{self.args.model} does not say what made its embeddings; give --encoder"
+            )
+        return Embedder(name, self.machine.device)
+
+    def read(
+        self, path: Path, vectors: str = "", limit: int = 0
+    ) -> tuple[list[str], list[np.ndarray]]:
+        """A file's molecules, with the user's own embeddings or else with the encoder's."""
+        options = Options(
+            vectors=vectors, column=self.args.column, encoding=self.args.encoding, limit=limit
+        )
+        molecules, n_rows = read_molecules([path], options, Skipped())
+        if not vectors:
+            return list(molecules), self.embed(list(molecules))
+        rows = own_vectors(molecules, n_rows, options)
+        return list(molecules), [
+            as_condition(rows[n], f"{vectors} row {n + 1}") for n in molecules.values()
+        ]
+
+    def read_prepared(self, folder: Path, limit: int) -> tuple[list[str], list[np.ndarray]]:
+        """The molecules of a prepared folder that the model was not trained on."""
+        if common.prepared_notes(folder, "molecules")["encoder"] != self.notes.get("encoder"):
+            warn(f"{folder} was embedded by another encoder than the model's")
+        tokenizer = load_tokenizer(folder)
+        corpus = Corpus.open(folder, tokenizer)
+        trained_on = self.notes.get("trained_on", {}).get(corpus.fingerprint)
+        if trained_on == "all":
+            warn(f"the model was trained on all of {folder}, so these scores flatter it")
+        rows = (corpus.split()[1] if trained_on == "part" else corpus).rows
+        return _unpack(list(islice(shuffled(rows), limit or None)), tokenizer)
+
+    def best(self, embeddings: Sequence[np.ndarray]) -> list[str]:
+        width, wanted = (
+            embeddings[0].shape[1] if embeddings else 0,
+            self.model.config.condition_width,
+        )
+        if width != wanted:
+            raise UserError(
+                f"the embeddings have width {width}, and the model takes width {wanted}"
+            )
+        if self.args.search == 1:
+            return decode(self.model, self.tokenizer, embeddings)
+        return search(
+            self.model, self.tokenizer, embeddings, self.embed, self.args.search, self.args.seed
+        )
+
+
 def generate(argv: Sequence[str]) -> None:
     """Print a molecule for each embedding: its input, the SMILES, and whether that is valid."""
-    parser = _model_parser(generate.__doc__)
-    inputs, add = (
-        parser.add_mutually_exclusive_group(required=True).add_argument,
+    parser = Decoder.parser(generate.__doc__)
+    add, one_of = (
         parser.add_argument,
+        parser.add_mutually_exclusive_group(required=True).add_argument,
     )
-    inputs("--smiles", nargs="+", help="molecules to embed and decode again")
-    inputs("--file", type=Path, help="a .smi, CSV or TSV file of them")
-    inputs("--vectors", type=Path, metavar="FILE.npy", help="embeddings, one to a row")
+    one_of("--smiles", nargs="+", help="molecules to embed and decode again")
+    one_of("--file", type=Path, help="a .smi, CSV or TSV file of them")
+    one_of("--vectors", type=Path, metavar="FILE.npy", help="embeddings, one to a row")
     add("--interpolate", type=int, default=0, metavar="N", help="N points between two inputs")
     add("--neighbours", type=int, default=0, metavar="N", help="also sample N molecules near each")
     add("--temperature", type=float, default=1.2, help="how far neighbours stray (default: 1.2)")
@@ -149,36 +229,31 @@ def generate(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if min(args.interpolate, args.neighbours) < 0:
         raise UserError("--interpolate and --neighbours cannot be negative")
-    loaded, machine = common.load_model(args)
-    model, tokenizer = loaded.model, loaded.tokenizer
-    embed = _embedder(args, loaded, machine) if args.search > 1 or not args.vectors else None
+    decoder = Decoder(args)
 
     if args.vectors:
         rows = np.atleast_2d(load_array(args.vectors))
-        labels = [f"row {number}" for number in range(1, len(rows) + 1)]
+        labels = [f"row {n + 1}" for n in range(len(rows))]
         embeddings = [
-            as_condition(row, f"{args.vectors} {label}")
-            for row, label in zip(rows, labels, strict=True)
+            as_condition(row, f"{args.vectors} row {n + 1}") for n, row in enumerate(rows)
         ]
+    elif args.file:
+        labels, embeddings = decoder.read(args.file)
     else:
-        assert embed
-        labels = (
-            _named_molecules(args.smiles)
-            if args.smiles
-            else list(read_molecules([args.file], Options(), Skipped())[0])
-        )
-        embeddings = embed(labels)
-    _check_width(embeddings, model)
+        labels = [chemistry.canonical(text) or "" for text in args.smiles]
+        if "" in labels:
+            raise UserError(f"--smiles {args.smiles[labels.index('')]!r} is not a valid molecule")
+        embeddings = decoder.embed(labels)
     if args.interpolate:
-        if len(embeddings) != 2 or embeddings[0].shape != embeddings[1].shape:
+        if len(embeddings) != 2:
             raise UserError("--interpolate needs exactly two molecules or vectors")
         shares = np.linspace(0, 1, args.interpolate + 2)
         embeddings = [(1 - share) * embeddings[0] + share * embeddings[1] for share in shares]
         labels = [labels[0], *(f"{share:.0%} of the way" for share in shares[1:-1]), labels[1]]
 
-    best = _best_guesses(args, loaded, embeddings, embed)
+    best = decoder.best(embeddings)
     repeated = [embedding for embedding in embeddings for _ in range(args.neighbours)]
-    near = iter(decode(model, tokenizer, repeated, args.temperature, args.seed))
+    near = iter(decode(decoder.model, decoder.tokenizer, repeated, args.temperature, args.seed))
     results = []
     for label, text in zip(labels, best, strict=True):
         results += [(label, text), *((f"near {label}", t) for t in islice(near, args.neighbours))]
@@ -192,103 +267,29 @@ def generate(argv: Sequence[str]) -> None:
 
 def score(argv: Sequence[str]) -> None:
     """Embed molecules, decode them again, and print how close the results come."""
-    parser = _model_parser(score.__doc__)
+    parser = Decoder.parser(score.__doc__)
     add = parser.add_argument
-    add(
-        "--data",
-        type=Path,
-        required=True,
-        help="a SMILES file, or a prepared folder's held-out part",
-    )
-    add(
-        "--limit",
-        type=int,
-        default=1000,
-        metavar="N",
-        help="score the first N (default: 1000; 0: all)",
-    )
+    add("--data", type=Path, required=True, help="a SMILES file, or a prepared folder")
+    add("--limit", type=int, default=1000, metavar="N", help="molecules (default: 1000; 0: all)")
     add("--vectors", default="", metavar="FILE.npy", help="your own embeddings of the file's rows")
-    add("--column", default="", help="the file's column of SMILES")
-    add("--encoding", default="utf-8", help="the file's encoding")
     args = parser.parse_args(argv)
-    options = Options(
-        vectors=args.vectors, column=args.column, encoding=args.encoding, limit=args.limit
-    )
-    loaded, machine = common.load_model(args)
-    model, tokenizer = loaded.model, loaded.tokenizer
-    given_embeddings = args.vectors or is_prepared(str(args.data))
-    embed = _embedder(args, loaded, machine) if args.search > 1 or not given_embeddings else None
-
-    if is_prepared(str(args.data)):
-        if common.prepared_notes(args.data, "molecules")["encoder"] != loaded.notes.get("encoder"):
-            warn(f"{args.data} was embedded by another encoder than the model's")
-        held_out = open_sources([str(args.data)], tokenizer, Reading())[0].split()[1].rows
-        wanted, embeddings = _unpack(
-            list(islice(shuffled(held_out), args.limit or None)), tokenizer
-        )
+    if args.limit < 0 or (args.vectors and args.data.is_dir()):
+        raise UserError("--limit cannot be negative, and --vectors goes with a file of SMILES")
+    decoder = Decoder(args)
+    model, tokenizer, machine = decoder.model, decoder.tokenizer, decoder.machine
+    if args.data.is_dir():
+        wanted, embeddings = decoder.read_prepared(args.data, args.limit)
     else:
-        molecules, n_rows = read_molecules([args.data], options, Skipped())
-        wanted = list(molecules)
-        if args.vectors:
-            vectors = own_vectors(molecules, n_rows, options)
-            embeddings = [
-                as_condition(vectors[n], f"{args.vectors} row {n + 1}") for n in molecules.values()
-            ]
-        else:
-            assert embed
-            embeddings = embed(wanted)
-    _check_width(embeddings, model)
+        wanted, embeddings = decoder.read(args.data, args.vectors, args.limit)
 
-    found = common.pooled(
-        machine, judge(_best_guesses(args, loaded, embeddings, embed), wanted), len(wanted)
-    )
-    rows = [[tokenizer.start, *tokenizer.encode(smiles), tokenizer.end] for smiles in wanted]
-    examples = [
-        Example.of(ids[: model.config.context + 1], 1, e)
-        for ids, e in zip(rows, embeddings, strict=True)
-    ]
-    accuracy = scores.means(scores.block_sums(model, tokenizer, Listed(examples), machine, 64))[
-        "top1"
-    ]
-    common.print_scores({"molecules": len(wanted), **found, "token_accuracy": accuracy})
-
-
-def _model_parser(description: str | None) -> Parser:
-    parser = common.model_parser(description)
-    add = parser.add_argument
-    add("--search", type=int, default=1, metavar="N", help="keep the nearest of N candidates")
-    add("--seed", type=int, default=0, help="for sampling")
-    add("--encoder", help="morgan or a Hub id (default: the one that the checkpoint names)")
-    return parser
-
-
-def _embedder(args: Any, loaded: Any, machine: Machine) -> Embedder:
-    if not (name := args.encoder or loaded.notes.get("encoder")):
-        raise UserError(f"{args.model} does not say what made its embeddings; give --encoder")
-    return Embedder(name, machine.device)
-
-
-def _best_guesses(
-    args: Any, loaded: Any, embeddings: Sequence[np.ndarray], embed: Embedder | None
-) -> list[str]:
-    if embed and args.search > 1:
-        return search(loaded.model, loaded.tokenizer, embeddings, embed, args.search, args.seed)
-    return decode(loaded.model, loaded.tokenizer, embeddings)
-
-
-def _named_molecules(texts: Sequence[str]) -> list[str]:
-    molecules = []
-    for text in texts:
-        if not (molecule := chemistry.canonical(text)):
-            raise UserError(f"--smiles {text!r} is not a valid molecule")
-        molecules.append(molecule)
-    return molecules
-
-
-def _check_width(embeddings: Sequence[np.ndarray], model: GPT) -> None:
-    width, wanted = embeddings[0].shape[1] if embeddings else 0, model.config.condition_width
-    if width != wanted or not width:
-        raise UserError(f"the embeddings have width {width}, and the model takes width {wanted}")
+    found = common.pooled(machine, judge(decoder.best(embeddings), wanted), len(wanted))
+    examples = []
+    for smiles, embedding in zip(wanted, embeddings, strict=True):
+        ids = [tokenizer.start, *tokenizer.encode(smiles), tokenizer.end]
+        examples.append(Example.of(ids[: model.config.context + 1], condition=embedding))
+    sums = scores.block_sums(model, tokenizer, Listed(examples), machine, micro_batch=64)
+    found["token_accuracy"] = scores.means(sums)["top1"]
+    common.print_scores({"molecules": len(wanted), **found})
 
 
 def demo(argv: Sequence[str]) -> None:

@@ -7,21 +7,19 @@ it. Whether the music obeys is measured on what can be read off the notes: tempo
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-import sources
+import checkpoint
 import train as loop
-from checkpoint import Checkpoint
 from data import Joined
 from devices import Machine, choose_machine
 from errors import UserError, need
 from files import digest, digest_files
-from finetune import inherit_shape
+from finetune import inherit_shape, origin_of
 from flags import Parser, flag_name, given_flags
 from generate import Sampling
 from model import GPT
@@ -30,7 +28,6 @@ from recipes import common, midi
 from recipes.captions import CaptionEncoder, tempo_bin
 from recipes.midi import Codec, Facts
 from recipes.music_data import PIECES, Excerpts, Options, prepare_music
-from report import say
 
 PRESETS = {
     "cpu": dict(
@@ -85,7 +82,12 @@ def compose_piece(
             return piece[: starts[bars]]
         if len(opening) + len(written) < context:  # the model has ended the piece
             break
-        piece = piece[: starts[-1] + 1]  # the unfinished bar is written again
+        if codec.bar in written[1:]:
+            piece = piece[: starts[-1] + 1]  # the unfinished bar is written again
+        else:  # one bar has filled the window: keep its whole notes, and go on to the next
+            whole_notes = np.flatnonzero(np.isin(codec.kinds[piece], ["Duration", "TimeSig"]))
+            piece = np.append(piece[: whole_notes[-1] + 1], codec.bar)
+        starts = np.flatnonzero(piece == codec.bar)
         recent = starts[starts >= len(piece) - context // 2][0]
         whole_bars = codec.excerpt(piece, recent, starts[-1]) if recent < starts[-1] else []
         opening = np.array([*whole_bars, codec.bar])
@@ -130,8 +132,10 @@ def prepare(argv: Sequence[str]) -> None:
 
 def train(argv: Sequence[str]) -> None:
     """Train on prepared folders. `--best key` picks the checkpoint by how often the key is right."""
-    settings = inherit_shape(common.parse_training(train.__doc__, argv, PRESETS, "music"))
+    settings = inherit_shape(common.parse_training(train.__doc__, argv, PRESETS, "music")[0])
     common.refuse_flags(settings, "tokenizer", "add_tokens", "max_tokens", "skip_documents")
+    if settings.init and (before := checkpoint.load(origin_of(settings)).notes.get("encoder")):
+        settings = settings.inherit(encoder=before)
     device = choose_machine(settings.device, settings.precision).device
     encoder = CaptionEncoder(settings.encoder, device)
     training = [Excerpts(Path(f), "train", settings.context, encoder) for f in settings.data]
@@ -139,7 +143,7 @@ def train(argv: Sequence[str]) -> None:
         Excerpts(Path(f), "val", settings.context, encoder) for f in settings.val or settings.data
     ]
     codec, sample = training[0].codec, held_out[0].openings(TRAINING_SAMPLE)
-    if any(part.codec is not codec for part in training + held_out):
+    if any(part.codec.description != codec.description for part in training + held_out):
         raise UserError("the folders were prepared with different --velocities")
 
     def evaluate(model: GPT, machine: Machine) -> dict[str, float]:
@@ -150,7 +154,10 @@ def train(argv: Sequence[str]) -> None:
 
     captions = digest_files(Path(folder) / PIECES for folder in settings.data + settings.val)
     fingerprint = digest([captions, *(part.corpus.fingerprint for part in training + held_out)])
-    notes = training[0].notes | {"encoder": sources.absolute(settings.encoder), "start_token": True}
+    notes = training[0].notes | {
+        "encoder": common.encoder_name(settings.encoder),
+        "start_token": True,
+    }
     data = Data(codec.tokenizer, training, Joined(held_out), fingerprint, encoder.width, notes)
     loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
 
@@ -213,7 +220,12 @@ def score(argv: Sequence[str]) -> None:
     }
     found = {name + kind: sums[kind][name] / len(wanted) for name in SCORES[1:] for kind in sums}
     common.print_scores(
-        {"captions": len(wanted), "readable": sums[""]["readable"] / len(wanted), **found}
+        {
+            "captions": len(wanted),
+            "pieces": min(len(wanted), int((test.spans[:, 1] == 0).sum())),
+            "readable": sums[""]["readable"] / len(wanted),
+            **found,
+        }
     )
 
 
@@ -230,7 +242,7 @@ def _model_parser(description: str | None) -> Parser:
     return parser
 
 
-def _load(args: Any) -> tuple[Checkpoint, Codec, CaptionEncoder, Sampling]:
+def _load(args: Any) -> tuple[checkpoint.Checkpoint, Codec, CaptionEncoder, Sampling]:
     sampling = Sampling(**given_flags(args, Sampling))
     loaded, machine = common.load_model(args)
     if loaded.notes.get("recipe") != "music" or "encoder" not in loaded.notes:

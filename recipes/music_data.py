@@ -29,7 +29,7 @@ from report import Skipped, StatusLine, say, warn
 from store import Corpus, Writer
 
 PIECES = "pieces.jsonl"
-MIDI_SUFFIXES = (".mid", ".midi")
+MIDI_SUFFIXES = (".mid", ".midi", ".kar")
 
 
 @dataclass(frozen=True)
@@ -76,19 +76,19 @@ def _entries(source: Path, options: Options, skipped: Skipped) -> Iterator[Entry
             skipped.add("ABC files without a tune", path)
 
 
-def _tokenize(description: str, entry: Entry) -> tuple[np.ndarray, Facts]:
+def _tokenize(description: str, entry: Entry) -> tuple[np.ndarray, Facts, str]:
     if not entry.path.is_file():
-        raise ValueError("is missing (see --midi-root)")
+        raise ValueError("is missing; see --midi-root")
     codec, score = midi.open_codec(description), midi.read_score(entry.path, entry.abc)
-    facts, row = midi.facts_of(score), entry.row or {}
-    ids = codec.encode(score)
-    tonic, minor = parse_key(str(row.get("key"))) or midi.written_key(score) or facts[1:3]
-    tempo = row.get("tempo")
-    if not isinstance(tempo, int | float):
-        tempo = midi.TEMPOS[ids[np.isin(ids, codec.tempos)][0] - codec.tempos[0]]
-    return ids, Facts(
-        round(tempo), tonic, minor, row.get("time_signature") or facts.metre, facts.programs
-    )
+    ids, row = codec.encode(score), entry.row or {}
+    facts = codec.heard_in(ids, midi.facts_of(score))
+    # What a caption was written from, or the score itself says, beats what we can hear.
+    if key := parse_key(str(row.get("key"))) or midi.written_key(score):
+        facts = facts._replace(tonic=key[0], minor=key[1])
+    if isinstance(tempo := row.get("tempo"), int | float) and 0 < tempo < 1000:
+        facts = facts._replace(tempo=round(tempo))
+    facts = facts._replace(metre=row.get("time_signature") or facts.metre)
+    return ids, facts, midi.melody_of(score)
 
 
 def prepare_music(paths: Sequence[Path], out: Path, options: Options) -> None:
@@ -96,29 +96,30 @@ def prepare_music(paths: Sequence[Path], out: Path, options: Options) -> None:
         description, skipped = midi.describe_remi(options.velocities), Rejects(folder)
         codec = midi.open_codec(description)
         entries = (entry for path in paths for entry in _entries(path, options, skipped))
-        pieces: dict[bytes, dict[str, Any]] = {}
+        pieces: dict[bytes, dict[str, Any]] = {}  # by the hash of their tokens and caption
+        melodies: dict[bytes, str] = {}
         with closing(Writer(folder, codec.tokenizer)) as writer, StatusLine() as status:
             for entry, result in in_workers(partial(_tokenize, description), entries, 64):
                 if isinstance(result, ValueError):
-                    skipped.add(f"pieces, each of which {str(result).split(' (')[0]}", entry.name)
+                    skipped.add(f"(a piece {result})", entry.name)
                     continue
-                (ids, facts), row = result, entry.row or {}
-                piece = {
-                    "name": entry.name,
-                    "caption": row.get("caption"),
-                    "facts": facts,
-                    "split": "train",
-                }
-                known = pieces.setdefault(hashlib.sha256(ids.tobytes()).digest(), piece)
-                if row.get("test_set") in (True, "true", "True"):
-                    known["split"] = "test"
-                if known is piece:
-                    writer.add_row(ids, 1, None, entry.name)
-                else:
+                (ids, facts, melody), row = result, entry.row or {}
+                caption = row.get("caption", "").encode(errors="replace")
+                content = hashlib.sha256(ids.tobytes() + caption).digest()
+                if content in pieces:
                     skipped.add("duplicates", entry.name)
+                else:
+                    writer.add_row(ids, 1, None, entry.name)
+                    pieces[content] = dict(name=entry.name, caption=row.get("caption"), facts=facts)
+                    melodies[content] = melody
+                if str(row.get("test_set")).lower() in ("true", "1"):
+                    pieces[content]["split"] = "test"
                 status.show(f"{len(pieces):,} pieces")
             skipped.report()
-            _hold_out([pieces[key] for key in sorted(pieces)])
+            tunes: dict[str, list[dict[str, Any]]] = {}
+            for content in sorted(pieces):  # hashes are in as good as random order
+                tunes.setdefault(melodies[content], []).append(pieces[content])
+            _split(list(tunes.values()))
             lines = "".join(json.dumps(piece) + "\n" for piece in pieces.values())
             write_text(folder / PIECES, lines)
             writer.finish(key=key, notes={"recipe": "music", "remi": codec.description})
@@ -131,18 +132,26 @@ def prepare_music(paths: Sequence[Path], out: Path, options: Options) -> None:
     prepare.make_folder(out, key, write)
 
 
-def _hold_out(pieces: list[dict[str, Any]]) -> None:
-    """From pieces in a random order: a tenth to test unless some are marked, a twentieth to validate."""
-    free = [piece for piece in pieces if piece["split"] == "train"]
-    n_test = max(1, min(len(free) // 10, 2000)) if len(free) == len(pieces) else 0
-    n_val = max(1, min(len(free) // 20, 1000))
-    if len(free) <= n_test + n_val:
+def _split(tunes: list[list[dict[str, Any]]]) -> None:
+    """A tenth of the tunes to test, unless some are marked, and a twentieth to validate on.
+
+    All versions of a tune go together: transposed, one in training would be the one in the test.
+    """
+    marked = [any("split" in piece for piece in tune) for tune in tunes]
+    free = marked.count(False)
+    n_test, n_val = (
+        0 if any(marked) else max(1, min(free // 10, 2000)),
+        max(1, min(free // 20, 1000)),
+    )
+    if free <= n_test + n_val:
         raise UserError(
-            f"found {len(pieces)} usable pieces, too few to train, validate and test on; "
-            "for a JSONL, check --midi-root"
+            f"found {len(tunes)} different tunes, too few to train, validate and test on"
         )
-    for piece, split in zip(free, ["test"] * n_test + ["val"] * n_val, strict=False):
-        piece["split"] = split
+    splits = iter(["test"] * n_test + ["val"] * n_val)
+    for tune, is_marked in zip(tunes, marked, strict=True):
+        split = "test" if is_marked else next(splits, "train")
+        for piece in tune:
+            piece["split"] = split
 
 
 class Excerpts:
@@ -187,13 +196,10 @@ class Excerpts:
         stop = min(stop, start + self.room)
         ids, facts = self.codec.excerpt(whole, start, stop), Facts(*piece["facts"])
         if not (caption := piece["caption"]):  # a caption in someone's words could not follow suit
-            ids, facts = self._vary(ids, facts, random)
+            ids, facts = self._vary(ids, self.codec.heard_in(ids, facts), random)
             caption = write_caption(facts, random)
-        return (
-            np.array([tokenizer.start, *ids, *[tokenizer.end] * int(stop == len(whole))]),
-            caption,
-            facts,
-        )
+        ending = [tokenizer.end] if stop == len(whole) else []
+        return np.array([tokenizer.start, *ids, *ending]), caption, facts
 
     def _vary(
         self, ids: np.ndarray, facts: Facts, random: np.random.Generator

@@ -110,7 +110,7 @@ def test_train_and_sample_take_conditions_with_no_recipe(tmp_path, capsys):
         return capsys.readouterr().out.split()[::2]
 
     assert written(np.eye(3)[1]) == ["green"]
-    assert written(np.eye(3)[[2, 0], None]) == ["blue", "red"]
+    assert written(np.eye(3)[[2, 0], None]) == written(np.eye(3)[[2, 0]]) == ["blue", "red"]
     with pytest.raises(UserError, match="width 4; the model needs 3"):
         written(np.ones(4))
     with pytest.raises(UserError, match="row 2 holds a NaN"):

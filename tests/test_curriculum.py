@@ -90,10 +90,10 @@ def test_the_loss_ranking_is_the_models_own_and_is_renewed_each_stage(tmp_path):
     assert (first != trainer.order.ranking).any()
 
 
-@pytest.mark.parametrize("steps_done", [4, 5])
+@pytest.mark.parametrize("steps_done", [2, 3])  # within a stage, and between two
 def test_resuming_a_loss_curriculum_is_exact(steps_done, tmp_path):
     rows = uneven_rows(tmp_path / "a.jsonl")
-    flags = dict(curriculum="sequential", difficulty="loss", steps=20, extra_epochs=1.0, experts=3)
+    flags = dict(curriculum="sequential", difficulty="loss", steps=30, extra_epochs=1.0, experts=3)
     interrupted_at(steps_done, rows, tmp_path / "broken", **flags)
     run_training(rows, tmp_path / "broken", **flags)
     assert_same_run(tmp_path / "broken", run_training(rows, tmp_path / "whole", **flags))

@@ -66,6 +66,9 @@ def test_spellings_of_one_molecule_are_equal_and_tanimoto_is_rdkits():
         ("a.csv", "SMILES\nOCC\nCCN\n"),
         ("a.csv", '\ufeffid,Smiles,name\r\n1,OCC,"a, b"\r\n,,\r\n2," CCN ",c\r\n'),
         ("a.csv", "My molecules;;\n\nname;canonical_smiles;mass\na;OCC;46,07\nb;CCN;45,08\n"),
+        ("a.smi", "ID SMILES\na OCC\nb CCN"),
+        ("a.smi", "OCC a\nCCN from_smiles"),
+        ("a.csv", 'Library SMILES,,\nid,note,smiles\n#1,"has\nH, C, N",OCC\n#2,,CCN\n'),
         ("a.tsv", "name\tsmiles\nethyl alcohol\tOCC\nb\tCCN\n"),
     ],
 )
@@ -108,6 +111,9 @@ def test_a_hub_encoder_is_frozen_and_averaged_under_its_mask(tmp_path):
     for part in model, tokenizer:
         part.save_pretrained(tmp_path / "encoder")
     found = stored(prepared(tmp_path, "--encoder", tmp_path / "encoder"))
+    model.save_pretrained(tmp_path / "mute")
+    with pytest.raises(UserError, match="no tokenizer files"):
+        chemistry.Embedder(str(tmp_path / "mute"), CPU)
     alone = model.eval()(torch.tensor([tokenizer("CCO").input_ids]))[0].mean(dim=1)
     assert found["CCO"] == pytest.approx(alone.detach().numpy(), abs=2e-3)
 
@@ -121,6 +127,8 @@ def test_scores_are_logged_and_choose_the_checkpoint(trained, capsys):
     molecules.score([str(trained / "run" / "step-000120"), "--data", str(trained / "in.smi")])
     perfect = {"validity": 1, "exact": 1, "tanimoto": 1, "token_accuracy": 1}
     assert json.loads(capsys.readouterr().out) == {"molecules": 8, **perfect}
+    molecules.score([str(trained / "run"), "--data", str(trained / "data")])
+    assert "trained on all of" in capsys.readouterr().err
 
 
 def test_generate_interpolates_samples_and_draws(trained, tmp_path, capsys):
@@ -175,4 +183,4 @@ def crash_on_two(number):
 
 def test_an_item_that_kills_its_worker_is_the_only_one_lost():
     results = dict(common.in_workers(crash_on_two, range(5), 2))
-    assert str(results.pop(2)) == "crashed the parser" and results == {0: 0, 1: 10, 3: 30, 4: 40}
+    assert str(results.pop(2)) == "crashes the parser" and results == {0: 0, 1: 10, 3: 30, 4: 40}

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, arguments, column, write_rows
+from helpers import CPU, arguments, column, random_model, write_rows
 
 import checkpoint
 from errors import UserError
@@ -97,8 +97,8 @@ def test_random_ids_are_a_readable_file_or_a_counted_failure(codec, tmp_path):
 
 def test_junk_is_listed_and_captions_stay_with_their_files(codec, tmp_path):
     root = tmp_path / "midi"
-    good = {f"{n}.mid": write_midi(root / f"{n}.mid", 50 + n) for n in range(3)}
-    good["drums.mid"] = write_midi(root / "drums.mid", channels=(9,))
+    good = {f"{n}.mid": write_midi(root / f"{n}.mid", 50 + n, seed=n + 1) for n in range(3)}
+    good["drums.mid"] = write_midi(root / "drums.mid", channels=(9,), seed=7)
     good["long.mid"] = write_midi(root / "long.mid", bars=300)
     (root / "empty.mid").touch()
     (root / "cut.mid").write_bytes(good["0.mid"].read_bytes()[:60])
@@ -128,7 +128,7 @@ def test_junk_is_listed_and_captions_stay_with_their_files(codec, tmp_path):
         ]
     )
     listed = (tmp_path / "data" / "skipped.tsv").read_text()
-    for reason in "is empty\tempty", "be parsed\tcut", "no notes\tsilent", "is missing\tgone":
+    for reason in "is empty)\tempty", "parsed)\tcut", "no notes)\tsilent", "--midi-root)\tgone":
         assert reason in listed
 
     heard = {}
@@ -174,6 +174,61 @@ def test_varied_music_matches_its_varied_caption(data, codec):
             str(facts.tempo) in caption
             or captions.TEMPO_WORDS[captions.tempo_bin(facts.tempo)] in caption
         )
+
+
+def changing(tmp_path, metres, tempos):
+    """24 quarter notes under these (beat, ...) changes, as the tokens and the facts have them."""
+    score = symusic.Score(write_midi(tmp_path / "a.mid", bars=8))
+    score.time_signatures = [symusic.TimeSignature(int(96 * beat), *m) for beat, *m in metres]
+    score.tempos = [symusic.Tempo(96 * beat, bpm) for beat, bpm in tempos]
+    score.dump_midi(tmp_path / "a.mid")
+    return midi.read_score(tmp_path / "a.mid")
+
+
+@pytest.mark.parametrize(
+    "metres, first_note",
+    [([(0, 1, 4), (1, 3, 4)], 2), ([(0, 1, 8), (0.5, 3, 4)], 2.5), ([(0, 4, 4), (0, 3, 4)], 0)],
+)
+def test_a_pickup_bar_is_not_the_metre(metres, first_note, codec, tmp_path):
+    again = codec.decode(codec.encode(changing(tmp_path, metres, [(0, 240), (0, 70)])))
+    assert (midi.facts_of(again).metre, midi.facts_of(again).tempo) == ("3/4", 70)
+    assert notes(again)[0][2] == first_note and len(notes(again)) == 24
+
+
+def test_an_excerpts_facts_are_its_own(codec, tmp_path):
+    score = changing(tmp_path, [(0, 4, 4), (8, 3, 4)], [(0, 60), (8, 180)])
+    ids, whole = codec.encode(score), midi.facts_of(score)
+    bars = np.flatnonzero(ids == codec.bar)
+    for bar, tempo, metre in (1, 60, "4/4"), (4, 180, "3/4"):
+        heard = codec.heard_in(codec.excerpt(ids, bars[bar], bars[bar + 1]), whole)
+        assert (heard.tempo, heard.metre, whole.tempo) == (tempo, metre, 180)
+
+
+def test_versions_of_a_tune_stay_in_one_split(tmp_path):
+    for tune in range(4):
+        for version in range(3):
+            write_midi(
+                tmp_path / "in" / f"{tune}-{version}.mid",
+                60 + version,
+                bpm=90 + 9 * version,
+                seed=tune,
+            )
+    music.prepare([str(tmp_path / "in"), "--out", str(tmp_path / "data")])
+    pieces = [json.loads(line) for line in (tmp_path / "data" / "pieces.jsonl").open()]
+    assert len(pieces) == 12 and len({(p["name"][-7], p["split"]) for p in pieces}) == 4
+
+
+def test_bars_longer_than_the_context_are_kept(codec, monkeypatch):
+    def endless_bar(model, codec, conditions, sampling, opening):
+        note = [
+            codec.ids[name] for name in ("Program_0", "Pitch_60", "Velocity_127", "Duration_1.0.12")
+        ]
+        bar = [codec.bar, codec.ids["TimeSig_4/4"], codec.downbeat, *note * 9]
+        return [bar[len(opening) : 16]]
+
+    monkeypatch.setattr(music, "compose", endless_bar)
+    piece = music.compose_piece(random_model(), codec, None, music.SAMPLING, bars=3)
+    assert [note[2] for note in notes(codec.decode(piece))] == [0] * 3 + [4] * 3 + [8] * 3
 
 
 def test_near_misses_count_only_where_they_should(tmp_path):

@@ -152,7 +152,7 @@ def test_a_full_disk_leaves_no_half_corpus(corpus, tmp_path, monkeypatch):
 
 
 def test_memory_is_flat_in_a_files_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    monkeypatch.setattr("tokenize_corpus.cores", lambda: 1)
     peaks = []
     for copies in 20, 200:
         (tmp_path / "a.txt").write_text(prose(20_000) * copies, encoding="utf-8")
