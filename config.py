@@ -20,7 +20,7 @@ Presets = Mapping[str, Mapping[str, Any]]
 FINE_TUNING = {"optimizer": "adamw", "lr": 1e-4, "muon_lr": 5e-4}
 PRESETS: Presets = {
     "tiny": dict(
-        n_layer=4, n_head=4, n_embd=128, context=128, tokenizer="bpe:2048", tokens_per_parameter=2.5
+        n_layer=4, n_head=4, n_embd=128, context=128, tokenizer="bpe:2048", tokens_per_parameter=1.7
     ),
     "code": dict(
         n_layer=4, n_head=4, n_embd=256, context=256, tokenizer="bpe:8192", label_smoothing=0.1

@@ -127,7 +127,7 @@ def shuffled(dataset: Dataset, seed: int = 0) -> Iterator[Example]:
 
 def fixed_sample(dataset: Dataset, max_tokens: int, seed: int = 0) -> Listed:
     """Randomly chosen examples with at most `max_tokens` positions, the same at every call."""
-    chosen = []
+    chosen: list[Example] = []
     for example in shuffled(dataset, seed):
         if len(example) > max_tokens:
             keep = slice(max_tokens + 1)

@@ -97,7 +97,7 @@ def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machin
         raise UserError(f"--device {device_name} is unknown; give cuda, cuda:N, mps or cpu")
     device = torch.device("cpu")
     if kind != "cpu":
-        device = torch.device(kind, int(number or os.environ.get("LOCAL_RANK", 0)))
+        device = torch.device(kind, int(number or os.environ.get("LOCAL_RANK", "0")))
         if device.index >= counts[kind]:
             raise UserError(
                 f"there is no {device}: torch sees {counts[kind]} such devices; "

@@ -94,7 +94,8 @@ class Sources(EvalText):
         [raw] = prepare.open_sources(self.names, _BYTES, reading)
         size = max(1, min(PASSAGE, self.max_tokens // 2))
         units = Joined([Windows(raw.text, size, tail=True), raw.rows])
-        chosen, room = [], self.max_tokens
+        chosen: list[Example] = []
+        room = self.max_tokens
         # The first tokenizer settles how many passages make up --max-tokens, for all the others.
         for unit in islice(shuffled(units, self.seed), self.passages):
             example = _retokenize(unit, tokenizer)

@@ -254,9 +254,8 @@ class CrossAttention(nn.Module):
             keys, values = self.c_attn(condition.vectors).chunk(2, dim=2)
             known[self] = _split_heads(keys, self.n_head), _split_heads(values, self.n_head)
         q, (k, v) = _split_heads(self.q_attn(x), self.n_head), known[self]
-        y = _attend(
-            q, k, v, condition.mask[:, None, None, :], self.dropout if self.training else 0.0
-        )
+        mask = condition.mask[:, None, None, :]  # the same for every head and every token
+        y = _attend(q, k, v, mask, self.dropout if self.training else 0.0)
         return self.c_proj(_join_heads(y))
 
 

@@ -52,7 +52,7 @@ class MixtureOfExperts(nn.Module):
         tokens = order // self.per_token
         sizes = chosen.flatten().bincount(minlength=self.experts).tolist()
         groups = x.index_select(0, tokens).split(sizes)
-        weights = self.c_fc.weight, self.c_fc.bias, self.c_proj.weight, self.c_proj.bias
+        weights = [layer[name] for layer in (self.c_fc, self.c_proj) for name in ("weight", "bias")]
         outputs = [
             torch.addmm(b2, F.gelu(torch.addmm(b1, group, w1), approximate="tanh"), w2)
             for group, w1, b1, w2, b2 in zip(groups, *weights, strict=True)

@@ -33,7 +33,7 @@ from train import Diverged, train
 Flags = dict[str, Any]
 
 # Only the last validation is compared, so that one can be thorough.
-DEFAULTS = {"val_tokens": 2**18, "eval_every": 0, "save_every": 500}
+DEFAULTS: Flags = {"val_tokens": 2**18, "eval_every": 0, "save_every": 500}
 _LENGTH = {"steps", "epochs", "tokens_per_parameter", "batch_size", "context"}
 # Student's t at 97.5% for 1 to 10 degrees of freedom.
 _T = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228]

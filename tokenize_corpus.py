@@ -52,11 +52,11 @@ def write_corpus(
             limit = place["before"] + (reading.max_tokens or 2**62)
             documents = sources.read(names[number], reading, skipped, seen, place["bookmark"])
             jobs = _gather(documents, tokenizer, opened=writer.counts["tokens"] > 0)
-            for job, encoded in _in_order(lambda job: _encode(job, tokenizer), jobs):
+            for job, (text, ends, rows) in _in_order(lambda job: _encode(job, tokenizer), jobs):
                 if job.rows and not writer.width and job.rows[0].condition is not None:
-                    rows = sum(sources.count_rows(name, reading) for name in names)
-                    _announce(job.rows[0].condition, rows)
-                if not _write(writer, job, *encoded, limit):
+                    n_rows = sum(sources.count_rows(name, reading) for name in names)
+                    _announce(job.rows[0].condition, n_rows)
+                if not _write(writer, job, text, ends, rows, limit):
                     break
                 if job.bookmark:
                     writer.commit(place | {"bookmark": job.bookmark.state})
@@ -100,9 +100,10 @@ def _gather(
             job.text.append(tokenizer.end)
         else:
             job.rows.append(document)
-            job.size += len(document[0]) + (
-                len(document.completion) if isinstance(document, Completion) else 0
-            )
+            if isinstance(document, Completion):
+                job.size += len(document.prompt) + len(document.completion)
+            else:
+                job.size += len(document.ids)
             job.size += 0 if document.condition is None else document.condition.size
         if job.size >= JOB_SIZE or job.bookmark:
             yield job
@@ -120,9 +121,8 @@ def _encode(job: _Job, tokenizer: Tokenizer) -> tuple[Any, ...]:
             rows.append((row.ids, 1))
         else:  # encoded apart, so that the prompt has the ids that it will have in generation
             prompt = [tokenizer.start, *tokenizer.encode(row.prompt)]
-            rows.append(
-                (np.array([*prompt, *tokenizer.encode(row.completion), tokenizer.end]), len(prompt))
-            )
+            ids = [*prompt, *tokenizer.encode(row.completion), tokenizer.end]
+            rows.append((np.array(ids), len(prompt)))
     return np.concatenate(parts) if parts else np.empty(0), ends, rows
 
 

@@ -12,7 +12,9 @@ from recipes.encoders import FrozenEncoder
 from recipes.midi import DRUMS, Facts
 
 TEMPO_EDGES = [40, 60, 70, 90, 110, 140, 160, 210]
-TEMPO_WORDS = ["Grave", "Largo", "Adagio", "Andante", "Moderato", "Allegro", "Vivace", "Presto", "Prestissimo"]  # fmt: skip
+TEMPO_WORDS = [
+    "Grave", "Largo", "Adagio", "Andante", "Moderato", "Allegro", "Vivace", "Presto", "Prestissimo",
+]  # fmt: skip
 NOTES = ["C", "C#", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B"]
 _TEMPLATES = [
     [

@@ -59,7 +59,7 @@ def parse_demo(description: str | None, argv: Sequence[str], out: str) -> tuple[
 def parse_training(
     description: str | None, argv: Sequence[str], presets: Presets, recipe: str, own: Any = None
 ) -> tuple[Settings, dict[str, Any]]:
-    """The flags of train.py, where --data names prepared folders; and those of the dataclass `own`."""
+    """The flags of train.py, whose --data names prepared folders, and those of `own`."""
     parser = Parser(description)
     parser.add_flags(Settings, presets)
     if own:

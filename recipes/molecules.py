@@ -15,6 +15,7 @@ import numpy as np
 import plan
 import scores
 import train as loop
+from config import Presets
 from data import Example, Listed, shuffled
 from devices import Machine
 from documents import as_condition, load_array
@@ -30,7 +31,7 @@ from store import Corpus
 from tokenizer import Tokenizer
 from vocabulary import load_tokenizer
 
-PRESETS = {
+PRESETS: Presets = {
     "cpu": dict(n_layer=4, n_head=4, n_embd=128, context=64, slots=8, batch_size=256, lr=0.01),
     "full": dict(n_layer=6, n_head=8, n_embd=768, context=256, slots=8, batch_size=1536),
 }

@@ -15,6 +15,7 @@ import torch
 
 import checkpoint
 import train as loop
+from config import Presets
 from data import Joined
 from devices import Machine, choose_machine
 from errors import UserError, need
@@ -29,7 +30,7 @@ from recipes.captions import CaptionEncoder, tempo_bin
 from recipes.midi import Codec, Facts
 from recipes.music_data import PIECES, Excerpts, Options, prepare_music
 
-PRESETS = {
+PRESETS: Presets = {
     "cpu": dict(
         n_layer=3,
         n_head=4,
@@ -89,7 +90,7 @@ def compose_piece(
             piece = np.append(piece[: whole_notes[-1] + 1], codec.bar)
         starts = np.flatnonzero(piece == codec.bar)
         recent = starts[starts >= len(piece) - context // 2][0]
-        whole_bars = codec.excerpt(piece, recent, starts[-1]) if recent < starts[-1] else []
+        whole_bars = codec.excerpt(piece, recent, starts[-1]) if recent < starts[-1] else piece[:0]
         opening = np.array([*whole_bars, codec.bar])
     return piece
 
@@ -131,7 +132,7 @@ def prepare(argv: Sequence[str]) -> None:
 
 
 def train(argv: Sequence[str]) -> None:
-    """Train on prepared folders. `--best key` picks the checkpoint by how often the key is right."""
+    """Train on prepared folders. `--best key` picks the checkpoint that gets most keys right."""
     settings = inherit_shape(common.parse_training(train.__doc__, argv, PRESETS, "music")[0])
     common.refuse_flags(settings, "tokenizer", "add_tokens", "max_tokens", "skip_documents")
     if settings.init and (before := checkpoint.load(origin_of(settings)).notes.get("encoder")):
