@@ -48,12 +48,10 @@ def demonstrate(recipe: str, verb: Verb, *words: object) -> None:
     verb([str(word) for word in words])
 
 
-def parse_demo(description: str | None, argv: Sequence[str], out: str) -> tuple[Path, list[str]]:
-    """The demo's folder, and the flags to pass on to `train`."""
-    parser = Parser(description, epilog="Other flags go to `train`.")
+def demo_parser(description: str | None, recipe: str) -> Parser:
+    parser, out = Parser(description, epilog="Other flags go to `train`."), f"runs/{recipe}-demo"
     parser.add_argument("--out", type=Path, default=Path(out), help=f"(default: {out})")
-    args, rest = parser.parse_known_args(argv)
-    return args.out, rest
+    return parser
 
 
 def parse_training(

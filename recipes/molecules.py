@@ -5,7 +5,7 @@ this file adds only the chemistry that tells whether a generated molecule is the
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -295,16 +295,16 @@ def score(argv: Sequence[str]) -> None:
 
 def demo(argv: Sequence[str]) -> None:
     """Prepare, train, generate and score on the 5,000 molecules that come with RDKit."""
-    out, flags = common.parse_demo(demo.__doc__, argv, "runs/molecules-demo")
+    args, flags = common.demo_parser(demo.__doc__, "molecules").parse_known_args(argv)
     file = Path(need("rdkit.RDConfig", "molecules").RDDataDir) / "NCI" / "first_5K.smi"
-    data, run = out / "data", out / "run"
-    common.demonstrate("molecules", prepare, file, "--out", data)
-    length = ["--steps", "1500", "--batch-size", "64", "--best", "tanimoto"]
-    common.demonstrate("molecules", train, "--data", data, "--out", run, *length, *flags)
+    data, run, show = args.out / "data", args.out / "run", partial(common.demonstrate, "molecules")
+    show(prepare, file, "--out", data)
+    length = ["--steps", "800", "--batch-size", "64", "--eval-every", "200", "--best", "tanimoto"]
+    show(train, "--data", data, "--out", run, *length, *flags)
     aspirin, paracetamol = "CC(=O)Oc1ccccc1C(=O)O", "CC(=O)Nc1ccc(O)cc1"
     between = ["--smiles", aspirin, paracetamol, "--interpolate", "3", "--search", "16"]
-    common.demonstrate("molecules", generate, run, *between, "--picture", out / "molecules.png")
-    common.demonstrate("molecules", score, run, "--data", data, "--limit", "200", "--search", "8")
+    show(generate, run, *between, "--picture", args.out / "molecules.png")
+    show(score, run, "--data", data, "--limit", "200", "--search", "8")
 
 
 if __name__ == "__main__":

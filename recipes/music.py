@@ -7,6 +7,7 @@ it. Whether the music obeys is measured on what can be read off the notes: tempo
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -254,15 +255,15 @@ def _load(args: Any) -> tuple[checkpoint.Checkpoint, Codec, CaptionEncoder, Samp
 
 def demo(argv: Sequence[str]) -> None:
     """Prepare, train, generate and score on the thousand fiddle tunes that come with music21."""
-    out, flags = common.parse_demo(demo.__doc__, argv, "runs/music-demo")
+    args, flags = common.demo_parser(demo.__doc__, "music").parse_known_args(argv)
     tunes = Path(need("music21", "music").__file__).parent / "corpus" / "ryansMammoth"
-    data, run = out / "data", out / "run"
-    common.demonstrate("music", prepare, tunes, "--out", data, "--velocities", "0")
-    size = ["--context", "128", "--steps", "2000", "--eval-every", "500"]
-    common.demonstrate("music", train, "--data", data, "--out", run, *size, *flags)
+    data, run, show = args.out / "data", args.out / "run", partial(common.demonstrate, "music")
+    show(prepare, tunes, "--out", data, "--velocities", "0")
+    size = ["--context", "128", "--steps", "1200", "--eval-every", "400"]
+    show(train, "--data", data, "--out", run, *size, *flags)
     caption = "A tune in the key of E minor. It is in 6/8 time. The tempo is Allegro."
-    common.demonstrate("music", generate, run, "--caption", caption, "--out", out / "tune.mid")
-    common.demonstrate("music", score, run, "--data", data, "--limit", "100")
+    show(generate, run, "--caption", caption, "--out", args.out / "tune.mid")
+    show(score, run, "--data", data, "--limit", "100")
 
 
 if __name__ == "__main__":
