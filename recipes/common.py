@@ -108,6 +108,11 @@ def load_model(args: Any) -> tuple[Checkpoint, Machine]:
     return loaded, machine
 
 
+def batch_rows(model: GPT) -> int:
+    """How many rows to generate at once, so that their caches stay small."""
+    return max(1, min(256, 2**15 // model.config.context))
+
+
 def generate_batches(
     model: GPT,
     tokenizer: Tokenizer,
@@ -116,8 +121,8 @@ def generate_batches(
     conditions: Sequence[np.ndarray] = (),
     steer: Steer | None = None,
 ) -> list[list[int]]:
-    """`generate` for any number of prompts, a few at a time, so that the caches stay small."""
-    size, rows = max(1, min(256, 2**15 // model.config.context)), []
+    """`generate` for any number of prompts, a batch at a time."""
+    size, rows = batch_rows(model), []
     with StatusLine() as status:
         for start in range(0, len(prompts), size):
             status.show(f"generating {start:,} of {len(prompts):,}", start / len(prompts))

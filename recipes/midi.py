@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 import plots
 from errors import need
@@ -103,10 +102,8 @@ class Codec:
             return None
         return score if score.note_num() and score.start() >= 0 else None
 
-    def steer(self, logits: torch.Tensor, previous: Sequence[int]) -> torch.Tensor:
-        """Rule out the tokens that cannot follow each row's last one."""
-        allowed = torch.from_numpy(self.follows[list(previous)]).to(logits.device)
-        return logits.masked_fill(~allowed, -torch.inf)
+    def first_bars(self, ids: np.ndarray, bars: int) -> np.ndarray:
+        return ids[(ids == self.bar).cumsum() <= bars]
 
     def excerpt(self, ids: np.ndarray, start: int, stop: int) -> np.ndarray:
         """The bars from `start` to `stop`, made to stand alone by restating the tempo in force:

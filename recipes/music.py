@@ -6,13 +6,11 @@ it. Whether the music obeys is measured on what can be read off the notes: tempo
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 import checkpoint
 import train as loop
@@ -28,6 +26,7 @@ from model import GPT
 from plan import Data
 from recipes import common, midi
 from recipes.captions import CaptionEncoder, tempo_bin
+from recipes.composer import compose
 from recipes.midi import Codec, Facts
 from recipes.music_data import PIECES, Excerpts, Options, prepare_music
 
@@ -47,53 +46,8 @@ PRESETS: Presets = {
     ),
 }
 SAMPLING = Sampling(temperature=0.9, top_p=0.9)
-TRAINING_SAMPLE = 32  # captions scored at each validation
+TRAINING_SAMPLE, TRAINING_BARS = 32, 8  # the captions scored at each validation, and their length
 SCORES = ["readable", "tempo", "tempo_within_one", "key", "key_or_relative", "metre"]
-
-
-def compose(
-    model: GPT,
-    codec: Codec,
-    conditions: Sequence[np.ndarray],
-    sampling: Sampling,
-    opening: Sequence[int] = (),
-) -> list[list[int]]:
-    """For each condition, what follows `opening`, until the piece ends or the context is full."""
-    prompt = [codec.tokenizer.start, *opening]
-
-    def steer(logits: torch.Tensor, written: list[list[int]]) -> torch.Tensor:
-        return codec.steer(logits, [(row or prompt)[-1] for row in written])
-
-    sampling = replace(sampling, max_tokens=model.config.context + 1 - len(prompt))
-    return common.generate_batches(
-        model, codec.tokenizer, [prompt] * len(conditions), sampling, conditions, steer
-    )
-
-
-def compose_piece(
-    model: GPT, codec: Codec, condition: np.ndarray, sampling: Sampling, bars: int
-) -> np.ndarray:
-    """Up to `bars` bars. When the context is full, the last whole bars open the next one."""
-    piece, opening, context = np.empty(0, np.int64), np.empty(0, np.int64), model.config.context
-    for window in range(bars + 1):
-        seeded = replace(sampling, seed=sampling.seed + 2**32 * window)
-        [written] = compose(model, codec, [condition], seeded, opening.tolist())
-        piece = np.array([*piece, *written], np.int64)
-        starts = np.flatnonzero(piece == codec.bar)
-        if len(starts) > bars:
-            return piece[: starts[bars]]
-        if len(opening) + len(written) < context:  # the model has ended the piece
-            break
-        if codec.bar in written[1:]:
-            piece = piece[: starts[-1] + 1]  # the unfinished bar is written again
-        else:  # one bar has filled the window: keep its whole notes, and go on to the next
-            whole_notes = np.flatnonzero(np.isin(codec.kinds[piece], ["Duration", "TimeSig"]))
-            piece = np.append(piece[: whole_notes[-1] + 1], codec.bar)
-        starts = np.flatnonzero(piece == codec.bar)
-        recent = starts[starts >= len(piece) - context // 2][0]
-        whole_bars = codec.excerpt(piece, recent, starts[-1]) if recent < starts[-1] else piece[:0]
-        opening = np.array([*whole_bars, codec.bar])
-    return piece
 
 
 def judge(scores: Sequence[Any], wanted: Sequence[Facts]) -> dict[str, float]:
@@ -144,13 +98,15 @@ def train(argv: Sequence[str]) -> None:
     held_out = [
         Excerpts(Path(f), "val", settings.context, encoder) for f in settings.val or settings.data
     ]
-    codec, sample = training[0].codec, held_out[0].openings(TRAINING_SAMPLE)
+    codec, sample = training[0].codec, held_out[0].openings(TRAINING_SAMPLE, TRAINING_BARS)
     if any(part.codec.description != codec.description for part in training + held_out):
         raise UserError("the folders were prepared with different --velocities")
 
     def evaluate(model: GPT, machine: Machine) -> dict[str, float]:
         own = sample[machine.rank :: machine.world]
-        written = compose(model, codec, encoder([caption for _, caption, _ in own]), SAMPLING)
+        written = compose(
+            model, codec, encoder([caption for _, caption, _ in own]), SAMPLING, TRAINING_BARS
+        )
         sums = judge([codec.decode(ids) for ids in written], [facts for *_, facts in own])
         return common.pooled(machine, sums, len(own))
 
@@ -169,20 +125,12 @@ def generate(argv: Sequence[str]) -> None:
     parser = _model_parser(generate.__doc__)
     parser.add_argument("--caption", required=True, help="what the music should be like")
     parser.add_argument("--out", type=Path, default=Path("music.mid"), help="(default: music.mid)")
-    parser.add_argument("--bars", type=int, default=16, metavar="N", help="at most (default: 16)")
     args = parser.parse_args(argv)
-    if (
-        args.bars < 1
-        or not args.caption.strip()
-        or args.out.suffix.lower() not in (".mid", ".midi")
-    ):
-        raise UserError(
-            "give a --caption with words in it, --bars above 0 and an --out ending in .mid"
-        )
+    if not args.caption.strip() or args.out.suffix.lower() not in (".mid", ".midi"):
+        raise UserError("give a --caption with words in it, and an --out that ends in .mid")
     loaded, codec, encoder, sampling = _load(args)
-    score = codec.decode(
-        compose_piece(loaded.model, codec, encoder([args.caption])[0], sampling, args.bars)
-    )
+    [piece] = compose(loaded.model, codec, encoder([args.caption]), sampling, args.bars)
+    score = codec.decode(piece)
     if score is None:
         raise UserError("the model wrote no notes; try another --seed, or train it for longer")
     midi.draw_piano_roll(score, args.caption, args.out.with_suffix(".png"))
@@ -203,11 +151,11 @@ def score(argv: Sequence[str]) -> None:
         raise UserError("--limit must be at least 1")
     loaded, codec, encoder, sampling = _load(args)
     test = Excerpts(args.data, "test", loaded.model.config.context, encoder)
-    real, captions, wanted = zip(*test.openings(args.limit), strict=True)
+    real, captions, wanted = zip(*test.openings(args.limit, args.bars), strict=True)
     written = [
         codec.decode(ids)
-        for part in common.chunks(captions, 128)
-        for ids in compose(loaded.model, codec, encoder(part), sampling)
+        for part in common.chunks(captions, 256)
+        for ids in compose(loaded.model, codec, encoder(part), sampling, args.bars)
     ]
     if args.save:
         args.save.mkdir(parents=True, exist_ok=True)
@@ -224,7 +172,7 @@ def score(argv: Sequence[str]) -> None:
     common.print_scores(
         {
             "captions": len(wanted),
-            "pieces": min(len(wanted), int((test.spans[:, 1] == 0).sum())),
+            "pieces": min(len(wanted), len(test.numbers)),
             "readable": sums[""]["readable"] / len(wanted),
             **found,
         }
@@ -233,6 +181,7 @@ def score(argv: Sequence[str]) -> None:
 
 def _model_parser(description: str | None) -> Parser:
     parser = common.model_parser(description)
+    parser.add_argument("--bars", type=int, default=16, metavar="N", help="at most (default: 16)")
     for name in "temperature", "top_p", "seed":
         default = getattr(SAMPLING, name)
         parser.add_argument(
@@ -245,6 +194,8 @@ def _model_parser(description: str | None) -> Parser:
 
 
 def _load(args: Any) -> tuple[checkpoint.Checkpoint, Codec, CaptionEncoder, Sampling]:
+    if args.bars < 1:
+        raise UserError("--bars must be at least 1")
     sampling = Sampling(**given_flags(args, Sampling))
     loaded, machine = common.load_model(args)
     if loaded.notes.get("recipe") != "music" or "encoder" not in loaded.notes:

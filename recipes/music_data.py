@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -165,8 +166,10 @@ class Excerpts:
         self.room = context - 3  # the start token, a restated tempo and the end token come on top
         if self.room < 8:
             raise UserError(f"--context {context} is too short for a bar of music")
-        chosen = [n for n, piece in enumerate(self.pieces) if piece["split"] == split]
-        self.spans = np.array([(n, *span) for n in chosen for span in self._cut(self._ids(n))])
+        self.numbers = [n for n, piece in enumerate(self.pieces) if piece["split"] == split]
+        self.spans = np.array(
+            [(n, *span) for n in self.numbers for span in self._cut(self._ids(n))]
+        )
         if too_long := (self.spans[:, 2] - self.spans[:, 1] > self.room).sum():
             warn(f"{too_long:,} bars of the {split} split are longer than the context, and are cut")
 
@@ -182,18 +185,25 @@ class Excerpts:
             captions.append(caption if seeds is None else drop_sentences(caption, random))
         return [Example.of(ids, 1, c) for ids, c in zip(rows, self.encoder(captions), strict=True)]
 
-    def openings(self, n: int) -> list[tuple[np.ndarray, str, Facts]]:
-        """The first excerpts of `n` pieces. Template captions go round again, in other keys."""
-        firsts = np.flatnonzero(self.spans[:, 1] == 0)
-        if self.pieces[self.spans[0, 0]]["caption"]:
-            n = min(n, len(firsts))
-        return [self.draw(firsts[i % len(firsts)], np.random.default_rng([1, i])) for i in range(n)]
+    def openings(self, n: int, bars: int) -> list[tuple[np.ndarray, str, Facts]]:
+        """The first bars of `n` pieces. Template captions go round again, in other keys."""
+        if self.pieces[self.numbers[0]]["caption"]:
+            n = min(n, len(self.numbers))
+        found = []
+        for turn, number in zip(range(n), cycle(self.numbers)):
+            stop = len(self.codec.first_bars(self._ids(number), bars))
+            found.append(self._captioned(number, 0, stop, np.random.default_rng([1, turn])))
+        return found
 
     def draw(self, index: int, random: np.random.Generator) -> tuple[np.ndarray, str, Facts]:
         """An excerpt's tokens, its caption, and the facts that the caption states."""
         number, start, stop = self.spans[index]
+        return self._captioned(number, start, min(stop, start + self.room), random)
+
+    def _captioned(
+        self, number: int, start: int, stop: int, random: np.random.Generator
+    ) -> tuple[np.ndarray, str, Facts]:
         whole, piece, tokenizer = self._ids(number), self.pieces[number], self.codec.tokenizer
-        stop = min(stop, start + self.room)
         ids, facts = self.codec.excerpt(whole, start, stop), Facts(*piece["facts"])
         if not (caption := piece["caption"]):  # a caption in someone's words could not follow suit
             ids, facts = self._vary(ids, self.codec.heard_in(ids, facts), random)

@@ -7,7 +7,7 @@ from helpers import CPU, arguments, column, random_model, write_rows
 
 import checkpoint
 from errors import UserError
-from recipes import captions, midi, music
+from recipes import captions, composer, midi, music
 from recipes.music_data import Excerpts
 
 mido, symusic = pytest.importorskip("mido"), pytest.importorskip("symusic")
@@ -159,7 +159,7 @@ def test_abc_tunes_bring_their_key_and_metre(tmp_path):
 
 
 def test_varied_music_matches_its_varied_caption(data, codec):
-    drawn = Excerpts(data, "train", 256, None).openings(100)
+    drawn = Excerpts(data, "train", 256, None).openings(100, 8)
     sums = music.judge([codec.decode(ids) for ids, *_ in drawn], [facts for *_, facts in drawn])
     assert sums == dict.fromkeys(music.SCORES, 100)
     assert len({facts.tonic for *_, facts in drawn}) == 12
@@ -219,15 +219,15 @@ def test_versions_of_a_tune_stay_in_one_split(tmp_path):
 
 
 def test_bars_longer_than_the_context_are_kept(codec, monkeypatch):
-    def endless_bar(model, codec, conditions, sampling, opening):
+    def endless_bar(model, codec, openings, conditions, sampling):
         note = [
             codec.ids[name] for name in ("Program_0", "Pitch_60", "Velocity_127", "Duration_1.0.12")
         ]
         bar = [codec.bar, codec.ids["TimeSig_4/4"], codec.downbeat, *note * 9]
-        return [bar[len(opening) : 16]]
+        return [bar[len(openings[0]) : 16]]
 
-    monkeypatch.setattr(music, "compose", endless_bar)
-    piece = music.compose_piece(random_model(), codec, None, music.SAMPLING, bars=3)
+    monkeypatch.setattr(composer, "_write", endless_bar)
+    [piece] = composer.compose(random_model(), codec, [None], music.SAMPLING, bars=3)
     assert [note[2] for note in notes(codec.decode(piece))] == [0] * 3 + [4] * 3 + [8] * 3
 
 
