@@ -22,7 +22,7 @@ from report import StatusLine
 def compose(
     model: GPT, codec: Codec, conditions: Sequence[np.ndarray], sampling: Sampling, bars: int
 ) -> list[np.ndarray]:
-    """The tokens of a piece for each condition: `bars` bars, or fewer if the model ends it."""
+    """The tokens of a piece for each condition, `bars` bars long."""
     context = model.config.context
     pieces = [np.empty(0, np.int64) for _ in conditions]
     openings = dict(enumerate(pieces))  # of the pieces that are not finished
@@ -42,7 +42,7 @@ def compose(
                 )
                 for row, written in zip(rows, windows, strict=True):
                     pieces[row] = np.array([*pieces[row], *written], np.int64)
-                    if len(written) == room and (pieces[row] == codec.bar).sum() <= bars:
+                    if (pieces[row] == codec.bar).sum() <= bars:
                         pieces[row] = _to_a_bar_line(
                             codec, pieces[row], redo=codec.bar in written[1:]
                         )

@@ -80,12 +80,12 @@ class Codec:
         )
         self.bar, self.downbeat = self.ids["Bar_None"], self.ids["Position_0"]
         self.pitches, self.tempos = (np.flatnonzero(self.kinds == k) for k in ("Pitch", "Tempo"))
-        # Which token may follow which. A piece opens with a bar, and may end after any note.
+        # Which token may follow which. A piece opens with a bar. The end token follows none: the
+        # model cannot tell which excerpt of a piece it is in, so it would stop at any length.
         self.follows = np.zeros((len(self.kinds),) * 2, bool)
         for kind, successors in self.remi.tokens_types_graph.items():
             self.follows[self.kinds == kind] = np.isin(self.kinds, list(successors - {"PAD"}))
         self.follows[self.tokenizer.start, self.bar] = True
-        self.follows[self.kinds == "Duration", self.tokenizer.end] = True
 
     def encode(self, score: Any) -> np.ndarray:
         ids = np.array([self.ids[name] for name in self.remi.encode(score).tokens], np.int64)

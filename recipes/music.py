@@ -45,7 +45,7 @@ PRESETS: Presets = {
         n_layer=18, n_head=8, n_embd=768, n_inner=1024, context=2048, encoder="google/flan-t5-base"
     ),
 }
-SAMPLING = Sampling(temperature=0.9, top_p=0.9)
+SAMPLING = Sampling(temperature=0.6, top_p=0.9)
 TRAINING_SAMPLE, TRAINING_BARS = 32, 8  # the captions scored at each validation, and their length
 SCORES = ["readable", "tempo", "tempo_within_one", "key", "key_or_relative", "metre"]
 
@@ -181,7 +181,7 @@ def score(argv: Sequence[str]) -> None:
 
 def _model_parser(description: str | None) -> Parser:
     parser = common.model_parser(description)
-    parser.add_argument("--bars", type=int, default=16, metavar="N", help="at most (default: 16)")
+    parser.add_argument("--bars", type=int, default=16, metavar="N", help="(default: 16)")
     for name in "temperature", "top_p", "seed":
         default = getattr(SAMPLING, name)
         parser.add_argument(

@@ -84,7 +84,7 @@ def test_random_ids_are_a_readable_file_or_a_counted_failure(codec, tmp_path):
         ids = random.integers(len(codec.tokenizer), size=200).tolist()
         if trial % 2:  # random, but within the grammar
             ids = [codec.bar]
-            while len(ids) < 200 and ids[-1] != codec.tokenizer.end:
+            while len(ids) < 200:
                 ids.append(random.choice(np.flatnonzero(codec.follows[ids[-1]])))
         score = codec.decode(ids)
         sums = music.judge([score], [midi.Facts(120, 0, False, "4/4", [0])])
