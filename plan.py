@@ -190,7 +190,7 @@ def fitting_rows(model: GPT, machine: Machine, sharded: bool = False, length: fl
     """How many sequences a rank should compute at once. A GPU must fit the longest there can be."""
     config = model.config
     if machine.device.type != "cuda":  # more would use more memory, and be no faster
-        tokens = min(4096, 1.5e9 / _bytes_per_token(model, machine))
+        tokens = min(4096, 2e8 * machine.dtype.itemsize / _bytes_per_token(model, machine))
         return max(1, int(tokens / max(length or config.context, config.context / 4)))
     # Weights, gradients and AdamW's two means, 4 bytes each; then 16-bit copies and DDP's buckets.
     fixed = 22 * parameter_counts(model)[0] / (machine.world if sharded else 1)

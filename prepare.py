@@ -198,6 +198,7 @@ def make_folder(out: Path, key: str, write: Callable[[Path], None]) -> None:
     out = out.absolute()
     with locked(lock_for(out)):
         if (out / META).exists() and read_versioned(out / META).get("key") == key:
+            say(f"{out} is prepared from these sources already; delete it to prepare it again")
             return
         if (out / META).exists():
             raise UserError(f"{out} holds other data; delete it, or choose another --out")

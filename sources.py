@@ -234,8 +234,8 @@ def _blocks(path: Path, encoding: str, lines: bool = False) -> Iterator[str]:
                 yield block
     except UnicodeError:
         raise UserError(
-            f"{path} is not {encoding} text; if it is text, name its --encoding, "
-            "such as utf-16 or cp1252"
+            f"{path} is not {encoding} text; save it as UTF-8 or, where the command has "
+            "--encoding, name one such as utf-16 or cp1252"
         ) from None
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UserError(f"{path} is a damaged gzip file ({error}); fetch it again") from error

@@ -62,7 +62,7 @@ class Watch(StatusLine):
             speed = (done - self._timed_from[1]) / elapsed
             left = (self.steps - done) / speed
             parts += [f"{count(speed * step_tokens)} tokens/s", f"{duration(left)} left"]
-            if left > 86400 and elapsed > 2 and not self._warned:
+            if left > 12 * 3600 and elapsed > 2 and not self._warned:
                 self._warned = True
                 warn(
                     f"this will take about {duration(left)} here, where --preset tiny takes "

@@ -102,7 +102,7 @@ def prepare_music(paths: Sequence[Path], out: Path, options: Options) -> None:
         with closing(Writer(folder, codec.tokenizer)) as writer, StatusLine() as status:
             for entry, result in in_workers(partial(_tokenize, description), entries, 64):
                 if isinstance(result, ValueError):
-                    skipped.add(f"(a piece {result})", entry.name)
+                    skipped.add(f"pieces (each {result})", entry.name)
                     continue
                 (ids, facts, melody), row = result, entry.row or {}
                 caption = row.get("caption", "").encode(errors="replace")

@@ -1,0 +1,264 @@
+import json
+import random
+import shutil
+import unicodedata
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from helpers import arguments, column, random_model, write_rows
+
+import checkpoint
+from errors import UserError
+from recipes import audio, speech, voices, wer
+from recipes.speech_data import Prepared, Utterance
+from recipes.speech_tasks import END, Prompter, Tasks, Utterances, mark, unmark
+from tokenizer import Tokenizer
+
+BYTES = Tokenizer.from_merges()
+TINY = dict(n_layer=1, n_head=2, n_embd=32, context=48, batch_size=8, device="cpu", eval_every=0)
+PITCHES = {"low": 300, "mid": 900, "top": 2400}
+
+
+def pooled(pairs, rare=()):
+    return wer.rates(sum((wer.count_errors(*pair, rare) for pair in pairs), Counter()))
+
+
+def test_errors_are_pooled_over_the_corpus():
+    pairs = [("a", "x"), ("b c d e", "b c d e")]
+    assert pooled(pairs)["wer"] == 20 and pooled([*pairs, ("", "y z")])["wer"] == 60
+
+
+def test_wer_and_cer_equal_jiwers():
+    jiwer, rng = pytest.importorskip("jiwer"), random.Random(0)
+    texts = [
+        " ".join(rng.choices(["a", "bb", "ab", "é", "c"], k=rng.randint(1, 12))) for _ in range(400)
+    ]
+    found = pooled(zip(texts[::2], texts[1::2], strict=True))
+    assert found["wer"] == pytest.approx(100 * jiwer.wer(texts[::2], texts[1::2]))
+    assert found["cer"] == pytest.approx(100 * jiwer.cer(texts[::2], texts[1::2]))
+
+
+def test_normalising_keeps_marks_and_apostrophes():
+    assert wer.normalise("किताब") == "किताब"
+    assert wer.normalise(unicodedata.normalize("NFD", "Café")) == "café"
+    assert wer.normalise(" Don’t — well-known, <|U.S.|>\n") == "don't well known us"
+
+
+def test_the_benchmarks_files_alignment_and_biased_words(tmp_path, capsys):
+    (tmp_path / "refs.tsv").write_text(
+        '1\tsee ada go\t["ada"]\t["ada", "bo"]\n2\tada x\t["ada"]\n3\thi\t[]\n'
+    )
+    (tmp_path / "hyps.tsv").write_bytes(b"\xef\xbb\xbf3\r\n2\ty\r\n1\tsee ada ada bo go\r\n")
+    words = ["--refs", str(tmp_path / "refs.tsv"), "--hyps", str(tmp_path / "hyps.tsv")]
+    speech.score(words)
+    found = json.loads(capsys.readouterr().out)
+    # In 2 the tie goes to the diagonal: x becomes y, and it is ada that is deleted.
+    assert [
+        found[f"b_{edit}"] for edit in ("words", "substitutions", "insertions", "deletions")
+    ] == [2, 0, 1, 1]
+    assert [
+        found[f"u_{edit}"] for edit in ("words", "substitutions", "insertions", "deletions")
+    ] == [4, 1, 1, 1]
+    assert (found["b_wer"], found["u_wer"]) == (100, 75)
+    (tmp_path / "hyps.tsv").write_text("1\tsee\n")
+    with pytest.raises(UserError, match="lacks 2 of the other's ids"):
+        speech.score(words)
+
+
+def test_entities_are_marked_on_whole_words_and_scored_with_their_type():
+    entities = [("ada", "PER"), ("ada bank", "ORG")]
+    marked = mark("adam met ada bank and ada", entities)
+    assert marked == "adam met <|entity:ORG|>ada bank<|entity|> and <|entity:PER|>ada<|entity|>"
+    assert unmark(marked) == ("adam met ada bank and ada", entities[::-1])
+    found = wer.rates(
+        wer.count_entities(entities, [("ada", "PER"), ("ada bank", "LOC"), ("x", "PER")])
+    )
+    assert [found[f"entity_{name}"] for name in ("precision", "recall", "f1")] == pytest.approx(
+        [100 / 3, 50, 40]
+    )
+
+
+def write_tones(path, words, rate=16000, channels=1, volume=0.5, seed=0):
+    """Each word is a tenth of a second of its own pitch."""
+    time, rng = np.arange(rate // 10) / rate, np.random.default_rng(seed)
+    tones = [np.sin(2 * np.pi * PITCHES[word] * rng.uniform(0.97, 1.03) * time) for word in words]
+    samples = volume * np.concatenate([tone * np.hanning(len(time)) for tone in tones])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pytest.importorskip("soundfile").write(path, np.tile(samples[:, None], channels), rate)
+    return path
+
+
+def test_rate_channels_format_and_volume_do_not_matter(tmp_path):
+    words = ["low", "top", "mid"]
+    plain = audio.read_clip(write_tones(tmp_path / "a.wav", words))
+    for name, rate in ("b.flac", 44100), ("c.wav", 8000):
+        other = audio.read_clip(write_tones(tmp_path / name, words, rate, channels=2, volume=0.25))
+        assert 2 * other == pytest.approx(plain, abs=5e-3)
+    assert audio.cepstra(plain / 8, 2) == pytest.approx(audio.cepstra(plain, 2), abs=1e-3)
+
+
+def test_kmeans_ends_with_each_centre_at_the_mean_of_its_vectors():
+    vectors = (
+        np.repeat([[0, 0], [9, 9]], 50, axis=0) + np.random.default_rng(0).normal(size=(100, 2))
+    ).astype(np.float32)
+    codebook = audio.Codebook.from_json(
+        json.loads(json.dumps(audio.Codebook.fit(audio.Features(), vectors, 2).to_json()))
+    )
+    tokens = codebook.tokens(vectors)
+    assert len(set(tokens[:50])) == len(set(tokens[50:])) == 1 and tokens[0] != tokens[50]
+    assert codebook.centres[tokens[0]] * codebook.scale == pytest.approx(
+        vectors[:50].mean(axis=0), abs=1e-4
+    )
+
+
+def test_a_hub_encoders_layer_can_take_the_features_place(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = dict(
+        hidden_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=8,
+        conv_dim=[4] * 7,
+    )
+    transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes)).save_pretrained(tmp_path)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
+    path = write_tones(tmp_path / "a.wav", ["low"] * 10)
+    one, again, other = (audio.Features(str(tmp_path), layer, 25).of(path) for layer in (1, 1, 2))
+    assert one.shape == (25, 16) and np.array_equal(one, again) and not np.array_equal(one, other)
+
+
+@pytest.fixture
+def codec_rows(tmp_path):
+    rows = [
+        {
+            "text": f"Hi, N{n}!",
+            "audio_tokens": [n % 7, 1, 2],
+            "b_words": [f"n{n}"],
+            "entities": [{"text": f"N{n}", "type": "PER"}],
+        }
+        for n in range(40)
+    ]
+    rows.append({"text": "far too long " * 20, "audio_tokens": [1]})
+    speech.prepare(
+        [str(write_rows(tmp_path / "rows.jsonl", rows)), "--out", str(tmp_path / "data")]
+    )
+    return tmp_path / "data"
+
+
+def test_the_three_tasks_are_spelled_and_mixed_as_documented(codec_rows):
+    prompter = Prompter(BYTES, 7, ["hi"], [f"n{n}" for n in range(40)])
+    dataset = Utterances(Prepared(codec_rows), "train", prompter, Tasks(), 128)
+    assert [name[-7:] for name in dataset.too_long] == ["line 41"]
+    name, decode = dataset.folder[dataset.numbers[0]].text[3:], prompter.tokenizer.decode
+    kinds, lists = Counter(), []
+    for example in dataset.examples(np.zeros(400, int), np.arange(400)):
+        task = decode(example.ids[~example.is_target][4:]).removesuffix("<|startoftranscript|>")
+        written = f"<|entity:PER|>{name}<|entity|>" if task == "<|detectentities|>" else name
+        assert decode(example.ids[example.is_target]) == f"hi {written}<|endoftranscript|>"
+        assert decode(example.ids[2:4]) == "<|audio:1|><|audio:2|>"
+        kinds[task[:17]] += 1
+        if task.startswith("<|startofprompt|>"):
+            lists.append(task[17:].removesuffix("<|endofprompt|>").split("<|sepofprompt|>"))
+    assert [
+        kinds[k] / 400 for k in ("", "<|startofprompt|>", "<|detectentities|")
+    ] == pytest.approx([0.5, 0.25, 0.25], abs=0.06)
+    assert all(len(set(words)) == len(words) == 25 for words in lists)
+    assert 0.65 < np.mean([name in words for words in lists]) < 0.92
+    assert len({words.index(name) for words in lists if name in words}) > 15
+
+    tight = Utterances(dataset.folder, "train", prompter, Tasks((0, 1, 0), loss_on="all"), 24)
+    [example] = tight.examples(np.array([0]), np.array([0]))
+    assert len(example) <= 24 and example.is_target[:5].tolist() == [False, True, True, True, False]
+    assert decode(example.ids).endswith(f"hi {name}<|endoftranscript|>")
+
+
+def test_no_audio_token_is_ever_written():
+    prompter = Prompter(BYTES, 500, ["call"], [])
+    model = random_model(vocab_size=len(prompter.tokenizer))
+    model.wte.weight.data[257:757] *= 3  # left alone, it would write nothing else
+    texts = prompter.transcribe(model, [np.arange(n) for n in range(1, 9)], [["long"] * 99] * 8)
+    assert all(texts) and "<|" not in "".join(texts)
+    assert prompter.rare_words(Utterance("", "call ada")) == ["ada"]
+
+
+def test_favouring_takes_the_likeliest_listed_word_and_spares_common_ones(monkeypatch):
+    prompter, sound = Prompter(BYTES, 5, ["hi"], []), np.arange(3)
+    model, words = random_model(vocab_size=len(prompter.tokenizer)), ["ada", "bob", "cyd", "dee"]
+
+    def loss(word):
+        ids = torch.tensor([*prompter.prompt(sound), *f"hi {word}".encode(), prompter.ids[END]])
+        return -model(ids[None, :-1])[0].log_softmax(1)[range(len(ids) - 1), ids[1:]].sum().item()
+
+    assert prompter.favour(model, sound, "hi zzz", words) == f"hi {min(words, key=loss)}"
+    monkeypatch.setattr("recipes.speech_tasks.BONUS", -99)
+    assert prompter.favour(model, sound, "hi zzz", words) == "hi zzz"
+
+
+def test_from_recordings_to_transcripts_in_two_stages(tmp_path, capsys):
+    rng, chapter, lines = random.Random(0), tmp_path / "libri speech" / "1" / "2", []
+    for number in range(60):
+        word = rng.choice(list(PITCHES))
+        write_tones(chapter / f"1-2-{number}.flac", [word], seed=number)
+        lines.append(f"1-2-{number} {word.upper()}\n")
+    (chapter / "1-2-60.flac").write_text("junk")
+    (chapter / "1-2.trans.txt").write_text("".join(lines) + "1-2-60 LOW\n1-2-61 LOW\n")
+    source, data, run = (str(tmp_path / name) for name in ("libri speech", "data", "run"))
+    speech.prepare([source, "--out", data, "--clusters", "12"])
+    listed = (tmp_path / "data" / "skipped.tsv").read_text()
+    assert "as audio)\t1-2-60" in listed and "is missing)\t1-2-61" in listed
+    speech.train(arguments(TINY | dict(data=data, out=run, steps=120)))
+    assert column(tmp_path / "run", "wer") == [0]
+
+    clip = write_tones(tmp_path / "new.WAV", ["mid"], rate=44100, channels=2, seed=99)
+    capsys.readouterr()
+    speech.generate([run, str(clip)])
+    assert capsys.readouterr().out == f"{clip}\tmid\n"
+    speech.score([run, "--data", source])
+    found = json.loads(capsys.readouterr().out)
+    assert (found["wer"], found["words"], found["b_wer"]) == (0, 60, None)
+
+    speech.prepare([source, "--out", data + "-other", "--clusters", "9"])
+    speech.prepare([source, "--out", data + "-alike", "--audio-like", run])
+    stage = ["--init", run, "--out", run + "-2", "--steps", "1", "--data"]
+    with pytest.raises(UserError, match="--audio-like"):
+        speech.train([*stage, data + "-other"])
+    speech.train([*stage, data + "-alike"])
+    assert "the entities task is not trained" in capsys.readouterr().err
+    assert checkpoint.load(run + "-2").tokenizer == checkpoint.load(run).tokenizer
+
+
+def test_a_text_model_grows_to_take_a_codecs_tokens(codec_rows, tmp_path, capsys):
+    model = random_model(context=2048)  # then fewer rows are decoded at once
+    checkpoint.save(tmp_path / "text", model.config, model.state_dict(), BYTES)
+    speech.train(
+        arguments(dict(data=codec_rows, init=tmp_path / "text", out=tmp_path / "run", steps=2))
+    )
+    assert len(checkpoint.load(tmp_path / "run").tokenizer) == 257 + 7 + 10
+    assert column(tmp_path / "run", "entity_recall")[-1] == 0
+    rows = write_rows(
+        tmp_path / "more.jsonl",
+        [{"text": "bye", "audio_tokens": [8]}] * 20 + [{"text": "x" * 3000, "audio_tokens": [1]}],
+    )
+    speech.prepare([str(rows), "--out", str(tmp_path / "more")])
+    stage = dict(
+        data=codec_rows,
+        val=tmp_path / "more",
+        init=tmp_path / "run",
+        out=tmp_path / "next",
+        steps=1,
+    )
+    speech.train(arguments(stage))
+    assert checkpoint.load(tmp_path / "next").notes["audio_tokens"] == 9
+    assert "more.jsonl line 21" in (tmp_path / "next" / "skipped.tsv").read_text()
+    with pytest.raises(UserError, match="beyond the codec's 7"):
+        speech.generate(
+            [str(tmp_path / "run"), str(write_rows(tmp_path / "a.jsonl", [{"audio_tokens": [7]}]))]
+        )
+
+
+def test_the_demo_names_espeak_when_it_is_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    with pytest.raises(UserError, match="espeak-ng"):
+        voices.speak_corpus(tmp_path, voices.made_up_names(30), 1)
