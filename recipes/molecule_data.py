@@ -1,8 +1,9 @@
 """SMILES files to a prepared folder, whose rows are molecules conditioned on their embeddings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from flags import check_flags, flag, flag_values
 from recipes import chemistry
 from recipes.common import Rejects, chunks, encoder_name, in_workers
 from report import Skipped, StatusLine, say, size
+from shuffle import permute
 from store import Writer
 from tokenizer import Tokenizer
 
@@ -32,7 +34,7 @@ class Options:
     vectors: str = flag("", "a .npy file of your own embeddings, one for each row of the files")
     column: str = flag("", "the column that holds the SMILES (default: the one so named)")
     encoding: str = flag("utf-8", "the files' encoding")
-    limit: int = flag(0, "keep only the first N molecules (0: all)")
+    limit: int = flag(0, "take a fixed random sample of N rows (0: all)")
     fragments: int = flag(128, "how many common runs of SMILES become tokens")
     tokenizer: str = flag("", "take the tokens from this folder or Hub id instead")
     device: str = flag("auto", "where a Hub encoder runs")
@@ -49,36 +51,37 @@ def read_molecules(
 ) -> tuple[dict[str, int], int]:
     """Each distinct molecule with the number of its first row, and how many rows were read."""
     chemistry.rdkit()
-    rows = (
-        row
-        for path in paths
-        for row in chemistry.read_smiles(path, options.encoding, options.column)
-    )
+
+    def rows() -> Iterator[tuple[int, tuple[str, str]]]:
+        files = (chemistry.read_smiles(path, options.encoding, options.column) for path in paths)
+        return enumerate(chain.from_iterable(files))
+
+    # Files are often sorted, so their first rows are no fair sample of them.
+    n_rows = sum(1 for _ in rows())
+    wanted = permute(np.arange(n_rows), n_rows, [0]) < (options.limit or n_rows)
     molecules: dict[str, int] = {}
-    number = 0
     with StatusLine() as status:
-        for number, ((where, text), smiles) in enumerate(in_workers(_canonical, rows, 2000), 1):
+        chosen = (row for row in rows() if wanted[row[0]])
+        for (number, (where, text)), smiles in in_workers(_canonical, chosen, 2000):
             if not isinstance(smiles, str):
                 skipped.add("invalid molecules", f"{where} ({text[:60]})")
-            elif molecules.setdefault(smiles, number - 1) != number - 1:
+            elif molecules.setdefault(smiles, number) != number:
                 skipped.add("duplicates", where)
-            elif len(molecules) == options.limit:
-                break
-            status.show(f"read {len(molecules):,} molecules")
+            status.show(f"read {len(molecules):,} molecules", number / n_rows)
     skipped.report()
     if not molecules:
         raise UserError(f"found no valid molecule in {' '.join(map(str, paths))}")
-    return molecules, number
+    return molecules, n_rows
 
 
-def _canonical(row: tuple[str, str]) -> str | None:
-    return chemistry.canonical(row[1])
+def _canonical(row: tuple[int, tuple[str, str]]) -> str | None:
+    _, (_, text) = row
+    return chemistry.canonical(text)
 
 
-def own_vectors(molecules: dict[str, int], n_rows: int, options: Options) -> np.ndarray:
+def own_vectors(n_rows: int, options: Options) -> np.ndarray:
     vectors = load_array(Path(options.vectors))
-    cut_short = len(molecules) == options.limit
-    if vectors.ndim < 2 or len(vectors) < n_rows or (len(vectors) > n_rows and not cut_short):
+    if vectors.ndim < 2 or len(vectors) != n_rows:
         raise UserError(
             f"{options.vectors} has the shape {vectors.shape}, but needs a vector for each of the "
             f"{n_rows} rows of SMILES, invalid and repeated ones included"
@@ -90,13 +93,13 @@ def prepare_molecules(paths: Sequence[Path], out: Path, options: Options) -> Non
     def write(folder: Path) -> None:
         molecules, n_rows = read_molecules(paths, options, Rejects(folder))
         if options.vectors:
-            vectors = own_vectors(molecules, n_rows, options)
+            vectors = own_vectors(n_rows, options)
             encoder, numbers = chemistry.USER_VECTORS, vectors[0].size
         else:
             embed = chemistry.Embedder(options.encoder, choose_machine(options.device).device)
             encoder, numbers = encoder_name(options.encoder), embed.width
         say(f"{len(molecules):,} conditions will take {size(2 * numbers * len(molecules))}")
-        tokenizer = choose_tokenizer(options, next(chunks(molecules, 20_000)))
+        tokenizer = choose_tokenizer(options, list(molecules)[:: 1 + len(molecules) // 20_000])
         with closing(Writer(folder, tokenizer)) as writer, StatusLine() as status:
             for chunk in chunks(molecules, 1024):
                 conditions = (

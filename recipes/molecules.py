@@ -180,7 +180,7 @@ class Decoder:
         molecules, n_rows = read_molecules([path], options, Skipped())
         if not vectors:
             return list(molecules), self.embed(list(molecules))
-        rows = own_vectors(molecules, n_rows, options)
+        rows = own_vectors(n_rows, options)
         return list(molecules), [
             as_condition(rows[n], f"{vectors} row {n + 1}") for n in molecules.values()
         ]

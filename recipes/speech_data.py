@@ -227,7 +227,7 @@ def prepare_speech(names: Sequence[str], val: Sequence[str], out: Path, options:
             held = [train[number] for number in sorted(chosen)]
             train = [utterance for number, utterance in enumerate(train) if number not in chosen]
         notes = {"recipe": "speech", **_audio_notes(train, held, options)}
-        lines = []
+        lines: list[str] = []
         with closing(Writer(folder, _storage_tokenizer(notes))) as writer:
             for split, utterances in ("train", train), ("val", held):
                 before = len(lines)

@@ -88,6 +88,13 @@ def test_an_unclear_column_is_asked_for(header, message, tmp_path):
         read_molecules([tmp_path / "a.csv"], Options(), Skipped())
 
 
+def test_a_limit_samples_the_whole_file(tmp_path):
+    (tmp_path / "sorted.smi").write_text("\n".join("C" * n for n in range(1, 101)))
+    found, n_rows = read_molecules([tmp_path / "sorted.smi"], Options(limit=20), Skipped())
+    assert (len(found), n_rows) == (20, 100) and 30 < np.mean(list(found.values())) < 70
+    assert all(len(smiles) == row + 1 for smiles, row in found.items())
+
+
 def test_prepare_keeps_stereo_lists_rejects_and_aligns_your_vectors(tmp_path):
     rows = ["junk!", "OCC", "CCO", *FEW[3:6]]
     np.save(tmp_path / "v.npy", np.arange(12.0).reshape(6, 2))
