@@ -32,7 +32,16 @@ from tokenizer import Tokenizer
 from vocabulary import load_tokenizer
 
 PRESETS: Presets = {
-    "cpu": dict(n_layer=4, n_head=4, n_embd=128, context=64, slots=8, batch_size=256, lr=0.01),
+    "cpu": dict(
+        n_layer=4,
+        n_head=4,
+        n_embd=128,
+        context=64,
+        slots=8,
+        batch_size=256,
+        lr=0.01,
+        tokens_per_parameter=2.5,
+    ),
     "full": dict(n_layer=6, n_head=8, n_embd=768, context=256, slots=8, batch_size=1536),
 }
 TRAINING_SAMPLE = 200  # molecules scored at each validation
