@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 _CLEAR_LINE = "\r\033[K"
+_NAMES_SHOWN = 3
 
 
 def say(message: str) -> None:
@@ -79,17 +80,16 @@ class StatusLine:
 class Skipped:
     """What was passed over: counted by reason, and reported with the first few names."""
 
-    def __init__(self, names: int = 3) -> None:
+    def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.names: dict[str, list[str]] = {}
-        self.most = names
 
     def add(self, reason: str, name: object) -> None:
         self.counts[reason] += 1
-        if self.counts[reason] <= self.most:
+        if self.counts[reason] <= _NAMES_SHOWN:
             self.names.setdefault(reason, []).append(str(name))
 
     def report(self) -> None:
         for reason, number in self.counts.items():
-            names = ", ".join(self.names[reason][:3]) + (", ..." if number > 3 else "")
+            names = ", ".join(self.names[reason]) + (", ..." if number > _NAMES_SHOWN else "")
             print(f"passed over {number:,} {reason}: {names}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""What every recipe does alike: its five verbs, its files, and generating in batches."""
+"""What every recipe does alike: its five verbs, its files, and work on all cores."""
 
 import csv
 import json
@@ -9,13 +9,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
-
-import numpy as np
 
 import checkpoint
 from checkpoint import Checkpoint
@@ -24,11 +21,9 @@ from devices import Machine, choose_machine, cores
 from errors import UserError, run_command
 from files import read_versioned
 from flags import Parser, flag_name, given_flags
-from generate import Sampling, Steer, generate
 from model import GPT
-from report import Skipped, StatusLine, say
+from report import Skipped, say
 from store import META
-from tokenizer import Tokenizer
 
 Verb = Callable[[Sequence[str]], None]
 T = TypeVar("T")
@@ -111,24 +106,6 @@ def load_model(args: Any) -> tuple[Checkpoint, Machine]:
 def batch_rows(model: GPT) -> int:
     """How many rows to generate at once, so that their caches stay small."""
     return max(1, min(256, 2**15 // model.config.context))
-
-
-def generate_batches(
-    model: GPT,
-    tokenizer: Tokenizer,
-    prompts: Sequence[Sequence[int]],
-    sampling: Sampling,
-    conditions: Sequence[np.ndarray] = (),
-    steer: Steer | None = None,
-) -> list[list[int]]:
-    """`generate` for any number of prompts, a batch at a time."""
-    size, rows = batch_rows(model), []
-    with StatusLine() as status:
-        for start in range(0, len(prompts), size):
-            status.show(f"generating {start:,} of {len(prompts):,}", start / len(prompts))
-            part, seeded = slice(start, start + size), replace(sampling, seed=sampling.seed + start)
-            rows += generate(model, tokenizer, prompts[part], seeded, conditions[part], steer)
-    return rows
 
 
 def pooled(machine: Machine, sums: Mapping[str, float], n: int) -> dict[str, float]:

@@ -22,11 +22,12 @@ from documents import as_condition, load_array
 from errors import UserError, need
 from flags import Parser, given_flags
 from generate import Sampling
+from generate import generate as generate_ids
 from model import GPT
 from recipes import chemistry, common
 from recipes.chemistry import Embedder
 from recipes.molecule_data import Options, own_vectors, prepare_molecules, read_molecules
-from report import Skipped, say, warn
+from report import Skipped, StatusLine, say, warn
 from store import Corpus
 from tokenizer import Tokenizer
 from vocabulary import load_tokenizer
@@ -56,9 +57,15 @@ def decode(
     seed: int = 0,
 ) -> list[str]:
     """The text that the model writes for each embedding. It need not be a molecule."""
-    sampling = Sampling(model.config.context, temperature, seed=seed)
-    prompts = [[tokenizer.start]] * len(embeddings)
-    rows = common.generate_batches(model, tokenizer, prompts, sampling, embeddings)
+    size, rows = common.batch_rows(model), []
+    with StatusLine() as status:
+        for start in range(0, len(embeddings), size):
+            status.show(f"generating {start:,} of {len(embeddings):,}", start / len(embeddings))
+            batch = embeddings[start : start + size]
+            sampling = Sampling(model.config.context, temperature, seed=seed + start)
+            rows += generate_ids(
+                model, tokenizer, [[tokenizer.start]] * len(batch), sampling, batch
+            )
     return [tokenizer.decode(row).removeprefix(" " * tokenizer.prefix_space) for row in rows]
 
 
