@@ -120,9 +120,9 @@ def cores() -> int:
 def _keep_freed_memory() -> None:
     """glibc hands large blocks back to the system, which zeroes them again at the next step."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**26)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 @contextmanager

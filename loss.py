@@ -7,11 +7,16 @@ so each chunk of logits can be made, turned into its gradient and dropped before
 Shapes: B rows, T tokens in a row, M targets in all, C the model's width, V the vocabulary's size.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from matmul import linear
+
+_compile = cache(torch.compile)
 
 
 class Targets(NamedTuple):
@@ -31,7 +36,7 @@ def chunk_rows(vocab_size: int, device: torch.device) -> int:
     Never so many that a sum over them could overflow float16, where no scaler would help.
     """
     elements = 2**28 if device.type == "cuda" else 2**20
-    return min(max(256, elements // vocab_size), 8192)
+    return min(max(512, elements // vocab_size // 512 * 512), 8192)
 
 
 def cross_entropy(
@@ -40,7 +45,7 @@ def cross_entropy(
     """F.cross_entropy(x @ weight.T, ids, reduction="sum", label_smoothing=smoothing), in chunks."""
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-    chunk = torch.compile(_loss_and_gradient) if compiled else _loss_and_gradient
+    chunk = _compile(_loss_and_gradient) if compiled else _loss_and_gradient
     with torch.autocast(device, enabled=False):
         return _ChunkedCrossEntropy.apply(x, weight, ids, smoothing, dtype, chunk)
 
@@ -50,7 +55,8 @@ def _loss_and_gradient(
 ) -> tuple[Tensor, Tensor]:
     """The summed loss of a chunk, and its gradient with respect to the logits."""
     padding = logits.shape[1] - vocab_size
-    log_p = logits[:, :vocab_size].float().log_softmax(dim=1)
+    log_p = logits[:, :vocab_size].float()
+    torch.log_softmax(log_p, dim=1, out=log_p)  # one buffer is logits, then this, then the gradient
     # Smoothing moves a share of the right token's weight evenly onto all tokens.
     loss = -(1 - smoothing) * log_p.gather(1, ids[:, None]).sum()
     if smoothing:
@@ -83,13 +89,15 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         for start in range(0, len(x), size):
             rows = slice(start, start + size)
             chunk = x[rows].to(dtype)
-            chunk_loss, grad_logits = loss_and_gradient(chunk @ weight.T, ids[rows], V, smoothing)
+            logits = linear(chunk, weight.T)
+            chunk_loss, grad_logits = loss_and_gradient(logits, ids[rows], V, smoothing)
             loss += chunk_loss
-            grad_x[rows] = grad_logits @ weight
+            grad_x[rows] = linear(grad_logits, weight)
             if dtype == grad_weight.dtype:
                 grad_weight.addmm_(grad_logits.T, chunk)
             else:
                 grad_weight += (grad_logits.T @ chunk)[:V]
+            del logits, grad_logits  # or they would outlive the making of the next chunk's
         ctx.save_for_backward(grad_x, grad_weight)
         return loss
 
@@ -98,4 +106,4 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         # The division by the number of targets arrives here, in float32. Done before the
         # products above, it would flush small float16 gradients to zero.
         grad_x, grad_weight = ctx.saved_tensors
-        return grad_x * scale, grad_weight * scale, None, None, None, None
+        return grad_x.mul_(scale), grad_weight.mul_(scale), None, None, None, None

@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cache import Cache
 from loss import Targets, cross_entropy
+from matmul import linear
 from moe import MixtureOfExperts, Routing, routing_losses
 
 
@@ -52,7 +53,7 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(n_out))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.T, self.bias)
+        return linear(x, self.weight, self.bias)
 
 
 def _split_heads(x: Tensor, n_head: int) -> Tensor:
@@ -200,12 +201,12 @@ class GPT(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:
         """A token's score is how well its own embedding lines up with `x`."""
-        return x @ self.wte.weight.T
+        return linear(x, self.wte.weight.T)
 
-    def compile_blocks(self) -> None:
+    def compile_blocks(self, any_shape: bool = False) -> None:
         """The blocks are alike, so one compilation serves them all, and their names stay."""
         for block in self.h:
-            block.compile()
+            block.compile(dynamic=any_shape or None)  # None: for one shape, until another comes
         self.compiled = True
 
     @torch.no_grad()

@@ -56,9 +56,7 @@ def identity(source: str, reading: Reading) -> list[Any]:
 
 def files(source: str, reading: Reading) -> list[Path]:
     units = _list(source, reading, Skipped())
-    return [
-        file for unit in units for file in (sorted(unit.glob("*.*")) if unit.is_dir() else [unit])
-    ]
+    return [file for u in units for file in (sorted(u.glob("*.*")) if u.is_dir() else [u])]
 
 
 def stamp(path: Path) -> list[Any]:
@@ -179,16 +177,20 @@ def choose_split(name: str, splits: dict[str, Any], split: str) -> Any:
 
 
 def walk(folder: Path, skipped: Skipped, unwanted: tuple[str, ...] = ()) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
+    """Every file and `datasets` folder that could be the user's text."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        path = folder / entry.name
+        if entry.name.startswith("."):
             skipped.add("hidden files and folders", path)
-        elif path.name == "results.json" or (path.is_dir() and _is_output(path)):
+        elif entry.name in _NOT_TEXT + unwanted and entry.is_dir():
+            skipped.add("virtual environments and caches", path)
+        elif entry.name == "results.json" or (entry.is_dir() and _is_output(path)):
             skipped.add("runs, results and prepared corpora", path)
-        elif path.is_file() or _is_dataset(path):
+        elif entry.is_file() or _is_dataset(path):
             yield path
-        elif not path.is_dir() or path.is_symlink():
+        elif not entry.is_dir(follow_symlinks=False):
             skipped.add("links to folders and special files", path)
-        elif path.name in _NOT_TEXT + unwanted or _holds(path, "pyvenv.cfg", "conda-meta"):
+        elif _holds(path, "pyvenv.cfg", "conda-meta"):
             skipped.add("virtual environments and caches", path)
         else:
             yield from walk(path, skipped, unwanted)

@@ -121,8 +121,8 @@ def test_chunked_loss_in_16_bits_keeps_tiny_gradients(dtype, error, device):
 
 def test_training_never_holds_all_the_logits():
     model = random_model(vocab_size=8000, context=128)
-    batch = collate([Example.of(range(129))] * 16, CPU)
+    batch = collate([Example.of(range(129))] * 32, CPU)
     with torch.profiler.profile(profile_memory=True) as profile:
         model(*batch).cross_entropy.backward()
-    all_logits = 16 * 128 * 8000 * 4
+    all_logits = 32 * 128 * 8000 * 4
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= all_logits / 8

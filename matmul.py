@@ -1,0 +1,54 @@
+"""`linear(x, weight, bias)` is x @ weight + bias. A reader needs to know no more of this file.
+
+On x86, torch leaves float32 products to Intel's MKL, which gives AMD's processors slower kernels,
+and a single row a single thread. oneDNN, which torch also carries, does not. Everywhere else, and
+for small products, this is F.linear.
+
+Shapes: M rows, K inputs, N outputs.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_SLOW_MKL = (
+    torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
+    and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+)
+_LARGE = 2**18  # weights; below this, setting oneDNN up costs what it saves
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not (_SLOW_MKL and plain and weight.numel() >= _LARGE and x.numel()):
+        return F.linear(x, weight.T, bias)
+    return _product(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], -1)
+
+
+@torch.library.custom_op("flatgpt::product", mutates_args=())
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """(M, K) @ (K, N) + (N,)"""
+    if len(x) > 1 or not weight.is_contiguous():
+        return torch.ops.mkldnn._linear_pointwise(x, weight.T, bias, "none", [], "")
+    # One row, as in generation, only waits for memory. Each thread reads a part of the weights.
+    parts = math.gcd(torch.get_num_threads(), len(weight))
+    y = (x.reshape(parts, 1, -1) @ weight.unflatten(0, (parts, -1))).sum(dim=0)
+    return y if bias is None else y + bias
+
+
+def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    x, weight = ctx.saved_tensors
+    grad_bias = grad.sum(dim=0) if ctx.needs_input_grad[2] else None
+    return _product(grad, weight.T, None), _product(x.T, grad, None), grad_bias
+
+
+_product.register_autograd(_backward, setup_context=_keep)
+_product.register_fake(lambda x, weight, bias: x.new_empty(x.shape[0], weight.shape[1]))
