@@ -22,6 +22,9 @@ PRESETS: Presets = {
     "tiny": dict(
         n_layer=4, n_head=4, n_embd=128, context=128, tokenizer="bpe:2048", tokens_per_parameter=1.7
     ),
+    "shakespeare": dict(
+        n_layer=2, n_head=4, n_embd=128, context=64, tokenizer="bytes", batch_size=24, steps=400
+    ),
     "code": dict(
         n_layer=4, n_head=4, n_embd=256, context=256, tokenizer="bpe:8192", label_smoothing=0.1
     ),

@@ -110,20 +110,18 @@ def load_data(settings: Settings) -> Data:
     return Data(tokenizer, train_sets, val_set, fingerprint(train, val), widths.pop(), notes)
 
 
+def model_config(settings: Settings, vocab_size: int, condition_width: int = 0) -> GPTConfig:
+    s = settings.derive(n_inner=4 * settings.n_embd)
+    if s.n_embd % s.n_head:
+        raise UserError(f"--n-embd {s.n_embd} must be a multiple of --n-head {s.n_head}")
+    if 0 < s.experts < s.experts_per_token:
+        raise UserError(f"--experts-per-token cannot be more than --experts {s.experts}")
+    shape = {f.name: getattr(s, f.name) for f in fields(GPTConfig) if hasattr(s, f.name)}
+    return GPTConfig(vocab_size=vocab_size, condition_width=condition_width, **shape)
+
+
 def build_model(settings: Settings, data: Data) -> GPT:
-    settings = settings.derive(n_inner=4 * settings.n_embd)
-    if settings.n_embd % settings.n_head:
-        raise UserError(
-            f"--n-embd {settings.n_embd} must be a multiple of --n-head {settings.n_head}"
-        )
-    if 0 < settings.experts < settings.experts_per_token:
-        raise UserError(f"--experts-per-token cannot be more than --experts {settings.experts}")
-    shape = {
-        f.name: getattr(settings, f.name) for f in fields(GPTConfig) if hasattr(settings, f.name)
-    }
-    config = GPTConfig(
-        vocab_size=len(data.tokenizer), condition_width=data.condition_width, **shape
-    )
+    config = model_config(settings, len(data.tokenizer), data.condition_width)
     with explain_out_of_memory("the model's weights alone do not fit; choose a smaller one"):
         model = GPT(config, settings.seed)
     take_weights(model, data.tokenizer, settings)
@@ -141,13 +139,19 @@ def parameter_counts(model: GPT) -> tuple[int, int]:
     return total, total - in_experts // config.experts * (config.experts - config.experts_per_token)
 
 
-def mean_length(dataset: Dataset) -> float:
-    return float(np.mean([len(example) for example in islice(shuffled(dataset), 128)]))
+def lengths(dataset: Dataset) -> np.ndarray:
+    """Those of a fixed sample of the examples."""
+    return np.array([len(example) for example in islice(shuffled(dataset), 128)])
+
+
+def _extent(dataset: Dataset) -> tuple[float, int]:
+    """An example's mean length, and the number of examples."""
+    return float(lengths(dataset).mean()), len(dataset)
 
 
 def complete(settings: Settings, data: Data, model: GPT, machine: Machine) -> Settings:
     """The settings with every open number filled in."""
-    s, length, examples = settings, mean_length(Joined(data.train)), len(Joined(data.train))
+    s, length, examples = settings, *_extent(Joined(data.train))
     budget = min(
         s.tokens_per_parameter * parameter_counts(model)[1], MAX_PASSES * examples * length
     )
@@ -174,12 +178,12 @@ def complete(settings: Settings, data: Data, model: GPT, machine: Machine) -> Se
     # Validating a token costs a third of training on it. Spend at most a tenth of the run so.
     affordable = math.ceil(3 * min(s.val_tokens, len(data.val) * length) / step_tokens)
     s = s.derive(eval_every=max(min(s.steps // 10, 500), affordable))
-    s = s.derive(save_every=s.eval_every, compile=_can_compile(machine))
+    s = s.derive(save_every=s.eval_every, compile=can_compile(machine))
     rows = s.micro_batch or fitting_rows(model, machine, s.shard, length)
     return replace(s, micro_batch=min(rows, math.ceil(s.batch_size / machine.world)))
 
 
-def _can_compile(machine: Machine) -> bool:
+def can_compile(machine: Machine) -> bool:
     """Compiling pays on a GPU, where it needs Triton and a card that Triton supports."""
     if machine.device.type != "cuda" or not find_spec("triton"):
         return False
@@ -212,7 +216,7 @@ def _bytes_per_token(model: GPT, machine: Machine) -> float:
 
 
 def announce(settings: Settings, data: Data, model: GPT, machine: Machine) -> None:
-    s, length, examples = settings, mean_length(Joined(data.train)), len(Joined(data.train))
+    s, length, examples = settings, *_extent(Joined(data.train))
     total, active = parameter_counts(model)
     experts = f", {s.experts} experts, {active:,} active" if s.experts else ""
     rates = f"Muon {s.muon_lr:g}, " * (s.optimizer == "muon") + f"AdamW {s.lr:.3g}"
@@ -221,7 +225,7 @@ def announce(settings: Settings, data: Data, model: GPT, machine: Machine) -> No
         f"model    {total:,} parameters{experts}: {s.n_layer} layers, {s.n_head} heads, "
         f"width {s.n_embd}, context {s.context}, vocabulary {len(data.tokenizer):,}\n"
         f"data     {count(examples * length)} tokens in {examples:,} sequences, "
-        f"and {count(len(data.val) * mean_length(data.val))} to validate on\n"
+        f"and {count(math.prod(_extent(data.val)))} to validate on\n"
         f"length   {s.steps:,} steps of {s.batch_size} sequences: "
         f"{count(s.steps * s.batch_size * length)} tokens, "
         f"{s.steps * s.batch_size / examples:.2g} passes over the data\n"

@@ -117,11 +117,11 @@ class Tokenizer:
         return cut
 
     def _merge(self, text: str) -> np.ndarray:
-        encoding, id_of_rank = self._encoding
+        encoding, id_of_rank = self.encoding
         return id_of_rank[encoding.encode_to_numpy(text, disallowed_special=())]
 
     @cached_property
-    def _encoding(self) -> tuple[tiktoken.Encoding, np.ndarray]:
+    def encoding(self) -> tuple[tiktoken.Encoding, np.ndarray]:
         """tiktoken numbers tokens in the order of their merges; a vocabulary's ids need not be."""
         ranked = [bytes([byte]) for byte in range(256)] + [a + b for a, b in self.merges]
         ranks = {token: rank for rank, token in enumerate(dict.fromkeys(ranked))}

@@ -29,7 +29,7 @@ import sharding
 from batches import Work, filler, make_work
 from config import PRESETS, Settings, make_settings
 from curriculum import Order
-from data import Dataset, fixed_sample
+from data import Dataset, Joined, fixed_sample
 from devices import Machine, choose_machine, explain_out_of_memory, join_ranks
 from errors import UserError, run_command
 from finetune import inherit_shape
@@ -129,7 +129,7 @@ class Trainer:
             # that over with, or the first step after resuming would round differently.
             self.ddp(*filler(data.condition_width, machine.device)).objective().backward()
         if settings.compile:
-            model.compile_blocks()
+            model.compile_blocks(any_shape=len(set(plan.lengths(Joined(data.train)))) > 1)
         self.optimizer = Optimizer(model, settings, machine.dtype)
 
     def step(self, before: Row) -> Row:

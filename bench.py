@@ -1,0 +1,112 @@
+"""Measure flatgpt beside `transformers` on this machine, without the network.
+
+Every measurement is a process of its own, so that it starts cold and has a peak memory of its own.
+The sides take turns, so that a machine that slows down slows them all. What each side does is in
+bench_sides.py; this file runs them and compares.
+"""
+
+import json
+import shlex
+import statistics
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import bench_sides
+from bench_sides import SIDES, Job
+from devices import choose_machine
+from errors import UserError, need, run_command
+from files import FORMAT, write_json
+from flags import Parser, given_flags
+from report import columns, say, size
+
+Result = dict[str, Any]
+
+
+def measure(command: Sequence[str], job: Job, work: str, side: str) -> Result | None:
+    """Run one side once. It is given the job as JSON, and prints its result as JSON."""
+    request = json.dumps({"work": work, "side": side, **asdict(job)})
+    done = subprocess.run([*command, request], capture_output=True, text=True)
+    if done.returncode:
+        last = (done.stderr.strip() or "it was killed, perhaps for its memory").splitlines()[-1]
+        raise UserError(f"{side} failed at {work}: {last.removeprefix('error: ')}")
+    try:
+        return json.loads(done.stdout.splitlines()[-1])
+    except (IndexError, ValueError):
+        raise UserError(f"{side} should print its result as a last line of JSON") from None
+
+
+def compare(
+    work: str, job: Job, rounds: int, peers: dict[str, list[str]]
+) -> dict[str, list[Result]]:
+    commands = dict.fromkeys(SIDES[work], [sys.executable, bench_sides.__file__]) | peers
+    results: dict[str, list[Result]] = {}
+    for number in range(1, rounds + 1):
+        for side, command in commands.items():
+            if result := measure(command, job, work, side):  # a peer may not do this work
+                say(f"{work}, round {number}: {side} {result['rate']:,.1f} a second")
+                results.setdefault(side, []).append(result)
+    return results
+
+
+def table(results: dict[str, list[Result]], matmul_rate: float) -> str:
+    """Medians over the rounds, with the least and the most. A ratio is taken within each round."""
+
+    def spread(values: Sequence[float], style: str) -> str:
+        middle, least, most = statistics.median(values), min(values), max(values)
+        return f"{middle:{style}} ({least:{style}} to {most:{style}})"
+
+    ours, rows = results["flatgpt"], []
+    for side, runs in results.items():
+        rates = [run["rate"] for run in runs]
+        ratios = [own["rate"] / rate for own, rate in zip(ours, rates, strict=False)]
+        row = {
+            "": side,
+            "tokens/s": spread(rates, ",.1f" if min(rates) < 1000 else ",.0f"),
+            "flatgpt's is": "" if runs is ours else spread(ratios, ".2f"),
+            "peak memory": size(statistics.median(run["memory"] for run in runs)),
+        }
+        if flops := ours[0].get("flops_per_token"):
+            row["of the matmul rate"] = f"{statistics.median(rates) * flops / matmul_rate:.0%}"
+        rows.append(row)
+    return columns(rows)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add("works", nargs="*", metavar="WORK", help=f"any of {', '.join(SIDES)} (default: all)")
+    add("--rounds", type=int, default=3, metavar="N", help="turns of each side (default: 3)")
+    add("--peer", nargs=2, action="append", metavar=("NAME", "COMMAND"), help="one more side")
+    add("--out", type=Path, metavar="FILE", help="also write every measurement there, as JSON")
+    parser.add_flags(Job)
+    args = parser.parse_args(argv)
+    if unknown := set(args.works) - SIDES.keys():
+        raise UserError(f"{min(unknown)} is not one of {', '.join(SIDES)}")
+    if args.rounds < 1:
+        raise UserError("--rounds must be at least 1")
+    if args.out and not args.out.parent.is_dir():
+        raise UserError(f"--out {args.out}: there is no folder {args.out.parent}")
+    works, flags = args.works or list(SIDES), given_flags(args, Job)
+    if any("transformers" in SIDES[work] for work in works):
+        need("transformers", "bench")
+    machine = choose_machine(flags.get("device", "auto"), flags.get("precision", "auto"))
+    job = bench_sides.make_job(machine, **flags)
+    peers = {name: shlex.split(command) for name, command in args.peer or []}
+
+    hardware, matmul_rate = bench_sides.describe(machine), bench_sides.matmul_rate(machine)
+    print(f"{hardware}, {job.precision}{', compiled' * job.compile}")
+    print(f"matrix products: {matmul_rate / 1e9:,.0f} GFLOP/s")
+    found = {"format": FORMAT, "hardware": hardware, "matmul_rate": matmul_rate, **asdict(job)}
+    for work in works:
+        found[work] = results = compare(work, job, args.rounds, peers)
+        print(f"\n{work}\n{table(results, matmul_rate)}", flush=True)
+        if args.out:
+            write_json(args.out, found)
+
+
+if __name__ == "__main__":
+    run_command(main)

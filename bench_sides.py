@@ -1,0 +1,261 @@
+"""What bench.py times: each kind of work, as flatgpt does it and as its peer does.
+
+Our side calls what the commands call. The peer's side is the library at its best: fused attention,
+fused AdamW, our precision, and compiled when we are. Weights and tokens are random, which costs the
+same arithmetic and needs no download.
+"""
+
+import json
+import platform
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice, product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import plan
+import prepare
+import scores
+import sources
+from config import PRESETS, Reading, make_settings
+from data import Stream, Windows
+from devices import Machine, choose_machine, cores
+from errors import need, run_command
+from flags import check_flags, flag
+from generate import Sampling, next_tokens
+from model import GPT, GPTConfig
+from runs import read_metrics
+from store import Corpus
+from tokenizer import Tokenizer
+from train import train
+
+PROMPT = list(range(16))
+
+
+@dataclass(frozen=True)
+class Job:
+    preset: str = flag("gpt2_94m", "the model that is trained", choices=list(PRESETS)[:-1])
+    model: str = flag("gpt2_124m", "the one that generates and scores", choices=list(PRESETS)[:-1])
+    batch_size: int = flag(4, "sequences in a step (default: 4; 64 on CUDA)", least=1, derived=True)
+    micro_batch: int = flag(0, "sequences that the peer trains on at once (0: the whole batch)")
+    steps: int = flag(2, "timed steps (default: 2; 20 on CUDA)", least=1, derived=True)
+    new_tokens: int = flag(128, "tokens to generate", least=1)
+    tokenizer: str = flag("bpe:8192", "what prepares the corpus")
+    data: str = flag("stdlib", "a folder of text to prepare")
+    device: str = flag("auto", "cuda, mps or cpu")
+    precision: str = flag("auto", "as in train.py", choices=["auto", "fp32", "bf16", "fp16"])
+    compile: bool = flag(False, "compile for training (default: on CUDA)", derived=True)
+
+    def __post_init__(self) -> None:
+        check_flags(self)
+
+
+def make_job(machine: Machine, **flags: Any) -> Job:
+    if machine.device.type == "cuda":
+        flags = dict(batch_size=64, steps=20, compile=plan.can_compile(machine)) | flags
+    return Job(**flags | dict(device=str(machine.device), precision=machine.precision))
+
+
+def our_training(job: Job, machine: Machine) -> dict[str, float]:
+    """`train` itself, timed by its own log. The first step warms up."""
+    config = _shape(job.preset)
+    windows = _windows(config, job.batch_size * (job.steps + 1))
+    data = plan.Data(_tokenizer(config), [windows], windows, "random")
+    with tempfile.TemporaryDirectory() as out:
+        flags = {key: getattr(job, key) for key in ("preset", "batch_size", "compile", "precision")}
+        flags |= dict(steps=job.steps + 1, log_every=1, eval_every=0, val_tokens=16, out=out)
+        run = train(make_settings(optimizer="adamw", device=job.device, **flags), data)
+        seconds = np.diff([row["seconds"] for row in read_metrics(run)])
+    rate = job.batch_size * config.context / statistics.median(seconds)
+    return {"rate": rate, "flops_per_token": 3 * _forward_flops(config)}
+
+
+def peer_training(job: Job, machine: Machine) -> dict[str, float]:
+    config = _shape(job.preset)
+    model = _peer(config, machine).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 6e-4, (0.9, 0.95), fused=True)
+    scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
+    forward = torch.compile(model) if job.compile else model
+    ids = torch.randint(config.vocab_size, (job.batch_size, config.context), device=machine.device)
+    torch.backends.cuda.matmul.allow_tf32 = True
+
+    def step() -> None:
+        for part in ids.split(job.micro_batch or job.batch_size):
+            with machine.autocast():
+                loss = forward(part, labels=part, use_cache=False).loss * len(part) / len(ids)
+            scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    return {"rate": ids.numel() / _seconds(step, machine, job.steps)}
+
+
+def our_generation(job: Job, machine: Machine) -> dict[str, float]:
+    config = _shape(job.model)
+    model, tokenizer = GPT(config).to(machine.device), _tokenizer(config)
+    greedy = Sampling(job.new_tokens, temperature=0)
+    with machine.evaluating(model):
+        seconds = _seconds(lambda: list(next_tokens(model, tokenizer, [PROMPT], greedy)), machine)
+    return {"rate": job.new_tokens / seconds}
+
+
+def peer_generation(job: Job, machine: Machine) -> dict[str, float]:
+    model = _peer(_shape(job.model), machine).eval()
+    ids = torch.tensor([PROMPT], device=machine.device)
+    greedy = dict(max_new_tokens=job.new_tokens, do_sample=False)
+    with torch.inference_mode(), machine.autocast():
+        return {"rate": job.new_tokens / _seconds(lambda: model.generate(ids, **greedy), machine)}
+
+
+def our_scoring(job: Job, machine: Machine) -> dict[str, float]:
+    """As eval_revisions.py does it, with the accuracies that the peer does not compute."""
+    config = _shape(job.model)
+    model, tokenizer = GPT(config).to(machine.device), _tokenizer(config)
+    windows, rows = _windows(config, job.batch_size), plan.fitting_rows(model, machine)
+    seconds = _seconds(lambda: scores.block_sums(model, tokenizer, windows, machine, rows), machine)
+    rate = job.batch_size * config.context / seconds
+    return {"rate": rate, "flops_per_token": _forward_flops(config)}
+
+
+def peer_scoring(job: Job, machine: Machine) -> dict[str, float]:
+    config = _shape(job.model)
+    model = _peer(config, machine).eval()
+    ids = torch.randint(config.vocab_size, (job.batch_size, config.context), device=machine.device)
+
+    def score() -> None:
+        for part in ids.split(job.micro_batch or job.batch_size):
+            model(part, labels=part, use_cache=False)
+
+    with torch.inference_mode(), machine.autocast():
+        return {"rate": ids.numel() / _seconds(score, machine)}
+
+
+def our_preparing(job: Job, machine: Machine) -> dict[str, float]:
+    """From files to a finished folder: finding, reading, hashing, encoding and writing."""
+    tokenizer, made = prepare.make_tokenizer(job.tokenizer, [job.data], Reading()), []
+    with tempfile.TemporaryDirectory() as folder:
+
+        def write() -> None:
+            made.append(Path(folder, str(len(made))))
+            prepare.prepare([job.data], made[-1], tokenizer, Reading())
+
+        seconds = _seconds(write, machine, 3)
+        return {"rate": len(Corpus.open(made[0], tokenizer).text) / seconds}
+
+
+def peer_preparing(job: Job, machine: Machine) -> dict[str, float]:
+    """The encoder alone, on texts that are already in memory."""
+    encoding, _ = prepare.make_tokenizer(job.tokenizer, [job.data], Reading()).encoding
+    texts = [path.read_text("utf-8", "ignore") for path in sources.files(job.data, Reading())]
+
+    def encode() -> list[list[int]]:
+        return encoding.encode_ordinary_batch(texts, num_threads=cores())
+
+    return {"rate": sum(map(len, encode())) / _seconds(encode, machine, 3)}
+
+
+SIDES = {
+    "train": {"flatgpt": our_training, "transformers": peer_training},
+    "generate": {"flatgpt": our_generation, "transformers": peer_generation},
+    "score": {"flatgpt": our_scoring, "transformers": peer_scoring},
+    "prepare": {"flatgpt": our_preparing, "tiktoken": peer_preparing},
+}
+
+
+def matmul_rate(machine: Machine) -> float:
+    """Operations a second in large matrix products, where a device is at its fastest."""
+    n = 8192 if machine.device.type == "cuda" else 2048
+    torch.backends.cuda.matmul.allow_tf32 = True
+    matrix = torch.randn(n, n, device=machine.device, dtype=machine.dtype)
+    return 2 * n**3 / _seconds(lambda: matrix @ matrix, machine, 9)
+
+
+def describe(machine: Machine) -> str:
+    name = f"{platform.machine()} {machine.device.type}, {torch.get_num_threads()} threads"
+    if machine.device.type == "cuda":
+        name = torch.cuda.get_device_name(machine.device)
+    return f"{name}, torch {torch.__version__}"
+
+
+def _seconds(work: Callable[[], object], machine: Machine, times: int = 1) -> float:
+    """The median time of some work, after one run to warm up."""
+    marks = []
+    for _ in range(1 + times):
+        work()
+        if machine.device.type != "cpu":
+            torch.accelerator.synchronize()
+        marks.append(time.perf_counter())
+    return statistics.median(np.diff(marks))
+
+
+def _peak_memory(machine: Machine) -> int:
+    if machine.device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    if machine.device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    import resource  # not on Windows
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _forward_flops(config: GPTConfig) -> float:
+    """A multiplication and an addition for each weight, and attention over half the context."""
+    C = config.n_embd
+    block = 4 * C * C + 2 * C * config.n_inner + C * config.context
+    return 2 * (config.n_layer * block + C * config.vocab_size)
+
+
+def _shape(preset: str) -> GPTConfig:
+    s = make_settings(preset=preset)
+    vocab_size = {"gpt2": 50257, "bytes": 257}.get(s.tokenizer) or int(s.tokenizer[len("bpe:") :])
+    return plan.model_config(s, vocab_size)
+
+
+def _tokenizer(config: GPTConfig) -> Tokenizer:
+    pairs = product([bytes([byte]) for byte in range(256)], repeat=2)
+    return Tokenizer.from_merges(list(islice(pairs, config.vocab_size - 257)))
+
+
+def _windows(config: GPTConfig, n: int) -> Windows:
+    ids = np.random.default_rng(0).integers(config.vocab_size, size=n * config.context + 1)
+    return Windows(Stream([ids]), config.context)
+
+
+def _peer(config: GPTConfig, machine: Machine) -> Any:
+    transformers = need("transformers", "bench")
+    shape = {key: getattr(config, key) for key in ("n_layer", "n_head", "n_embd", "n_inner")}
+    described = transformers.GPT2Config(
+        vocab_size=config.vocab_size,
+        n_positions=config.context,
+        activation_function="gelu_pytorch_tanh",  # the fused kernel; its default spells GELU out
+        attn_implementation="sdpa",
+        **dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
+        **dict.fromkeys(["bos_token_id", "eos_token_id"]),
+        **shape,
+    )
+    return transformers.GPT2LMHeadModel(described).to(machine.device)
+
+
+def main() -> None:
+    request = json.loads(sys.argv[1])
+    side = SIDES[request.pop("work")][request.pop("side")]
+    job = Job(**request)
+    machine = Machine(torch.device(job.device), job.precision)
+    if side.__name__.startswith("our"):
+        machine = choose_machine(job.device, job.precision)
+    print(json.dumps(side(job, machine) | {"memory": _peak_memory(machine)}))
+
+
+if __name__ == "__main__":
+    run_command(main)
