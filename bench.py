@@ -26,7 +26,7 @@ from report import columns, say, size
 Result = dict[str, Any]
 
 
-def measure(command: Sequence[str], job: Job, work: str, side: str) -> Result | None:
+def _measure(command: Sequence[str], job: Job, work: str, side: str) -> Result | None:
     """Run one side once. It is given the job as JSON, and prints its result as JSON."""
     request = json.dumps({"work": work, "side": side, **asdict(job)})
     done = subprocess.run([*command, request], capture_output=True, text=True)
@@ -39,14 +39,14 @@ def measure(command: Sequence[str], job: Job, work: str, side: str) -> Result | 
         raise UserError(f"{side} should print its result as a last line of JSON") from None
 
 
-def compare(
+def _compare(
     work: str, job: Job, rounds: int, peers: dict[str, list[str]]
 ) -> dict[str, list[Result]]:
     commands = dict.fromkeys(SIDES[work], [sys.executable, bench_sides.__file__]) | peers
     results: dict[str, list[Result]] = {}
     for number in range(1, rounds + 1):
         for side, command in commands.items():
-            if result := measure(command, job, work, side):  # a peer may not do this work
+            if result := _measure(command, job, work, side):  # a peer may not do this work
                 say(f"{work}, round {number}: {side} {result['rate']:,.1f} a second")
                 results.setdefault(side, []).append(result)
     return results
@@ -102,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"matrix products: {matmul_rate / 1e9:,.0f} GFLOP/s")
     found = {"format": FORMAT, "hardware": hardware, "matmul_rate": matmul_rate, **asdict(job)}
     for work in works:
-        found[work] = results = compare(work, job, args.rounds, peers)
+        found[work] = results = _compare(work, job, args.rounds, peers)
         print(f"\n{work}\n{table(results, matmul_rate)}", flush=True)
         if args.out:
             write_json(args.out, found)

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ import prepare
 import scores
 import sources
 from config import PRESETS, Reading, make_settings
-from data import Stream, Windows
+from data import Data, Stream, Windows
 from devices import Machine, choose_machine, cores
 from errors import need, run_command
 from flags import check_flags, flag
@@ -60,14 +60,14 @@ class Job:
 def make_job(machine: Machine, **flags: Any) -> Job:
     if machine.device.type == "cuda":
         flags = dict(batch_size=64, steps=20, compile=plan.can_compile(machine)) | flags
-    return Job(**flags | dict(device=str(machine.device), precision=machine.precision))
+    return replace(Job(**flags), device=str(machine.device), precision=machine.precision)
 
 
-def our_training(job: Job, machine: Machine) -> dict[str, float]:
+def _our_training(job: Job, machine: Machine) -> dict[str, float]:
     """`train` itself, timed by its own log. The first step warms up."""
     config = _shape(job.preset)
     windows = _windows(config, job.batch_size * (job.steps + 1))
-    data = plan.Data(_tokenizer(config), [windows], windows, "random")
+    data = Data(_tokenizer(config), [windows], windows, "random")
     with tempfile.TemporaryDirectory() as out:
         flags = {key: getattr(job, key) for key in ("preset", "batch_size", "compile", "precision")}
         flags |= dict(steps=job.steps + 1, log_every=1, eval_every=0, val_tokens=16, out=out)
@@ -77,7 +77,7 @@ def our_training(job: Job, machine: Machine) -> dict[str, float]:
     return {"rate": rate, "flops_per_token": 3 * _forward_flops(config)}
 
 
-def peer_training(job: Job, machine: Machine) -> dict[str, float]:
+def _peer_training(job: Job, machine: Machine) -> dict[str, float]:
     config = _shape(job.preset)
     model = _peer(config, machine).train()
     optimizer = torch.optim.AdamW(model.parameters(), 6e-4, (0.9, 0.95), fused=True)
@@ -100,7 +100,7 @@ def peer_training(job: Job, machine: Machine) -> dict[str, float]:
     return {"rate": ids.numel() / _seconds(step, machine, job.steps)}
 
 
-def our_generation(job: Job, machine: Machine) -> dict[str, float]:
+def _our_generation(job: Job, machine: Machine) -> dict[str, float]:
     config = _shape(job.model)
     model, tokenizer = GPT(config).to(machine.device), _tokenizer(config)
     greedy = Sampling(job.new_tokens, temperature=0)
@@ -109,7 +109,7 @@ def our_generation(job: Job, machine: Machine) -> dict[str, float]:
     return {"rate": job.new_tokens / seconds}
 
 
-def peer_generation(job: Job, machine: Machine) -> dict[str, float]:
+def _peer_generation(job: Job, machine: Machine) -> dict[str, float]:
     model = _peer(_shape(job.model), machine).eval()
     ids = torch.tensor([PROMPT], device=machine.device)
     greedy = dict(max_new_tokens=job.new_tokens, do_sample=False)
@@ -117,7 +117,7 @@ def peer_generation(job: Job, machine: Machine) -> dict[str, float]:
         return {"rate": job.new_tokens / _seconds(lambda: model.generate(ids, **greedy), machine)}
 
 
-def our_scoring(job: Job, machine: Machine) -> dict[str, float]:
+def _our_scoring(job: Job, machine: Machine) -> dict[str, float]:
     """As eval_revisions.py does it, with the accuracies that the peer does not compute."""
     config = _shape(job.model)
     model, tokenizer = GPT(config).to(machine.device), _tokenizer(config)
@@ -127,7 +127,7 @@ def our_scoring(job: Job, machine: Machine) -> dict[str, float]:
     return {"rate": rate, "flops_per_token": _forward_flops(config)}
 
 
-def peer_scoring(job: Job, machine: Machine) -> dict[str, float]:
+def _peer_scoring(job: Job, machine: Machine) -> dict[str, float]:
     config = _shape(job.model)
     model = _peer(config, machine).eval()
     ids = torch.randint(config.vocab_size, (job.batch_size, config.context), device=machine.device)
@@ -140,9 +140,10 @@ def peer_scoring(job: Job, machine: Machine) -> dict[str, float]:
         return {"rate": ids.numel() / _seconds(score, machine)}
 
 
-def our_preparing(job: Job, machine: Machine) -> dict[str, float]:
+def _our_preparing(job: Job, machine: Machine) -> dict[str, float]:
     """From files to a finished folder: finding, reading, hashing, encoding and writing."""
-    tokenizer, made = prepare.make_tokenizer(job.tokenizer, [job.data], Reading()), []
+    tokenizer = prepare.make_tokenizer(job.tokenizer, [job.data], Reading())
+    made: list[Path] = []
     with tempfile.TemporaryDirectory() as folder:
 
         def write() -> None:
@@ -153,7 +154,7 @@ def our_preparing(job: Job, machine: Machine) -> dict[str, float]:
         return {"rate": len(Corpus.open(made[0], tokenizer).text) / seconds}
 
 
-def peer_preparing(job: Job, machine: Machine) -> dict[str, float]:
+def _peer_preparing(job: Job, machine: Machine) -> dict[str, float]:
     """The encoder alone, on texts that are already in memory."""
     encoding, _ = prepare.make_tokenizer(job.tokenizer, [job.data], Reading()).encoding
     texts = [path.read_text("utf-8", "ignore") for path in sources.files(job.data, Reading())]
@@ -165,10 +166,10 @@ def peer_preparing(job: Job, machine: Machine) -> dict[str, float]:
 
 
 SIDES = {
-    "train": {"flatgpt": our_training, "transformers": peer_training},
-    "generate": {"flatgpt": our_generation, "transformers": peer_generation},
-    "score": {"flatgpt": our_scoring, "transformers": peer_scoring},
-    "prepare": {"flatgpt": our_preparing, "tiktoken": peer_preparing},
+    "train": {"flatgpt": _our_training, "transformers": _peer_training},
+    "generate": {"flatgpt": _our_generation, "transformers": _peer_generation},
+    "score": {"flatgpt": _our_scoring, "transformers": _peer_scoring},
+    "prepare": {"flatgpt": _our_preparing, "tiktoken": _peer_preparing},
 }
 
 
@@ -223,7 +224,8 @@ def _shape(preset: str) -> GPTConfig:
 
 
 def _tokenizer(config: GPTConfig) -> Tokenizer:
-    pairs = product([bytes([byte]) for byte in range(256)], repeat=2)
+    singles = [bytes([byte]) for byte in range(256)]
+    pairs = product(singles, singles)
     return Tokenizer.from_merges(list(islice(pairs, config.vocab_size - 257)))
 
 
@@ -249,12 +251,11 @@ def _peer(config: GPTConfig, machine: Machine) -> Any:
 
 def main() -> None:
     request = json.loads(sys.argv[1])
-    side = SIDES[request.pop("work")][request.pop("side")]
-    job = Job(**request)
+    work, side, job = request.pop("work"), request.pop("side"), Job(**request)
     machine = Machine(torch.device(job.device), job.precision)
-    if side.__name__.startswith("our"):
+    if side == "flatgpt" or machine.device.type != "cpu":  # a peer keeps its own way with memory
         machine = choose_machine(job.device, job.precision)
-    print(json.dumps(side(job, machine) | {"memory": _peak_memory(machine)}))
+    print(json.dumps(SIDES[work][side](job, machine) | {"memory": _peak_memory(machine)}))
 
 
 if __name__ == "__main__":

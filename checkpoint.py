@@ -66,8 +66,7 @@ def load(name: str | Path, cache: Path | None = None) -> Checkpoint:
         raise UserError(
             f"{name} has {len(tokenizer)} tokens but only {model.config.vocab_size} embeddings"
         )
-    notes = read_versioned(folder / INFO).get("notes", {}) if (folder / INFO).exists() else {}
-    return Checkpoint(model, tokenizer, notes, folder)
+    return Checkpoint(model, tokenizer, _notes(folder), folder)
 
 
 def load_model(folder: Path, name: str = "") -> GPT:
@@ -95,6 +94,14 @@ def tokenizer_of(name: str, cache: Path | None = None) -> Tokenizer:
     if hub.is_hub_id(name):
         return load_tokenizer(hub.download(name, weights=False, cache=cache), name)
     return load_tokenizer(Path(name) if has_tokenizer(Path(name)) else _local(name))
+
+
+def notes_of(name: str) -> dict[str, Any]:
+    return _notes(hub.download_config(name) if hub.is_hub_id(name) else _local(name))
+
+
+def _notes(folder: Path) -> dict[str, Any]:
+    return read_versioned(folder / INFO).get("notes", {}) if (folder / INFO).exists() else {}
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -8,13 +8,14 @@ in which the prompt's tokens are not.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
 from errors import run_command
 from shuffle import permute
+from tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,18 @@ class Dataset(Protocol):
 
     def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
         """The examples at `indices`. Training gives a seed for each, for any augmentation."""
+
+
+@dataclass(frozen=True)
+class Data:
+    """All that the loop needs to know about a kind of data."""
+
+    tokenizer: Tokenizer
+    train: Sequence[Dataset]  # one for each of --weights
+    val: Dataset
+    fingerprint: str  # a run resumes only on data with the same one
+    condition_width: int = 0
+    notes: dict[str, Any] = field(default_factory=dict)  # JSON, kept in every checkpoint
 
 
 class Stream:

@@ -8,6 +8,7 @@ for a GPU. With one rank, every exchange here is a no-op.
 import ctypes
 import os
 import platform
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -137,6 +138,10 @@ def join_ranks(machine: Machine) -> Iterator[Machine]:
         dist.init_process_group(backend, timeout=timedelta(hours=24))
     try:
         yield Machine(machine.device, machine.precision, rank, world)
+    except RuntimeError as error:
+        if world == 1 or not re.search("by (remote )?peer|Broken pipe", str(error)):
+            raise
+        raise UserError("another rank has died; the same command resumes the run") from error
     finally:
         if joining:
             dist.destroy_process_group()

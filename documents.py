@@ -53,12 +53,8 @@ def from_row(row: Any, where: str, text_field: str) -> Document | None:
             )
     if text := _text(given, text_field, where):
         return Text([text]) if condition is None else Completion("", text, condition, where)
-    if (
-        not row
-        or {text_field} <= names
-        or {"input_ids"} <= names
-        or {"prompt", "completion"} <= names
-    ):
+    kinds = {text_field}, {"input_ids"}, {"prompt", "completion"}
+    if not row or any(kind <= names for kind in kinds):
         return None
     raise UserError(
         f"{where} has the fields {', '.join(row)}, but needs {text_field}, or prompt and "
@@ -92,11 +88,7 @@ def _text(given: dict[str, Any], name: str, where: str) -> str:
     if not isinstance(text, str):
         raise UserError(f"{where}: {name} should be a string, not {type(text).__name__}")
     # JSON can spell half of a surrogate pair, which no encoding can: that becomes U+FFFD.
-    return (
-        text
-        if text.isascii()
-        else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    )
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _ids(ids: Any, mask: Any, where: str) -> np.ndarray:

@@ -3,8 +3,10 @@
 import importlib
 import io
 import os
+import shlex
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 
@@ -17,9 +19,24 @@ def need(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(
-            f"this needs {module} ({error}); in the flatgpt folder, run: pip install '.[{extra}]'"
-        ) from error
+        remedy = f"in the flatgpt folder, run: pip install '.[{extra}]'"
+        if _installed():
+            remedy = f"run: pip install 'flatgpt[{extra}]'"
+        raise UserError(f"this needs {module} ({error}); {remedy}") from error
+
+
+def command(module: str) -> str:
+    """What the user types to run one of our modules, spelled as this process was started."""
+    if _installed():
+        return f"flatgpt {module.removeprefix('recipes.')}"
+    # `make train` uses an interpreter that is not on the PATH.
+    path, here = Path(sys.executable), Path.cwd()
+    python = shlex.quote(str(path.relative_to(here))) if path.is_relative_to(here) else "python"
+    return f"{python} -m {module}" if "." in module else f"{python} {module}.py"
+
+
+def _installed() -> bool:
+    return sys.argv[0].startswith("flatgpt ")  # as __main__.py sets it
 
 
 def summary(error: BaseException) -> str:

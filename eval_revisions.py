@@ -52,7 +52,7 @@ class Scoring(Reading):
     micro_batch: int = flag(0, "windows computed at once (0: as many as fit)")
 
 
-def find_revisions(model: str, scoring: Scoring) -> tuple[str, dict[str, str]]:
+def _find_revisions(model: str, scoring: Scoring) -> tuple[str, dict[str, str]]:
     """The model's name in the results, and where each chosen revision is, in natural order."""
     if hub.is_hub_id(model):
         name, revision = hub.parse(model)
@@ -73,7 +73,7 @@ def find_revisions(model: str, scoring: Scoring) -> tuple[str, dict[str, str]]:
     return name, {r: found[r] for r in [*ordered[:: scoring.every], ordered[-1]]}
 
 
-def identify(location: str) -> dict[str, Any]:
+def _identify(location: str) -> dict[str, Any]:
     """What tells this revision from any other, found without loading or downloading it."""
     if hub.is_hub_id(location):
         return {"commit": hub.commit_of(location)}
@@ -135,7 +135,7 @@ def update(
     model: str, text: EvalText, scoring: Scoring, results: Results, machine: Machine
 ) -> bool:
     """Score what is new of one model and print its table. False if a revision was broken."""
-    name, revisions = find_revisions(model, scoring)
+    name, revisions = _find_revisions(model, scoring)
     protocol = {
         "data": text.fingerprint,
         "max_tokens": scoring.max_tokens,
@@ -151,7 +151,7 @@ def update(
         # Many revisions would fill the Hub's cache, so each is deleted once it is scored.
         keep_files = location.endswith("@main") or not hub.is_hub_id(location)
         try:
-            identity = identify(location) | {"protocol": protocol}
+            identity = _identify(location) | {"protocol": protocol}
             record = results.find(name, set_name, revision, identity)
             if not record:
                 if results.get(name, set_name, revision):

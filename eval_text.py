@@ -9,6 +9,7 @@ import numpy as np
 
 import plan
 import prepare
+import readers
 import sources
 from checkpoint import Checkpoint
 from config import Reading, make_settings
@@ -118,7 +119,7 @@ class Sources(EvalText):
     def _holds_ids(self, name: str) -> bool:
         if prepare.is_tokenized(name):
             return True
-        return isinstance(next(sources.read(name, self.reading, Skipped(), set()), None), Ids)
+        return isinstance(next(readers.read(name, self.reading, Skipped(), set()), None), Ids)
 
     def _content(self, name: str) -> object:
         path, split = sources.parse(name)

@@ -69,9 +69,8 @@ def next_tokens(
         if cache is None or cache.length == cache.capacity:
             # Begin from the last `context` tokens. Past the context that happens for every token:
             # the window moves, so all positions change, and with them every cached key.
-            rows = [
-                [*prompt, *new][-context:] for prompt, new in zip(prompts, written, strict=True)
-            ]
+            whole = [[*prompt, *new] for prompt, new in zip(prompts, written, strict=True)]
+            rows = [row[-context:] for row in whole]
             longest = max(map(len, rows))
             padding = torch.tensor([longest - len(row) for row in rows], device=device)
             cache = Cache(min(context, longest + sampling.max_tokens - n_written), padding)

@@ -65,7 +65,6 @@ def download(name: str, weights: bool = True, cache: Path | None = None) -> Path
             return download(repo, weights=False, cache=cache)
         folder = download_config(name, cache)
         commit = folder.name  # the revision may move while its files are fetched; a commit cannot
-        _fetch(repo, commit, "flatgpt.json", cache)
         for file in WEIGHT_FILES:
             if path := _fetch(repo, commit, file, cache):
                 for shard in shards(path):
@@ -77,6 +76,7 @@ def download(name: str, weights: bool = True, cache: Path | None = None) -> Path
 def download_config(name: str, cache: Path | None = None) -> Path:
     with _explained(f"{name} is not a folder here, and the Hub did not give it"):
         if config := _fetch(*parse(name), "config.json", cache):
+            _fetch(parse(name)[0], config.parent.name, "flatgpt.json", cache)
             return config.parent
     raise UserError(f"{name} is not a folder here, and the Hub has no config.json by that name")
 

@@ -6,11 +6,10 @@ is computed: the micro-batch, the precision and compiling.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import fields, replace
 from importlib.util import find_spec
 from itertools import islice, product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ import checkpoint
 import prepare
 import sources
 from config import Settings
-from data import Dataset, Joined, shuffled
+from data import Data, Dataset, Joined, shuffled
 from devices import Machine, explain_out_of_memory
 from errors import UserError
 from files import digest
@@ -33,18 +32,6 @@ from vocabulary import load_tokenizer
 
 # Repeated text is almost as good as new for about four passes (Muennighoff et al. 2023).
 MAX_PASSES = 4
-
-
-@dataclass(frozen=True)
-class Data:
-    """All that the loop needs to know about a kind of data."""
-
-    tokenizer: Tokenizer
-    train: Sequence[Dataset]  # one for each of --weights
-    val: Dataset
-    fingerprint: str  # a run resumes only on data with the same one
-    condition_width: int = 0
-    notes: dict[str, Any] = field(default_factory=dict)  # JSON, kept in every checkpoint
 
 
 def choose_tokenizer(settings: Settings) -> Tokenizer:
@@ -228,7 +215,7 @@ def announce(settings: Settings, data: Data, model: GPT, machine: Machine) -> No
         f"and {count(math.prod(_extent(data.val)))} to validate on\n"
         f"length   {s.steps:,} steps of {s.batch_size} sequences: "
         f"{count(s.steps * s.batch_size * length)} tokens, "
-        f"{s.steps * s.batch_size / examples:.2g} passes over the data\n"
+        f"{s.steps * s.batch_size / examples:,.3g} passes over the data\n"
         f"rates    {rates}; {s.warmup_steps} steps of warm-up, then {s.schedule}\n"
         f"machine  {machine.device.type}{ranks}, {machine.precision}{', compiled' * s.compile}, "
         f"micro-batch {s.micro_batch}\n"

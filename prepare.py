@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import readers
 import sources
 import token_files
 from bpe import learn_merges
@@ -28,7 +29,7 @@ from vocabulary import gpt2_tokenizer, load_tokenizer, save_tokenizer
 BPE_SAMPLE = 20_000_000  # characters that a tokenizer learns from
 
 
-def cache_folder() -> Path:
+def _cache_folder() -> Path:
     folder = Path(os.environ.get("FLATGPT_CACHE") or Path.home() / ".cache" / "flatgpt")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -39,7 +40,7 @@ def cache_folder() -> Path:
 
 def lock_for(path: Path) -> Path:
     """Where to lock a user's path, without leaving a file beside it."""
-    return cache_folder() / f"{digest(str(path.resolve()))}.lock"
+    return _cache_folder() / f"{digest(str(path.resolve()))}.lock"
 
 
 def is_prepared(source: str) -> bool:
@@ -72,7 +73,7 @@ def make_tokenizer(name: str, names: Sequence[str], reading: Reading) -> Tokeniz
         folder.mkdir(exist_ok=True)
         save_tokenizer(tokenizer, folder)
 
-    folder = cache_folder() / f"tokenizer-{_key(names, reading, name)}"
+    folder = _cache_folder() / f"tokenizer-{_key(names, reading, name)}"
     _make_once(folder, learn)
     return load_tokenizer(folder)
 
@@ -92,7 +93,7 @@ def open_sources(
         return [open_sources([name], tokenizer, reading)[0] for name in names]
     corpora = [_open_tokenized(name, tokenizer, reading) for name in names if is_tokenized(name)]
     if raw := [name for name in names if not is_tokenized(name)]:
-        folder = cache_folder() / f"corpus-{_key(raw, reading, tokenizer.fingerprint)}"
+        folder = _cache_folder() / f"corpus-{_key(raw, reading, tokenizer.fingerprint)}"
 
         def write(draft: Path) -> None:
             say(f"preparing {_describe(raw)} in {folder}")
@@ -116,8 +117,8 @@ def _open_tokenized(source: str, tokenizer: Tokenizer, reading: Reading) -> Corp
             )
             corpus = replace(part, val=None, fingerprint=digest([part.fingerprint, split]))
     else:
-        with locked(cache_folder() / "token-files.lock"):
-            corpus = token_files.open_token_files(source, tokenizer, cache_folder())
+        with locked(_cache_folder() / "token-files.lock"):
+            corpus = token_files.open_token_files(source, tokenizer, _cache_folder())
     return corpus.capped(reading.max_tokens)
 
 
@@ -165,7 +166,7 @@ def _sample(names: Sequence[str], reading: Reading) -> Iterator[str]:
 
 def _pieces(name: str, reading: Reading) -> Iterator[str]:
     cutter = Tokenizer.from_merges()
-    for document in sources.read(name, reading, Skipped(), set()):
+    for document in readers.read(name, reading, Skipped(), set()):
         if isinstance(document, Text):
             yield from cutter.pieces(document.blocks)
         elif isinstance(document, Completion):
@@ -181,7 +182,7 @@ def prepare(
     names: Sequence[str], out: Path, tokenizer: Tokenizer, reading: Reading, val: Sequence[str] = ()
 ) -> None:
     if tokenized := [name for name in [*names, *val] if is_tokenized(name)]:
-        raise UserError(f"{tokenized[0]} is tokenized already; give it to train.py as it is")
+        raise UserError(f"{tokenized[0]} is tokenized already; train on it as it is")
     key = digest([_key(part, reading, tokenizer.fingerprint) for part in (names, val)])
 
     def write(draft: Path) -> None:
@@ -226,8 +227,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     tokenizer = make_tokenizer(args.tokenizer, args.sources, reading).with_tokens(args.add_tokens)
     prepare(args.sources, args.out, tokenizer, reading, args.val)
     counts = read_versioned(args.out / META)["counts"]
-    tokens, documents = (
-        counts["tokens"] + counts["row_tokens"],
-        counts["documents"] + counts["rows"] - 2,
-    )
+    tokens = counts["tokens"] + counts["row_tokens"]
+    documents = counts["documents"] + counts["rows"] - 2  # each index opens with a row of zeros
     print(f"{args.out}: {count(tokens)} tokens in {documents:,} documents")

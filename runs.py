@@ -21,12 +21,12 @@ from torch import Tensor
 import checkpoint
 import sources
 from config import Reading, Settings
+from data import Data
 from devices import Machine
 from errors import UserError
 from files import FORMAT, locked, publish, read_json, read_versioned, write_json, write_text
 from flags import flag_name, flag_values
 from model import GPTConfig
-from plan import Data
 from report import say, warn
 from trackers import open_tracker
 

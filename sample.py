@@ -3,7 +3,6 @@
 import argparse
 import os
 import shlex
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import checkpoint
 from data import Dataset, shuffled
 from devices import PRECISIONS, choose_machine, explain_out_of_memory
 from documents import as_condition, load_array
-from errors import UserError, run_command
+from errors import UserError, command, run_command
 from flags import Parser, given_flags
 from generate import Sampling, TextStream, generate, next_tokens
 from report import say, warn
@@ -106,7 +105,7 @@ def show_sample(run: Path, val: Dataset, device: torch.device) -> None:
     loaded, example = checkpoint.load(run), next(shuffled(val))
     tokenizer, first_target = loaded.tokenizer, int(example.is_target.argmax())
     conditions = [] if example.condition is None else [example.condition]
-    prompt = example.ids[: first_target if loaded.notes["start_token"] else 8].tolist()
+    prompt = example.ids[: first_target if loaded.notes.get("start_token") else 8].tolist()
     room = max(1, min(200, loaded.model.config.context - len(prompt)))
     [written] = generate(loaded.model.to(device), tokenizer, [prompt], Sampling(room), conditions)
     say(f"a sample from {loaded.folder}:")
@@ -114,13 +113,7 @@ def show_sample(run: Path, val: Dataset, device: torch.device) -> None:
         tokenizer.decode(id for id in prompt + written if id not in tokenizer.control), flush=True
     )
     more = "--condition FILE.npy" if conditions else '--prompt "TEXT"'
-    say(f"next: {shlex.quote(_python())} sample.py {shlex.quote(str(run))} {more}")
-
-
-def _python() -> str:
-    """The interpreter that has torch: `make train` uses one that is not on the PATH."""
-    python = Path(sys.executable)
-    return str(python.relative_to(Path.cwd())) if python.is_relative_to(Path.cwd()) else "python"
+    say(f"next: {command('sample')} {shlex.quote(str(run))} {more}")
 
 
 if __name__ == "__main__":

@@ -152,13 +152,11 @@ class Rows:
     def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
         found = []
         for number in self.numbers[indices]:
-            (start, _, first_vector), (end, first_target, end_vector) = self.index[
-                number : number + 2
-            ]
+            start, _, first_vector = self.index[number]
+            end, first_target, end_vector = self.index[number + 1]
+            ids = self.tokens[start:end][: self.context + 1]
             condition = self.conditions[first_vector:end_vector] if len(self.conditions) else None
-            found.append(
-                Example.of(self.tokens[start:end][: self.context + 1], first_target, condition)
-            )
+            found.append(Example.of(ids, first_target, condition))
         return found
 
     def lengths(self) -> np.ndarray:
@@ -193,11 +191,9 @@ class Corpus:
             path, shape = folder / f"{name}.bin", (meta["counts"][name], *width)
             if path.stat().st_size != np.prod(shape) * np.dtype(dtype).itemsize:
                 raise UserError(f"{path} is damaged; delete {folder} and prepare it again")
-            return (
-                np.asarray(np.memmap(path, dtype, "r", shape=shape))
-                if shape[0]
-                else np.empty(shape, dtype)
-            )
+            if not shape[0]:  # an empty file cannot be mapped
+                return np.empty(shape, dtype)
+            return np.asarray(np.memmap(path, dtype, "r", shape=shape))
 
         index = array("rows", "<i8", 3)
         conditions = array("conditions", "<f2", meta["condition_width"])

@@ -94,7 +94,7 @@ def _equal_terms(arms: Sequence[Settings], varied: set[str]) -> Flags:
     return {"batch_size": planned[0].batch_size, **length}
 
 
-def run_arm(flags: Flags, drop_weights: bool, machine: Machine) -> Row:
+def _run_arm(flags: Flags, drop_weights: bool, machine: Machine) -> Row:
     """The last row of one run, which is trained or resumed unless it has finished before."""
     settings = make_settings(**flags)
     data, folder = plan.load_data(settings), Path(settings.out)
@@ -200,7 +200,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             flags = common | arms[name] | {"seed": seed, "out": str(folder)}
             try:
                 if name in rows:
-                    rows[name].append(run_arm(flags, args.drop_weights, machine))
+                    rows[name].append(_run_arm(flags, args.drop_weights, machine))
             except Diverged:
                 warn(f"{name} diverged with seed {seed}, and is left out")
                 del rows[name]

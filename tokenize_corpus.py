@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-import sources
+import readers
 from config import Reading
 from devices import cores
 from documents import Completion, Document, Ids, Text
 from errors import UserError
+from readers import Bookmark
 from report import Skipped, StatusLine, count, say, size
-from sources import Bookmark
 from store import Writer
 from tokenizer import Tokenizer
 
@@ -50,11 +50,11 @@ def write_corpus(
             if number != place["source"]:
                 place = {"source": number, "bookmark": None, "before": writer.n_tokens}
             limit = place["before"] + (reading.max_tokens or 2**62)
-            documents = sources.read(names[number], reading, skipped, seen, place["bookmark"])
+            documents = readers.read(names[number], reading, skipped, seen, place["bookmark"])
             jobs = _gather(documents, tokenizer, opened=writer.counts["tokens"] > 0)
             for job, (text, ends, rows) in _in_order(lambda job: _encode(job, tokenizer), jobs):
                 if job.rows and not writer.width and job.rows[0].condition is not None:
-                    n_rows = sum(sources.count_rows(name, reading) for name in names)
+                    n_rows = sum(readers.count_rows(name, reading) for name in names)
                     _announce(job.rows[0].condition, n_rows)
                 if not _write(writer, job, text, ends, rows, limit):
                     break

@@ -29,14 +29,13 @@ import sharding
 from batches import Work, filler, make_work
 from config import PRESETS, Settings, make_settings
 from curriculum import Order
-from data import Dataset, Joined, fixed_sample
+from data import Data, Dataset, Joined, fixed_sample
 from devices import Machine, choose_machine, explain_out_of_memory, join_ranks
 from errors import UserError, run_command
 from finetune import inherit_shape
 from flags import Parser, given_flags
 from model import GPT
 from optim import Optimizer, rate_factor
-from plan import Data
 from report import say
 from runs import Row, Saved, open_run
 from sample import show_sample

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-import sources
+import readers
 from errors import UserError, need
 from recipes.encoders import FrozenEncoder
 
@@ -95,7 +95,7 @@ def _records(path: Path, encoding: str, separator: str) -> Iterator[tuple[str, l
 
     def texts() -> Iterator[str]:
         nonlocal where
-        for where, line in sources.lines(path, encoding):  # noqa: B007
+        for where, line in readers.lines(path, encoding):  # noqa: B007
             yield line
 
     records: Iterator[list[str]] = map(str.split, texts())

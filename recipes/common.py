@@ -18,7 +18,7 @@ import checkpoint
 from checkpoint import Checkpoint
 from config import Presets, Settings, make_settings
 from devices import Machine, choose_machine, cores
-from errors import UserError, run_command
+from errors import UserError, command
 from files import read_versioned
 from flags import Parser, flag_name, given_flags
 from model import GPT
@@ -29,23 +29,35 @@ Verb = Callable[[Sequence[str]], None]
 T = TypeVar("T")
 
 
-def run_recipe(description: str | None, **verbs: Verb) -> None:
+def run_verb(description: str | None, argv: Sequence[str] | None, *verbs: Verb) -> None:
     """Hand the command line to the verb that it begins with."""
+    words, named = sys.argv[1:] if argv is None else argv, {v.__name__: v for v in verbs}
     parser = Parser(description, epilog="Each verb has a --help of its own.")
-    parser.add_argument("verb", choices=list(verbs))
-    verb = verbs[parser.parse_args(sys.argv[1:2]).verb]
-    run_command(lambda: verb(sys.argv[2:]))
+    parser.add_argument("verb", choices=list(named))
+    named[parser.parse_args(words[:1]).verb](words[1:])
+
+
+def spelled(recipe: str, verb: str) -> str:
+    return f"{command(f'recipes.{recipe}')} {verb}"
 
 
 def demonstrate(recipe: str, verb: Verb, *words: object) -> None:
     """One step of a demo, shown as the command that would do it."""
-    say(f"\n$ python -m recipes.{recipe} {verb.__name__} {shlex.join(map(str, words))}")
+    say(f"\n$ {spelled(recipe, verb.__name__)} {shlex.join(map(str, words))}")
     verb([str(word) for word in words])
 
 
 def demo_parser(description: str | None, recipe: str) -> Parser:
     parser, out = Parser(description, epilog="Other flags go to `train`."), f"runs/{recipe}-demo"
     parser.add_argument("--out", type=Path, default=Path(out), help=f"(default: {out})")
+    return parser
+
+
+def prepare_parser(description: str | None, sources: str, options: Any) -> Parser:
+    parser = Parser(description)
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help=sources)
+    parser.add_argument("--out", type=Path, required=True, help="the folder to make")
+    parser.add_flags(options)
     return parser
 
 
@@ -60,7 +72,7 @@ def parse_training(
     args = parser.parse_args(argv)
     flags = given_flags(args, Settings)
     if "data" not in flags:
-        raise UserError(f"give --data, a folder from: python -m recipes.{recipe} prepare")
+        raise UserError(f"give --data, a folder from: {spelled(recipe, 'prepare')}")
     settings = make_settings(presets, **flags).inherit(out=f"runs/{recipe}")
     for source in settings.data + settings.val:
         prepared_notes(Path(source), recipe)
@@ -76,7 +88,7 @@ def refuse_flags(settings: Settings, *names: str) -> None:
 def prepared_notes(folder: Path, recipe: str) -> dict[str, Any]:
     notes = read_versioned(folder / META).get("notes", {}) if (folder / META).exists() else {}
     if notes.get("recipe") != recipe:
-        raise UserError(f"{folder} is not a folder from: python -m recipes.{recipe} prepare")
+        raise UserError(f"{folder} is not a folder from: {spelled(recipe, 'prepare')}")
     return notes
 
 
@@ -87,13 +99,9 @@ def encoder_name(name: str) -> str:
 
 def model_parser(description: str | None, optional: bool = False) -> Parser:
     parser = Parser(description)
-    parser.add_argument(
-        "model",
-        nargs="?" if optional else None,
-        metavar="MODEL",
-        help="a run, a checkpoint or a Hub id",
-    )
-    parser.add_argument("--device", default="auto", help="cuda, mps or cpu")
+    add, nargs = parser.add_argument, "?" if optional else None
+    add("model", nargs=nargs, metavar="MODEL", help="a run, a checkpoint or a Hub id")
+    add("--device", default="auto", help="cuda, mps or cpu")
     return parser
 
 

@@ -19,7 +19,7 @@ from config import Presets
 from data import Example, Listed, shuffled
 from devices import Machine
 from documents import as_condition, load_array
-from errors import UserError, need
+from errors import UserError, need, run_command
 from flags import Parser, given_flags
 from generate import Sampling
 from generate import generate as generate_ids
@@ -34,17 +34,11 @@ from vocabulary import load_tokenizer
 
 PRESETS: Presets = {
     "cpu": dict(
-        n_layer=4,
-        n_head=4,
-        n_embd=128,
-        context=64,
-        slots=8,
-        batch_size=256,
-        lr=0.01,
-        tokens_per_parameter=2.5,
+        n_layer=4, n_head=4, n_embd=128, context=64, slots=8,
+        batch_size=256, lr=0.01, tokens_per_parameter=2.5,
     ),
     "full": dict(n_layer=6, n_head=8, n_embd=768, context=256, slots=8, batch_size=1536),
-}
+}  # fmt: skip
 TRAINING_SAMPLE = 200  # molecules scored at each validation
 SCORES = ["validity", "exact", "tanimoto"]
 
@@ -115,19 +109,15 @@ def judge(written: Sequence[str], wanted: Sequence[str]) -> dict[str, float]:
 
 
 def _unpack(examples: Sequence[Example], tokenizer: Tokenizer) -> tuple[list[str], list[Any]]:
-    return [tokenizer.decode(e.ids[1:-1]).strip() for e in examples], [
-        e.condition for e in examples
-    ]
+    molecules = [tokenizer.decode(example.ids[1:-1]).strip() for example in examples]
+    return molecules, [example.condition for example in examples]
 
 
 def prepare(argv: Sequence[str]) -> None:
     """Canonicalise, deduplicate, embed and tokenize molecules."""
-    parser = Parser(prepare.__doc__)
-    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help=".smi, CSV or TSV")
-    parser.add_argument("--out", type=Path, required=True, help="the folder to make")
-    parser.add_flags(Options)
-    args = parser.parse_args(argv)
-    prepare_molecules(args.files, args.out, Options(**given_flags(args, Options)))
+    args = common.prepare_parser(prepare.__doc__, ".smi, CSV or TSV", Options).parse_args(argv)
+    files, options = list(map(Path, args.sources)), Options(**given_flags(args, Options))
+    prepare_molecules(files, args.out, options)
     say(f"prepared {args.out}; what was left out is listed there in skipped.tsv")
 
 
@@ -152,7 +142,7 @@ def train(argv: Sequence[str]) -> None:
     loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
 
 
-class Decoder:
+class _Decoder:
     """The model, the encoder and the search that the flags of `generate` and `score` ask for."""
 
     @staticmethod
@@ -172,10 +162,8 @@ class Decoder:
         self.args = args
         loaded, self.machine = common.load_model(args)
         self.model, self.tokenizer, self.notes = loaded.model, loaded.tokenizer, loaded.notes
-        if (
-            self.notes.get("recipe", "molecules") != "molecules"
-            or not self.model.config.condition_width
-        ):
+        other_recipe = self.notes.get("recipe", "molecules") != "molecules"
+        if other_recipe or not self.model.config.condition_width:
             raise UserError(f"{args.model} is not a model that decodes molecules")
 
     @cached_property
@@ -214,10 +202,8 @@ class Decoder:
         return _unpack(list(islice(shuffled(rows), limit or None)), tokenizer)
 
     def best(self, embeddings: Sequence[np.ndarray]) -> list[str]:
-        width, wanted = (
-            embeddings[0].shape[1] if embeddings else 0,
-            self.model.config.condition_width,
-        )
+        width = embeddings[0].shape[1] if embeddings else 0
+        wanted = self.model.config.condition_width
         if width != wanted:
             raise UserError(
                 f"the embeddings have width {width}, and the model takes width {wanted}"
@@ -231,11 +217,9 @@ class Decoder:
 
 def generate(argv: Sequence[str]) -> None:
     """Print a molecule for each embedding: its input, the SMILES, and whether that is valid."""
-    parser = Decoder.parser(generate.__doc__)
-    add, one_of = (
-        parser.add_argument,
-        parser.add_mutually_exclusive_group(required=True).add_argument,
-    )
+    parser = _Decoder.parser(generate.__doc__)
+    add = parser.add_argument
+    one_of = parser.add_mutually_exclusive_group(required=True).add_argument
     one_of("--smiles", nargs="+", help="molecules to embed and decode again")
     one_of("--file", type=Path, help="a .smi, CSV or TSV file of them")
     one_of("--vectors", type=Path, metavar="FILE.npy", help="embeddings, one to a row")
@@ -246,7 +230,7 @@ def generate(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if min(args.interpolate, args.neighbours) < 0:
         raise UserError("--interpolate and --neighbours cannot be negative")
-    decoder = Decoder(args)
+    decoder = _Decoder(args)
 
     if args.vectors:
         rows = np.atleast_2d(load_array(args.vectors))
@@ -284,7 +268,7 @@ def generate(argv: Sequence[str]) -> None:
 
 def score(argv: Sequence[str]) -> None:
     """Embed molecules, decode them again, and print how close the results come."""
-    parser = Decoder.parser(score.__doc__)
+    parser = _Decoder.parser(score.__doc__)
     add = parser.add_argument
     add("--data", type=Path, required=True, help="a SMILES file, or a prepared folder")
     add("--limit", type=int, default=1000, metavar="N", help="molecules (default: 1000; 0: all)")
@@ -292,7 +276,7 @@ def score(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if args.limit < 0 or (args.vectors and args.data.is_dir()):
         raise UserError("--limit cannot be negative, and --vectors goes with a file of SMILES")
-    decoder = Decoder(args)
+    decoder = _Decoder(args)
     model, tokenizer, machine = decoder.model, decoder.tokenizer, decoder.machine
     if args.data.is_dir():
         wanted, embeddings = decoder.read_prepared(args.data, args.limit)
@@ -323,7 +307,9 @@ def demo(argv: Sequence[str]) -> None:
     show(score, run, "--data", data, "--limit", "200", "--search", "8")
 
 
+def main(argv: Sequence[str] | None = None) -> None:
+    common.run_verb(__doc__, argv, demo, prepare, train, generate, score)
+
+
 if __name__ == "__main__":
-    common.run_recipe(
-        __doc__, demo=demo, prepare=prepare, train=train, generate=generate, score=score
-    )
+    run_command(main)

@@ -15,15 +15,14 @@ import numpy as np
 import checkpoint
 import train as loop
 from config import Presets
-from data import Joined
+from data import Data, Joined
 from devices import Machine, choose_machine
-from errors import UserError, need
+from errors import UserError, need, run_command
 from files import digest, digest_files
 from finetune import inherit_shape, origin_of
 from flags import Parser, flag_name, given_flags
 from generate import Sampling
 from model import GPT
-from plan import Data
 from recipes import common, midi
 from recipes.captions import CaptionEncoder, tempo_bin
 from recipes.composer import compose
@@ -32,19 +31,13 @@ from recipes.music_data import PIECES, Excerpts, Options, prepare_music
 
 PRESETS: Presets = {
     "cpu": dict(
-        n_layer=3,
-        n_head=4,
-        n_embd=128,
-        context=192,
-        encoder="google/flan-t5-small",
-        batch_size=16,
-        steps=2000,
-        lr=0.005,
+        n_layer=3, n_head=4, n_embd=128, context=192, encoder="google/flan-t5-small",
+        batch_size=16, steps=2000, lr=0.005,
     ),
     "full": dict(
         n_layer=18, n_head=8, n_embd=768, n_inner=1024, context=2048, encoder="google/flan-t5-base"
     ),
-}
+}  # fmt: skip
 SAMPLING = Sampling(temperature=0.6, top_p=0.9)
 TRAINING_SAMPLE, TRAINING_BARS = 32, 8  # the captions scored at each validation, and their length
 SCORES = ["readable", "tempo", "tempo_within_one", "key", "key_or_relative", "metre"]
@@ -63,34 +56,24 @@ def judge(scores: Sequence[Any], wanted: Sequence[Facts]) -> dict[str, float]:
         sums["tempo_within_one"] += bins_apart <= 1
         sums["key"] += (got.tonic, got.minor) == (want.tonic, want.minor)
         # A minor key has the notes of the major key three semitones up.
-        sums["key_or_relative"] += (
-            got.tonic + 3 * got.minor - want.tonic - 3 * want.minor
-        ) % 12 == 0
+        semitones = got.tonic + 3 * got.minor - want.tonic - 3 * want.minor
+        sums["key_or_relative"] += semitones % 12 == 0
         sums["metre"] += got.metre == want.metre
     return sums
 
 
 def prepare(argv: Sequence[str]) -> None:
     """Tokenize pieces, and split them between training, validation and test."""
-    parser = Parser(prepare.__doc__)
-    parser.add_argument(
-        "paths",
-        nargs="+",
-        type=Path,
-        metavar="SOURCE",
-        help="MidiCaps' JSONL, or MIDI or ABC files or folders",
-    )
-    parser.add_argument("--out", type=Path, required=True, help="the folder to make")
-    parser.add_flags(Options)
-    args = parser.parse_args(argv)
-    prepare_music(args.paths, args.out, Options(**given_flags(args, Options)))
+    kinds = "MidiCaps' JSONL, or MIDI or ABC files or folders"
+    args = common.prepare_parser(prepare.__doc__, kinds, Options).parse_args(argv)
+    prepare_music(list(map(Path, args.sources)), args.out, Options(**given_flags(args, Options)))
 
 
 def train(argv: Sequence[str]) -> None:
     """Train on prepared folders. `--best key` picks the checkpoint that gets most keys right."""
     settings = inherit_shape(common.parse_training(train.__doc__, argv, PRESETS, "music")[0])
     common.refuse_flags(settings, "tokenizer", "add_tokens", "max_tokens", "skip_documents")
-    if settings.init and (before := checkpoint.load(origin_of(settings)).notes.get("encoder")):
+    if settings.init and (before := checkpoint.notes_of(origin_of(settings)).get("encoder")):
         settings = settings.inherit(encoder=before)
     device = choose_machine(settings.device, settings.precision).device
     encoder = CaptionEncoder(settings.encoder, device)
@@ -169,14 +152,8 @@ def score(argv: Sequence[str]) -> None:
         "_floor": judge(written, shuffled),
     }
     found = {name + kind: sums[kind][name] / len(wanted) for name in SCORES[1:] for kind in sums}
-    common.print_scores(
-        {
-            "captions": len(wanted),
-            "pieces": min(len(wanted), len(test.numbers)),
-            "readable": sums[""]["readable"] / len(wanted),
-            **found,
-        }
-    )
+    counts = {"captions": len(wanted), "pieces": min(len(wanted), len(test.numbers))}
+    common.print_scores(counts | {"readable": sums[""]["readable"] / len(wanted)} | found)
 
 
 def _model_parser(description: str | None) -> Parser:
@@ -199,7 +176,7 @@ def _load(args: Any) -> tuple[checkpoint.Checkpoint, Codec, CaptionEncoder, Samp
     sampling = Sampling(**given_flags(args, Sampling))
     loaded, machine = common.load_model(args)
     if loaded.notes.get("recipe") != "music" or "encoder" not in loaded.notes:
-        raise UserError(f"{args.model} is not a model from: python -m recipes.music train")
+        raise UserError(f"{args.model} is not a model from: {common.spelled('music', 'train')}")
     codec = midi.open_codec(json.dumps(loaded.notes["remi"]))
     return loaded, codec, CaptionEncoder(loaded.notes["encoder"], machine.device), sampling
 
@@ -217,7 +194,9 @@ def demo(argv: Sequence[str]) -> None:
     show(score, run, "--data", data, "--limit", "100")
 
 
+def main(argv: Sequence[str] | None = None) -> None:
+    common.run_verb(__doc__, argv, demo, prepare, train, generate, score)
+
+
 if __name__ == "__main__":
-    common.run_recipe(
-        __doc__, demo=demo, prepare=prepare, train=train, generate=generate, score=score
-    )
+    run_command(main)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import prepare
+import readers
 import sources
 from data import Example
 from errors import UserError
@@ -53,7 +54,7 @@ class Entry(NamedTuple):
 
 def _entries(source: Path, options: Options, skipped: Skipped) -> Iterator[Entry]:
     if source.is_file() and source.suffix.lower() not in (*MIDI_SUFFIXES, ".abc"):
-        for where, row in sources.table_rows(source, "utf-8"):
+        for where, row in readers.table_rows(source, "utf-8"):
             row = (
                 {key.lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
             )
@@ -162,7 +163,7 @@ class Excerpts:
         self.notes, self.encoder = prepared_notes(folder, "music"), encoder
         self.codec: Codec = midi.open_codec(json.dumps(self.notes["remi"]))
         self.corpus = Corpus.open(folder, self.codec.tokenizer)
-        self.pieces = [row for _, row in sources.table_rows(folder / PIECES, "utf-8")]
+        self.pieces = [row for _, row in readers.table_rows(folder / PIECES, "utf-8")]
         self.room = context - 3  # the start token, a restated tempo and the end token come on top
         if self.room < 8:
             raise UserError(f"--context {context} is too short for a bar of music")

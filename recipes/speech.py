@@ -19,14 +19,13 @@ import checkpoint
 import train as loop
 from bpe import learn_merges
 from config import Presets, Settings
-from data import Joined
+from data import Data, Joined
 from devices import Machine
-from errors import UserError
+from errors import UserError, run_command
 from files import digest, digest_files
 from finetune import inherit_shape, origin_of
-from flags import Parser, flag_values, given_flags
+from flags import flag_values, given_flags
 from model import GPT
-from plan import Data
 from prepare import is_prepared, make_tokenizer, merges_wanted
 from recipes import common, speech_data, voices, wer
 from recipes.speech_data import UTTERANCES, Options, Prepared, Utterance
@@ -36,18 +35,11 @@ from tokenizer import Tokenizer
 
 PRESETS: Presets = {
     "cpu": dict(
-        n_layer=3,
-        n_head=4,
-        n_embd=128,
-        context=384,
-        tokenizer="bytes",
-        batch_size=32,
-        steps=2000,
-        lr=0.01,
-        best="wer",
+        n_layer=3, n_head=4, n_embd=128, context=384, tokenizer="bytes",
+        batch_size=32, steps=2000, lr=0.01, best="wer",
     ),
     "full": dict(n_layer=16, n_head=16, n_embd=1024, context=2048, best="wer"),
-}
+}  # fmt: skip
 TRAINING_SAMPLE = 100  # utterances scored at each validation
 SCORES = ["wer", "cer", "u_wer", "b_wer", "entity_precision", "entity_recall", "entity_f1"]
 
@@ -76,16 +68,13 @@ def measure(
 
 def prepare(argv: Sequence[str]) -> None:
     """Fit the audio tokens on the training split, and turn every recording into them."""
-    parser = Parser(prepare.__doc__)
+    kinds = "manifests, tables or LibriSpeech folders"
+    parser = common.prepare_parser(prepare.__doc__, kinds, Options)
     add = parser.add_argument
-    add("sources", nargs="+", metavar="SOURCE", help="manifests, tables or LibriSpeech folders")
     add("--val", nargs="+", default=[], metavar="SOURCE", help="(default: a twentieth, held out)")
-    add("--out", type=Path, required=True, help="the folder to make")
-    parser.add_flags(Options)
     args = parser.parse_args(argv)
-    speech_data.prepare_speech(
-        args.sources, args.val, args.out, Options(**given_flags(args, Options))
-    )
+    options = Options(**given_flags(args, Options))
+    speech_data.prepare_speech(args.sources, args.val, args.out, options)
 
 
 def train(argv: Sequence[str]) -> None:
@@ -95,7 +84,7 @@ def train(argv: Sequence[str]) -> None:
     settings, tasks = inherit_shape(settings), Tasks(**flags)
     folders = {name: Prepared(Path(name)) for name in settings.data + settings.val}
     sources = [folders[name] for name in settings.data]
-    earlier = checkpoint.load(origin_of(settings)).notes if settings.init else {}
+    earlier = checkpoint.notes_of(origin_of(settings)) if settings.init else {}
     notes = _shared_audio([earlier, *(folder.notes for folder in folders.values())])
     common_words, rare_words = speech_data.word_lists(sources, tasks.rare_words)
     common_words = sorted({*common_words, *earlier.get("common_words", [])} - set(rare_words))
@@ -271,11 +260,8 @@ def _score_model(args: Any) -> Counter[str]:
 def _load(args: Any) -> tuple[GPT, Prompter, dict[str, Any]]:
     loaded, _ = common.load_model(args)
     notes = speech_data.speech_notes(loaded, args.model)
-    return (
-        loaded.model,
-        Prompter(loaded.tokenizer, notes["audio_tokens"], notes["common_words"], []),
-        notes,
-    )
+    prompter = Prompter(loaded.tokenizer, notes["audio_tokens"], notes["common_words"], [])
+    return loaded.model, prompter, notes
 
 
 def _recordings(name: str, skipped: Skipped) -> Iterable[Utterance]:
@@ -316,7 +302,9 @@ def demo(argv: Sequence[str]) -> None:
         show(score, run, "--data", spoken / "test.jsonl", *bias)
 
 
+def main(argv: Sequence[str] | None = None) -> None:
+    common.run_verb(__doc__, argv, demo, prepare, train, generate, score)
+
+
 if __name__ == "__main__":
-    common.run_recipe(
-        __doc__, demo=demo, prepare=prepare, train=train, generate=generate, score=score
-    )
+    run_command(main)

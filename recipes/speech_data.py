@@ -17,13 +17,14 @@ import numpy as np
 
 import checkpoint
 import prepare
+import readers
 import sources
 from config import Reading
 from errors import UserError, need
 from files import digest, write_text
 from flags import check_flags, flag, flag_values
 from recipes.audio import MFCC, Codebook, Features
-from recipes.common import Rejects, encoder_name, in_workers, prepared_notes
+from recipes.common import Rejects, encoder_name, in_workers, prepared_notes, spelled
 from recipes.wer import Entity, normalise
 from report import Skipped, StatusLine, say, warn
 from shuffle import permute
@@ -70,7 +71,7 @@ def read_utterances(source: str, skipped: Skipped, need_text: bool = True) -> It
     root = Path(sources.parse(source)[0])
     if root.is_dir() and (transcripts := sorted(root.rglob("*.trans.txt"))):
         for path in transcripts:
-            for _, line in sources.lines(path, "utf-8"):
+            for _, line in readers.lines(path, "utf-8"):
                 name, _, text = line.strip().partition(" ")
                 yield Utterance(name, normalise(text), path=path.with_name(f"{name}.flac"))
         return
@@ -80,7 +81,7 @@ def read_utterances(source: str, skipped: Skipped, need_text: bool = True) -> It
             f"{source} is not a WAV or FLAC file, a manifest, a table or a LibriSpeech folder"
         )
     for path in tables:
-        for where, row in sources.table_rows(path, "utf-8"):
+        for where, row in readers.table_rows(path, "utf-8"):
             yield _from_row(row, where, path.parent, need_text, skipped)
 
 
@@ -202,7 +203,7 @@ def _audio_notes(
 
 def speech_notes(loaded: checkpoint.Checkpoint, name: str) -> dict[str, Any]:
     if loaded.notes.get("recipe") != "speech" or "common_words" not in loaded.notes:
-        raise UserError(f"{name} is not a model from: python -m recipes.speech train")
+        raise UserError(f"{name} is not a model from: {spelled('speech', 'train')}")
     return loaded.notes
 
 
@@ -261,7 +262,7 @@ class Prepared:
     def __init__(self, folder: Path) -> None:
         self.notes = prepared_notes(folder, "speech")
         self.corpus = Corpus.open(folder, _storage_tokenizer(self.notes))
-        self.lines = [line for _, line in sources.table_rows(folder / UTTERANCES, "utf-8")]
+        self.lines = [line for _, line in readers.table_rows(folder / UTTERANCES, "utf-8")]
 
     def numbers(self, split: str) -> list[int]:
         return [number for number, line in enumerate(self.lines) if split in ("all", line["split"])]
@@ -288,7 +289,7 @@ def word_lists(folders: Sequence[Prepared], rare_file: str) -> tuple[list[str], 
 
 
 def read_words(path: Path) -> list[str]:
-    text = " ".join(line for _, line in sources.lines(path, "utf-8"))
+    text = " ".join(line for _, line in readers.lines(path, "utf-8"))
     return split_words(text)
 
 

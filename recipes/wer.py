@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-import sources
+import readers
 from errors import UserError
 
 Entity = tuple[str, str]  # its words, and its type
@@ -136,7 +136,7 @@ def count_files(references: Path, hypotheses: Path, encoding: str = "utf-8") -> 
 
 def _by_id(path: Path, encoding: str) -> dict[str, tuple[str, str, str]]:
     rows: dict[str, tuple[str, str, str]] = {}
-    for where, line in sources.lines(path, encoding):
+    for where, line in readers.lines(path, encoding):
         id, text, listed, *_ = [*(cell.strip() for cell in line.split("\t")), "", ""]
         if "\t" not in line and " " in id:
             raise UserError(f"{where} has no tab between its id and its text")

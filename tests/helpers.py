@@ -14,10 +14,12 @@ import torch
 import checkpoint
 import plan
 from config import make_settings
+from devices import Machine
 from flags import flag_name
 from model import GPT, GPTConfig
 from runs import read_metrics
-from train import train
+from train import Trainer, train
+from watch import Watch
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -77,6 +79,16 @@ def small_settings(data, out="unused", **flags):
 def run_training(data, out, **flags):
     settings = small_settings(data, out, **flags)
     return train(settings, plan.load_data(settings))
+
+
+def trainer_for(settings, data=None, machine=None):
+    data, machine = data or plan.load_data(settings), machine or Machine(CPU)
+    model = plan.build_model(settings, data)
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    settings = plan.complete(settings, data, model, machine)
+    return Trainer(model, data, settings, machine, Watch(settings.steps, machine))
 
 
 def arguments(flags):

@@ -8,10 +8,9 @@ import torch
 from helpers import assert_same_run, flat, run_training, small_settings, uneven_rows
 from test_train import interrupted_at, trainer_for
 
-import plan
 from config import Settings
 from curriculum import Order, entropy, rarity
-from data import Example, Listed
+from data import Data, Example, Listed
 from model import GPT
 from tokenizer import Tokenizer
 from train import train
@@ -31,7 +30,7 @@ def test_the_model_receives_each_stages_pool(curriculum, tmp_path, monkeypatch):
     examples = [
         Example.of([256] + [19 - k] * (k + 1)) for k in np.random.default_rng(0).permutation(20)
     ]
-    data = plan.Data(Tokenizer.from_merges(), [Listed(examples)], Listed(examples[:1]), "")
+    data = Data(Tokenizer.from_merges(), [Listed(examples)], Listed(examples[:1]), "")
     forward, received = GPT.forward, []
 
     def recording(self, ids, *args, **options):

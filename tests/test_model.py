@@ -9,7 +9,7 @@ import plan
 from batches import collate
 from cache import Cache
 from config import make_settings
-from data import Example
+from data import Data, Example
 from model import GPT, GPTConfig
 from tokenizer import Tokenizer
 
@@ -42,7 +42,7 @@ def test_logits_and_gradients_equal_transformers(tmp_path, device):
 def test_preset_sizes(preset, parameters):
     tokenizer = Tokenizer((b"",) * 50257, (), 0, 0, frozenset())
     with torch.device("meta"):
-        model = plan.build_model(make_settings(preset=preset), plan.Data(tokenizer, [], [], ""))
+        model = plan.build_model(make_settings(preset=preset), Data(tokenizer, [], [], ""))
     assert plan.parameter_counts(model) == (parameters, parameters)
 
 

@@ -11,6 +11,7 @@ from test_data import BYTES, documents, opened
 
 import plan
 import prepare
+import readers
 import sources
 import store
 from config import Reading
@@ -69,7 +70,7 @@ def test_a_literal_end_token_and_half_a_surrogate_stay_text(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_input_is_named_and_leaves_nothing(name, content, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_LINE", 100)
+    monkeypatch.setattr(readers, "MAX_LINE", 100)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         prepare.main([str(tmp_path / name), "--out", str(tmp_path / "out"), "--tokenizer", "bytes"])
@@ -106,7 +107,7 @@ def test_a_folder_of_code_ignores_our_outputs_and_the_names_of_its_tables(corpus
 
 
 def test_stdlib_has_no_tests():
-    paths = [path.as_posix() for path in sources._list("stdlib", Reading(), Skipped())]
+    paths = [path.as_posix() for path in sources.find("stdlib", Reading(), Skipped())]
     assert any(path.endswith("/json/decoder.py") for path in paths)
     assert not [p for p in paths if "/test/" in p or "/site-packages/" in p or "idle_test" in p]
 
@@ -203,7 +204,7 @@ def test_an_interrupted_stream_goes_on_where_it_stopped(tmp_path, monkeypatch):
         part = datasets.Dataset.from_dict({"text": texts[1750 * shard : 1750 * (shard + 1)]})
         part.to_parquet(tmp_path / "owner" / "name" / f"train-{shard}.parquet")
     monkeypatch.chdir(tmp_path)
-    commit, from_row, seen = store.Writer.commit, sources.from_row, []
+    commit, from_row, seen = store.Writer.commit, readers.from_row, []
 
     def interrupt(writer, place):
         if writer.counts["documents"] > 2500:
@@ -213,7 +214,7 @@ def test_an_interrupted_stream_goes_on_where_it_stopped(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(store.Writer, "commit", interrupt)
         opened("hf:owner/name", skip_documents=5)
-    monkeypatch.setattr(sources, "from_row", lambda *a: seen.append(a) or from_row(*a))
+    monkeypatch.setattr(readers, "from_row", lambda *a: seen.append(a) or from_row(*a))
     assert documents(opened("hf:owner/name", skip_documents=5)) == texts[5:]
     assert len(seen) == 1500
     assert len(opened("hf:owner/name", max_tokens=100).text) == 100

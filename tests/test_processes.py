@@ -1,8 +1,10 @@
 """Real processes: several ranks, signals, and being killed."""
 
+import os
 import random
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -84,6 +86,23 @@ def test_a_signal_saves_the_last_step_and_one_rank_resumes(ranks, number, status
     interrupted_at(step + 2, corpus, run, **flags)
     interrupted_at(step + 2, corpus, tmp_path / "whole", **flags)
     assert_same_run(run, tmp_path / "whole", 5e-5)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="finds the ranks in /proc")
+def test_a_rank_that_dies_ends_the_job_and_loses_nothing(corpus, tmp_path):
+    flags = dict(steps=10**6, eval_every=0, save_every=2, keep=2, optimizer="adamw", lr=1e-3)
+    flags |= dict(schedule="constant", warmup_steps=0)
+    run = tmp_path / "run"
+    process = start_training(corpus, run, 2, **flags)
+    wait_for(lambda: run.exists() and checkpoint.checkpoints(run), process)
+    ranks = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    os.kill(int(ranks[-1]), signal.SIGKILL)
+    _, err = finish(process, status=1)
+    assert "[rank0]: Traceback" not in err
+    step = max(checkpoint.checkpoints(run)) + 1
+    for folder in run, tmp_path / "whole":
+        interrupted_at(step, corpus, folder, **flags)
+    assert_same_run(run, tmp_path / "whole", 1e-3)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -7,26 +7,15 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, random_model, small_settings, uneven_rows
+from helpers import CPU, random_model, small_settings, trainer_for, uneven_rows
 from torch.overrides import TorchFunctionMode
 
 import bench
 import bench_sides
 import matmul
-import plan
 from batches import collate
 from data import Example
 from devices import Machine
-from train import Trainer
-from watch import Watch
-
-
-def make_trainer(source, **flags):
-    settings, machine = small_settings(source, **flags), Machine(CPU)
-    data = plan.load_data(settings)
-    model = plan.build_model(settings, data)
-    settings = plan.complete(settings, data, model, machine)
-    return Trainer(model, data, settings, machine, Watch(settings.steps, machine))
 
 
 class Reads(TorchFunctionMode):
@@ -47,7 +36,8 @@ class Reads(TorchFunctionMode):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_the_host_waits_only_for_the_steps_loss_and_norm(optimizer, tmp_path):
-    trainer = make_trainer(uneven_rows(tmp_path / "rows.jsonl"), micro_batch=1, optimizer=optimizer)
+    rows = uneven_rows(tmp_path / "rows.jsonl")
+    trainer = trainer_for(small_settings(rows, micro_batch=1, optimizer=optimizer))
     row = trainer.step(trainer.restore(None))
     assert len(trainer.upcoming.batches) == 8  # the next step is loaded already
     with Reads() as reads:
@@ -75,7 +65,7 @@ def graphs(monkeypatch):
 
 
 def test_windows_compile_once_for_the_blocks_and_once_for_the_loss(corpus, graphs):
-    trainer = make_trainer(corpus, compile=True, micro_batch=4, n_layer=3)
+    trainer = trainer_for(small_settings(corpus, compile=True, micro_batch=4, n_layer=3))
     row = trainer.restore(None)
     for _ in range(3):
         row = trainer.step(row)

@@ -19,6 +19,7 @@ from helpers import (
     small_flags,
     small_settings,
     start,
+    trainer_for,
     uneven_rows,
 )
 
@@ -35,16 +36,6 @@ from flags import flag_name, flag_values
 from model import GPT
 from runs import RESUME
 from train import Trainer
-
-
-def trainer_for(settings, data=None, machine=None):
-    data, machine = data or plan.load_data(settings), machine or Machine(CPU)
-    model = plan.build_model(settings, data)
-    torch.manual_seed(0)
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    settings = plan.complete(settings, data, model, machine)
-    return Trainer(model, data, settings, machine, watch.Watch(settings.steps, machine))
 
 
 def stop_at(monkeypatch, steps_done):
