@@ -126,7 +126,8 @@ class Tokenizer:
         ranked = [bytes([byte]) for byte in range(256)] + [a + b for a, b in self.merges]
         ranks = {token: rank for rank, token in enumerate(dict.fromkeys(ranked))}
         ids = {self.tokens[id]: id for id in reversed(range(len(self)))}  # the first of any twins
-        encoding = tiktoken.Encoding("", pat_str=WORD, mergeable_ranks=ranks, special_tokens={})
+        unused = {END_OF_TEXT: len(ranks)}  # with none, tiktoken finds "" at every character
+        encoding = tiktoken.Encoding("", pat_str=WORD, mergeable_ranks=ranks, special_tokens=unused)
         return encoding, np.array([ids[token] for token in ranks], dtype=np.int32)
 
     @cached_property
