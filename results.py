@@ -33,6 +33,7 @@ class Results:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.models = read_json(path) if path.exists() else {}
+        self._lines: dict[tuple[str, ...], str] = {}
         try:
             for _, _, curve in self.curves():
                 for record in curve.values():
@@ -67,8 +68,21 @@ class Results:
             record = record | {"earlier": earlier}
         self.models.setdefault(model, {}).setdefault(name, {})[revision] = record
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        text = json.dumps(self.models, indent=1, ensure_ascii=False)
-        write_text(self.path, re.sub(r"\n +(?=[-\d\]])", " ", text) + "\n")  # a list to a line
+        self._lines.pop((model, name, revision), None)
+        write_text(self.path, self._text(self.models) + "\n")
+
+    def _text(self, value: Any, keys: tuple[str, ...] = ()) -> str:
+        """JSON with a record on each line. The lines are kept, as only one changes at a time."""
+        if len(keys) == 3:
+            if keys not in self._lines:
+                self._lines[keys] = json.dumps(value, ensure_ascii=False)
+            return self._lines[keys]
+        entries = [
+            f"{json.dumps(key, ensure_ascii=False)}: {self._text(inner, (*keys, key))}"
+            for key, inner in value.items()
+        ]
+        indent = "\n" + " " * len(keys)
+        return "{" + ",".join(f"{indent} {entry}" for entry in entries) + indent + "}"
 
     def twin(self, model: str, name: str, revision: str) -> str | None:
         """An earlier revision with the same weights."""

@@ -39,9 +39,8 @@ def _morgan() -> Any:
 
 def _parse(smiles: str) -> Any:
     # RDKit takes "" for a molecule without atoms, and whatever follows a space for a name.
-    return (
-        rdkit().MolFromSmiles(smiles) if re.fullmatch(f"[!-~]{{1,{MAX_SMILES}}}", smiles) else None
-    )
+    one_word = re.fullmatch(f"[!-~]{{1,{MAX_SMILES}}}", smiles)
+    return rdkit().MolFromSmiles(smiles) if one_word else None
 
 
 def canonical(smiles: str) -> str | None:

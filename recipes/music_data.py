@@ -25,7 +25,7 @@ from files import digest, write_text
 from flags import check_flags, flag, flag_values
 from recipes import midi
 from recipes.captions import TEMPO_EDGES, CaptionEncoder, drop_sentences, parse_key, write_caption
-from recipes.common import Rejects, in_workers, prepared_notes
+from recipes.common import Rejects, in_workers, lower_keys, prepared_notes
 from recipes.midi import Codec, Facts
 from report import Skipped, StatusLine, say, warn
 from store import Corpus, Writer
@@ -53,11 +53,11 @@ class Entry(NamedTuple):
 
 
 def _entries(source: Path, options: Options, skipped: Skipped) -> Iterator[Entry]:
+    if not source.exists():
+        raise UserError(f"{source}: no such file or folder")
     if source.is_file() and source.suffix.lower() not in (*MIDI_SUFFIXES, ".abc"):
         for where, row in readers.table_rows(source, "utf-8"):
-            row = (
-                {key.lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
-            )
+            row = lower_keys(row)
             if not all(isinstance(row.get(key), str) for key in ("caption", "location")):
                 raise UserError(f"{where} needs the fields caption and location")
             if row["caption"].strip():
@@ -127,9 +127,8 @@ def prepare_music(paths: Sequence[Path], out: Path, options: Options) -> None:
             writer.finish(key=key, notes={"recipe": "music", "remi": codec.description})
         say(f"prepared {len(pieces):,} pieces in {out}; what was left out is listed in skipped.tsv")
 
-    files = [
-        f for path in paths for f in (sources.walk(path, Skipped()) if path.is_dir() else [path])
-    ]
+    entries = (entry for path in paths for entry in _entries(path, options, Skipped()))
+    files = sorted(filter(Path.is_file, {*paths, *(entry.path for entry in entries)}))
     key = digest([list(map(sources.stamp, files)), flag_values(options)])
     prepare.make_folder(out, key, write)
 
@@ -141,10 +140,8 @@ def _split(tunes: list[list[dict[str, Any]]]) -> None:
     """
     marked = [any("split" in piece for piece in tune) for tune in tunes]
     free = marked.count(False)
-    n_test, n_val = (
-        0 if any(marked) else max(1, min(free // 10, 2000)),
-        max(1, min(free // 20, 1000)),
-    )
+    n_test = 0 if any(marked) else max(1, min(free // 10, 2000))
+    n_val = max(1, min(free // 20, 1000))
     if free <= n_test + n_val:
         raise UserError(
             f"found {len(tunes)} different tunes, too few to train, validate and test on"

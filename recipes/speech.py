@@ -259,7 +259,7 @@ def _score_model(args: Any) -> Counter[str]:
 
 def _load(args: Any) -> tuple[GPT, Prompter, dict[str, Any]]:
     loaded, _ = common.load_model(args)
-    notes = speech_data.speech_notes(loaded, args.model)
+    notes = speech_data.speech_notes(loaded.notes, args.model)
     prompter = Prompter(loaded.tokenizer, notes["audio_tokens"], notes["common_words"], [])
     return loaded.model, prompter, notes
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,8 @@ from config import Reading
 from errors import UserError, need
 from files import digest, write_text
 from flags import check_flags, flag, flag_values
-from recipes.audio import MFCC, Codebook, Features
-from recipes.common import Rejects, encoder_name, in_workers, prepared_notes, spelled
+from recipes.audio import MFCC, Codebook, Features, read_clip
+from recipes.common import Rejects, encoder_name, in_workers, lower_keys, prepared_notes, spelled
 from recipes.wer import Entity, normalise
 from report import Skipped, StatusLine, say, warn
 from shuffle import permute
@@ -86,51 +87,43 @@ def read_utterances(source: str, skipped: Skipped, need_text: bool = True) -> It
 
 
 def _from_row(row: Any, where: str, folder: Path, need_text: bool, skipped: Skipped) -> Utterance:
-    row = {k.lower(): v for k, v in row.items() if v is not None} if isinstance(row, dict) else {}
-    text, path, tokens = (
-        row.get("text", None if need_text else ""),
-        row.get("audio_filepath"),
-        row.get("audio_tokens"),
-    )
+    row = lower_keys(row)
+    text = row.get("text", None if need_text else "")
+    path, tokens = row.get("audio_filepath"), row.get("audio_tokens")
     if not isinstance(text, str) or not (isinstance(path, str) or isinstance(tokens, list)):
         raise UserError(f"{where} needs text, and audio_filepath or audio_tokens")
-    try:
-        listed = row.get("b_words")
-        rare = (
-            None
-            if listed is None
-            else normalise(listed if isinstance(listed, str) else " ".join(listed)).split()
-        )
-        labelled = [
-            (normalise(e["text"]), e["type"].strip().upper()) for e in row.get("entities", [])
-        ]
-    except (TypeError, KeyError, AttributeError) as error:
-        raise UserError(
-            f"{where}: b_words should list words, and entities objects with text and type"
-        ) from error
     if row.get("offset"):
         raise UserError(f"{where} has an offset; cut its recording into one file for each row")
-    text = normalise(text)
-    entities = (
-        [(words, kind) for words, kind in labelled if kind != "MISC"] if "entities" in row else None
-    )
-    if any(
-        kind not in ENTITY_TYPES or f" {words} " not in f" {text} "
-        for words, kind in entities or []
-    ):
+    text, (rare, entities) = normalise(text), _labels(row, where)
+    found = (kind in ENTITY_TYPES and f" {words} " in f" {text} " for words, kind in entities or [])
+    if not all(found):
         # Kept with some of its labels lost, the row would teach that they are not entities.
         skipped.add("rows' entities, for one that is not in the text or not PER, LOC or ORG", where)
         entities = None
     utterance = Utterance(path or where, text, rare, entities)
     if tokens is None:
         return replace(utterance, path=folder / str(path).replace("\\", "/"))
-    if not tokens or not all(
-        type(token) is int and 0 <= token < MAX_AUDIO_TOKEN for token in tokens
-    ):
+    if not tokens or not all(type(id) is int and 0 <= id < MAX_AUDIO_TOKEN for id in tokens):
         raise UserError(
             f"{where}: audio_tokens should be a flat list of ids below {MAX_AUDIO_TOKEN}"
         )
     return replace(utterance, audio=np.array(tokens))
+
+
+def _labels(row: dict[str, Any], where: str) -> tuple[list[str] | None, list[Entity] | None]:
+    """A row's rare words and its entities. Each is None where the row does not say."""
+    rare, entities = row.get("b_words"), row.get("entities")
+    try:
+        if rare is not None:
+            rare = normalise(rare if isinstance(rare, str) else " ".join(rare)).split()
+        if entities is not None:
+            labelled = [(normalise(e["text"]), e["type"].strip().upper()) for e in entities]
+            entities = [(words, kind) for words, kind in labelled if kind != "MISC"]
+    except (TypeError, KeyError, AttributeError) as error:
+        raise UserError(
+            f"{where}: b_words should list words, and entities objects with text and type"
+        ) from error
+    return rare, entities
 
 
 def with_audio(
@@ -182,7 +175,7 @@ def _audio_notes(
 ) -> dict[str, Any]:
     """How sound becomes tokens: as in another model, by the user's codec, or by a new codebook."""
     if options.audio_like:
-        notes = speech_notes(checkpoint.load(options.audio_like), options.audio_like)
+        notes = speech_notes(checkpoint.notes_of(options.audio_like), options.audio_like)
         return {key: notes[key] for key in ("audio_tokens", "codebook")}
     if train[0].path is None:
         highest = max(int(utterance.audio.max(initial=0)) for utterance in [*train, *others])
@@ -201,10 +194,10 @@ def _audio_notes(
     return {"audio_tokens": options.clusters, "codebook": codebook.to_json()}
 
 
-def speech_notes(loaded: checkpoint.Checkpoint, name: str) -> dict[str, Any]:
-    if loaded.notes.get("recipe") != "speech" or "common_words" not in loaded.notes:
+def speech_notes(notes: dict[str, Any], name: str) -> dict[str, Any]:
+    if notes.get("recipe") != "speech" or "common_words" not in notes:
         raise UserError(f"{name} is not a model from: {spelled('speech', 'train')}")
-    return loaded.notes
+    return notes
 
 
 def audio_names(n: int) -> list[str]:
@@ -212,19 +205,20 @@ def audio_names(n: int) -> list[str]:
 
 
 def prepare_speech(names: Sequence[str], val: Sequence[str], out: Path, options: Options) -> None:
+    def read(part: Sequence[str], skipped: Skipped) -> list[Utterance]:
+        return [utterance for name in part for utterance in read_utterances(name, skipped)]
+
     def write(folder: Path) -> None:
         skipped = Rejects(folder)
-        train, held = (
-            [u for name in part for u in read_utterances(name, skipped)] for part in (names, val)
-        )
+        train, held = read(names, skipped), read(val, skipped)
         if len(train) < (1 if held else 2):
             raise UserError(f"found {len(train)} utterances, too few to train and validate on")
-        if both := {u.path.resolve() for u in train if u.path} & {
-            u.path.resolve() for u in held if u.path
-        }:
+        if both := _paths(train) & _paths(held):
             warn(f"{len(both):,} recordings are in --val too, so validation will flatter the model")
         if not held:
-            chosen = set(permute(np.arange(min(1000, 1 + len(train) // 20)), len(train), [0]))
+            order = permute(np.arange(len(train)), len(train), [0])
+            usable = (number for number in order if _can_be_heard(train[number]))
+            chosen = set(islice(usable, min(1000, 1 + len(train) // 20)))
             held = [train[number] for number in sorted(chosen)]
             train = [utterance for number, utterance in enumerate(train) if number not in chosen]
         notes = {"recipe": "speech", **_audio_notes(train, held, options)}
@@ -245,8 +239,20 @@ def prepare_speech(names: Sequence[str], val: Sequence[str], out: Path, options:
         say(f"prepared {len(lines):,} utterances in {out}; skipped.tsv lists what was left out")
 
     files = [[sources.identity(name, Reading()) for name in part] for part in (names, val)]
-    key = digest([files, flag_values(options)])
+    recordings = sorted(filter(Path.is_file, _paths(read([*names, *val], Skipped()))))
+    key = digest([files, list(map(sources.stamp, recordings)), flag_values(options)])
     prepare.make_folder(out, key, write)
+
+
+def _can_be_heard(utterance: Utterance) -> bool:
+    try:
+        return utterance.path is None or len(read_clip(utterance.path)) > 0
+    except ValueError:
+        return False
+
+
+def _paths(utterances: Iterable[Utterance]) -> set[Path]:
+    return {utterance.path.resolve() for utterance in utterances if utterance.path}
 
 
 _FIRST_AUDIO_ID = len(Tokenizer.from_merges())

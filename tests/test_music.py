@@ -103,30 +103,14 @@ def test_junk_is_listed_and_captions_stay_with_their_files(codec, tmp_path):
     (root / "empty.mid").touch()
     (root / "cut.mid").write_bytes(good["0.mid"].read_bytes()[:60])
     write_midi(root / "silent.mid", bars=0)
-    names = [
-        "empty.mid",
-        "0.mid",
-        "cut.mid",
-        "1.mid",
-        "silent.mid",
-        "gone.mid",
-        "2.mid",
-        "drums.mid",
-        "long.mid",
-    ]
+    names = [f"{name}.mid" for name in ("empty", 0, "cut", 1, "silent", "gone", 2, "drums", "long")]
     rows = [
         {"location": n, "caption": f"This is {n}", "test_set": n == "1.mid", "key": "F# minor"}
         for n in names
     ]
-    music.prepare(
-        [
-            str(write_rows(tmp_path / "c.jsonl", rows)),
-            "--midi-root",
-            str(root),
-            "--out",
-            str(tmp_path / "data"),
-        ]
-    )
+    manifest = write_rows(tmp_path / "c.jsonl", rows)
+    words = [str(word) for word in (manifest, "--midi-root", root, "--out", tmp_path / "data")]
+    music.prepare(words)
     listed = (tmp_path / "data" / "skipped.tsv").read_text()
     for reason in "is empty)\tempty", "parsed)\tcut", "no notes)\tsilent", "--midi-root)\tgone":
         assert reason in listed
@@ -144,6 +128,20 @@ def test_junk_is_listed_and_captions_stay_with_their_files(codec, tmp_path):
     assert len(heard) == 5 and ("test", "1.mid") in heard
     for (_, name), pitches in heard.items():
         assert pitches == [note[3] for note in notes(midi.read_score(good[name]))]
+
+    music.prepare(words)  # nothing has changed
+    write_midi(root / "gone.mid")
+    with pytest.raises(UserError, match="holds other data"):
+        music.prepare(words)
+
+
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_NOTES", "MAX_BEATS"])
+def test_a_piece_past_a_limit_is_refused(limit, tmp_path, monkeypatch):
+    path = write_midi(tmp_path / "a.mid")
+    assert midi.read_score(path).note_num() > 3
+    monkeypatch.setattr(midi, limit, 3)
+    with pytest.raises(ValueError, match=" 3 (bytes|notes|beats)"):
+        midi.read_score(path)
 
 
 def test_abc_tunes_bring_their_key_and_metre(tmp_path):

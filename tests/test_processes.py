@@ -27,7 +27,7 @@ from errors import UserError
     "ranks, flags",
     [
         (2, dict(batch_size=7, experts=8, curriculum="hybrid", difficulty="loss")),
-        (3, dict(batch_size=4, optimizer="adamw", val_tokens=14)),  # fewer val rows than ranks
+        (3, dict(batch_size=2, optimizer="adamw", val_tokens=14)),  # fewer rows than ranks
     ],
 )
 def test_ranks_train_to_the_same_weights(ranks, flags, tmp_path):

@@ -196,6 +196,19 @@ def test_favouring_takes_the_likeliest_listed_word_and_spares_common_ones(monkey
     assert prompter.favour(model, sound, "hi zzz", words) == "hi zzz"
 
 
+def test_a_long_clip_is_listed_and_a_changed_one_noticed(tmp_path):
+    rows = [{"audio_filepath": f"{n}.wav", "text": "low"} for n in range(6)]
+    for number in range(6):
+        write_tones(tmp_path / f"{number}.wav", ["low"], seed=number)
+    pytest.importorskip("soundfile").write(tmp_path / "3.wav", np.zeros(121 * 8000), 8000)
+    words = [str(write_rows(tmp_path / "a.jsonl", rows)), "--clusters", "4", "--out"]
+    speech.prepare([*words, str(tmp_path / "data")])
+    assert "over 120 seconds)\t3.wav" in (tmp_path / "data" / "skipped.tsv").read_text()
+    write_tones(tmp_path / "3.wav", ["low"])
+    with pytest.raises(UserError, match="holds other data"):
+        speech.prepare([*words, str(tmp_path / "data")])
+
+
 def test_from_recordings_to_transcripts_in_two_stages(tmp_path, capsys):
     rng, chapter, lines = random.Random(0), tmp_path / "libri speech" / "1" / "2", []
     for number in range(60):
@@ -208,6 +221,7 @@ def test_from_recordings_to_transcripts_in_two_stages(tmp_path, capsys):
     speech.prepare([source, "--out", data, "--clusters", "12"])
     listed = (tmp_path / "data" / "skipped.tsv").read_text()
     assert "as audio)\t1-2-60" in listed and "is missing)\t1-2-61" in listed
+    speech.prepare([source, "--out", data, "--clusters", "12"])  # nothing has changed
     speech.train(arguments(TINY | dict(data=data, out=run, steps=120)))
     assert column(tmp_path / "run", "wer") == [0]
 
