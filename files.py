@@ -15,6 +15,10 @@ from errors import UserError
 FORMAT = 1  # the version of every file format that this project defines
 
 
+class OtherFormat(UserError):
+    """The file is whole, but not for this version to read."""
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_text(encoding="utf-8-sig"))
@@ -33,7 +37,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 def check_format(value: dict[str, Any], path: Path) -> None:
     if value.get("format") != FORMAT:
-        raise UserError(
+        raise OtherFormat(
             f"{path} has format {value.get('format')}, and this flatgpt reads format {FORMAT}; "
             "if a newer flatgpt wrote it, upgrade"
         )

@@ -24,7 +24,16 @@ from config import Reading, Settings
 from data import Data
 from devices import Machine
 from errors import UserError
-from files import FORMAT, locked, publish, read_json, read_versioned, write_json, write_text
+from files import (
+    FORMAT,
+    OtherFormat,
+    locked,
+    publish,
+    read_json,
+    read_versioned,
+    write_json,
+    write_text,
+)
 from flags import flag_name, flag_values
 from model import GPTConfig
 from report import say, warn
@@ -221,6 +230,8 @@ class Run:
                 state = checkpoint.load_tensors(folder / RESUME)
                 loaded = checkpoint.load(folder)
                 row = read_versioned(folder / checkpoint.INFO)["metrics"]
+            except OtherFormat:
+                raise
             except (UserError, OSError) as error:
                 warn(f"cannot resume from {folder}: {error}")
                 damaged.append(folder)
