@@ -78,20 +78,20 @@ def table(results: dict[str, list[Result]], matmul_rate: float) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     add = parser.add_argument
-    add("works", nargs="*", metavar="WORK", help=f"any of {', '.join(SIDES)} (default: all)")
+    add("works", nargs="*", metavar="WORK", help=f"{', '.join(SIDES)} (the default), padding")
     add("--rounds", type=int, default=3, metavar="N", help="turns of each side (default: 3)")
     add("--peer", nargs=2, action="append", metavar=("NAME", "COMMAND"), help="one more side")
     add("--out", type=Path, metavar="FILE", help="also write every measurement there, as JSON")
     parser.add_flags(Job)
     args = parser.parse_args(argv)
-    if unknown := set(args.works) - SIDES.keys():
-        raise UserError(f"{min(unknown)} is not one of {', '.join(SIDES)}")
+    if unknown := set(args.works) - {*SIDES, "padding"}:
+        raise UserError(f"{min(unknown)} is not one of {', '.join(SIDES)}, padding")
     if args.rounds < 1:
         raise UserError("--rounds must be at least 1")
     if args.out and not args.out.parent.is_dir():
         raise UserError(f"--out {args.out}: there is no folder {args.out.parent}")
     works, flags = args.works or list(SIDES), given_flags(args, Job)
-    if any("transformers" in SIDES[work] for work in works):
+    if any("transformers" in SIDES.get(work, ()) for work in works):
         need("transformers", "bench")
     machine = choose_machine(flags.get("device", "auto"), flags.get("precision", "auto"))
     job = bench_sides.make_job(machine, **flags)
@@ -100,10 +100,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     hardware, matmul_rate = bench_sides.describe(machine), bench_sides.matmul_rate(machine)
     print(f"{hardware}, {job.precision}{', compiled' * job.compile}")
     print(f"matrix products: {matmul_rate / 1e9:,.0f} GFLOP/s")
-    found = {"format": FORMAT, "hardware": hardware, "matmul_rate": matmul_rate, **asdict(job)}
+    found: Result = {"format": FORMAT, "hardware": hardware, "matmul": matmul_rate, **asdict(job)}
     for work in works:
-        found[work] = results = _compare(work, job, args.rounds, peers)
-        print(f"\n{work}\n{table(results, matmul_rate)}", flush=True)
+        if work == "padding":
+            found[work] = shares = bench_sides.padding(job)
+            text = columns([{"": side, "share": f"{share:.1%}"} for side, share in shares.items()])
+        else:
+            found[work] = results = _compare(work, job, args.rounds, peers)
+            text = table(results, matmul_rate)
+        print(f"\n{work}\n{text}", flush=True)
         if args.out:
             write_json(args.out, found)
 

@@ -24,7 +24,9 @@ import plan
 import prepare
 import scores
 import sources
+from batches import group_by_length
 from config import PRESETS, Reading, make_settings
+from curriculum import Order
 from data import Data, Stream, Windows
 from devices import Machine, choose_machine, cores
 from errors import need, run_command
@@ -48,7 +50,7 @@ class Job:
     steps: int = flag(2, "timed steps (default: 2; 20 on CUDA)", least=1, derived=True)
     new_tokens: int = flag(128, "tokens to generate", least=1)
     tokenizer: str = flag("bpe:8192", "what prepares the corpus")
-    data: str = flag("stdlib", "a folder of text to prepare")
+    data: str = flag("stdlib", "a folder of text to prepare, or for `padding` any rows")
     device: str = flag("auto", "cuda, mps or cpu")
     precision: str = flag("auto", "as in train.py", choices=["auto", "fp32", "bf16", "fp16"])
     compile: bool = flag(False, "compile for training (default: on CUDA)", derived=True)
@@ -171,6 +173,18 @@ SIDES = {
     "score": {"flatgpt": _our_scoring, "transformers": _peer_scoring},
     "prepare": {"flatgpt": _our_preparing, "tiktoken": _peer_preparing},
 }
+
+
+def padding(job: Job) -> dict[str, float]:
+    """The share of the computed positions that is padding, in a hundred steps on --data."""
+    settings = make_settings(data=[job.data], batch_size=job.batch_size, context=2048)
+    order, real, ours, unsorted = Order(plan.load_data(settings).train, settings), 0, 0, 0
+    for examples in map(order.examples, range(100)):
+        groups = group_by_length(examples, job.micro_batch or job.batch_size)
+        real += sum(map(len, examples))
+        ours += sum(len(group) * len(examples[group[0]]) for group in groups)
+        unsorted += len(examples) * max(map(len, examples))
+    return {"flatgpt": 1 - real / ours, "unsorted": 1 - real / unsorted}
 
 
 def matmul_rate(machine: Machine) -> float:

@@ -7,12 +7,13 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, random_model, small_settings, trainer_for, uneven_rows
+from helpers import CPU, random_model, small_settings, trainer_for, uneven_rows, write_rows
 from torch.overrides import TorchFunctionMode
 
 import bench
 import bench_sides
 import matmul
+import prepare
 from batches import collate
 from data import Example
 from devices import Machine
@@ -115,6 +116,15 @@ def test_every_side_runs(work, corpus):
     job = bench_sides.make_job(Machine(CPU), new_tokens=4, steps=1, **small)
     for side in bench_sides.SIDES[work].values():
         assert 0 < side(job, Machine(CPU))["rate"] < np.inf
+
+
+def test_padding_is_counted(tmp_path):
+    rows = [{"prompt": "", "completion": "x" * length} for length in [9, 19, 20] * 30]
+    source, data = str(write_rows(tmp_path / "a.jsonl", rows)), str(tmp_path / "data")
+    prepare.main([source, "--tokenizer", "bytes", "--out", data])
+    found = bench_sides.padding(bench_sides.Job(data=data, batch_size=81))
+    assert found["unsorted"] == pytest.approx(1 - 17 / 21, abs=0.02)
+    assert 0.02 < found["flatgpt"] < 0.1
 
 
 def test_sides_take_turns_and_ratios_are_paired(corpus, tmp_path, capsys):
