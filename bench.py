@@ -19,7 +19,7 @@ import bench_sides
 from bench_sides import SIDES, Job
 from devices import choose_machine
 from errors import UserError, need, run_command
-from files import FORMAT, write_json
+from files import FORMAT, check_writable, write_json
 from flags import Parser, given_flags
 from report import columns, say, size
 
@@ -32,7 +32,8 @@ def _measure(command: Sequence[str], job: Job, work: str, side: str) -> Result |
     done = subprocess.run([*command, request], capture_output=True, text=True)
     if done.returncode:
         last = (done.stderr.strip() or "it was killed, perhaps for its memory").splitlines()[-1]
-        raise UserError(f"{side} failed at {work}: {last.removeprefix('error: ')}")
+        remedy = "; try a smaller --batch-size or --micro-batch" * ("memory" in last)
+        raise UserError(f"{side} failed at {work}: {last.removeprefix('error: ')}{remedy}")
     try:
         return json.loads(done.stdout.splitlines()[-1])
     except (IndexError, ValueError):
@@ -88,8 +89,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"{min(unknown)} is not one of {', '.join(SIDES)}, padding")
     if args.rounds < 1:
         raise UserError("--rounds must be at least 1")
-    if args.out and not args.out.parent.is_dir():
-        raise UserError(f"--out {args.out}: there is no folder {args.out.parent}")
+    if args.out:
+        check_writable(args.out)
     works, flags = args.works or list(SIDES), given_flags(args, Job)
     if any("transformers" in SIDES.get(work, ()) for work in works):
         need("transformers", "bench")

@@ -1,8 +1,9 @@
 """What bench.py times: each kind of work, as flatgpt does it and as its peer does.
 
-Our side calls what the commands call. The peer's side is the library at its best: fused attention,
-fused AdamW, our precision, and compiled when we are. Weights and tokens are random, which costs the
-same arithmetic and needs no download.
+Our side calls what the commands call, but trains with AdamW, as the peer does. The peer's side is
+the library at its best: fused attention, GELU and AdamW, our precision, and compiled when we are.
+Only our side changes how the C library keeps freed memory (see devices.py), since that is part of
+flatgpt. Weights and tokens are random, which costs the same arithmetic and needs no download.
 """
 
 import json
@@ -29,9 +30,10 @@ from config import PRESETS, Reading, make_settings
 from curriculum import Order
 from data import Data, Stream, Windows
 from devices import Machine, choose_machine, cores
-from errors import need, run_command
+from errors import UserError, need, run_command
 from flags import check_flags, flag
 from generate import Sampling, next_tokens
+from matmul import linear
 from model import GPT, GPTConfig
 from runs import read_metrics
 from store import Corpus
@@ -46,7 +48,7 @@ class Job:
     preset: str = flag("gpt2_94m", "the model that is trained", choices=list(PRESETS)[:-1])
     model: str = flag("gpt2_124m", "the one that generates and scores", choices=list(PRESETS)[:-1])
     batch_size: int = flag(4, "sequences in a step (default: 4; 64 on CUDA)", least=1, derived=True)
-    micro_batch: int = flag(0, "sequences that the peer trains on at once (0: the whole batch)")
+    micro_batch: int = flag(0, "sequences that the peer computes at once (0: all; 16 on CUDA)")
     steps: int = flag(2, "timed steps (default: 2; 20 on CUDA)", least=1, derived=True)
     new_tokens: int = flag(128, "tokens to generate", least=1)
     tokenizer: str = flag("bpe:8192", "what prepares the corpus")
@@ -57,11 +59,14 @@ class Job:
 
     def __post_init__(self) -> None:
         check_flags(self)
+        if self.new_tokens > (room := _shape(self.model).context - len(PROMPT)):
+            raise UserError(f"--new-tokens must be at most {room} with --model {self.model}")
 
 
 def make_job(machine: Machine, **flags: Any) -> Job:
     if machine.device.type == "cuda":
-        flags = dict(batch_size=64, steps=20, compile=plan.can_compile(machine)) | flags
+        flags = dict(batch_size=64, micro_batch=16, steps=20) | flags
+        flags.setdefault("compile", plan.can_compile(machine))
     return replace(Job(**flags), device=str(machine.device), precision=machine.precision)
 
 
@@ -104,7 +109,7 @@ def _peer_training(job: Job, machine: Machine) -> dict[str, float]:
 
 def _our_generation(job: Job, machine: Machine) -> dict[str, float]:
     config = _shape(job.model)
-    model, tokenizer = GPT(config).to(machine.device), _tokenizer(config)
+    model, tokenizer = _ours(config, machine), _tokenizer(config)
     greedy = Sampling(job.new_tokens, temperature=0)
     with machine.evaluating(model):
         seconds = _seconds(lambda: list(next_tokens(model, tokenizer, [PROMPT], greedy)), machine)
@@ -115,14 +120,15 @@ def _peer_generation(job: Job, machine: Machine) -> dict[str, float]:
     model = _peer(_shape(job.model), machine).eval()
     ids = torch.tensor([PROMPT], device=machine.device)
     greedy = dict(max_new_tokens=job.new_tokens, do_sample=False)
-    with torch.inference_mode(), machine.autocast():
+    # Inference mode is the quickest, except that it makes autocast cast the weights at every call.
+    with torch.inference_mode(machine.precision == "fp32"), machine.autocast():
         return {"rate": job.new_tokens / _seconds(lambda: model.generate(ids, **greedy), machine)}
 
 
 def _our_scoring(job: Job, machine: Machine) -> dict[str, float]:
     """As eval_revisions.py does it, with the accuracies that the peer does not compute."""
     config = _shape(job.model)
-    model, tokenizer = GPT(config).to(machine.device), _tokenizer(config)
+    model, tokenizer = _ours(config, machine), _tokenizer(config)
     windows, rows = _windows(config, job.batch_size), plan.fitting_rows(model, machine)
     seconds = _seconds(lambda: scores.block_sums(model, tokenizer, windows, machine, rows), machine)
     rate = job.batch_size * config.context / seconds
@@ -188,11 +194,11 @@ def padding(job: Job) -> dict[str, float]:
 
 
 def matmul_rate(machine: Machine) -> float:
-    """Operations a second in large matrix products, where a device is at its fastest."""
+    """Operations a second in large matrix products, by the quickest kernel that we know."""
     n = 8192 if machine.device.type == "cuda" else 2048
     torch.backends.cuda.matmul.allow_tf32 = True
     matrix = torch.randn(n, n, device=machine.device, dtype=machine.dtype)
-    return 2 * n**3 / _seconds(lambda: matrix @ matrix, machine, 9)
+    return 2 * n**3 / _seconds(lambda: linear(matrix, matrix), machine, 9)
 
 
 def describe(machine: Machine) -> str:
@@ -217,7 +223,7 @@ def _peak_memory(machine: Machine) -> int:
     if machine.device.type == "cuda":
         return torch.cuda.max_memory_allocated()
     if machine.device.type == "mps":
-        return torch.mps.driver_allocated_memory()
+        return torch.mps.driver_allocated_memory()  # MPS keeps no peak, but seldom gives any back
     import resource  # not on Windows
 
     unit = 1 if sys.platform == "darwin" else 1024
@@ -246,6 +252,13 @@ def _tokenizer(config: GPTConfig) -> Tokenizer:
 def _windows(config: GPTConfig, n: int) -> Windows:
     ids = np.random.default_rng(0).integers(config.vocab_size, size=n * config.context + 1)
     return Windows(Stream([ids]), config.context)
+
+
+def _ours(config: GPTConfig, machine: Machine) -> GPT:
+    model = GPT(config)
+    for parameter in model.parameters():  # a new model has zeros, which some chips multiply faster
+        parameter.data += 0.01 * torch.randn_like(parameter)
+    return model.to(machine.device)
 
 
 def _peer(config: GPTConfig, machine: Machine) -> Any:

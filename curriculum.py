@@ -2,7 +2,7 @@
 
 The sources share the draws by weight. Within a source, a curriculum narrows the draws to a pool of
 examples, ranked from easy to hard (Bengio et al. 2009), and a seeded shuffle picks from the pool.
-Nothing here remembers earlier steps, which is why a resumed run sees exactly what it would have.
+Only a ranking by the model's loss depends on earlier steps, so a checkpoint needs to keep no more.
 """
 
 import math
@@ -66,7 +66,7 @@ class Order:
             return stage != self.ranked_stage
         return len(self.ranking) == 0
 
-    def rank(self, step: int, model_losses: Callable[[Dataset], np.ndarray]) -> None:
+    def make_ranking(self, step: int, model_losses: Callable[[Dataset], np.ndarray]) -> None:
         by = {"rarity": rarity, "entropy": entropy, "loss": model_losses}[self.settings.difficulty]
         difficulty = by(self.dataset)
         sources = np.repeat(np.arange(len(self.sizes)), self.sizes)

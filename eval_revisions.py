@@ -25,7 +25,7 @@ from config import Reading
 from devices import PRECISIONS, Machine, choose_machine, explain_out_of_memory
 from errors import UserError, run_command
 from eval_text import EvalText, RunValidation, Sources
-from files import FORMAT, digest_files, locked
+from files import FORMAT, check_writable, digest_files, locked
 from flags import Parser, flag, given_flags
 from model import GPT
 from prepare import lock_for
@@ -193,6 +193,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("give a MODEL, and its text with --data; a metrics.jsonl goes with --plot")
     if args.plot:
         plots.check(args.plot)
+    if models:
+        check_writable(args.out)
     machine, failed = choose_machine(scoring.device, scoring.precision), []
     shared = Sources(scoring.data, scoring, scoring.seed) if scoring.data else None
     with locked(lock_for(args.out), f"another process is writing {args.out}; choose another --out"):

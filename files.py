@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import sqlite3
+import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -41,6 +42,15 @@ def check_format(value: dict[str, Any], path: Path) -> None:
             f"{path} has format {value.get('format')}, and this flatgpt reads format {FORMAT}; "
             "if a newer flatgpt wrote it, upgrade"
         )
+
+
+def check_writable(path: Path) -> None:
+    """Make the folder that `path` will be in, and fail now if the work could not be kept there."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise UserError(f"cannot write {path} ({error.strerror}); choose another place") from error
 
 
 def write_json(path: Path, value: Any) -> None:

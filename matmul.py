@@ -2,7 +2,7 @@
 
 On x86, torch leaves float32 products to Intel's MKL, which gives AMD's processors slower kernels,
 and a single row a single thread. oneDNN, which torch also carries, does not. Everywhere else, and
-for small products, this is F.linear.
+for small products, this is torch's own product.
 
 Shapes: M rows, K inputs, N outputs.
 """
@@ -11,7 +11,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 _SLOW_MKL = (
@@ -23,10 +22,13 @@ _LARGE = 2**18  # weights; below this, setting oneDNN up costs what it saves
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1])
     plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not (_SLOW_MKL and plain and weight.numel() >= _LARGE and x.numel()):
-        return F.linear(x, weight.T, bias)
-    return _product(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], -1)
+    if _SLOW_MKL and plain and weight.numel() >= _LARGE and x.numel():
+        y = _product(rows, weight, bias)
+    else:  # F.linear would need weight.T, which autocast would cast anew at every call
+        y = rows @ weight if bias is None else torch.addmm(bias, rows, weight)
+    return y.view(*x.shape[:-1], weight.shape[1])
 
 
 @torch.library.custom_op("flatgpt::product", mutates_args=())

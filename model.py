@@ -65,7 +65,7 @@ def _join_heads(x: Tensor) -> Tensor:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
-    """softmax(q k' / sqrt(C/H)) v, over the keys that the mask allows, or else the earlier ones."""
+    """softmax(q @ k.mT / sqrt(C/H)) @ v, over the keys that the mask allows, else those so far."""
     if q.is_cpu and q.itemsize == 2:  # the CPU's 16-bit kernel is several times slower
         with torch.autocast("cpu", enabled=False):
             return _attend(q.float(), k.float(), v.float(), mask, dropout)
@@ -225,7 +225,8 @@ class GPT(nn.Module):
             weight.normal_(0.0, 0.02 * (768 / self.config.n_embd) ** 0.5, generator=random)
 
     def _project(self, condition: Condition) -> Condition:
-        """(B, N, width) -> (B, N * slots, C): attention over one vector has nothing to choose."""
+        """(B, N, width) -> (B, N * slots, C). Attention chooses among vectors, so a condition of
+        only one, such as an embedding, is first spread over several."""
         slots = self.condition_proj(condition.vectors).unflatten(2, (self.config.slots, -1))
         mask = condition.mask.repeat_interleave(self.config.slots, dim=1)
         return Condition(slots.flatten(1, 2), mask)

@@ -37,10 +37,10 @@ def rate_factor(step: int, settings: Settings) -> float:
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """Roughly U V' for each matrix U S V' of a stack, from matrix products alone.
+    """Each matrix of a stack with its singular values set to about 1, by matrix products alone.
 
     Each round applies the polynomial a s + b s^3 + c s^5 to every singular value s. Its slope at 0
-    is as steep as can be afforded: five rounds bring all but the tiniest to between 0.7 and 1.2.
+    is as steep as can be afforded: five rounds bring all but the tiniest to about 0.7 to 1.2.
     """
     if matrices.shape[1] > matrices.shape[2]:  # the Gram matrix of the short side is smaller
         return orthogonalise(matrices.mT).mT

@@ -164,7 +164,7 @@ def complete(settings: Settings, data: Data, model: GPT, machine: Machine) -> Se
     s = s.derive(val_tokens=max(16384, round(2 * step_tokens)))
     # Validating a token costs a third of training on it. Spend at most a tenth of the run so.
     affordable = math.ceil(3 * min(s.val_tokens, len(data.val) * length) / step_tokens)
-    s = s.derive(eval_every=max(min(s.steps // 10, 500), affordable))
+    s = s.derive(eval_every=max(min(s.steps // 10, 500), affordable, 10))
     s = s.derive(save_every=s.eval_every, compile=can_compile(machine))
     rows = s.micro_batch or fitting_rows(model, machine, s.shard, length)
     return replace(s, micro_batch=min(rows, math.ceil(s.batch_size / machine.world)))

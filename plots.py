@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from errors import UserError, need
-from files import digest
+from files import check_writable, digest
 from results import Curve, Results, natural_order
 from runs import read_metrics
 
@@ -18,6 +18,7 @@ def check(path: Path) -> None:
     need("matplotlib", "plot")
     if path.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
         raise UserError(f"{path} should end in .png, .svg, .pdf or .jpg")
+    check_writable(path)
 
 
 def panels(n: int, width: float = 7, height: float = 4) -> list[Any]:

@@ -67,7 +67,6 @@ class Results:
         if earlier := [r for r in known if r and r.get("protocol") != record["protocol"]]:
             record = record | {"earlier": earlier}
         self.models.setdefault(model, {}).setdefault(name, {})[revision] = record
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         self._lines.pop((model, name, revision), None)
         write_text(self.path, self._text(self.models) + "\n")
 

@@ -27,6 +27,7 @@ from errors import UserError
 from files import (
     FORMAT,
     OtherFormat,
+    check_writable,
     locked,
     publish,
     read_json,
@@ -72,6 +73,7 @@ def open_run(settings: Settings, data: Data, machine: Machine) -> Iterator["Run"
                 Path(s).resolve() for s in settings.data
             ]:
                 raise UserError(f"--out {run.folder} must be a folder of the run's own")
+            check_writable(run.folder / "run.json")
             stack.enter_context(locked(run.folder / ".lock", refusal))
             saved = run._begin()
             run._track = stack.enter_context(

@@ -53,7 +53,8 @@ class Tokenizer:
 
     def with_tokens(self, texts: Iterable[str]) -> Tokenizer:
         """This tokenizer with each text as an added token. All earlier ids stay what they were."""
-        # A token that exists keeps its id, if its spelling in vocabulary files is the text itself.
+        # A text that is a token already keeps that id. This holds only for visible ASCII: files
+        # spell other bytes in a code (see vocabulary.py), but added tokens as they are.
         ids = {
             token: id
             for id, token in enumerate(self.tokens)
@@ -125,7 +126,7 @@ class Tokenizer:
         """tiktoken numbers tokens in the order of their merges; a vocabulary's ids need not be."""
         ranked = [bytes([byte]) for byte in range(256)] + [a + b for a, b in self.merges]
         ranks = {token: rank for rank, token in enumerate(dict.fromkeys(ranked))}
-        ids = {self.tokens[id]: id for id in reversed(range(len(self)))}  # the first of any twins
+        ids = {self.tokens[id]: id for id in reversed(range(len(self)))}  # of equals, the lowest id
         unused = {END_OF_TEXT: len(ranks)}  # with none, tiktoken finds "" at every character
         encoding = tiktoken.Encoding("", pat_str=WORD, mergeable_ranks=ranks, special_tokens=unused)
         return encoding, np.array([ids[token] for token in ranks], dtype=np.int32)

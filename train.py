@@ -135,7 +135,7 @@ class Trainer:
         """One update. Takes the metrics of the step before, and returns this step's."""
         step, began = before["step"], time.perf_counter()
         if self.order.needs_ranking(step):
-            self.order.rank(step, self.example_losses)
+            self.order.make_ranking(step, self.example_losses)
         work = self.upcoming or self.load(step)
 
         self.optimizer.zero_grad()

@@ -248,5 +248,5 @@ def draw_piano_roll(score: Any, title: str, path: Path) -> None:
         )  # fmt: skip
     axes.set(xlabel="quarter notes", ylabel="MIDI pitch")
     axes.set_title(title, fontsize=10, wrap=True, parse_math=False)
-    axes.legend(loc="upper right")
+    axes.legend(handles=axes.containers[:10], loc="upper right", fontsize=8)  # then colours repeat
     plots.save(axes, path)

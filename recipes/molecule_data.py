@@ -98,7 +98,8 @@ def prepare_molecules(paths: Sequence[Path], out: Path, options: Options) -> Non
         else:
             embed = chemistry.Embedder(options.encoder, choose_machine(options.device).device)
             encoder, numbers = encoder_name(options.encoder), embed.width
-        say(f"{len(molecules):,} conditions will take {size(2 * numbers * len(molecules))}")
+        n = len(molecules)
+        say(f"keeping {n:,} molecules, whose embeddings will take {size(2 * numbers * n)}")
         tokenizer = choose_tokenizer(options, list(molecules)[:: 1 + len(molecules) // 20_000])
         with closing(Writer(folder, tokenizer)) as writer, StatusLine() as status:
             for chunk in chunks(molecules, 1024):

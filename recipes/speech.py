@@ -281,7 +281,8 @@ def _listed_words(given: Sequence[str]) -> list[str]:
 def _fits(utterance: Utterance, model: GPT, skipped: Skipped) -> bool:
     fits = len(utterance.audio) + 3 < model.config.context  # with the tokens around the audio
     if not fits:
-        skipped.add(f"utterances that fill the context of {model.config.context}", utterance.name)
+        reason = f"utterances that fill the context of {model.config.context} (cut them shorter)"
+        skipped.add(reason, utterance.name)
     return fits
 
 

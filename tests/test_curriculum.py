@@ -54,7 +54,7 @@ def test_the_model_receives_each_stages_pool(curriculum, tmp_path, monkeypatch):
 def test_a_run_of_any_length_has_equal_stages(steps):
     settings = Settings(curriculum="sequential", steps=steps, paced_steps=steps, batch_size=2)
     order = Order([Listed([Example.of([0, 1])] * 3)], settings)
-    order.rank(0, None)
+    order.make_ranking(0, None)
     lengths = np.bincount([order.stage(step) for step in range(steps)], minlength=10)
     assert lengths.max() - lengths.min() <= 1
     assert all(len(order.indices(step)) == 2 for step in range(steps))

@@ -12,6 +12,7 @@ import checkpoint
 import eval_revisions
 import plots
 from bpe import learn_merges
+from errors import UserError
 from generate import Sampling, generate
 from results import Results, change, natural_order
 from scores import standard_error
@@ -193,3 +194,9 @@ def test_a_broken_checkpoint_is_reported_and_the_rest_go_on(text, tmp_path, eval
     assert [list(curve) for _, _, curve in Results(tmp_path / "results.json").curves()] == [
         ["1", "3"]
     ]
+
+
+def test_results_that_cannot_be_kept_are_not_computed(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="cannot write .*results.json"):
+        eval_revisions.main(["no such run", "--out", str(tmp_path / "file" / "results.json")])

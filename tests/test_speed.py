@@ -91,7 +91,7 @@ def test_new_lengths_compile_nothing_new(graphs):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
-@pytest.mark.parametrize("rows", [(1, 1), (3, 7)])
+@pytest.mark.parametrize("rows", [(), (1, 1), (3, 7)])
 @pytest.mark.parametrize("head", [False, True])
 def test_onednns_product_equals_the_plain_one(rows, head, monkeypatch):
     monkeypatch.setattr(matmul, "_SLOW_MKL", True)
@@ -116,6 +116,14 @@ def test_every_side_runs(work, corpus):
     job = bench_sides.make_job(Machine(CPU), new_tokens=4, steps=1, **small)
     for side in bench_sides.SIDES[work].values():
         assert 0 < side(job, Machine(CPU))["rate"] < np.inf
+
+
+def test_autocast_casts_a_weight_once_for_all_generated_tokens():
+    layer, x = random_model().h[0].mlp.c_fc, torch.zeros(1, 1, 16, dtype=torch.bfloat16)
+    with torch.profiler.profile() as profile, torch.no_grad(), Machine(CPU, "bf16").autocast():
+        for _ in range(5):
+            layer(x)
+    assert [event.name for event in profile.events()].count("aten::_to_copy") == 2  # and its bias
 
 
 def test_padding_is_counted(tmp_path):
