@@ -20,7 +20,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from errors import UserError
+from errors import UserError, summary
 from model import GPT
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -145,6 +145,17 @@ def join_ranks(machine: Machine) -> Iterator[Machine]:
     finally:
         if joining:
             dist.destroy_process_group()
+
+
+@contextmanager
+def explain_failed_compiling() -> Iterator[None]:
+    """torch.compile needs a C++ compiler and, on a CPU, a path to torch without a space in it."""
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
+            raise UserError(f"compiling failed ({summary(error)}); give --no-compile") from error
+        raise
 
 
 @contextmanager

@@ -30,7 +30,13 @@ from batches import Work, filler, make_work
 from config import PRESETS, Settings, make_settings
 from curriculum import Order
 from data import Data, Dataset, Joined, fixed_sample
-from devices import Machine, choose_machine, explain_out_of_memory, join_ranks
+from devices import (
+    Machine,
+    choose_machine,
+    explain_failed_compiling,
+    explain_out_of_memory,
+    join_ranks,
+)
 from errors import UserError, run_command
 from finetune import inherit_shape
 from flags import Parser, given_flags
@@ -68,6 +74,7 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
         with (
             open_run(settings, data, machine) as run,
             Watch(settings.steps, machine) as watch,
+            explain_failed_compiling(),
             explain_out_of_memory(
                 f"try a --micro-batch below {settings.micro_batch}, or --activation-checkpointing"
             ),

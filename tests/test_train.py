@@ -239,6 +239,7 @@ def test_a_missing_key_is_an_error(corpus, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a compiler")
+@pytest.mark.skipif(" " in torch.__file__, reason="torch.compile cannot link from such a path")
 def test_compiled_trains_as_eager_does(tmp_path, device):
     flags = dict(
         experts=3, n_layer=1, steps=3, optimizer="adamw", device=device.type, precision="fp32"
@@ -249,6 +250,13 @@ def test_compiled_trains_as_eager_does(tmp_path, device):
         for c in (False, True)
     ]
     assert_same_run(*runs, tolerance=1e-3)
+
+
+def test_a_missing_compiler_names_the_flag(corpus, tmp_path):
+    words = arguments(small_flags(corpus, tmp_path / "run", compile=True, n_layer=1))
+    env = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    _, err = finish(start("train.py", *words, env=env), status=1)
+    assert err.endswith("give --no-compile\n") and "Traceback" not in err
 
 
 def test_out_of_memory_names_the_micro_batch(corpus, tmp_path, monkeypatch):
