@@ -41,12 +41,13 @@ from tokenizer import Tokenizer
 from train import train
 
 PROMPT = list(range(16))
+_SHAPES = [name for name, preset in PRESETS.items() if "n_embd" in preset]
 
 
 @dataclass(frozen=True)
 class Job:
-    preset: str = flag("gpt2_94m", "the model that is trained", choices=list(PRESETS)[:-1])
-    model: str = flag("gpt2_124m", "the one that generates and scores", choices=list(PRESETS)[:-1])
+    preset: str = flag("gpt2_94m", "the model that is trained", choices=_SHAPES)
+    model: str = flag("gpt2_124m", "the one that generates and scores", choices=_SHAPES)
     batch_size: int = flag(4, "sequences in a step (default: 4; 64 on CUDA)", least=1, derived=True)
     micro_batch: int = flag(0, "sequences that the peer computes at once (0: all; 16 on CUDA)")
     steps: int = flag(2, "timed steps (default: 2; 20 on CUDA)", least=1, derived=True)
@@ -239,8 +240,8 @@ def _forward_flops(config: GPTConfig) -> float:
 
 def _shape(preset: str) -> GPTConfig:
     s = make_settings(preset=preset)
-    vocab_size = {"gpt2": 50257, "bytes": 257}.get(s.tokenizer) or int(s.tokenizer[len("bpe:") :])
-    return plan.model_config(s, vocab_size)
+    fixed = {"gpt2": 50257, "bytes": 257}
+    return plan.model_config(s, fixed.get(s.tokenizer) or 257 + prepare.merges_wanted(s.tokenizer))
 
 
 def _tokenizer(config: GPTConfig) -> Tokenizer:

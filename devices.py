@@ -148,22 +148,15 @@ def join_ranks(machine: Machine) -> Iterator[Machine]:
 
 
 @contextmanager
-def explain_failed_compiling() -> Iterator[None]:
-    """torch.compile needs a C++ compiler and, on a CPU, a path to torch without a space in it."""
-    try:
-        yield
-    except RuntimeError as error:
-        if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
-            raise UserError(f"compiling failed ({summary(error)}); give --no-compile") from error
-        raise
-
-
-@contextmanager
-def explain_out_of_memory(remedy: str) -> Iterator[None]:
+def explain_failures(memory_remedy: str) -> Iterator[None]:
+    """One line for the failures of torch that a user can put right: memory, and compiling."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         signs = "out of memory", "can't allocate memory", "bad_alloc"
         if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
-            raise UserError(f"out of memory; {remedy}") from error
+            raise UserError(f"out of memory; {memory_remedy}") from error
+        # torch.compile needs a C++ compiler and, on a CPU, a path to torch without a space in it.
+        if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
+            raise UserError(f"compiling failed ({summary(error)}); give --no-compile") from error
         raise

@@ -29,6 +29,12 @@ class Ids(NamedTuple):
 Document = Text | Completion | Ids
 
 
+def fields_of(row: Any) -> dict[str, Any]:
+    """The fields that a table's row really has, however their names were typed."""
+    fields = row.items() if isinstance(row, dict) else []
+    return {name.strip().lower(): value for name, value in fields if value is not None}
+
+
 def from_row(row: Any, where: str, text_field: str) -> Document | None:
     """None for a row that holds nothing to learn from."""
     if isinstance(row, list):
@@ -36,7 +42,7 @@ def from_row(row: Any, where: str, text_field: str) -> Document | None:
     if not isinstance(row, dict):
         raise UserError(f'{where} should be an object, such as {{"{text_field}": "..."}}')
     names = {name.strip().lower() for name in row}
-    given = {name.strip().lower(): value for name, value in row.items() if value is not None}
+    given = fields_of(row)
     text_field = text_field.lower()
     condition = None
     if "encoder_hidden_states" in given:
@@ -87,6 +93,8 @@ def _text(given: dict[str, Any], name: str, where: str) -> str:
     text = given.get(name, "")
     if not isinstance(text, str):
         raise UserError(f"{where}: {name} should be a string, not {type(text).__name__}")
+    if text.isascii():
+        return text
     # JSON can spell half of a surrogate pair, which no encoding can: that becomes U+FFFD.
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

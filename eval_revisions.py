@@ -22,7 +22,7 @@ import plots
 import scores
 import vocabulary
 from config import Reading
-from devices import PRECISIONS, Machine, choose_machine, explain_out_of_memory
+from devices import PRECISIONS, Machine, choose_machine, explain_failures
 from errors import UserError, run_command
 from eval_text import EvalText, RunValidation, Sources
 from files import FORMAT, check_writable, digest_files, locked
@@ -96,7 +96,7 @@ def score(
     dataset, all_completions = text.dataset(loaded, context, scoring.stride)
     weights = _hash_weights(model)
     rows = scoring.micro_batch or plan.fitting_rows(model, machine)
-    with StatusLine() as status, explain_out_of_memory(f"try a --micro-batch below {rows}"):
+    with StatusLine() as status, explain_failures(f"try a --micro-batch below {rows}"):
         sums = scores.block_sums(
             model.to(machine.device), loaded.tokenizer, dataset, machine, rows,
             blocks=min(BLOCKS, len(dataset)),

@@ -19,7 +19,7 @@ import prepare
 import sources
 from config import Settings
 from data import Data, Dataset, Joined, shuffled
-from devices import Machine, explain_out_of_memory
+from devices import Machine, explain_failures
 from errors import UserError
 from files import digest
 from finetune import inherit_shape, origin_of, take_weights
@@ -109,7 +109,7 @@ def model_config(settings: Settings, vocab_size: int, condition_width: int = 0) 
 
 def build_model(settings: Settings, data: Data) -> GPT:
     config = model_config(settings, len(data.tokenizer), data.condition_width)
-    with explain_out_of_memory("the model's weights alone do not fit; choose a smaller one"):
+    with explain_failures("the model's weights alone do not fit; choose a smaller one"):
         model = GPT(config, settings.seed)
     take_weights(model, data.tokenizer, settings)
     model.activation_checkpointing = settings.activation_checkpointing

@@ -11,7 +11,7 @@ import torch
 
 import checkpoint
 from data import Dataset, shuffled
-from devices import PRECISIONS, choose_machine, explain_out_of_memory
+from devices import PRECISIONS, choose_machine, explain_failures
 from documents import as_condition, load_array
 from errors import UserError, command, run_command
 from flags import Parser, given_flags
@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # The first row is shown as it is written, and the others when all are done.
     streams = [TextStream(tokenizer, args.stop) for _ in prompts]
     print(texts[0], end="", flush=True)
-    with machine.evaluating(model), explain_out_of_memory("ask for fewer --samples at a time"):
+    with machine.evaluating(model), explain_failures("ask for fewer --samples at a time"):
         for tokens in next_tokens(model, tokenizer, prompts, sampling, conditions):
             pieces = [stream.add(token) for stream, token in zip(streams, tokens, strict=True)]
             print(pieces[0], end="", flush=True)

@@ -106,15 +106,13 @@ def walk(folder: Path, skipped: Skipped, unwanted: tuple[str, ...] = ()) -> Iter
         path = folder / entry.name
         if entry.name.startswith("."):
             skipped.add("hidden files and folders", path)
-        elif entry.name in _NOT_TEXT + unwanted and entry.is_dir():
-            skipped.add("virtual environments and caches", path)
         elif entry.name == "results.json" or (entry.is_dir() and _is_output(path)):
             skipped.add("runs, results and prepared corpora", path)
         elif entry.is_file() or _is_dataset(path):
             yield path
         elif not entry.is_dir(follow_symlinks=False):
             skipped.add("links to folders and special files", path)
-        elif _holds(path, "pyvenv.cfg", "conda-meta"):
+        elif entry.name in _NOT_TEXT + unwanted or _holds(path, "pyvenv.cfg", "conda-meta"):
             skipped.add("virtual environments and caches", path)
         else:
             yield from walk(path, skipped, unwanted)

@@ -29,14 +29,8 @@ import sharding
 from batches import Work, filler, make_work
 from config import PRESETS, Settings, make_settings
 from curriculum import Order
-from data import Data, Dataset, Joined, fixed_sample
-from devices import (
-    Machine,
-    choose_machine,
-    explain_failed_compiling,
-    explain_out_of_memory,
-    join_ranks,
-)
+from data import Data, Dataset, fixed_sample
+from devices import Machine, choose_machine, explain_failures, join_ranks
 from errors import UserError, run_command
 from finetune import inherit_shape
 from flags import Parser, given_flags
@@ -74,8 +68,7 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
         with (
             open_run(settings, data, machine) as run,
             Watch(settings.steps, machine) as watch,
-            explain_failed_compiling(),
-            explain_out_of_memory(
+            explain_failures(
                 f"try a --micro-batch below {settings.micro_batch}, or --activation-checkpointing"
             ),
         ):
@@ -89,7 +82,8 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
 
             try:
                 resumed_at = row["step"]
-                row = row if resumed_at else trainer.step(row)
+                if not resumed_at:
+                    row = trainer.step(row)
                 while True:  # `row` holds the metrics of the last completed step
                     if due(settings.eval_every) and "val_loss" not in row:
                         row |= trainer.validate(row["step"], evaluation)
@@ -135,7 +129,8 @@ class Trainer:
             # that over with, or the first step after resuming would round differently.
             self.ddp(*filler(data.condition_width, machine.device)).objective().backward()
         if settings.compile:
-            model.compile_blocks(any_shape=len(set(plan.lengths(Joined(data.train)))) > 1)
+            lengths = plan.lengths(self.order.dataset)
+            model.compile_blocks(any_shape=bool(lengths.min() < lengths.max()))
         self.optimizer = Optimizer(model, settings, machine.dtype)
 
     def step(self, before: Row) -> Row:

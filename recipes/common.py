@@ -92,12 +92,6 @@ def prepared_notes(folder: Path, recipe: str) -> dict[str, Any]:
     return notes
 
 
-def lower_keys(row: Any) -> dict[str, Any]:
-    """The fields that a table's row really has, however their names were typed."""
-    fields = row.items() if isinstance(row, dict) else []
-    return {name.strip().lower(): value for name, value in fields if value is not None}
-
-
 def encoder_name(name: str) -> str:
     """A folder's absolute path, so that a checkpoint finds it from anywhere; else the name."""
     return os.path.abspath(name) if os.path.isfile(os.path.join(name, "config.json")) else name

@@ -20,12 +20,13 @@ import prepare
 import readers
 import sources
 from data import Example
+from documents import fields_of
 from errors import UserError
 from files import digest, write_text
 from flags import check_flags, flag, flag_values
 from recipes import midi
 from recipes.captions import TEMPO_EDGES, CaptionEncoder, drop_sentences, parse_key, write_caption
-from recipes.common import Rejects, in_workers, lower_keys, prepared_notes
+from recipes.common import Rejects, in_workers, prepared_notes
 from recipes.midi import Codec, Facts
 from report import Skipped, StatusLine, say, warn
 from store import Corpus, Writer
@@ -57,7 +58,7 @@ def _entries(source: Path, options: Options, skipped: Skipped) -> Iterator[Entry
         raise UserError(f"{source}: no such file or folder")
     if source.is_file() and source.suffix.lower() not in (*MIDI_SUFFIXES, ".abc"):
         for where, row in readers.table_rows(source, "utf-8"):
-            row = lower_keys(row)
+            row = fields_of(row)
             if not all(isinstance(row.get(key), str) for key in ("caption", "location")):
                 raise UserError(f"{where} needs the fields caption and location")
             if row["caption"].strip():

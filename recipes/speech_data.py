@@ -21,11 +21,12 @@ import prepare
 import readers
 import sources
 from config import Reading
+from documents import fields_of
 from errors import UserError, need
 from files import digest, write_text
 from flags import check_flags, flag, flag_values
 from recipes.audio import MFCC, Codebook, Features, read_clip
-from recipes.common import Rejects, encoder_name, in_workers, lower_keys, prepared_notes, spelled
+from recipes.common import Rejects, encoder_name, in_workers, prepared_notes, spelled
 from recipes.wer import Entity, normalise
 from report import Skipped, StatusLine, say, warn
 from shuffle import permute
@@ -87,7 +88,7 @@ def read_utterances(source: str, skipped: Skipped, need_text: bool = True) -> It
 
 
 def _from_row(row: Any, where: str, folder: Path, need_text: bool, skipped: Skipped) -> Utterance:
-    row = lower_keys(row)
+    row = fields_of(row)
     text = row.get("text", None if need_text else "")
     path, tokens = row.get("audio_filepath"), row.get("audio_tokens")
     if not isinstance(text, str) or not (isinstance(path, str) or isinstance(tokens, list)):
