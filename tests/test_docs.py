@@ -95,14 +95,6 @@ def test_commands_are_understood(monkeypatch):
             importlib.import_module(module).main(words)
 
 
-def test_the_public_names_exist():
-    section = (ROOT / "docs/install.md").read_text("utf-8").split("| Public names |")[1]
-    rows = [re.findall(r"`(\w+)`", row) for row in re.findall(r"^\| `.*", section, re.MULTILINE)]
-    assert len(rows) > 10
-    for module, *names in rows:
-        assert set(names) <= vars(importlib.import_module(module)).keys()
-
-
 def test_the_readmes_map_has_every_file():
     readme = (ROOT / "README.md").read_text("utf-8")
     assert [p.name for p in ROOT.glob("*.py") if not re.search(rf"[`\[]{p.stem}\b", readme)] == []

@@ -1,9 +1,11 @@
 """What format version 1 stored must open in every later version.
 
 format-1/ is never made anew. It holds two prepared corpora (text with completions; rows with
-conditions), a run on each (Muon with a curriculum; AdamW with experts), and their results.json.
+conditions), a run on each (Muon with a curriculum; AdamW with experts), and their results.json;
+and for each recipe a prepared folder and a run on it. t5/ is the music run's encoder.
 """
 
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -24,6 +26,11 @@ COMMON = f"{SHAPE} --eval-every 2 --log-every 1 --device cpu"
 COMMANDS = {
     "run": f"--data corpus --out run {COMMON} --curriculum hybrid --difficulty loss",
     "experts": f"--data conditions --out experts {COMMON} --experts 3 --slots 2 --optimizer adamw",
+}
+RECIPES = {  # the library that each needs, and its own flags
+    "molecules": ("rdkit", "--context 16 --slots 1"),
+    "music": ("miditok", "--context 48 --encoder t5"),
+    "speech": ("soundfile", "--context 32 --list-size 2"),
 }
 
 
@@ -52,6 +59,20 @@ def test_a_run_resumes_to_the_weights_that_it_reached_then(run, capsys):
     train.main(COMMANDS[run].split())
     assert f"resuming {run} at step 2" in capsys.readouterr().err
     assert_same_run(Path(run), STORED / run, 1e-4)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipes_run_resumes_on_its_prepared_folder_and_is_scored(name, capsys):
+    library, flags = RECIPES[name]
+    pytest.importorskip(library)
+    recipe = importlib.import_module(f"recipes.{name}")
+    recipe.main(f"score {name} --data {name}-data --device cpu".split())
+    scored = json.loads(capsys.readouterr().out)
+    assert scored[{"music": "pieces", "speech": "utterances"}.get(name, name)] == 1
+    shutil.rmtree(f"{name}/step-000004")
+    recipe.main(f"train --data {name}-data --out {name} {COMMON} --n-embd 4 {flags}".split())
+    assert f"resuming {name} at step 2" in capsys.readouterr().err
+    assert_same_run(Path(name), STORED / name, 1e-4)
 
 
 def test_checkpoints_score_as_recorded_and_results_are_reused(capsys):
