@@ -2,7 +2,7 @@
 
 Padding is known by its position, never by its id, so any token can be a target.
 
-Shapes: B rows, T tokens in the longest row, N vectors in the longest condition.
+Shapes: B sequences, T tokens in the longest, N vectors in the longest condition.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from data import Example
-from devices import Machine
 from loss import Targets
 from model import Condition
 
@@ -28,40 +27,24 @@ class Batch(NamedTuple):
 class Work(NamedTuple):
     """One rank's part of a step."""
 
-    batches: list[Batch]
-    targets: int  # in the whole step, over all ranks
-    tokens: int  # likewise
+    micro_batches: list[Batch]
+    n_targets: int  # in the whole step, over all ranks
+    n_tokens: int  # likewise
 
 
-def make_work(
-    examples: Sequence[Example], max_rows: int, condition_width: int, machine: Machine
-) -> Work:
-    """This rank's examples as micro-batches. Every rank must call this together."""
-    groups = group_by_length(examples, max_rows)
-    batches = [collate([examples[index] for index in group], machine.device) for group in groups]
-    own = len(batches), sum(len(batch.targets.ids) for batch in batches), sum(map(len, examples))
-    passes, targets, tokens = machine.gather(own).astype(int).T
-    # The ranks meet in every pass, so each must make as many as the busiest.
-    batches += [filler(condition_width, machine.device) for _ in range(passes.max() - len(batches))]
-    return Work(batches, max(1, int(targets.sum())), int(tokens.sum()))
+def micro_batches(examples: Sequence[Example], size: int, device: torch.device) -> list[Batch]:
+    groups = group_by_length(examples, size)
+    return [collate([examples[index] for index in group], device) for group in groups]
 
 
-def filler(condition_width: int, device: torch.device) -> Batch:
-    """A micro-batch that is all padding: it goes through every layer and adds nothing."""
-    condition = np.zeros((1, condition_width)) if condition_width else None
-    batch = collate([Example.of([0, 0], first_target=2, condition=condition)], device)
-    batch.targets.lengths.zero_()
-    return batch
-
-
-def group_by_length(examples: Sequence[Example], max_rows: int) -> list[list[int]]:
-    """The examples' indices, cut into micro-batches of similar length."""
+def group_by_length(examples: Sequence[Example], size: int) -> list[list[int]]:
+    """The examples' indices, in groups of at most `size` that are of similar length."""
     groups: list[list[int]] = []
     lengths: list[int] = []  # of the last group, longest first
     for index in sorted(range(len(examples)), key=lambda index: -len(examples[index])):
         lengths.append(len(examples[index]))
         padding = 1 - sum(lengths) / (len(lengths) * lengths[0])
-        if not groups or len(lengths) > max_rows or padding >= MAX_PADDING:
+        if not groups or len(lengths) > size or padding >= MAX_PADDING:
             groups.append([])
             lengths = lengths[-1:]
         groups[-1].append(index)
@@ -73,9 +56,9 @@ def collate(examples: Sequence[Example], device: torch.device) -> Batch:
     lengths = np.array([len(example) for example in examples])
     ids = np.zeros((len(examples), lengths.max() + 1), np.int64)
     is_target = np.zeros(ids.shape, bool)
-    for row, example in enumerate(examples):
-        ids[row, : len(example.ids)] = example.ids
-        is_target[row, : len(example.ids)] = example.is_target
+    for b, example in enumerate(examples):
+        ids[b, : len(example.ids)] = example.ids
+        is_target[b, : len(example.ids)] = example.is_target
     inputs, following, is_target = ids[:, :-1], ids[:, 1:], is_target[:, 1:]
     targets = following[is_target], np.flatnonzero(is_target), lengths
     conditions = [example.condition for example in examples if example.condition is not None]
@@ -90,9 +73,17 @@ def pad_conditions(conditions: Sequence[np.ndarray], device: torch.device) -> Co
     N, width = max(1, *map(len, conditions)), conditions[0].shape[1]
     vectors = np.zeros((len(conditions), N, width), np.float32)
     mask = np.zeros((len(conditions), N), bool)
-    for row, condition in enumerate(conditions):
-        vectors[row, : len(condition)], mask[row, : len(condition)] = condition, True
+    for b, condition in enumerate(conditions):
+        vectors[b, : len(condition)], mask[b, : len(condition)] = condition, True
     return Condition(_send(vectors, device), _send(mask, device))
+
+
+def filler(condition_width: int, device: torch.device) -> Batch:
+    """A micro-batch that is all padding: it goes through every layer and adds nothing."""
+    condition = np.zeros((1, condition_width)) if condition_width else None
+    batch = collate([Example.of([0, 0], first_target=2, condition=condition)], device)
+    batch.targets.lengths.zero_()
+    return batch
 
 
 def _send(array: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -2,9 +2,10 @@
 
 Every measurement is a process of its own, so that it starts cold and has a peak memory of its own.
 The sides take turns, so that a machine that slows down slows them all. What each side does is in
-bench_sides.py; this file runs them and compares.
+benchmarks/sides.py; this file runs them and compares.
 """
 
+import argparse
 import json
 import shlex
 import statistics
@@ -15,15 +16,23 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import bench_sides
-from bench_sides import SIDES, Job
+from benchmarks import sides
+from benchmarks.sides import SIDES, Job
 from devices import choose_machine
 from errors import UserError, need, run_command
-from files import FORMAT, check_writable, write_json
-from flags import Parser, given_flags
-from report import columns, say, size
+from support.console import columns, say, size
+from support.files import FORMAT, check_writable, write_json
+from support.flags import Parser, given_flags, warn_unused
 
 Result = dict[str, Any]
+USED_BY = {  # the works that each flag applies to
+    **dict.fromkeys(["preset", "steps", "compile"], ["train"]),
+    **dict.fromkeys(["batch_size", "micro_batch"], ["train", "score", "padding"]),
+    "model": ["generate", "score"],
+    "new_tokens": ["generate"],
+    "tokenizer": ["prepare"],
+    "data": ["prepare", "padding"],
+}
 
 
 def _measure(command: Sequence[str], job: Job, work: str, side: str) -> Result | None:
@@ -43,7 +52,7 @@ def _measure(command: Sequence[str], job: Job, work: str, side: str) -> Result |
 def _compare(
     work: str, job: Job, rounds: int, peers: dict[str, list[str]]
 ) -> dict[str, list[Result]]:
-    commands = dict.fromkeys(SIDES[work], [sys.executable, bench_sides.__file__]) | peers
+    commands = dict.fromkeys(SIDES[work], [sys.executable, __file__, "--side"]) | peers
     results: dict[str, list[Result]] = {}
     for number in range(1, rounds + 1):
         for side, command in commands.items():
@@ -83,8 +92,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--rounds", type=int, default=3, metavar="N", help="turns of each side (default: 3)")
     add("--peer", nargs=2, action="append", metavar=("NAME", "COMMAND"), help="one more side")
     add("--out", type=Path, metavar="FILE", help="also write every measurement there, as JSON")
+    add("--side", help=argparse.SUPPRESS)  # how this file calls itself for each measurement
     parser.add_flags(Job)
     args = parser.parse_args(argv)
+    if args.side:
+        return sides.run(args.side)
     if unknown := set(args.works) - {*SIDES, "padding"}:
         raise UserError(f"{min(unknown)} is not one of {', '.join(SIDES)}, padding")
     if args.rounds < 1:
@@ -92,19 +104,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.out:
         check_writable(args.out)
     works, flags = args.works or list(SIDES), given_flags(args, Job)
+    for name, users in USED_BY.items():
+        if not set(users) & set(works):
+            warn_unused(flags, f"without {' or '.join(users)}", name)
     if any("transformers" in SIDES.get(work, ()) for work in works):
         need("transformers", "bench")
     machine = choose_machine(flags.get("device", "auto"), flags.get("precision", "auto"))
-    job = bench_sides.make_job(machine, **flags)
+    job = sides.make_job(machine, **flags)
     peers = {name: shlex.split(command) for name, command in args.peer or []}
 
-    hardware, matmul_rate = bench_sides.describe(machine), bench_sides.matmul_rate(machine)
+    hardware, matmul_rate = sides.describe(machine), sides.matmul_rate(machine)
     print(f"{hardware}, {job.precision}{', compiled' * job.compile}")
     print(f"matrix products: {matmul_rate / 1e9:,.0f} GFLOP/s")
     found: Result = {"format": FORMAT, "hardware": hardware, "matmul": matmul_rate, **asdict(job)}
     for work in works:
         if work == "padding":
-            found[work] = shares = bench_sides.padding(job)
+            found[work] = shares = sides.padding(job)
             text = columns([{"": side, "share": f"{share:.1%}"} for side, share in shares.items()])
         else:
             found[work] = results = _compare(work, job, args.rounds, peers)

@@ -1,23 +1,27 @@
-"""The key-value cache: generate a token without recomputing the ones before it.
+"""The KV cache (of keys and values): generate a token without recomputing the ones before it.
 
 A token's keys and values depend on earlier tokens alone, so they never change once computed.
-Prompts of unequal length are padded on the left, so that every row writes its next token at the
-same column; a row's positions count from the end of its padding.
+Prompts of unequal length are padded on the left, so that every sequence writes its next token at
+the same column; a sequence's positions count from the end of its padding.
 
-Shapes: B rows, H heads, T new tokens, S tokens so far (the new ones included), D a head's width.
+Shapes: B sequences, H heads, T new tokens, S tokens so far (the new ones too), D a head's width.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+KeysAndValues = tuple[Tensor, Tensor]
+
 
 class Cache:
     def __init__(self, capacity: int, padding: Tensor) -> None:
-        """Room for `capacity` columns, of which row b's first `padding[b]` are not tokens."""
+        """Room for `capacity` columns, of which sequence b's first `padding[b]` are not tokens."""
         self.capacity = capacity
         self.padding = padding[:, None]
         self.length = 0
-        self.layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self.layers: dict[nn.Module, KeysAndValues] = {}
         self._mask = torch.empty(0)
 
     def advance(self, n_new: int) -> Tensor:
@@ -33,7 +37,7 @@ class Cache:
         return (new - self.padding).clamp(min=0)
 
     def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Add a layer's new keys and values (B, H, T, D); return all S, and who may see which."""
+        """Add a layer's new keys and values (B, H, T, D); return all S, and the attention mask."""
         B, H, T, D = k.shape
         if layer not in self.layers:
             shape = (B, H, self.capacity, D)
@@ -41,3 +45,9 @@ class Cache:
         keys, values = (kept[:, :, : self.length] for kept in self.layers[layer])
         keys[:, :, -T:], values[:, :, -T:] = k, v
         return keys, values, self._mask
+
+    def once(self, layer: nn.Module, compute: Callable[[], KeysAndValues]) -> KeysAndValues:
+        """For cross-attention, whose keys and values do not grow: computed at the first call."""
+        if layer not in self.layers:
+            self.layers[layer] = compute()
+        return self.layers[layer]

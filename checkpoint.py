@@ -13,24 +13,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import hub
-import layouts
+from data import Notes
 from errors import UserError, need, summary
-from files import FORMAT, read_json, read_versioned, write_json
+from hf import hub, layouts, probe
+from hf.vocabulary import has_tokenizer, load_tokenizer, save_tokenizer
 from model import GPT, GPTConfig
-from report import warn
+from support.console import warn
+from support.files import FORMAT, read_json, read_versioned, write_json
+from support.matmul import use_fast_product
 from tokenizer import Tokenizer
-from vocabulary import has_tokenizer, load_tokenizer, save_tokenizer
 
 WEIGHTS = "pytorch_model.bin"
-INFO = "flatgpt.json"  # the step's metrics, and notes on how to use the model
+INFO = "flatgpt.json"  # the step's metrics, notes on how to use the model, and its probe
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     model: GPT
     tokenizer: Tokenizer
-    notes: dict[str, Any]
+    notes: Notes
     folder: Path
 
 
@@ -42,22 +43,23 @@ def save(
     **info: Any,
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    write_json(
-        folder / "config.json", layouts.config_to_json(config, tokenizer.start, tokenizer.end)
-    )
+    model = GPT(config).eval()  # on the CPU and in float32, as loading will make it
+    described = layouts.config_to_json(config, tokenizer.start, tokenizer.end, probe.is_gpt2(model))
+    model.load_state_dict(weights)
+    write_json(folder / "config.json", described)
     save_tensors(
         {f"transformer.{name}": tensor for name, tensor in weights.items()}, folder / WEIGHTS
     )
     save_tokenizer(tokenizer, folder)
-    write_json(folder / INFO, {"format": FORMAT, **info})
+    write_json(folder / INFO, {"format": FORMAT, **info, "probe": probe.answer(model)})
 
 
 def load(name: str | Path, cache: Path | None = None) -> Checkpoint:
-    """A model on the CPU, ready to evaluate. Hub files go to `cache`, or to the Hub's own cache."""
+    """A model on the CPU, ready to evaluate. Hub files go to the folder `cache`, if given."""
     name = str(name)
     if hub.is_hub_id(name):
         config_of(name, cache)  # refuse another architecture before fetching its gigabytes
-        folder = hub.download(name, cache=cache)
+        folder = hub.download(name, cache_dir=cache)
     else:
         folder = _local(name)
         name = str(folder)
@@ -66,7 +68,7 @@ def load(name: str | Path, cache: Path | None = None) -> Checkpoint:
         raise UserError(
             f"{name} has {len(tokenizer)} tokens but only {model.config.vocab_size} embeddings"
         )
-    return Checkpoint(model, tokenizer, _notes(folder), folder)
+    return Checkpoint(model, tokenizer, _info(folder).get("notes", {}), folder)
 
 
 def load_model(folder: Path, name: str = "") -> GPT:
@@ -76,32 +78,42 @@ def load_model(folder: Path, name: str = "") -> GPT:
     stored = {key: t for file in weight_files(folder) for key, t in load_tensors(file).items()}
     if not all(isinstance(tensor, Tensor) for tensor in stored.values()):
         raise UserError(f"{name} holds other things than weights in its weights file")
-    weights = layouts.rename_weights(stored, name)
+    weights = layouts.rename_weights(stored, name, layouts.is_extended(described))
     if "h.0.crossattention.q_attn.weight" in weights and not config.condition_width:
         config = replace(config, condition_width=config.n_embd)
     model = GPT(config)
     layouts.check_weights(weights, model.state_dict(), f"{name} ({described.get('model_type')})")
     model.load_state_dict(weights)
-    return model.eval()
+    expected = _info(folder).get("probe")
+    if not expected and not layouts.is_extended(described):
+        expected = probe.gpt2_answer(config, weights)
+    if expected and not probe.agree(expected, probe.answer(model.eval())):
+        warn(
+            f"{name} answers a fixed input otherwise than when it was saved: the model's code has "
+            "changed, so what follows is not that model's own result"
+        )
+    return use_fast_product(model).eval()
 
 
-def config_of(name: str, cache: Path | None = None) -> GPTConfig:
-    folder = hub.download_config(name, cache) if hub.is_hub_id(name) else _local(name)
+def config_of(name: str, cache_dir: Path | None = None) -> GPTConfig:
+    folder = hub.download_config(name, cache_dir) if hub.is_hub_id(name) else _local(name)
     return layouts.config_from_json(read_json(folder / "config.json"), name)
 
 
-def tokenizer_of(name: str, cache: Path | None = None) -> Tokenizer:
+def tokenizer_of(name: str, cache_dir: Path | None = None) -> Tokenizer:
     if hub.is_hub_id(name):
-        return load_tokenizer(hub.download(name, weights=False, cache=cache), name)
+        return load_tokenizer(hub.download(name, weights=False, cache_dir=cache_dir), name)
     return load_tokenizer(Path(name) if has_tokenizer(Path(name)) else _local(name))
 
 
-def notes_of(name: str) -> dict[str, Any]:
-    return _notes(hub.download_config(name) if hub.is_hub_id(name) else _local(name))
+def notes_of(name: str) -> Notes:
+    return _info(hub.download_config(name) if hub.is_hub_id(name) else _local(name)).get(
+        "notes", {}
+    )
 
 
-def _notes(folder: Path) -> dict[str, Any]:
-    return read_versioned(folder / INFO).get("notes", {}) if (folder / INFO).exists() else {}
+def _info(folder: Path) -> dict[str, Any]:
+    return read_versioned(folder / INFO) if (folder / INFO).exists() else {}
 
 
 def weight_files(folder: Path) -> list[Path]:

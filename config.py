@@ -1,18 +1,18 @@
 """Every setting of a run, once: the flags and `--help` are made from these fields.
 
-A value comes from the first of: a flag, the model given to `--init`, the preset, a rule in plan.py,
-the default written here.
+A value comes from the first of: the user, the model given to `--init`, the preset, the default
+written here. A default of None leaves the value open, and plan.py fills it in by a rule.
 """
 
 from __future__ import annotations
 
 import codecs
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from errors import UserError
-from flags import check_flags, flag
 
 Presets = Mapping[str, Mapping[str, Any]]
 
@@ -34,6 +34,43 @@ PRESETS: Presets = {
     "gpt2_250m": dict(n_layer=16, n_head=16, n_embd=1024),
     "finetune": FINE_TUNING,
 }  # fmt: skip
+
+
+def flag(default: Any, help: str, **details: Any) -> Any:
+    """A field that is also a flag. Details: `choices`, `least`, `above`, `most` and `below` bound
+    the value. In --help, `group` opens a section, and `by_preset` hides the default."""
+    return field(default=default, metadata={"help": help, **details})
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flag_values(settings: Any, kind: Any = None) -> dict[str, Any]:
+    """The fields of a dataclass that are flags; with `kind`, only those that it has too."""
+    return {f.name: getattr(settings, f.name) for f in fields(kind or settings) if f.metadata}
+
+
+def check_flags(settings: Any) -> None:
+    """Numbers are finite and not negative, and everything is within its field's bounds."""
+    for f in fields(settings):
+        bounds, given = {"least": 0, **f.metadata}, getattr(settings, f.name)
+        for value in given if isinstance(given, tuple) else [given]:
+            problem = ""
+            if value not in bounds.get("choices", [value]):
+                problem = "one of " + ", ".join(map(str, bounds["choices"]))
+            elif not isinstance(value, int | float):
+                continue
+            elif not math.isfinite(value) or value < bounds["least"]:
+                problem = f"a number of at least {bounds['least']}"
+            elif value <= bounds.get("above", -math.inf):
+                problem = f"above {bounds['above']}"
+            elif value >= bounds.get("below", math.inf):
+                problem = f"below {bounds['below']}"
+            elif value > bounds.get("most", math.inf):
+                problem = f"at most {bounds['most']}"
+            if problem:
+                raise UserError(f"{flag_name(f.name)} must be {problem}, not {value}")
 
 
 @dataclass(frozen=True)
@@ -58,7 +95,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Settings(Reading):
-    preset: str = flag("tiny", "the settings to start from", group="run", derived=True)
+    preset: str = flag("tiny", "the settings to start from", group="run")
     out: str = flag(
         "", "the run's folder; the same command again resumes it (default: runs/PRESET)"
     )
@@ -73,57 +110,56 @@ class Settings(Reading):
     )
     val: tuple[str, ...] = flag((), "validation sources (default: documents held out of --data)")
     tokenizer: str = flag(
-        "gpt2", "gpt2, bytes, bpe:N to learn one, a folder or a Hub id", derived=True
+        "gpt2", "gpt2, bytes, bpe:N to learn one, a folder or a Hub id", by_preset=True
     )
     add_tokens: tuple[str, ...] = flag((), "texts that each become one token")
     encoder: str = flag("", "the name of what makes the conditions, recorded in checkpoints")
 
-    n_layer: int = flag(12, "blocks", group="model", least=1, derived=True)
-    n_head: int = flag(12, "attention heads in a block", least=1, derived=True)
-    n_embd: int = flag(768, "the model's width", least=1, derived=True)
-    n_inner: int = flag(
-        1, "the width of the MLP or of one expert (default: 4 x --n-embd)", least=1, derived=True
+    n_layer: int = flag(12, "transformer blocks", group="model", least=1, by_preset=True)
+    n_head: int = flag(12, "attention heads in a block", least=1, by_preset=True)
+    n_embd: int = flag(768, "the width of the residual stream", least=1, by_preset=True)
+    n_inner: int | None = flag(
+        None, "the width of the MLP or of one expert (default: 4 x --n-embd)", least=1
     )
-    context: int = flag(1024, "tokens that the model sees at once", least=1, derived=True)
+    context: int = flag(1024, "tokens that the model sees at once", least=1, by_preset=True)
     dropout: float = flag(0.0, "the share of activations zeroed in training", below=1)
-    experts: int = flag(0, "MLPs in a block, of which a router picks some (0: one, no router)")
-    experts_per_token: int = flag(2, "how many the router picks", least=1)
+    experts: int = flag(0, "mixture of experts: MLPs in a block (0: one, and no router)")
+    experts_per_token: int = flag(2, "how many experts the router picks", least=1)
     slots: int = flag(1, "learned vectors that each vector of a condition becomes", least=1)
 
-    steps: int = flag(
-        1, "updates (default: from the model and the corpus)", group="length", least=1, derived=True
+    steps: int | None = flag(
+        None, "optimizer steps (default: from the model and the corpus)", group="length", least=1
     )
-    epochs: float = flag(0.0, "passes over the data, in place of --steps", derived=True)
+    epochs: float = flag(0.0, "passes over the data, in place of --steps")
     tokens_per_parameter: float = flag(20.0, "sets the default length, up to 4 passes", above=0)
-    batch_size: int = flag(
-        1,
-        "sequences in a step, over all ranks (default: grows with the job)",
-        least=1,
-        derived=True,
+    batch_size: int | None = flag(
+        None, "sequences in a step, over all ranks (default: grows with the job)", least=1
     )
 
     optimizer: str = flag(
         "muon",
-        "muon leaves all but the blocks' matrices to AdamW",
+        "muon: Muon for the blocks' matrices, AdamW for the rest; adamw: AdamW for all",
         group="optimizer",
         choices=["muon", "adamw"],
     )
-    lr: float = flag(
-        1e-3, "AdamW's peak rate (default: falls with the width)", above=0, derived=True
+    lr: float | None = flag(
+        None, "AdamW's peak learning rate (default: falls with the width)", above=0
     )
-    muon_lr: float = flag(0.02, "Muon's peak rate", above=0)
+    muon_lr: float = flag(0.02, "Muon's peak learning rate", above=0)
     min_lr: float = flag(0.0, "where --lr ends; Muon's rate falls in proportion")
     schedule: str = flag(
         "linear",
-        "the rate after warm-up; wsd stays level until the last fifth",
+        "the learning rate after warm-up; wsd stays level until the last fifth",
         choices=["linear", "cosine", "constant", "wsd"],
     )
-    warmup_steps: int = flag(
-        0, "steps over which the rate rises (default: 5% of all)", derived=True
+    warmup_steps: int | None = flag(
+        None, "steps over which the learning rate rises (default: 5% of all)"
     )
-    betas: tuple[float, float] = flag((0.9, 0.95), "AdamW's two memories", below=1)
-    weight_decay: float = flag(0.1, "on matrices only")
-    clip: float = flag(1.0, "the largest norm of the gradient (0: any)")
+    betas: tuple[float, float] = flag(
+        (0.9, 0.95), "AdamW's decay rates for the gradient's mean and its square", below=1
+    )
+    weight_decay: float = flag(0.1, "decoupled weight decay, on matrices only")
+    clip: float = flag(1.0, "gradient clipping: the largest norm allowed (0: none)")
     label_smoothing: float = flag(
         0.0, "the share of a target spread over all tokens, in training", below=1
     )
@@ -135,31 +171,30 @@ class Settings(Reading):
         choices=["noop", "curriculum", "anticurriculum", "sequential", "hybrid"],
     )
     difficulty: str = flag(
-        "rarity", "what makes an example hard", choices=["rarity", "entropy", "loss"]
+        "rarity", "how a curriculum ranks the examples", choices=["rarity", "entropy", "loss"]
     )
     extra_epochs: float = flag(0.0, "passes over all the data after the last stage")
 
-    eval_every: int = flag(
-        0,
+    eval_every: int | None = flag(
+        None,
         "steps between validations (0: only the last; default: about ten a run)",
         group="validation and checkpoints",
-        derived=True,
     )
-    val_tokens: int = flag(
-        1,
+    val_tokens: int | None = flag(
+        None,
         "the size of the fixed validation sample (default: two steps' worth, at least 16384)",
         least=1,
-        derived=True,
     )
     best: str = flag("val_loss", "the logged score that picks the best checkpoint")
-    save_every: int = flag(
-        0,
+    save_every: int | None = flag(
+        None,
         "steps between checkpoints, besides the last and each new best (default: --eval-every)",
-        derived=True,
     )
     keep: int = flag(0, "keep only this many newest checkpoints, and the best (0: all)")
-    log_every: int = flag(10, "steps between rows of metrics.jsonl", least=1)
-    track: str = flag("none", "also log there", choices=["none", "tensorboard", "wandb"])
+    log_every: int = flag(10, "steps between lines of metrics.jsonl", least=1)
+    track: str = flag(
+        "none", "also send the metrics there", choices=["none", "tensorboard", "wandb"]
+    )
 
     device: str = flag(
         "auto", "cuda, mps or cpu; auto takes the first that exists", group="machine"
@@ -169,30 +204,59 @@ class Settings(Reading):
         "auto is bf16 on CUDA (fp16 on older cards), and fp32 elsewhere",
         choices=["auto", "fp32", "bf16", "fp16"],
     )
-    micro_batch: int = flag(0, "sequences that a rank computes at once (0: as many as fit)")
-    compile: bool = flag(False, "use torch.compile (default: on CUDA)", derived=True)
-    shard: bool = flag(False, "spread weights and optimizer state over the ranks")
+    micro_batch: int = flag(
+        0, "sequences that a rank computes at once; gradients accumulate (0: as many as fit)"
+    )
+    compile: bool | None = flag(None, "use torch.compile (default: on CUDA)")
+    shard: bool = flag(False, "FSDP: spread weights and optimizer state over the ranks")
     activation_checkpointing: bool = flag(False, "save memory by computing each block twice")
 
     # Not flags.
     paced_steps: int = 0  # the steps before --extra-epochs
-    from_flags: frozenset[str] = frozenset()
-    from_preset: frozenset[str] = frozenset()
+    from_flags: frozenset[str] = frozenset()  # chosen by the user, even if equal to a default
+    from_preset: frozenset[tuple[str, Any]] = frozenset()  # (name, value) filled in for the user
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not self.out:
+            object.__setattr__(self, "out", f"runs/{self.preset}")  # the class is frozen
         if self.weights and len(self.weights) != len(self.data):
             raise UserError(f"--weights needs one number for each of the {len(self.data)} sources")
 
+    def given(self) -> set[str]:
+        """The settings that the user chose: by a flag, as an argument, or with `replace`."""
+        filled_in = {f.name: f.default for f in fields(self)}
+        filled_in |= {pair[0]: pair[1] for pair in self.from_preset}
+        return {
+            name
+            for name, value in flag_values(self).items()
+            if value is not None and (name in self.from_flags or value != filled_in[name])
+        }
+
     def inherit(self, **values: Any) -> Settings:
-        """These values, except where a flag says otherwise."""
-        values = {name: value for name, value in values.items() if name not in self.from_flags}
-        return replace(self, **values, from_preset=self.from_preset | values.keys())
+        """With these values, except where the user chose one."""
+        given = self.given()
+        values = {name: _frozen(value) for name, value in values.items() if name not in given}
+        kept = {pair for pair in self.from_preset if pair[0] not in values}
+        return replace(self, **values, from_preset=frozenset(kept | values.items()))
 
     def derive(self, **values: Any) -> Settings:
-        """These values, except where a flag or the preset says otherwise."""
-        chosen = self.from_flags | self.from_preset
-        return replace(self, **{name: v for name, v in values.items() if name not in chosen})
+        """With these values, only where one is still open."""
+        return self.inherit(**{n: value for n, value in values.items() if getattr(self, n) is None})
+
+
+class Plan(Settings):
+    """Settings with nothing left open."""
+
+    n_inner: int
+    steps: int
+    batch_size: int
+    lr: float
+    warmup_steps: int
+    eval_every: int
+    val_tokens: int
+    save_every: int
+    compile: bool
 
 
 def make_settings(presets: Presets = PRESETS, **flags: Any) -> Settings:
@@ -202,8 +266,14 @@ def make_settings(presets: Presets = PRESETS, **flags: Any) -> Settings:
     name = flags.get("preset", default)
     if name not in presets:
         raise UserError(f"--preset {name} is unknown; choose from {', '.join(presets)}")
-    if "steps" in flags and flags.get("epochs"):
+    if flags.get("steps") and flags.get("epochs"):
         raise UserError("give --steps or --epochs, not both")
     preset = {"preset": name, "out": f"runs/{name}", **presets[name], **fine_tuning}
-    values: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in (preset | flags).items()}
-    return Settings(**values, from_flags=frozenset(flags), from_preset=frozenset(preset))
+    preset, flags = ({n: _frozen(v) for n, v in part.items()} for part in (preset, flags))
+    return Settings(
+        **preset | flags, from_flags=frozenset(flags), from_preset=frozenset(preset.items())
+    )
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value

@@ -1,18 +1,18 @@
 """Which examples a step draws: a function of the seed and the step's number.
 
-The sources share the draws by weight. Within a source, a curriculum narrows the draws to a pool of
-examples, ranked from easy to hard (Bengio et al. 2009), and a seeded shuffle picks from the pool.
-Only a ranking by the model's loss depends on earlier steps, so a checkpoint needs to keep no more.
+Without options, that is the step's stretch of a shuffle of all examples. With weights, the sources
+first share out the draws. A curriculum narrows each source to a pool of examples, ranked from easy
+to hard (Bengio et al. 2009), and the shuffle picks from the pool. Only a ranking by the model's
+loss depends on earlier steps, so a checkpoint needs to keep no more than that.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from config import Settings
-from data import Dataset, Example, Joined
-from shuffle import Mix, draw
+from data import Dataset, Example, Joined, draw
 
 STAGES = 10
 # Each stage's pool, as a range of percentiles of difficulty.
@@ -24,58 +24,88 @@ POOLS = {
 }
 
 
+@dataclass
 class Order:
-    def __init__(self, sources: Sequence[Dataset], settings: Settings) -> None:
-        self.dataset = Joined(sources if settings.weights else [Joined(sources)])
-        self.sizes = np.diff(self.dataset.starts)
-        self.settings = settings
-        self.paced_steps = 0 if settings.curriculum == "noop" else settings.paced_steps
+    sources: Sequence[Dataset]
+    batch_size: int
+    seed: int = 0
+    weights: Sequence[float] = ()  # each source's share of the draws
+    curriculum: str = "noop"
+    difficulty: str = "rarity"
+    paced_steps: int = 0  # how many steps the curriculum's stages take together
+
+    def __post_init__(self) -> None:
+        self.dataset = Joined(self.sources)
+        # Without weights all the sources count as one, so that every example is drawn as often.
+        self.starts = self.dataset.starts if self.weights else np.array([0, len(self.dataset)])
+        self.mix = Mix(self.weights or [1.0])
+        if self.curriculum == "noop":
+            self.paced_steps = 0
         self.ranking = np.empty(0, np.int64)  # each source's indices, from easy to hard
         self.ranked_stage = -1
-        self.mix = Mix(settings.weights or [1.0])
+
+    def examples(self, step: int, rank: int = 0, world: int = 1) -> list[Example]:
+        """One rank's share of the step. An example's seed goes with its place in the batch."""
+        indices = self.indices(step)
+        seeds = np.random.SeedSequence([self.seed, step]).generate_state(len(indices))
+        return self.dataset.examples(indices[rank::world], seeds[rank::world])
+
+    def indices(self, step: int) -> np.ndarray:
+        """The step's whole batch, over all ranks, as indices into `self.dataset`."""
+        # Number the draws, from the step where the present pool came into use (else from step 0).
+        stage = self.stage(step)
+        first_step = math.ceil(self.paced_steps * (STAGES if stage is None else stage) / STAGES)
+        draws = (step - first_step) * self.batch_size + np.arange(self.batch_size)
+        # Give each draw to a source, whose nth draw takes the nth entry of its shuffled pool.
+        sources, nth = self.mix.share(draws)
+        indices = np.empty(self.batch_size, np.int64)
+        for source in np.unique(sources):
+            pool, own = self._pool(stage, source), sources == source
+            indices[own] = pool.start + draw(nth[own], len(pool), [self.seed, first_step, source])
+        return indices if stage is None else self.ranking[indices]
 
     def stage(self, step: int) -> int | None:
         """None when the step draws from everything: with no curriculum, or after it."""
         return step * STAGES // self.paced_steps if step < self.paced_steps else None
 
-    def indices(self, step: int) -> np.ndarray:
-        """The step's whole batch, over all ranks, as indices into `self.dataset`."""
-        stage, size = self.stage(step), self.settings.batch_size
-        # Each stage counts its draws afresh, and so does the part after the last stage.
-        first_step = math.ceil(self.paced_steps * (STAGES if stage is None else stage) / STAGES)
-        owners, draws_so_far = self.mix.share((step - first_step) * size + np.arange(size))
-        indices = np.empty(size, np.int64)
-        for source in np.unique(owners):
-            low, high = self._pool(stage, int(self.sizes[source]))
-            seed = [self.settings.seed, first_step, source]
-            places = draw(draws_so_far[owners == source], high - low, seed)
-            indices[owners == source] = self.dataset.starts[source] + low + places
-        return indices if stage is None else self.ranking[indices]
-
-    def examples(self, step: int, rank: int = 0, world: int = 1) -> list[Example]:
-        """One rank's share of the step. An example's seed goes with its place in the batch."""
-        indices = self.indices(step)
-        seeds = np.random.SeedSequence([self.settings.seed, step]).generate_state(len(indices))
-        return self.dataset.examples(indices[rank::world], seeds[rank::world])
-
     def needs_ranking(self, step: int) -> bool:
         stage = self.stage(step)
         if stage is None:
             return False
-        if self.settings.difficulty == "loss":  # what is hard changes as the model learns
+        if self.difficulty == "loss":  # what is hard changes as the model learns
             return stage != self.ranked_stage
         return len(self.ranking) == 0
 
     def make_ranking(self, step: int, model_losses: Callable[[Dataset], np.ndarray]) -> None:
-        by = {"rarity": rarity, "entropy": entropy, "loss": model_losses}[self.settings.difficulty]
-        difficulty = by(self.dataset)
-        sources = np.repeat(np.arange(len(self.sizes)), self.sizes)
-        self.ranking = np.lexsort((difficulty, sources))
+        measure = {"rarity": rarity, "entropy": entropy, "loss": model_losses}[self.difficulty]
+        sources = np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
+        self.ranking = np.lexsort((measure(self.dataset), sources))  # by source, then difficulty
         self.ranked_stage = self.stage(step) or 0
 
-    def _pool(self, stage: int | None, n: int) -> tuple[int, int]:
-        low, high = (0, 100) if stage is None else POOLS[self.settings.curriculum][stage]
-        return n * low // 100, max(n * high // 100, n * low // 100 + 1)
+    def _pool(self, stage: int | None, source: int) -> range:
+        start, n = self.starts[source], self.starts[source + 1] - self.starts[source]
+        low, high = (0, 100) if stage is None else POOLS[self.curriculum][stage]
+        return range(start + n * low // 100, start + max(n * high // 100, n * low // 100 + 1))
+
+
+class Mix:
+    """Shares an endless sequence of draws among sources by weight, with no state to keep.
+
+    The draws go in rounds. Each source has its weight's share of a round's turns, spread evenly
+    through the round, so that every batch has about the right mix.
+    """
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        self.turns = np.ceil(10_000 * np.array(weights) / sum(weights)).astype(np.int64)
+        owners = np.repeat(np.arange(len(weights)), self.turns)
+        earlier = np.concatenate([np.arange(turns) for turns in self.turns])
+        by_time = np.argsort((earlier + 0.5) / self.turns[owners], kind="stable")
+        self.owners, self.earlier = owners[by_time], earlier[by_time]
+
+    def share(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each draw: its source, and how many draws that source has had before."""
+        rounds, turns = np.divmod(numbers, len(self.owners))
+        return self.owners[turns], rounds * self.turns[self.owners[turns]] + self.earlier[turns]
 
 
 def rarity(dataset: Dataset) -> np.ndarray:
@@ -85,9 +115,9 @@ def rarity(dataset: Dataset) -> np.ndarray:
         found = np.bincount(ids, minlength=len(counts))
         counts = found + np.pad(counts, (0, len(found) - len(counts)))
     medians = []
-    for rows, ids, lengths in _flat_chunks(dataset):
+    for owners, ids, lengths in _flat_chunks(dataset):
         values = counts.sum() / counts[ids]
-        values = values[np.lexsort((values, rows))]  # sorted within each example
+        values = values[np.lexsort((values, owners))]  # sorted within each example
         starts = np.cumsum(lengths) - lengths
         medians.append((values[starts + (lengths - 1) // 2] + values[starts + lengths // 2]) / 2)
     return np.concatenate(medians)
@@ -96,12 +126,12 @@ def rarity(dataset: Dataset) -> np.ndarray:
 def entropy(dataset: Dataset) -> np.ndarray:
     """For each example, the entropy of its tokens: 1 if all are equally frequent, 0 if all one."""
     scores = []
-    for rows, ids, lengths in _flat_chunks(dataset):
-        pairs, counts = np.unique(rows << 32 | ids, return_counts=True)  # (example, token) pairs
-        owners = pairs >> 32
-        p = counts / lengths[owners]
-        distinct = np.bincount(owners)
-        scores.append(np.bincount(owners, -p * np.log(p)) / np.log(np.maximum(distinct, 2)))
+    for owners, ids, lengths in _flat_chunks(dataset):
+        pairs, counts = np.unique(owners << 32 | ids, return_counts=True)  # (example, token) pairs
+        pair_owners = pairs >> 32
+        p = counts / lengths[pair_owners]
+        distinct = np.bincount(pair_owners)
+        scores.append(np.bincount(pair_owners, -p * np.log(p)) / np.log(np.maximum(distinct, 2)))
     return np.concatenate(scores)
 
 
@@ -113,5 +143,5 @@ def _flat_chunks(dataset: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray, np.
     for start in range(0, len(dataset), 1000):
         examples = dataset.examples(np.arange(start, min(start + 1000, len(dataset))))
         lengths = np.array([len(example) for example in examples])
-        rows = np.repeat(np.arange(len(examples)), lengths)
-        yield rows, np.concatenate([example.ids[1:] for example in examples]), lengths
+        owners = np.repeat(np.arange(len(examples)), lengths)
+        yield owners, np.concatenate([example.ids[1:] for example in examples]), lengths

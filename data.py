@@ -1,20 +1,24 @@
-"""Examples, and datasets of them. As a script, prepares a corpus (see prepare.py).
+"""Examples, datasets of them, and a shuffle that needs no memory.
 
 There is one kind of example: token ids, which of them are targets, and perhaps a condition. Plain
-text is cut into windows in which every token is a target; a prompt and its completion make one row
-in which the prompt's tokens are not.
+text is cut into windows in which every token is a target; a prompt and its completion make one
+example in which the prompt's tokens are not.
+
+Nothing here reads a file. The folder ingest/ reads the user's files and tokenizes them, once, into
+arrays on the disk; `plan.load_data` returns those as a `Data`. As a script, this file runs that
+first part alone (ingest/prepare.py).
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from itertools import islice
+from typing import Protocol, TypedDict
 
 import numpy as np
 
 from errors import run_command
-from shuffle import permute
 from tokenizer import Tokenizer
 
 
@@ -42,6 +46,15 @@ class Dataset(Protocol):
         """The examples at `indices`. Training gives a seed for each, for any augmentation."""
 
 
+class Notes(TypedDict, total=False):
+    """How to use a model, kept as JSON in its checkpoints. A recipe adds keys of its own."""
+
+    start_token: bool  # whether a prompt should open with the start token
+    one_vector: bool  # whether every condition in training was a single vector
+    encoder: str  # what made the conditions
+    recipe: str
+
+
 @dataclass(frozen=True)
 class Data:
     """All that the loop needs to know about a kind of data."""
@@ -51,7 +64,7 @@ class Data:
     val: Dataset
     fingerprint: str  # a run resumes only on data with the same one
     condition_width: int = 0
-    notes: dict[str, Any] = field(default_factory=dict)  # JSON, kept in every checkpoint
+    notes: Notes = field(default_factory=Notes)
 
 
 class Stream:
@@ -81,7 +94,7 @@ class Windows:
 
     def __init__(self, stream: Stream, context: int, stride: int = 0, tail: bool = False) -> None:
         self.stream, self.context, self.stride = stream, context, stride or context
-        beyond_first = len(stream) - 1 - context
+        beyond_first = len(stream) - 1 - context  # the targets after the first window
         if tail and len(stream) > 1:
             self.count = 1 + max(0, -(-beyond_first // self.stride))
         else:
@@ -132,10 +145,49 @@ class Joined:
         return [found[place] for place in range(len(indices))]
 
 
+def permute(places: np.ndarray, n: int, seed: Sequence[int]) -> np.ndarray:
+    """What stands at `places` in this seed's shuffle of range(n), without storing that shuffle.
+
+    A cipher turns each number into another, and no two into the same one: it is a permutation. So
+    "which example is drawn 5,000,000th?" is answered by encrypting 5,000,000, at the same cost for
+    ten billion examples as for ten. The cipher here is a Feistel network, the simplest there is.
+    """
+    keys = np.random.SeedSequence(list(seed)).generate_state(6, np.uint64)
+    half = max(3, ((n - 1).bit_length() + 1) // 2)  # the cipher works on numbers of 2 * half bits
+    values = places.astype(np.uint64)
+    pending = np.ones(len(values), dtype=bool)
+    while pending.any():  # a value beyond n is encrypted again until it lands inside
+        left, right = values[pending] >> half, values[pending] & (2**half - 1)
+        for key in keys:  # each round can be undone, whatever `_scramble` does
+            left, right = right, left ^ (_scramble(right ^ key) >> (64 - half))
+        values[pending] = left << half | right
+        pending = values >= n
+    return values.astype(np.int64)
+
+
+def _scramble(x: np.ndarray) -> np.ndarray:
+    """Make the high bits depend on all bits. The odd constants are SplitMix64's."""
+    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    return (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+
+
+def draw(numbers: np.ndarray, n: int, seed: Sequence[int]) -> np.ndarray:
+    """What stands at `numbers` in an endless sequence: range(n) shuffled anew, over and over."""
+    epochs, places = np.divmod(numbers, n)
+    drawn = np.empty_like(places)
+    for epoch in np.unique(epochs):
+        drawn[epochs == epoch] = permute(places[epochs == epoch], n, [*seed, epoch])
+    return drawn
+
+
 def shuffled(dataset: Dataset, seed: int = 0) -> Iterator[Example]:
     for start in range(0, len(dataset), 64):
         places = np.arange(start, min(start + 64, len(dataset)))
         yield from dataset.examples(permute(places, len(dataset), [seed]))
+
+
+def sample_lengths(dataset: Dataset) -> np.ndarray:
+    return np.array([len(example) for example in islice(shuffled(dataset), 128)])
 
 
 def fixed_sample(dataset: Dataset, max_tokens: int, seed: int = 0) -> Listed:
@@ -153,6 +205,6 @@ def fixed_sample(dataset: Dataset, max_tokens: int, seed: int = 0) -> Listed:
 
 
 if __name__ == "__main__":
-    from prepare import main
+    from ingest.prepare import main
 
     run_command(main)

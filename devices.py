@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import numpy as np
@@ -111,6 +112,13 @@ def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machin
     if precision == "auto" and kind == "cuda":
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return Machine(device, "fp32" if precision == "auto" else precision)
+
+
+def can_compile(machine: Machine) -> bool:
+    """Compiling pays on a GPU, where it needs Triton and a card that Triton supports."""
+    if machine.device.type != "cuda" or not find_spec("triton"):
+        return False
+    return torch.cuda.get_device_capability(machine.device) >= (8, 0)
 
 
 def cores() -> int:

@@ -16,21 +16,19 @@ from pathlib import Path
 from typing import Any
 
 import checkpoint
-import hub
-import plan
-import plots
-import scores
-import vocabulary
-from config import Reading
+from config import Reading, flag
 from devices import PRECISIONS, Machine, choose_machine, explain_failures
 from errors import UserError, run_command
-from eval_text import EvalText, RunValidation, Sources
-from files import FORMAT, check_writable, digest_files, locked
-from flags import Parser, flag, given_flags
+from hf import hub, vocabulary
+from ingest.prepare import lock_for, warn_unused_reading
 from model import GPT
-from prepare import lock_for
-from report import StatusLine, say, warn
-from results import Curve, Record, Results, natural_order, table
+from scoring import plots, scores
+from scoring.results import Curve, Record, Results, natural_order, table
+from scoring.texts import EvalText, RunValidation, Sources
+from support.console import StatusLine, say, warn
+from support.files import FORMAT, check_writable, digest_files, locked
+from support.flags import Parser, given_flags, warn_unused
+from support.memory import fitting_micro_batch
 
 BLOCKS = 256  # sums kept in a record; errors and paired differences come from them
 
@@ -85,9 +83,9 @@ def _identify(location: str) -> dict[str, Any]:
 
 
 def score(
-    location: str, text: EvalText, scoring: Scoring, machine: Machine, cache: Path | None
+    location: str, text: EvalText, scoring: Scoring, machine: Machine, cache_dir: Path | None
 ) -> Record:
-    loaded = checkpoint.load(location, cache)
+    loaded = checkpoint.load(location, cache_dir)
     model, context = loaded.model, scoring.context or loaded.model.config.context
     if context > model.config.context:
         raise UserError(f"--context {context} is beyond the model's {model.config.context}")
@@ -95,10 +93,10 @@ def score(
         raise UserError(f"--stride {scoring.stride} would skip text; the context is {context}")
     dataset, all_completions = text.dataset(loaded, context, scoring.stride)
     weights = _hash_weights(model)
-    rows = scoring.micro_batch or plan.fitting_rows(model, machine)
-    with StatusLine() as status, explain_failures(f"try a --micro-batch below {rows}"):
+    size = scoring.micro_batch or fitting_micro_batch(model, machine.device, machine.dtype)
+    with StatusLine() as status, explain_failures(f"try a --micro-batch below {size}"):
         sums = scores.block_sums(
-            model.to(machine.device), loaded.tokenizer, dataset, machine, rows,
+            model.to(machine.device), loaded.tokenizer, dataset, machine, size,
             blocks=min(BLOCKS, len(dataset)),
             tick=lambda done: status.show(f"{location}  {done:.0%}", done),
         )  # fmt: skip
@@ -148,7 +146,7 @@ def update(
     set_name = scoring.name or " ".join(scoring.data) or "validation"
     current: Curve = {}
     for revision, location in revisions.items():
-        # Many revisions would fill the Hub's cache, so each is deleted once it is scored.
+        # Many revisions would fill the Hub's cache folder, so each is deleted once it is scored.
         keep_files = location.endswith("@main") or not hub.is_hub_id(location)
         try:
             identity = _identify(location) | {"protocol": protocol}
@@ -156,8 +154,10 @@ def update(
             if not record:
                 if results.get(name, set_name, revision):
                     say(f"{location}: the files, text or protocol changed; scoring again")
-                with nullcontext() if keep_files else tempfile.TemporaryDirectory() as cache:
-                    record = score(location, text, scoring, machine, Path(cache) if cache else None)
+                with nullcontext() if keep_files else tempfile.TemporaryDirectory() as cache_dir:
+                    record = score(
+                        location, text, scoring, machine, Path(cache_dir) if cache_dir else None
+                    )
                 record |= identity
                 say(f"{location}: loss {record['loss']:.4f}")
         except (UserError, OSError) as error:
@@ -191,6 +191,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     models = [model for model in args.models if Path(model) not in logs]
     if not args.plot and (logs or not models):
         parser.error("give a MODEL, and its text with --data; a metrics.jsonl goes with --plot")
+    given = given_flags(args, Scoring)
+    if not models:
+        warn_unused(given, "without a MODEL to score", *given)
+    elif scoring.data:
+        warn_unused_reading(scoring.data, scoring)
+    else:
+        warn_unused(given, "without --data", "encoding", "include", "text_field", "skip_documents")
+    if models and not scoring.max_tokens:
+        warn_unused(given, "without --max-tokens", "seed")
     if args.plot:
         plots.check(args.plot)
     if models:

@@ -1,6 +1,6 @@
 """Write text with a model: pick a token from its prediction, append it, and predict again.
 
-Shapes: B rows, V tokens in the vocabulary.
+Shapes: B sequences, V tokens in the vocabulary.
 """
 
 import codecs
@@ -14,11 +14,11 @@ from torch import Tensor
 
 from batches import pad_conditions
 from cache import Cache
-from flags import check_flags, flag
+from config import check_flags, flag
 from model import GPT
 from tokenizer import Tokenizer
 
-# Changes the logits (B, V) before each choice, given the tokens that each row has written so far.
+# Changes the logits (B, V) before each choice, given what each sequence has written so far.
 Steer = Callable[[Tensor, list[list[int]]], Tensor]
 
 
@@ -35,7 +35,7 @@ class Sampling:
 
 
 def choose(logits: Tensor, sampling: Sampling, random: torch.Generator) -> Tensor:
-    """One token (B,) from each row of logits (B, V)."""
+    """One token (B,) for each sequence, from its logits (B, V)."""
     if sampling.temperature == 0:
         return logits.argmax(dim=1)
     logits = logits.cpu().double()  # on the CPU, a seed means the same whatever the device
@@ -59,7 +59,7 @@ def next_tokens(
     conditions: Sequence[np.ndarray] = (),
     steer: Steer | None = None,
 ) -> Iterator[list[int]]:
-    """One more token for every row, up to `max_tokens` times. The caller decides when to stop."""
+    """One more token for every prompt, up to `max_tokens` times. The caller decides the end."""
     device, context = model.wte.weight.device, model.config.context
     condition = pad_conditions(conditions, device) if len(conditions) else None
     random = torch.Generator().manual_seed(sampling.seed)
@@ -70,18 +70,18 @@ def next_tokens(
             # Begin from the last `context` tokens. Past the context that happens for every token:
             # the window moves, so all positions change, and with them every cached key.
             whole = [[*prompt, *new] for prompt, new in zip(prompts, written, strict=True)]
-            rows = [row[-context:] for row in whole]
-            longest = max(map(len, rows))
-            padding = torch.tensor([longest - len(row) for row in rows], device=device)
+            windows = [sequence[-context:] for sequence in whole]
+            longest = max(map(len, windows))
+            padding = torch.tensor([longest - len(w) for w in windows], device=device)
             cache = Cache(min(context, longest + sampling.max_tokens - n_written), padding)
-            ids = torch.tensor([[0] * (longest - len(row)) + row for row in rows], device=device)
+            ids = torch.tensor([[0] * (longest - len(w)) + w for w in windows], device=device)
         x, _ = model.transform(ids, condition, cache)
         logits = model.logits(x[:, -1])[:, : len(tokenizer)].float()
         tokens = choose(steer(logits, written) if steer else logits, sampling, random)
         ids = tokens[:, None].to(device)
-        for row, token in zip(written, tokens.tolist(), strict=True):
-            row.append(token)
-        yield [row[-1] for row in written]
+        for new, token in zip(written, tokens.tolist(), strict=True):
+            new.append(token)
+        yield [new[-1] for new in written]
 
 
 def generate(
@@ -93,20 +93,20 @@ def generate(
     steer: Steer | None = None,
 ) -> list[list[int]]:
     """Each prompt's continuation as ids, up to but without its first end token."""
-    rows: list[list[int]] = [[] for _ in prompts]
+    written: list[list[int]] = [[] for _ in prompts]
     going = set(range(len(prompts)))
     for tokens in next_tokens(model, tokenizer, prompts, sampling, conditions, steer):
-        going = {row for row in going if tokens[row] != tokenizer.end}
+        going = {b for b in going if tokens[b] != tokenizer.end}
         if not going:
             break
-        for row in going:
-            rows[row].append(tokens[row])
-    return rows
+        for b in going:
+            written[b].append(tokens[b])
+    return written
 
 
 class TextStream:
-    """Turns one row's tokens into text that is safe to show: never half a character, and never
-    the beginning of what may turn out to be a stop string."""
+    """Turns one sequence's tokens into text that is safe to show: never half a character, and
+    never the beginning of what may turn out to be a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
         self.tokenizer, self.stops = tokenizer, [stop for stop in stops if stop]

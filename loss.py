@@ -1,37 +1,37 @@
 """Cross-entropy that never holds all the logits.
 
-For GPT-2 the logits of a row are 65 times the size of its hidden vectors, and autograd would keep
+For GPT-2 the logits of a token are 65 times the size of its hidden vector, and autograd would keep
 several copies. But the gradient of cross-entropy is known in closed form, softmax minus one-hot,
 so each chunk of logits can be made, turned into its gradient and dropped before the next.
 
-Shapes: B rows, T tokens in a row, M targets in all, C the model's width, V the vocabulary's size.
+Shapes: B sequences, T tokens in each, M targets, C the model's width, V the vocabulary's size.
 """
 
-from functools import cache
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from matmul import linear
-
-_compile = cache(torch.compile)
+Matmul = Callable[[Tensor, Tensor], Tensor]
+_compile = functools.cache(torch.compile)
 
 
 class Targets(NamedTuple):
     """What a batch should predict. Prompts and padding have no entry, and so cost nothing here."""
 
     ids: Tensor  # (M,) the right next tokens
-    positions: Tensor  # (M,) where each is predicted, as row * T + column
-    lengths: Tensor  # (B,) each row's length without its padding
+    positions: Tensor  # (M,) where each is predicted, as sequence * T + column
+    lengths: Tensor  # (B,) each sequence's length without its padding
 
     def select(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1).index_select(0, self.positions)  # (B, T, C) -> (M, C)
 
 
-def chunk_rows(vocab_size: int, device: torch.device) -> int:
-    """Rows of logits to make at once: enough to keep a GPU busy, or few for a CPU's cache.
+def chunk_size(vocab_size: int, device: torch.device) -> int:
+    """How many targets get their logits at once: many keep a GPU busy, and few suit a CPU.
 
     Never so many that a sum over them could overflow float16, where no scaler would help.
     """
@@ -40,28 +40,35 @@ def chunk_rows(vocab_size: int, device: torch.device) -> int:
 
 
 def cross_entropy(
-    x: Tensor, weight: Tensor, ids: Tensor, smoothing: float = 0.0, compiled: bool = False
+    x: Tensor,
+    weight: Tensor,
+    ids: Tensor,
+    smoothing: float = 0.0,
+    compiled: bool = False,
+    matmul: Matmul = torch.matmul,
 ) -> Tensor:
     """F.cross_entropy(x @ weight.T, ids, reduction="sum", label_smoothing=smoothing), in chunks."""
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-    chunk = _compile(_loss_and_gradient) if compiled else _loss_and_gradient
+    loss_and_gradient = _compile(_loss_and_gradient) if compiled else _loss_and_gradient
     with torch.autocast(device, enabled=False):
-        return _ChunkedCrossEntropy.apply(x, weight, ids, smoothing, dtype, chunk)
+        return _ChunkedCrossEntropy.apply(
+            x, weight, ids, smoothing, dtype, loss_and_gradient, matmul
+        )
 
 
 def _loss_and_gradient(
     logits: Tensor, ids: Tensor, vocab_size: int, smoothing: float
 ) -> tuple[Tensor, Tensor]:
     """The summed loss of a chunk, and its gradient with respect to the logits."""
-    padding = logits.shape[1] - vocab_size
+    padding = logits.shape[1] - vocab_size  # in 16 bits, the vocabulary is padded for speed
     log_p = logits[:, :vocab_size].float()
     torch.log_softmax(log_p, dim=1, out=log_p)  # one buffer is logits, then this, then the gradient
     # Smoothing moves a share of the right token's weight evenly onto all tokens.
     loss = -(1 - smoothing) * log_p.gather(1, ids[:, None]).sum()
     if smoothing:
         loss -= smoothing / vocab_size * log_p.sum()
-    gradient = log_p.exp_()
+    gradient = log_p.exp_()  # the softmax; the next line subtracts 1 at the right token
     gradient.scatter_add_(1, ids[:, None], torch.full_like(gradient[:, :1], smoothing - 1))
     if smoothing:
         gradient -= smoothing / vocab_size
@@ -70,6 +77,8 @@ def _loss_and_gradient(
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
+    """`forward` computes the gradients along with the loss, and `backward` only scales them."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -79,20 +88,21 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         smoothing: float,
         dtype: torch.dtype,
         loss_and_gradient: Any,
+        matmul: Matmul,
     ) -> Tensor:
         V = len(weight)
         loss = torch.zeros((), device=x.device)
         grad_x, grad_weight = torch.empty_like(x), torch.zeros_like(weight)
         if dtype != weight.dtype:  # 16-bit kernels are much faster on multiples of 64
             weight = F.pad(weight.to(dtype), (0, 0, 0, -V % 64))
-        size = chunk_rows(V, x.device)
+        size = chunk_size(V, x.device)
         for start in range(0, len(x), size):
-            rows = slice(start, start + size)
-            chunk = x[rows].to(dtype)
-            logits = linear(chunk, weight.T)
-            chunk_loss, grad_logits = loss_and_gradient(logits, ids[rows], V, smoothing)
+            part = slice(start, start + size)
+            chunk = x[part].to(dtype)
+            logits = matmul(chunk, weight.T)
+            chunk_loss, grad_logits = loss_and_gradient(logits, ids[part], V, smoothing)
             loss += chunk_loss
-            grad_x[rows] = linear(grad_logits, weight)
+            grad_x[part] = matmul(grad_logits, weight)
             if dtype == grad_weight.dtype:
                 grad_weight.addmm_(grad_logits.T, chunk)
             else:
@@ -106,4 +116,4 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         # The division by the number of targets arrives here, in float32. Done before the
         # products above, it would flush small float16 gradients to zero.
         grad_x, grad_weight = ctx.saved_tensors
-        return grad_x.mul_(scale), grad_weight.mul_(scale), None, None, None, None
+        return grad_x.mul_(scale), grad_weight.mul_(scale), None, None, None, None, None

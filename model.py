@@ -1,11 +1,11 @@
 """GPT-2 (Radford et al. 2019): predict each token from the ones before it.
 
 Parameters have the names and layout of the released weights, so a state dict of this model is a
-state dict of `transformers`' GPT-2. On a first reading, skip whatever mentions the cache, the
+state dict of `transformers`' GPT-2. On a first reading, skip whatever mentions the KV cache, the
 condition or experts: what remains is the whole of plain GPT-2.
 
-Shapes: B rows, T tokens in a row, C the model's width, H heads, V tokens in the vocabulary,
-N vectors in a condition.
+Shapes: B sequences, T tokens in a sequence, C the model's width, H heads, V tokens in the
+vocabulary, N vectors in a condition.
 """
 
 from __future__ import annotations
@@ -21,8 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cache import Cache
 from loss import Targets, cross_entropy
-from matmul import linear
-from moe import MixtureOfExperts, Routing, routing_losses
+from moe import ExpertLinear, MixtureOfExperts, Routing, routing_losses
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,11 @@ class Linear(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(n_in, n_out))
         self.bias = nn.Parameter(torch.zeros(n_out))
+        self.addmm = torch.addmm  # an attribute, so that a faster kernel can take its place
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        y = self.addmm(self.bias, x.reshape(-1, x.shape[-1]), self.weight)
+        return y.view(*x.shape[:-1], y.shape[1])
 
 
 def _split_heads(x: Tensor, n_head: int) -> Tensor:
@@ -65,7 +66,7 @@ def _join_heads(x: Tensor) -> Tensor:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
-    """softmax(q @ k.mT / sqrt(C/H)) @ v, over the keys that the mask allows, else those so far."""
+    """softmax(q @ k.mT / sqrt(C/H)) @ v, over the keys that the mask allows. No mask: causal."""
     if q.is_cpu and q.itemsize == 2:  # the CPU's 16-bit kernel is several times slower
         with torch.autocast("cpu", enabled=False):
             return _attend(q.float(), k.float(), v.float(), mask, dropout)
@@ -73,7 +74,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float
 
 
 class SelfAttention(nn.Module):
-    """Each token gathers from itself and the tokens before it."""
+    """Causal multi-head attention: each token attends to itself and the tokens before it."""
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
@@ -91,7 +92,7 @@ class SelfAttention(nn.Module):
 
 
 class MLP(nn.Module):
-    """Each token on its own: widen, bend, narrow."""
+    """The feed-forward layer: Linear, GELU, Linear, on each token separately."""
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
@@ -103,7 +104,7 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    """Each layer reads a normalised copy of the stream `x` and adds its result to it."""
+    """Pre-norm: each layer reads a normalised copy of the residual stream `x`, and adds to `x`."""
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
@@ -113,52 +114,40 @@ class Block(nn.Module):
         if config.condition_width:
             self.ln_cross_attn, self.crossattention = nn.LayerNorm(C), CrossAttention(config)
         self.ln_2 = nn.LayerNorm(C)
-        self.mlp = (
-            MixtureOfExperts(C, config.n_inner, config.experts, config.experts_per_token)
-            if config.experts
-            else MLP(config)
-        )
+        self.mlp: nn.Module = MLP(config)
+        if config.experts:
+            self.mlp = MixtureOfExperts(C, config.n_inner, config.experts, config.experts_per_token)
 
     def forward(
         self, x: Tensor, condition: Condition | None, cache: Cache | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The new stream (B, T, C) and, with experts, the router's logits."""
+        """The new residual stream (B, T, C) and, with experts, the router's logits."""
         x = x + self.drop(self.attn(self.ln_1(x), cache))
         if condition is not None:
             x = x + self.drop(self.crossattention(self.ln_cross_attn(x), condition, cache))
-        if isinstance(self.mlp, MLP):
-            return x + self.drop(self.mlp(self.ln_2(x))), None
-        y, router_logits = self.mlp(self.ln_2(x))
-        return x + self.drop(y), router_logits
-
-
-class Losses(NamedTuple):
-    """Sums over targets, not means: only the caller knows how many targets its whole step has."""
-
-    cross_entropy: Tensor
-    routing: Routing | None = None
-
-    def objective(self) -> Tensor:
-        return self.cross_entropy + self.routing.penalty() if self.routing else self.cross_entropy
-
-    def named(self) -> dict[str, Tensor]:
-        return {"loss": self.cross_entropy, **(self.routing._asdict() if self.routing else {})}
+        if isinstance(self.mlp, MixtureOfExperts):
+            y, router_logits = self.mlp(self.ln_2(x))
+            return x + self.drop(y), router_logits
+        return x + self.drop(self.mlp(self.ln_2(x))), None
 
 
 class GPT(nn.Module):
     def __init__(self, config: GPTConfig, seed: int = 0) -> None:
         super().__init__()
         self.config = config
-        self.wte = nn.Embedding(config.vocab_size, config.n_embd)  # also the output layer
-        self.wpe = nn.Embedding(config.context, config.n_embd)
-        self.drop = nn.Dropout(config.dropout)
-        self.h = nn.ModuleList(Block(config) for _ in range(config.n_layer))
-        self.ln_f = nn.LayerNorm(config.n_embd)
-        if config.projects_condition:
-            self.condition_proj = Linear(config.condition_width, config.slots * config.n_embd)
         self.activation_checkpointing = False
         self.compiled = False
-        self._initialise(seed)
+        self.matmul = torch.matmul  # the output layer's, replaceable as Linear's is
+        with torch.random.fork_rng(devices=[]):  # whatever a layer draws follows from the seed
+            torch.default_generator.manual_seed(zlib.crc32(f"{seed}".encode()))
+            self.wte = nn.Embedding(config.vocab_size, config.n_embd)  # also the output layer
+            self.wpe = nn.Embedding(config.context, config.n_embd)  # one vector for each position
+            self.drop = nn.Dropout(config.dropout)
+            self.h = nn.ModuleList(Block(config) for _ in range(config.n_layer))
+            self.ln_f = nn.LayerNorm(config.n_embd)
+            if config.projects_condition:
+                self.condition_proj = Linear(config.condition_width, config.slots * config.n_embd)
+            self._initialise(seed)
 
     def forward(
         self,
@@ -172,10 +161,11 @@ class GPT(nn.Module):
         x, router_logits = self.transform(ids, condition, cache)
         if targets is None:
             return self.logits(x)
+        x = targets.select(x)  # only the positions that have a target
         loss = cross_entropy(
-            targets.select(x), self.wte.weight, targets.ids, label_smoothing, self.compiled
+            x, self.wte.weight, targets.ids, label_smoothing, self.compiled, self.matmul
         )
-        if not self.config.experts:
+        if not router_logits:
             return Losses(loss)
         return Losses(loss, routing_losses(router_logits, targets, self.config.experts_per_token))
 
@@ -200,8 +190,8 @@ class GPT(nn.Module):
         return self.ln_f(x), router_logits
 
     def logits(self, x: Tensor) -> Tensor:
-        """A token's score is how well its own embedding lines up with `x`."""
-        return linear(x, self.wte.weight.T)
+        """Weight tying: a token's logit is the dot product of `x` with that token's embedding."""
+        return self.matmul(x, self.wte.weight.T)
 
     def compile_blocks(self, any_shape: bool = False) -> None:
         """The blocks are alike, so one compilation serves them all, and their names stay."""
@@ -209,20 +199,20 @@ class GPT(nn.Module):
             block.compile(dynamic=any_shape or None)  # None: for one shape, until another comes
         self.compiled = True
 
-    @torch.no_grad()
     def _initialise(self, seed: int) -> None:
-        """Biases start at 0 and norms at 1, as made; here the matrices get their values."""
-        for name, weight in self.named_parameters():
-            if not is_matrix(name, weight):
+        """Linear layers and embeddings. Any other layer keeps the values that it made itself."""
+        # GPT-2's 0.02 at its width of 768, scaled to keep activations the same size at others.
+        std = 0.02 * (768 / self.config.n_embd) ** 0.5
+        for name, layer in self.named_modules():
+            if not isinstance(layer, Linear | ExpertLinear | nn.Linear | nn.Embedding):
                 continue
-            if "c_proj" in name:
-                # GPT-2 made these small. At zero, each layer starts by adding nothing at all.
-                weight.zero_()
-                continue
-            # A stream for each name: models of one seed agree wherever their shapes do.
-            random = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-            # GPT-2's 0.02 at its width of 768, scaled to keep activations the same size at others.
-            weight.normal_(0.0, 0.02 * (768 / self.config.n_embd) ** 0.5, generator=random)
+            # Seeded by name, so that two models of one seed agree wherever their shapes do.
+            torch.default_generator.manual_seed(zlib.crc32(f"{seed} {name}.weight".encode()))
+            nn.init.normal_(layer.weight, std=std)
+            if name.endswith("c_proj"):  # GPT-2 made these small; at 0, a block starts as a no-op
+                nn.init.zeros_(layer.weight)
+            if isinstance(layer, nn.Linear) and layer.bias is not None:
+                nn.init.zeros_(layer.bias)
 
     def _project(self, condition: Condition) -> Condition:
         """(B, N, width) -> (B, N * slots, C). Attention chooses among vectors, so a condition of
@@ -230,6 +220,20 @@ class GPT(nn.Module):
         slots = self.condition_proj(condition.vectors).unflatten(2, (self.config.slots, -1))
         mask = condition.mask.repeat_interleave(self.config.slots, dim=1)
         return Condition(slots.flatten(1, 2), mask)
+
+
+class Losses(NamedTuple):
+    """Sums over targets, not means: only the caller knows how many targets its whole step has."""
+
+    cross_entropy: Tensor
+    routing: Routing | None = None  # only with experts
+
+    def objective(self) -> Tensor:
+        """What training minimises."""
+        return self.cross_entropy + self.routing.penalty() if self.routing else self.cross_entropy
+
+    def named(self) -> dict[str, Tensor]:
+        return {"loss": self.cross_entropy, **(self.routing._asdict() if self.routing else {})}
 
 
 class Condition(NamedTuple):
@@ -250,17 +254,13 @@ class CrossAttention(nn.Module):
         self.c_proj = Linear(config.n_embd, config.n_embd)
 
     def forward(self, x: Tensor, condition: Condition, cache: Cache | None) -> Tensor:
-        # The condition never changes, so the cache keeps its keys and values, under this layer.
-        known = {} if cache is None else cache.layers
-        if self not in known:
-            keys, values = self.c_attn(condition.vectors).chunk(2, dim=2)
-            known[self] = _split_heads(keys, self.n_head), _split_heads(values, self.n_head)
-        q, (k, v) = _split_heads(self.q_attn(x), self.n_head), known[self]
+        def keys_and_values() -> tuple[Tensor, Tensor]:
+            k, v = self.c_attn(condition.vectors).chunk(2, dim=2)
+            return _split_heads(k, self.n_head), _split_heads(v, self.n_head)
+
+        # The condition is the same for every new token, so generation computes these only once.
+        k, v = keys_and_values() if cache is None else cache.once(self, keys_and_values)
+        q = _split_heads(self.q_attn(x), self.n_head)
         mask = condition.mask[:, None, None, :]  # the same for every head and every token
         y = _attend(q, k, v, mask, self.dropout if self.training else 0.0)
         return self.c_proj(_join_heads(y))
-
-
-def is_matrix(name: str, parameter: Tensor) -> bool:
-    """Not a bias and not a norm's gain. The experts' biases are 2-D, so the name is needed."""
-    return name.endswith("weight") and parameter.ndim >= 2

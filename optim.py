@@ -14,30 +14,28 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from config import Settings
-from model import is_matrix
-from sharding import gather, shard_like
+from model import CrossAttention, Linear, SelfAttention
+from moe import ExpertLinear
 
 MUON_MOMENTUM = 0.9
 
 
-def rate_factor(step: int, settings: Settings) -> float:
+def lr_factor(step: int, steps: int, warmup: int, schedule: str, floor: float = 0.0) -> float:
     """The share of the peak learning rate that update `step` uses, counting from 0. Never 0."""
-    warmup, floor = settings.warmup_steps, settings.min_lr / settings.lr
     if step < warmup:
         return (step + 1) / warmup
-    done = (step - warmup) / (settings.steps - warmup)
+    done = (step - warmup) / (steps - warmup)
     height = {
         "constant": 1.0,
         "linear": 1 - done,
         "cosine": (1 + math.cos(math.pi * done)) / 2,
-        "wsd": min(1.0, (1 - done) / 0.2),  # warm up, stay, and decay over the last fifth
-    }[settings.schedule]
+        "wsd": min(1.0, (1 - done) / 0.2),  # warm-up, stable, and a decay over the last fifth
+    }[schedule]
     return floor + (1 - floor) * height
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """Each matrix of a stack with its singular values set to about 1, by matrix products alone.
+    """Each matrix of a stack with its singular values set to about 1, by Newton-Schulz iteration.
 
     Each round applies the polynomial a s + b s^3 + c s^5 to every singular value s. Its slope at 0
     is as steep as can be afforded: five rounds bring all but the tiniest to about 0.7 to 1.2.
@@ -47,63 +45,59 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     a, b, c = 3.4445, -4.7750, 2.0315
     x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)  # now every s is at most 1
     for _ in range(5):
-        gram = x @ x.mT
+        gram = x @ x.mT  # baddbmm makes the next line a * x + (b * gram + c * gram @ gram) @ x
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
-
-
-def _key_biases(named: dict[str, nn.Parameter]) -> list[tuple[Any, Tensor]]:
-    """A detail to skip: each attention bias, with a mask that is 0 where it belongs to the keys.
-
-    That part adds the same to all of a query's scores, which softmax ignores. So its gradient is
-    only rounding noise, which AdamW would scale up until two equal runs drift apart.
-    """
-    found = []
-    for name, bias in named.items():
-        if name.endswith("c_attn.bias"):
-            parts = "kv" if "crossattention" in name else "qkv"
-            mask = torch.tensor([float(part != "k") for part in parts], device=bias.device)
-            found.append((bias, shard_like(mask.repeat_interleave(len(bias) // len(parts)), bias)))
-    return found
 
 
 class Optimizer(torch.optim.Optimizer):
     """Both rules in one optimizer, so that the scaler skips a step for all weights or none."""
 
-    def __init__(self, model: nn.Module, settings: Settings, dtype: torch.dtype) -> None:
-        self.named = dict(model.named_parameters())
-        self.betas = settings.betas
-        self.muon_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-        hidden, matrices, vectors = [], [], []
-        for name, parameter in self.named.items():
-            if not is_matrix(name, parameter):
-                vectors.append(parameter)
-            elif settings.optimizer == "muon" and name.startswith("h.") and "router" not in name:
-                hidden.append(parameter)
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float,
+        muon_lr: float | None = None,  # None: AdamW for everything
+        betas: tuple[float, float] = (0.9, 0.95),
+        weight_decay: float = 0.1,
+        muon_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.named, self.betas, self.muon_dtype = dict(model.named_parameters()), betas, muon_dtype
+        self.widening: dict[Tensor, float] = {}  # Muon's matrices, each with its outputs / inputs
+        matrices, vectors = [], []
+        for name, weight in self.named.items():
+            layer = model.get_submodule(name.rpartition(".")[0])
+            hidden = muon_lr is not None and name.startswith("h.") and "router" not in name
+            if weight.ndim < 2 or name.endswith("bias"):
+                vectors.append(weight)
+            elif hidden and isinstance(layer, Linear | ExpertLinear):  # stored (in, out)
+                self.widening[weight] = weight.shape[-1] / weight.shape[-2]
+            elif hidden and weight.ndim == 2 and not isinstance(layer, nn.Embedding):  # (out, in)
+                self.widening[weight] = weight.shape[0] / weight.shape[1]
             else:
-                matrices.append(parameter)
-        decay = settings.weight_decay
+                matrices.append(weight)
         groups = [
-            {"params": hidden, "muon": True, "peak": settings.muon_lr, "decay": decay},
-            {"params": matrices, "muon": False, "peak": settings.lr, "decay": decay},
-            {"params": vectors, "muon": False, "peak": settings.lr, "decay": 0.0},
+            dict(params=list(self.widening), muon=True, peak_lr=muon_lr or 0, decay=weight_decay),
+            dict(params=matrices, muon=False, peak_lr=lr, decay=weight_decay),
+            dict(params=vectors, muon=False, peak_lr=lr, decay=0.0),
         ]
-        super().__init__(groups, defaults={})
-        for parameter in self.named.values():
-            self.state[parameter]["momentum"] = torch.zeros_like(parameter)
-        for parameter in matrices + vectors:
-            self.state[parameter]["square"] = torch.zeros_like(parameter)
-            self.state[parameter]["count"] = torch.zeros((), device=parameter.device)
-        self.key_biases = _key_biases(self.named)
+        super().__init__([group | {"lr": group["peak_lr"]} for group in groups], defaults={})
+        for weight in self.named.values():
+            self.state[weight]["momentum"] = torch.zeros_like(weight)
+        for weight in matrices + vectors:
+            self.state[weight]["square"] = torch.zeros_like(weight)
+            self.state[weight]["count"] = torch.zeros((), device=weight.device)
+        self.key_masks = _key_masks(model)
 
     @torch.no_grad()
-    def step(self, factor: float) -> None:  # type: ignore[override]
-        """Update the weights, at `factor` times the peak rates."""
-        for bias, not_keys in self.key_biases:
-            bias.grad *= not_keys
+    def step(self) -> None:  # type: ignore[override]
+        for bias, mask in self.key_masks.items():
+            if bias.grad is not None:
+                bias.grad *= mask
         for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
             update = self._muon if group["muon"] else self._adamw
-            update(group["params"], factor * group["peak"], group["decay"])
+            update(weights, group["lr"], group["decay"])
 
     def _adamw(self, weights: list[Tensor], lr: float, decay: float) -> None:
         """weight -= lr * (mean(grad) / sqrt(mean(grad^2)) + decay * weight), with moving means."""
@@ -120,15 +114,14 @@ class Optimizer(torch.optim.Optimizer):
         )  # fmt: skip
 
     def _muon(self, weights: list[Tensor], lr: float, decay: float) -> None:
-        by_shape = defaultdict(list)  # matrices of one shape are orthogonalised in one batch
+        by_shape = defaultdict(list)  # matrices of one shape are orthogonalised together
         for weight in weights:
             by_shape[weight.shape].append(weight)
-        for (*_, n_in, n_out), alike in by_shape.items():
-            directions = torch.stack([gather(self._nesterov(weight)) for weight in alike])
-            updates = orthogonalise(directions.to(self.muon_dtype).view(-1, n_in, n_out))
-            size = lr * max(1, n_out / n_in) ** 0.5  # each output moves as far, whatever the shape
-            for weight, update in zip(alike, updates.reshape(directions.shape), strict=True):
-                weight.mul_(1 - lr * decay).sub_(shard_like(update.float(), weight), alpha=size)
+        for alike in by_shape.values():
+            updates = self.orthogonalised([self._nesterov(weight) for weight in alike])
+            for weight, update in zip(alike, updates, strict=True):
+                size = lr * max(1, self.widening[weight]) ** 0.5  # each output moves equally far
+                weight.mul_(1 - lr * decay).sub_(update.float(), alpha=size)
 
     def _nesterov(self, weight: Tensor) -> Tensor:
         """Move the momentum towards the gradient, and look one such move further ahead."""
@@ -136,10 +129,32 @@ class Optimizer(torch.optim.Optimizer):
         momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - MUON_MOMENTUM)
         return momentum.lerp(weight.grad, 1 - MUON_MOMENTUM)
 
+    def orthogonalised(self, directions: list[Tensor]) -> list[Tensor]:
+        stack = torch.stack(directions).to(self.muon_dtype)
+        return list(orthogonalise(stack.flatten(0, -3)).reshape(stack.shape))
+
     def tensors(self) -> dict[str, Tensor]:
         """The live state under its parameters' names, for a checkpoint to read or fill."""
         return {
             f"{name}.{key}": tensor
-            for name, parameter in self.named.items()
-            for key, tensor in self.state[parameter].items()
+            for name, weight in self.named.items()
+            for key, tensor in self.state[weight].items()
         }
+
+
+def _key_masks(model: nn.Module) -> dict[Tensor, Tensor]:
+    """A detail to skip: for each attention bias, a mask that is 0 where it belongs to the keys.
+
+    That part adds the same to all of a query's scores, which softmax ignores. So its gradient is
+    only rounding noise, which AdamW would scale up until two equal runs drift apart.
+    """
+    masks: dict[Tensor, Tensor] = {}
+    for layer in model.modules():
+        parts = {SelfAttention: "qkv", CrossAttention: "kv"}.get(type(layer))
+        own = dict(layer.named_parameters()) if parts else {}
+        if parts and (bias := own.get("c_attn.bias")) is not None:
+            width = min(own["c_attn.weight"].shape)
+            mask = torch.tensor([float(part != "k") for part in parts], device=bias.device)
+            if len(bias) == len(parts) * width:  # else the layer has been changed
+                masks[bias] = mask.repeat_interleave(width)
+    return masks

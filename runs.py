@@ -9,22 +9,25 @@ import math
 import platform
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 import checkpoint
-import sources
-from config import Reading, Settings
+from config import Plan, Reading, flag_name, flag_values
 from data import Data
 from devices import Machine
 from errors import UserError
-from files import (
+from ingest import sources
+from model import GPTConfig
+from support import code
+from support.console import say, warn
+from support.files import (
     FORMAT,
     OtherFormat,
     check_writable,
@@ -35,12 +38,9 @@ from files import (
     write_json,
     write_text,
 )
-from flags import flag_name, flag_values
-from model import GPTConfig
-from report import say, warn
-from trackers import open_tracker
+from support.trackers import open_tracker
 
-Row = dict[str, Any]
+Metrics = dict[str, Any]  # one step's numbers: a line of metrics.jsonl
 
 RESUME = "resume.pt"
 # Settings that may change on resuming: they decide how the run is computed, not what it computes.
@@ -57,79 +57,79 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "wer", "cer")
 
 @dataclass
 class Saved:
-    row: Row
+    metrics: Metrics
     weights: dict[str, Tensor]
     state: dict[str, Any]
 
 
 @contextmanager
-def open_run(settings: Settings, data: Data, machine: Machine) -> Iterator["Run"]:
+def open_run(plan: Plan, data: Data, machine: Machine) -> Iterator["Run"]:
     with ExitStack() as stack:
-        run = Run(settings, data, machine)
+        run = Run(plan, data, machine)
         refusal = f"another process is training in {run.folder}; stop it, or choose another --out"
 
-        def enter() -> tuple[Settings, Saved | None]:
+        def enter() -> tuple[Plan, Saved | None]:
             if run.folder.is_file() or run.folder.resolve() in [
-                Path(s).resolve() for s in settings.data
+                Path(s).resolve() for s in plan.data
             ]:
                 raise UserError(f"--out {run.folder} must be a folder of the run's own")
             check_writable(run.folder / "run.json")
             stack.enter_context(locked(run.folder / ".lock", refusal))
             saved = run._begin()
             run._track = stack.enter_context(
-                open_tracker(run.settings, saved.row["step"] if saved else 0)
+                open_tracker(run.plan, saved.metrics["step"] if saved else 0)
             )
-            return run.settings, saved
+            return run.plan, saved
 
-        run.settings, run._saved = machine.from_main(enter)
+        run.plan, run._saved = machine.from_main(enter)
         yield run
 
 
 class Run:
-    def __init__(self, settings: Settings, data: Data, machine: Machine) -> None:
-        self.settings, self.data, self.machine = settings, data, machine
-        self.folder = Path(settings.out)
+    def __init__(self, plan: Plan, data: Data, machine: Machine) -> None:
+        self.plan, self.data, self.machine = plan, data, machine
+        self.folder = Path(plan.out)
         self._saved: Saved | None = None
         self._track: Any = None
         self._logged = 0  # the last step in the log
 
-    def take_saved(self) -> Saved | None:
-        """What to resume from, given once so that its memory can be freed."""
-        saved, self._saved = self._saved, None
-        return saved
+    def resume(self, restore: Callable[[Saved], None]) -> None:
+        """Hand over the newest checkpoint, if there is one, and then free its memory."""
+        if self._saved:
+            restore(self._saved)
+        self._saved = None
 
-    def log(self, row: Row) -> None:
-        if self.machine.is_main and row["step"] > self._logged:
-            self._logged = row["step"]
+    def log(self, metrics: Metrics) -> None:
+        if self.machine.is_main and metrics["step"] > self._logged:
+            self._logged = metrics["step"]
             with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as log:
-                log.write(json.dumps(_finite(row)) + "\n")
-            self._track(row)
+                log.write(json.dumps(_finite(metrics)) + "\n")
+            self._track(metrics)
 
-    def is_best(self, row: Row) -> bool:
+    def is_best(self, metrics: Metrics) -> bool:
         def compare() -> bool:
             ranked = checkpoint.best_first(self.folder)
             best = read_versioned(ranked[0] / checkpoint.INFO)["badness"] if ranked else None
-            return best is None or self._badness(row) < best
+            return best is None or self._badness(metrics) < best
 
-        return self.settings.best in row and self.machine.from_main(compare)
+        return self.plan.best in metrics and self.machine.from_main(compare)
 
-    def save(
-        self, row: Row, config: GPTConfig, weights: dict[str, Tensor], state: dict[str, Any]
-    ) -> None:
-        self.log(row)  # every checkpoint has its row in the log
-        folder = self.folder / f"step-{row['step']:06d}"
+    def save(self, saved: Saved, config: GPTConfig) -> None:
+        metrics, weights, state = saved.metrics, saved.weights, saved.state
+        self.log(metrics)  # every checkpoint has its line in the log
+        folder = self.folder / f"step-{metrics['step']:06d}"
         draft = folder.with_name(folder.name + ".partial")
-        badness = self._badness(row) if self.settings.best in row else None
-        info = {"metrics": _finite(row), "badness": badness, "notes": self.data.notes}
+        badness = self._badness(metrics) if self.plan.best in metrics else None
+        info = {"metrics": _finite(metrics), "badness": badness, "notes": self.data.notes}
 
         def write() -> None:
             if not all(tensor.isfinite().all() for tensor in weights.values()):
                 raise UserError(
-                    f"the weights are not finite at step {row['step']}; lower the rates"
+                    f"the weights are not finite at step {metrics['step']}; lower the rates"
                 )
             try:
                 if folder.exists():  # resumed from here; only its validation can be new
-                    write_json(folder / checkpoint.INFO, {"format": FORMAT, **info})
+                    write_json(folder / checkpoint.INFO, read_json(folder / checkpoint.INFO) | info)
                 else:
                     checkpoint.save(draft, config, weights, self.data.tokenizer, **info)
                     checkpoint.save_tensors({"format": FORMAT, **state}, draft / RESUME)
@@ -139,20 +139,20 @@ class Run:
                 raise UserError(
                     f"cannot save {folder} ({error}); once there is room, the same command resumes"
                 ) from error
-            self._prune(finished=row["step"] == self.settings.steps and badness is not None)
+            self._prune(finished=metrics["step"] == self.plan.steps and badness is not None)
 
         self.machine.from_main(write)
 
-    def _badness(self, row: Row) -> float:
-        score = row[self.settings.best]
-        return score if self.settings.best.endswith(_LOWER_IS_BETTER) else -score
+    def _badness(self, metrics: Metrics) -> float:
+        score = metrics[self.plan.best]
+        return score if self.plan.best.endswith(_LOWER_IS_BETTER) else -score
 
     def _prune(self, finished: bool) -> None:
         """Until the end the two newest stay, so that one damaged file cannot lose the run."""
         folders = list(checkpoint.checkpoints(self.folder).values())
         for folder in folders[:-2]:
             (folder / RESUME).unlink(missing_ok=True)
-        if keep := self.settings.keep:
+        if keep := self.plan.keep:
             best = checkpoint.best_first(self.folder)[0]
             for folder in folders[: -keep if finished else -max(keep, 2)]:
                 if folder != best:  # renamed first, so that a half-deleted one is never read
@@ -169,20 +169,27 @@ class Run:
             raise UserError(f"{self.folder} holds another program's run; choose another --out")
         for draft in self.folder.glob("step-*.partial"):
             shutil.rmtree(draft)
-        saved = None
+        saved, versions = None, []
         if checkpoint.checkpoints(self.folder):
             self._check_same_run()
+            versions = read_versioned(description).get("code", [])
+            if files := code.changed(versions):
+                warn(
+                    f"{self.folder} was trained by other code, kept in its code-*.zip: see {files}"
+                )
             saved = self._newest()
-            say(f"resuming {self.folder} at step {saved.row['step']}")
-        write_json(self.folder / "run.json", self._description())
-        # The checkpoint's own row is logged again by the loop.
-        step = saved.row["step"] if saved else 0
-        rows = [row for row in read_metrics(self.folder) if row["step"] < step]
-        write_text(self.folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+            say(f"resuming {self.folder} at step {saved.metrics['step']}")
+        step = saved.metrics["step"] if saved else 0
+        if step < self.plan.steps and (not versions or code.changed(versions[-1:])):
+            versions = [*(v for v in versions if v["step"] < step), code.record(self.folder, step)]
+        write_json(description, self._description() | {"code": versions})
+        # The checkpoint's own step is logged again by the loop.
+        lines = [json.dumps(m) + "\n" for m in read_metrics(self.folder) if m["step"] < step]
+        write_text(self.folder / "metrics.jsonl", "".join(lines))
         return saved
 
     def _description(self) -> dict[str, Any]:
-        settings = self.settings
+        settings = self.plan
         places = {
             name: tuple(map(sources.absolute, getattr(settings, name))) for name in ("data", "val")
         }
@@ -191,7 +198,7 @@ class Run:
         return {
             "format": FORMAT,
             "settings": json.loads(json.dumps(flag_values(settings))),
-            "flags": sorted(settings.from_flags),
+            "flags": sorted(settings.given()),
             "data": {
                 "fingerprint": self.data.fingerprint,
                 "tokenizer": self.data.tokenizer.fingerprint,
@@ -204,7 +211,7 @@ class Run:
         old = before["settings"]
         # A run keeps the defaults that it began with, even if the rules would now give others.
         kept = {name: old[name] for name in _KEPT_DEFAULTS - set(before["flags"])}
-        self.settings = self.settings.inherit(**kept)
+        self.plan = cast(Plan, self.plan.inherit(**kept))
         now = self._description()
         new = now["settings"]
         changed = {name for name in old.keys() & new.keys() if old[name] != new[name]} - FREE
@@ -231,7 +238,7 @@ class Run:
             try:
                 state = checkpoint.load_tensors(folder / RESUME)
                 loaded = checkpoint.load(folder)
-                row = read_versioned(folder / checkpoint.INFO)["metrics"]
+                metrics = read_versioned(folder / checkpoint.INFO)["metrics"]
             except OtherFormat:
                 raise
             except (UserError, OSError) as error:
@@ -242,22 +249,24 @@ class Run:
                 break
             for bad in damaged:  # out of the way of the new one, but not deleted
                 bad.rename(tempfile.mkdtemp(prefix=f"{bad.name}.damaged-", dir=self.folder))
-            return Saved(row, loaded.model.state_dict(), state)
+            return Saved(metrics, loaded.model.state_dict(), state)
         raise UserError(
             f"no checkpoint in {self.folder} can be resumed; "
             "choose another --out, with --init to start from weights that are whole"
         )
 
 
-def read_metrics(run: Path) -> list[Row]:
+def read_metrics(run: Path) -> list[Metrics]:
     path = run / "metrics.jsonl" if run.is_dir() else run
     lines = path.read_text(encoding="utf-8-sig").split("\n") if path.exists() else []
-    try:  # a crash can leave part of a row after the last line break
+    try:  # a crash can leave part of a line after the last line break
         return [json.loads(line) for line in lines[:-1] if line.strip()]
     except ValueError as error:
         raise UserError(f"{path} has a line that is not JSON; remove that line") from error
 
 
-def _finite(row: Row) -> Row:
+def _finite(metrics: Metrics) -> Metrics:
     """JSON has no infinity."""
-    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+    return {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()
+    }

@@ -12,11 +12,11 @@ import torch
 import checkpoint
 from data import Dataset, shuffled
 from devices import PRECISIONS, choose_machine, explain_failures
-from documents import as_condition, load_array
 from errors import UserError, command, run_command
-from flags import Parser, given_flags
 from generate import Sampling, TextStream, generate, next_tokens
-from report import say, warn
+from ingest.documents import as_condition, load_array
+from support.console import is_first_rank, say, warn
+from support.flags import Parser, given_flags, warn_unused
 
 SEPARATOR = "-" * 40
 
@@ -44,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_flags(Sampling)
     args = parser.parse_args(argv)
     sampling = Sampling(**given_flags(args, Sampling))
+    if sampling.temperature == 0:
+        warn_unused(given_flags(args, Sampling), "with --temperature 0", "top_k", "top_p", "seed")
     if args.samples < 1:
         raise UserError("--samples must be at least 1")
     machine = choose_machine(args.device, args.precision)
@@ -65,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if max(map(len, prompts)) > model.config.context:
         warn(f"the model sees only the last {model.config.context} tokens of the prompt")
 
-    # The first row is shown as it is written, and the others when all are done.
+    # The first continuation is shown as it is written, and the others when all are done.
     streams = [TextStream(tokenizer, args.stop) for _ in prompts]
     print(texts[0], end="", flush=True)
     with machine.evaluating(model), explain_failures("ask for fewer --samples at a time"):
@@ -92,7 +94,7 @@ def _read_conditions(path: Path | None, loaded: checkpoint.Checkpoint) -> list[n
     # To a model that has only seen single vectors, a matrix is several conditions.
     several = array.ndim == 3 or (array.ndim == 2 and loaded.notes.get("one_vector"))
     stack = array if several and len(array) else [array]
-    conditions = [as_condition(item, f"{path} row {n}") for n, item in enumerate(stack, 1)]
+    conditions = [as_condition(item, f"{path}, condition {n}") for n, item in enumerate(stack, 1)]
     if array.shape[-1] != width:
         raise UserError(f"{path} has vectors of width {array.shape[-1]}; the model needs {width}")
     return conditions
@@ -100,7 +102,7 @@ def _read_conditions(path: Path | None, loaded: checkpoint.Checkpoint) -> list[n
 
 def show_sample(run: Path, val: Dataset, device: torch.device) -> None:
     """After training: let the best checkpoint continue something that it has not seen."""
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_rank():
         return
     loaded, example = checkpoint.load(run), next(shuffled(val))
     tokenizer, first_target = loaded.tokenizer, int(example.is_target.argmax())

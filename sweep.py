@@ -18,16 +18,17 @@ import torch
 
 import checkpoint
 import plan
-import plots
-from config import PRESETS, Settings, make_settings
+from config import PRESETS, Settings, flag_name, flag_values, make_settings
 from curriculum import POOLS
 from devices import Machine, choose_machine, join_ranks
 from errors import UserError, run_command
-from files import FORMAT, digest, read_versioned, write_json, write_text
-from finetune import inherit_shape
-from flags import Parser, flag_name, flag_values, given_flags
-from report import columns, say, warn
-from runs import FREE, Row, read_metrics
+from ingest.prepare import warn_unused_reading
+from runs import FREE, Metrics, read_metrics
+from scoring import plots
+from support import code
+from support.console import columns, say, warn
+from support.files import FORMAT, digest, read_versioned, write_json, write_text
+from support.flags import Parser, given_flags, warn_unused
 from train import Diverged, train
 
 Flags = dict[str, Any]
@@ -74,7 +75,7 @@ def varied_arms(varied: Sequence[str]) -> dict[str, Flags]:
 
 
 def _words(name: str, value: str) -> list[str]:
-    if isinstance(getattr(Settings(), name), bool) and value.lower() in ("true", "false"):
+    if value.lower() in ("true", "false") and "bool" in str(Settings.__annotations__.get(name)):
         return [flag_name(name if value.lower() == "true" else f"no_{name}")]
     return [flag_name(name), *value.split()]
 
@@ -84,18 +85,18 @@ def _equal_terms(arms: Sequence[Settings], varied: set[str]) -> Flags:
     if varied & {"data", "max_tokens", "include", "skip_documents"} and not arms[0].val:
         raise UserError("arms with different data need the same --val to be compared on")
     planned = []
-    for settings in map(inherit_shape, arms):
+    for settings in map(plan.inherit_shape, arms):
         data = plan.load_data(settings)
         model = plan.build_model(settings, data)
-        planned.append(plan.complete(settings, data, model, Machine(torch.device("cpu"))))
+        planned.append(plan.make_plan(settings, data, model, Machine(torch.device("cpu"))))
     if varied & _LENGTH:
         return {}
     length = {} if planned[0].epochs else {"steps": planned[0].paced_steps}
     return {"batch_size": planned[0].batch_size, **length}
 
 
-def _run_arm(flags: Flags, drop_weights: bool, machine: Machine) -> Row:
-    """The last row of one run, which is trained or resumed unless it has finished before."""
+def _run_arm(flags: Flags, drop_weights: bool, machine: Machine) -> Metrics:
+    """The last metrics of one run, which is trained or resumed unless it has finished before."""
     settings = make_settings(**flags)
     data, folder = plan.load_data(settings), Path(settings.out)
     recipe = digest([{k: v for k, v in flags.items() if k not in FREE}, data.fingerprint])
@@ -108,12 +109,12 @@ def _run_arm(flags: Flags, drop_weights: bool, machine: Machine) -> Row:
     elif finished["recipe"] != recipe:
         raise UserError(f"{folder} was trained with other flags or data; choose another --out")
 
-    def close() -> Row:
-        row = finished["row"] if finished else read_metrics(folder)[-1]
-        write_json(path, {"format": FORMAT, "recipe": recipe, "row": row})
+    def close() -> Metrics:
+        last = finished["row"] if finished else read_metrics(folder)[-1]
+        write_json(path, {"format": FORMAT, "recipe": recipe, "row": last})
         for saved in checkpoint.checkpoints(folder).values() if drop_weights else []:
             shutil.rmtree(saved)
-        return row
+        return last | {"code": read_versioned(folder / "run.json").get("code", [])}
 
     return machine.from_main(close)
 
@@ -127,10 +128,10 @@ def interval(differences: Sequence[float]) -> float | None:
     return t * statistics.stdev(differences) / math.sqrt(n)
 
 
-def compare(rows: dict[str, list[Row]], metric: str) -> list[dict[str, Any]]:
-    baseline, arms = [row[metric] for row in next(iter(rows.values()))], []
-    for name, runs in rows.items():
-        values = [row[metric] for row in runs]
+def compare(finals: dict[str, list[Metrics]], metric: str) -> list[dict[str, Any]]:
+    baseline, arms = [run[metric] for run in next(iter(finals.values()))], []
+    for name, runs in finals.items():
+        values = [run[metric] for run in runs]
         differences = [value - base for value, base in zip(values, baseline, strict=True)]
         arms.append({
             "name": name,
@@ -139,7 +140,7 @@ def compare(rows: dict[str, list[Row]], metric: str) -> list[dict[str, Any]]:
             "difference": statistics.mean(differences),
             "interval": interval(differences),
             "steps": runs[0]["step"],
-            "seconds": statistics.mean(row["seconds"] for row in runs),
+            "seconds": statistics.mean(run["seconds"] for run in runs),
         })  # fmt: skip
     return arms
 
@@ -185,13 +186,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     common = DEFAULTS | given_flags(args, Settings)
     base, out = make_settings(**common), Path(common.get("out", "runs/sweep"))
     arms = varied_arms(args.vary) if args.vary else curriculum_arms(base.difficulty)
+    in_every_arm = set.intersection(*map(set, arms.values()))
+    warn_unused(given_flags(args, Settings), "here, where each arm has its own", *in_every_arm)
+    warn_unused_reading(base.data + base.val, base)
     settings = [make_settings(**common | flags) for flags in arms.values()]
     common |= _equal_terms(settings, varied={name for flags in arms.values() for name in flags})
     # Losses per token cannot be compared across tokenizers.
     own_tokens = len({(s.tokenizer, s.init, s.data) for s in settings}) > 1
     metric = "val_bits_per_byte" if own_tokens else base.best
 
-    rows: dict[str, list[Row]] = {name: [] for name in arms}
+    finals: dict[str, list[Metrics]] = {name: [] for name in arms}
     seeds = list(range(base.seed, base.seed + args.seeds))
     with join_ranks(choose_machine(base.device, base.precision)) as machine:
         for number, (seed, name) in enumerate(itertools.product(seeds, arms), 1):
@@ -199,19 +203,24 @@ def main(argv: Sequence[str] | None = None) -> None:
             folder = out / re.sub(r"[^\w=,.+-]", "_", name) / f"seed-{seed}"
             flags = common | arms[name] | {"seed": seed, "out": str(folder)}
             try:
-                if name in rows:
-                    rows[name].append(_run_arm(flags, args.drop_weights, machine))
+                if name in finals:
+                    finals[name].append(_run_arm(flags, args.drop_weights, machine))
             except Diverged:
                 warn(f"{name} diverged with seed {seed}, and is left out")
-                del rows[name]
-    if not rows:
+                del finals[name]
+    if not finals:
         raise UserError("every arm diverged; lower the rates")
     if machine.is_main:
-        diverged = [name for name in arms if name not in rows]
-        summary = compare(rows, metric)
+        diverged = [name for name in arms if name not in finals]
+        summary = compare(finals, metric)
         found = {"metric": metric, "seeds": seeds, "arms": summary, "diverged": diverged}
         write_json(out / "sweep.json", {"format": FORMAT, **found})
         text = "\n".join([table(summary, metric), *(f"{name}: diverged" for name in diverged)])
+        if files := code.changed(
+            [v for runs in finals.values() for run in runs for v in run["code"]]
+        ):
+            warn("these runs were not all trained by the present code; for that, give a new --out")
+            text += f"\nchanged since these runs were trained: {files}"
         write_text(out / "sweep.txt", text + "\n")
         print(text)
         try:

@@ -7,6 +7,8 @@ tokens. tiktoken applies the merges. Two kinds of token stand outside them: cont
 
 from __future__ import annotations
 
+import hashlib
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +19,6 @@ import tiktoken
 
 from bpe import WORD, Pair
 from errors import UserError
-from files import digest
 
 END_OF_TEXT = "<|endoftext|>"
 PIECE = 16_384  # characters given to tiktoken at once; a million spaces would overflow its stack
@@ -54,7 +55,7 @@ class Tokenizer:
     def with_tokens(self, texts: Iterable[str]) -> Tokenizer:
         """This tokenizer with each text as an added token. All earlier ids stay what they were."""
         # A text that is a token already keeps that id. This holds only for visible ASCII: files
-        # spell other bytes in a code (see vocabulary.py), but added tokens as they are.
+        # spell other bytes in a code (see hf/vocabulary.py), but added tokens as they are.
         ids = {
             token: id
             for id, token in enumerate(self.tokens)
@@ -106,7 +107,8 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         tokens, merges = [t.hex() for t in self.tokens], [(a + b).hex() for a, b in self.merges]
-        return digest([tokens, merges, self.start, self.end, sorted(self.added), self.prefix_space])
+        whole = [tokens, merges, self.start, self.end, sorted(self.added), self.prefix_space]
+        return hashlib.sha256(json.dumps(whole).encode()).hexdigest()[:16]
 
     def _cut(self, text: str, start: int) -> int:
         word_end = _LAST_WORD_END.match(text, start, start + PIECE)

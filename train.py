@@ -1,45 +1,225 @@
 """Train a GPT-2, on one device or, under torchrun, on many.
 
-A step is a function of the seed and its own number. Its batch is dealt out to the ranks and cut
-into micro-batches; each adds its summed loss, divided by the whole step's count of targets, to one
-gradient. So neither the ranks nor the micro-batches change the result, and a checkpoint needs no
-record of where the data had got to.
+A step is a function of the seed and its own number. Its batch is dealt out to the ranks (the
+processes, one for each device) and cut into micro-batches; each adds its summed loss, divided by
+the whole step's count of targets, to one gradient. So neither the ranks nor the micro-batches
+change the result, and a checkpoint needs no record of where the data had got to.
 
-Read `Trainer.step` and `Trainer.accumulate` first: they are the learning. `train` puts validation,
-logging and saving around them.
+This file has three parts: one step, the loop around it, and the setting up.
 """
+
+from __future__ import annotations
 
 import math
 import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.parallel import DistributedDataParallel as DDP
 
-import plan
-import scores
-import sharding
-from batches import Work, filler, make_work
-from config import PRESETS, Settings, make_settings
+from batches import Work, filler, micro_batches
+from config import PRESETS, Plan, Settings, make_settings
 from curriculum import Order
-from data import Data, Dataset, fixed_sample
+from data import Data, Dataset, fixed_sample, sample_lengths
 from devices import Machine, choose_machine, explain_failures, join_ranks
 from errors import UserError, run_command
-from finetune import inherit_shape
-from flags import Parser, given_flags
+from ingest.prepare import warn_unused_reading
 from model import GPT
-from optim import Optimizer, rate_factor
-from report import say
-from runs import Row, Saved, open_run
+from optim import Optimizer, lr_factor
+from plan import build_model, inherit_shape, load_data, make_plan
+from runs import Metrics, Run, Saved, open_run
 from sample import show_sample
-from watch import Stopped, Watch
+from scoring import scores
+from support import sharding
+from support.announce import announce
+from support.console import say
+from support.flags import Parser, given_flags
+from support.progress import Stopped, Watch
+
+
+def train_step(
+    step: int,  # counting from 0
+    work: Work,  # this rank's micro-batches
+    model: GPT | DDP,  # with several ranks, DDP wraps the GPT and averages its gradients
+    optimizer: Optimizer,
+    scaler: torch.amp.GradScaler,  # does nothing unless the precision is fp16
+    plan: Plan,  # the settings
+    machine: Machine,  # the device, the precision, this `rank`, and how many the `world` has
+    show_progress: Callable[[float], None],
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Update the weights once. Returns this rank's summed losses, and the gradient's norm."""
+    dropout_seed = np.random.SeedSequence([plan.seed, step, machine.rank]).generate_state(1)[0]
+    torch.manual_seed(int(dropout_seed))
+    device, dtype = machine.device.type, machine.dtype
+    sums: dict[str, Any] = {}
+
+    optimizer.zero_grad()
+    for number, batch in enumerate(work.micro_batches):  # gradient accumulation
+        show_progress(step + number / len(work.micro_batches))
+        # DDP exchanges gradients in every backward pass unless told not to. The last is enough.
+        last = number == len(work.micro_batches) - 1
+        with model.no_sync() if isinstance(model, DDP) and not last else nullcontext():
+            # Autocast runs the matrix products in 16 bits. Weights and gradients stay in 32.
+            with torch.autocast(device, dtype) if dtype != torch.float32 else nullcontext():
+                losses = model(
+                    batch.ids, batch.targets, batch.condition, label_smoothing=plan.label_smoothing
+                )
+            # Its part of the step's mean loss; times the ranks, since DDP will divide by them.
+            loss = losses.objective() * (machine.world / work.n_targets)
+            scaler.scale(loss).backward()  # scaled up, or small fp16 gradients would round to 0
+        for name, value in losses.named().items():  # only for the log
+            sums[name] = sums.get(name, 0) + value.detach()
+
+    scaler.unscale_(optimizer)  # clipping needs the gradient's true size
+    grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), plan.clip or math.inf)
+    factor = lr_factor(step, plan.steps, plan.warmup_steps, plan.schedule, plan.min_lr / plan.lr)
+    for group in optimizer.param_groups:  # the learning rates of Muon and of AdamW
+        group["lr"] = factor * group["peak_lr"]
+    scaler.step(optimizer)  # optimizer.step(), unless an fp16 gradient overflowed
+    scaler.update()  # halves the scale after an overflow, and doubles it after many good steps
+    return sums, grad_norm
+
+
+# The loop.
+
+
+@dataclass
+class Trainer:
+    """All that a run works with, and how far it has come. `set_up` makes one."""
+
+    model: GPT
+    ddp: DDP | None
+    optimizer: Optimizer
+    scaler: torch.amp.GradScaler
+    order: Order  # which examples each step draws
+    val: Dataset
+    data: Data
+    plan: Plan
+    machine: Machine
+    watch: Watch  # the progress line, which raises `Stopped` after Ctrl-C
+    step: int = 0  # how many are done
+    tokens: int = 0
+    seconds: float = 0.0
+    metrics: Metrics = field(default_factory=dict)  # of the last step, for the log
+    upcoming: Work | None = None  # the next step's, if it is loaded already
+    bad_steps: int = 0
+
+    def loop(self, run: Run, evaluation: Evaluation | None) -> None:
+        try:
+            if self.step:  # resumed; the stop may have cut this step's validation short
+                self.record(run, evaluation)
+                run.log(self.metrics)
+            while self.step < self.plan.steps:
+                self.advance()
+                self.record(run, evaluation)
+        except Stopped as stop:
+            if self.step:
+                run.save(self.snapshot(), self.model.config)
+                say(f"stopped after step {self.step}; the same command resumes from there")
+            else:
+                say("stopped before the first step was done, so there is no checkpoint")
+            sys.exit(stop.exit_status)
+
+    def advance(self) -> None:
+        """Take the next step, and leave its numbers in `self.metrics`."""
+        began = time.perf_counter()
+        if self.order.needs_ranking(self.step):
+            self.order.make_ranking(self.step, self.example_losses)
+        work = self.upcoming or self.load(self.step)
+        sums, grad_norm = train_step(
+            self.step, work, self.ddp or self.model, self.optimizer, self.scaler, self.plan,
+            self.machine, lambda done: self.watch.training(done, work.n_tokens),
+        )  # fmt: skip
+        self.step += 1
+        self.tokens += work.n_tokens
+        # A GPU is still busy with all of that. Load the next step meanwhile, then ask for results.
+        self.upcoming = None if self.order.needs_ranking(self.step) else self.load(self.step)
+        self.metrics = {
+            "step": self.step,
+            "tokens": self.tokens,
+            **scores.step_means(sums, work.n_targets, self.machine),
+            "lr": self.optimizer.param_groups[-1]["lr"],
+            "grad_norm": sharding.gather(grad_norm).item(),
+        }
+        self.seconds += time.perf_counter() - began
+        self.metrics["seconds"] = self.seconds
+        self.watch.loss = self.metrics["loss"]
+        # An overflow now and then in fp16 is the scaler's business. More than that ends the run.
+        self.bad_steps = 0 if math.isfinite(self.metrics["loss"]) else self.bad_steps + 1
+        bad_gradient = not math.isfinite(self.metrics["grad_norm"])
+        if self.bad_steps >= 3 or (bad_gradient and self.scaler.get_scale() <= 1):
+            raise Diverged(self.step)
+
+    def load(self, step: int) -> Work:
+        """This rank's part of a step. The ranks tell each other how much they have."""
+        machine = self.machine
+        examples = self.order.examples(step, machine.rank, machine.world)
+        batches = micro_batches(examples, self.plan.micro_batch, machine.device)
+        own = len(batches), sum(len(b.targets.ids) for b in batches), sum(map(len, examples))
+        passes, targets, tokens = machine.gather(own).astype(int).T  # each has a number per rank
+        while len(batches) < passes.max():  # the ranks meet in every pass, so none may make fewer
+            batches.append(filler(self.data.condition_width, machine.device))
+        return Work(batches, max(1, int(targets.sum())), int(tokens.sum()))
+
+    def record(self, run: Run, evaluation: Evaluation | None) -> None:
+        """Validate, log and save, as far as each is due."""
+
+        def due(every: int) -> bool:
+            return self.step == self.plan.steps or (every > 0 and self.step % every == 0)
+
+        if due(self.plan.eval_every) and "val_loss" not in self.metrics:
+            self.metrics |= self.validate(evaluation)
+        if due(self.plan.log_every) or "val_loss" in self.metrics:
+            run.log(self.metrics)
+        if due(self.plan.save_every) or run.is_best(self.metrics):
+            run.save(self.snapshot(), self.model.config)
+
+    def validate(self, evaluation: Evaluation | None = None) -> Metrics:
+        model = sharding.unsharded(self.model, self.machine.device)
+        means = scores.means(self.score(model, self.val, blocks=1))
+        if not math.isfinite(means["loss"]):
+            raise Diverged(self.step)
+        found = {f"val_{name}": value for name, value in means.items()}
+        if evaluation:
+            with self.machine.evaluating(model):
+                found |= evaluation.compute(model, self.machine)
+        say(f"step {self.step}  " + "  ".join(f"{name} {x:.4g}" for name, x in found.items()))
+        return found
+
+    def example_losses(self, dataset: Dataset) -> np.ndarray:
+        model = sharding.unsharded(self.model, self.machine.device)
+        sums = self.score(model, dataset, blocks=len(dataset))
+        return sums[:, scores.LOSS] / sums[:, scores.TOKENS].clip(min=1)
+
+    def score(self, model: GPT, dataset: Dataset, blocks: int) -> np.ndarray:
+        tokenizer, size, tick = self.data.tokenizer, self.plan.micro_batch, self.watch.scoring
+        return scores.block_sums(model, tokenizer, dataset, self.machine, size, blocks, tick)
+
+    def snapshot(self) -> Saved:
+        state = {
+            "optimizer": sharding.gather_all(self.optimizer.tensors()),
+            "scaler": self.scaler.state_dict(),
+            "ranking": torch.from_numpy(self.order.ranking),
+            "ranked_stage": self.order.ranked_stage,
+        }
+        return Saved(self.metrics, sharding.gather_all(self.model.state_dict()), state)
+
+    def restore(self, saved: Saved) -> None:
+        sharding.fill(self.model.state_dict(), saved.weights)
+        sharding.fill(self.optimizer.tensors(), saved.state["optimizer"])
+        if saved.state["scaler"]:  # empty unless the run was in fp16
+            self.scaler.load_state_dict(saved.state["scaler"])
+        self.order.ranking = saved.state["ranking"].numpy()
+        self.order.ranked_stage = saved.state["ranked_stage"]
+        self.metrics = last = saved.metrics
+        self.step, self.tokens, self.seconds = last["step"], last["tokens"], last["seconds"]
 
 
 class Evaluation(NamedTuple):
@@ -53,8 +233,11 @@ class Diverged(UserError):
     def __init__(self, step: int) -> None:
         super().__init__(
             f"the loss or its gradient is not finite at step {step}. Checkpoints are untouched; "
-            "start anew with lower rates or, if this was fp16, resume in another --precision"
+            "start anew with lower learning rates or, after fp16, resume in another --precision"
         )
+
+
+# The setting up.
 
 
 def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) -> Path:
@@ -62,179 +245,56 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
     machine = choose_machine(settings.device, settings.precision)
     scores.check_best(settings.best, evaluation.names if evaluation else ())
     settings = inherit_shape(settings)
-    model = plan.build_model(settings, data)
+    model = build_model(settings, data)
     with join_ranks(machine) as machine:
-        settings = plan.complete(settings, data, model, machine)
+        plan = make_plan(settings, data, model, machine)
+        remedy = f"try a --micro-batch below {plan.micro_batch}, or --activation-checkpointing"
         with (
-            open_run(settings, data, machine) as run,
-            Watch(settings.steps, machine) as watch,
-            explain_failures(
-                f"try a --micro-batch below {settings.micro_batch}, or --activation-checkpointing"
-            ),
+            open_run(plan, data, machine) as run,
+            Watch(plan.steps, machine.gather) as watch,
+            explain_failures(remedy),
         ):
-            settings = run.settings
-            plan.announce(settings, data, model, machine)
-            trainer = Trainer(model, data, settings, machine, watch)
-            row = trainer.restore(run.take_saved())
-
-            def due(every: int) -> bool:
-                return row["step"] == settings.steps or (every > 0 and row["step"] % every == 0)
-
-            try:
-                resumed_at = row["step"]
-                if not resumed_at:
-                    row = trainer.step(row)
-                while True:  # `row` holds the metrics of the last completed step
-                    if due(settings.eval_every) and "val_loss" not in row:
-                        row |= trainer.validate(row["step"], evaluation)
-                    if due(settings.log_every) or "val_loss" in row or row["step"] == resumed_at:
-                        run.log(row)
-                    if due(settings.save_every) or run.is_best(row):
-                        run.save(row, *trainer.snapshot())
-                    if row["step"] == settings.steps:
-                        return run.folder
-                    row = trainer.step(row)
-            except Stopped as stop:
-                if row["step"]:
-                    run.save(row, *trainer.snapshot())
-                say(f"stopped after step {row['step']}; the same command resumes from there")
-                sys.exit(stop.exit_status)
+            announce(run.plan, data, model, machine.device, machine.dtype, machine.world)
+            trainer = set_up(model, data, run.plan, machine, watch)
+            run.resume(trainer.restore)
+            trainer.loop(run, evaluation)
+            return run.folder
 
 
-class Trainer:
-    def __init__(
-        self, model: GPT, data: Data, settings: Settings, machine: Machine, watch: Watch
-    ) -> None:
-        self.model, self.data, self.settings = model, data, settings
-        self.machine, self.watch = machine, watch
-        self.order = Order(data.train, settings)
-        self.val = fixed_sample(data.val, settings.val_tokens)
-        if not len(self.val):
-            raise UserError(f"--val-tokens {settings.val_tokens} holds no target; raise it")
-        self.upcoming: Work | None = None
-        self.bad_steps = 0
-        # Small float16 gradients round to zero. The scaler multiplies the loss to lift them; when
-        # that overflows, it skips the step and halves its factor. Disabled, it does nothing.
-        self.scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
+def set_up(model: GPT, data: Data, plan: Plan, machine: Machine, watch: Watch) -> Trainer:
+    order = Order(
+        data.train, plan.batch_size, plan.seed, plan.weights,
+        plan.curriculum, plan.difficulty, plan.paced_steps,
+    )  # fmt: skip
+    val = fixed_sample(data.val, plan.val_tokens)
+    if not len(val):
+        raise UserError(f"--val-tokens {plan.val_tokens} holds no target; raise it")
 
-        model.to(machine.device).train()
-        if machine.device.type == "cuda":  # TF32: float32 products on tensor cores, in fewer bits
-            torch.backends.cuda.matmul.allow_tf32 = machine.precision == "fp32"
-        self.ddp = None
-        if machine.world > 1 and settings.shard:
-            sharding.shard(model, machine.device)
-        elif machine.world > 1:
-            self.ddp = DistributedDataParallel(model)
-            # DDP regroups the gradients after its first pass, which reorders its additions. Get
-            # that over with, or the first step after resuming would round differently.
-            self.ddp(*filler(data.condition_width, machine.device)).objective().backward()
-        if settings.compile:
-            lengths = plan.lengths(self.order.dataset)
-            model.compile_blocks(any_shape=bool(lengths.min() < lengths.max()))
-        self.optimizer = Optimizer(model, settings, machine.dtype)
+    model.to(machine.device).train()
+    if machine.device.type == "cuda":  # TF32: float32 products on tensor cores, in fewer bits
+        torch.backends.cuda.matmul.allow_tf32 = machine.precision == "fp32"
+    ddp, sharded = None, machine.world > 1 and plan.shard
+    if sharded:
+        sharding.shard(model, machine.device)
+    elif machine.world > 1:
+        ddp = DDP(model)
+        # DDP regroups the gradients after its first pass, which reorders its additions. Get that
+        # over with, or the first step after resuming would round differently.
+        batch = filler(data.condition_width, machine.device)
+        ddp(batch.ids, batch.targets, batch.condition).objective().backward()
+    if plan.compile:
+        model.compile_blocks(any_shape=len(set(sample_lengths(order.dataset))) > 1)
 
-    def step(self, before: Row) -> Row:
-        """One update. Takes the metrics of the step before, and returns this step's."""
-        step, began = before["step"], time.perf_counter()
-        if self.order.needs_ranking(step):
-            self.order.make_ranking(step, self.example_losses)
-        work = self.upcoming or self.load(step)
-
-        self.optimizer.zero_grad()
-        sums = self.accumulate(work, step)
-        self.scaler.unscale_(self.optimizer)  # clipping needs the gradient's true size
-        norm = clip_grad_norm_(self.model.parameters(), self.settings.clip or math.inf)
-        factor = rate_factor(step, self.settings)
-        self.scaler.step(self.optimizer, factor)  # optimizer.step(factor), unless fp16 overflowed
-        self.scaler.update()
-
-        # A GPU is still busy with all of that. Load the next step meanwhile, then ask for results.
-        self.upcoming = None if self.order.needs_ranking(step + 1) else self.load(step + 1)
-        row = {
-            "step": step + 1,
-            "tokens": before["tokens"] + work.tokens,
-            **scores.step_means(sums, work.targets, self.machine),
-            "lr": factor * self.settings.lr,
-            "grad_norm": sharding.gather(norm).item(),
-            "seconds": before["seconds"] + time.perf_counter() - began,
-        }
-        self.check_finite(row)
-        self.watch.loss = row["loss"]
-        return row
-
-    def accumulate(self, work: Work, step: int) -> dict[str, Tensor]:
-        """Leave the gradient of the step's mean loss in the parameters; return this rank's sums."""
-        machine, forward = self.machine, self.ddp or self.model
-        dropout_seed = np.random.SeedSequence([self.settings.seed, step, machine.rank])
-        torch.manual_seed(int(dropout_seed.generate_state(1)[0]))
-        sums: dict[str, Any] = {}
-        for number, batch in enumerate(work.batches):
-            self.watch.training(step + number / len(work.batches), work.tokens)
-            # DDP exchanges gradients in every backward pass unless told not to. Once is enough.
-            last = number == len(work.batches) - 1
-            with self.ddp.no_sync() if self.ddp and not last else nullcontext():
-                with machine.autocast():
-                    losses = forward(*batch, label_smoothing=self.settings.label_smoothing)
-                # The exchange takes the mean over the ranks, and we want their sum.
-                self.scaler.scale(losses.objective() * (machine.world / work.targets)).backward()
-            for name, value in losses.named().items():
-                sums[name] = sums.get(name, 0) + value.detach()
-        return sums
-
-    def load(self, step: int) -> Work:
-        examples = self.order.examples(step, self.machine.rank, self.machine.world)
-        return make_work(
-            examples, self.settings.micro_batch, self.data.condition_width, self.machine
-        )
-
-    def check_finite(self, row: Row) -> None:
-        """An overflow now and then in float16 is the scaler's business. More is the end."""
-        self.bad_steps = 0 if math.isfinite(row["loss"]) else self.bad_steps + 1
-        no_scale_left = not math.isfinite(row["grad_norm"]) and self.scaler.get_scale() <= 1
-        if self.bad_steps >= 3 or no_scale_left:
-            raise Diverged(row["step"])
-
-    def validate(self, step: int, evaluation: Evaluation | None) -> dict[str, float]:
-        model = sharding.unsharded(self.model, self.machine.device)
-        means = scores.means(self.score(model, self.val, blocks=1))
-        if not math.isfinite(means["loss"]):
-            raise Diverged(step)
-        found = {f"val_{name}": value for name, value in means.items()}
-        if evaluation:
-            with self.machine.evaluating(model):
-                found |= evaluation.compute(model, self.machine)
-        say(f"step {step}  " + "  ".join(f"{name} {value:.4g}" for name, value in found.items()))
-        return found
-
-    def example_losses(self, dataset: Dataset) -> np.ndarray:
-        model = sharding.unsharded(self.model, self.machine.device)
-        sums = self.score(model, dataset, blocks=len(dataset))
-        return sums[:, scores.LOSS] / sums[:, scores.TOKENS].clip(min=1)
-
-    def score(self, model: GPT, dataset: Dataset, blocks: int) -> np.ndarray:
-        tokenizer, rows, tick = self.data.tokenizer, self.settings.micro_batch, self.watch.scoring
-        return scores.block_sums(model, tokenizer, dataset, self.machine, rows, blocks, tick)
-
-    def snapshot(self) -> tuple[Any, dict[str, Tensor], dict[str, Any]]:
-        """The model's config, its weights, and what else resuming needs."""
-        state = {
-            "optimizer": sharding.gather_all(self.optimizer.tensors()),
-            "scaler": self.scaler.state_dict(),
-            "ranking": torch.from_numpy(self.order.ranking),
-            "ranked_stage": self.order.ranked_stage,
-        }
-        return self.model.config, sharding.gather_all(self.model.state_dict()), state
-
-    def restore(self, saved: Saved | None) -> Row:
-        if saved is None:
-            return {"step": 0, "tokens": 0, "seconds": 0.0}
-        sharding.fill(self.model.state_dict(), saved.weights)
-        sharding.fill(self.optimizer.tensors(), saved.state["optimizer"])
-        if saved.state["scaler"]:  # empty unless the run was in float16
-            self.scaler.load_state_dict(saved.state["scaler"])
-        self.order.ranking = saved.state["ranking"].numpy()
-        self.order.ranked_stage = saved.state["ranked_stage"]
-        return saved.row
+    optimizer = (sharding.ShardedOptimizer if sharded else Optimizer)(
+        model,
+        lr=plan.lr,
+        muon_lr=plan.muon_lr if plan.optimizer == "muon" else None,
+        betas=plan.betas,
+        weight_decay=plan.weight_decay,
+        muon_dtype=torch.bfloat16 if machine.precision == "bf16" else torch.float32,
+    )
+    scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
+    return Trainer(model, ddp, optimizer, scaler, order, val, data, plan, machine, watch)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -242,7 +302,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_flags(Settings, PRESETS)
     settings = make_settings(**given_flags(parser.parse_args(argv), Settings))
     machine = choose_machine(settings.device, settings.precision)  # fails before any long work
-    data = plan.load_data(settings)
+    warn_unused_reading(settings.data + settings.val, settings)
+    data = load_data(settings)
     show_sample(train(settings, data), data.val, machine.device)
 
 

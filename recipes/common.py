@@ -16,14 +16,16 @@ from typing import Any, TypeVar
 
 import checkpoint
 from checkpoint import Checkpoint
-from config import Presets, Settings, make_settings
+from config import Presets, Settings, flag_name, make_settings
+from data import Notes
 from devices import Machine, choose_machine, cores
 from errors import UserError, command
-from files import read_versioned
-from flags import Parser, flag_name, given_flags
+from ingest.prepare import warn_unused_reading
+from ingest.store import META
 from model import GPT
-from report import Skipped, say
-from store import META
+from support.console import Skipped, say
+from support.files import read_versioned
+from support.flags import Parser, given_flags
 
 Verb = Callable[[Sequence[str]], None]
 T = TypeVar("T")
@@ -76,17 +78,20 @@ def parse_training(
     settings = make_settings(presets, **flags).inherit(out=f"runs/{recipe}")
     for source in settings.data + settings.val:
         prepared_notes(Path(source), recipe)
+    warn_unused_reading(settings.data + settings.val, settings)
     return settings, given_flags(args, own) if own else {}
 
 
 def refuse_flags(settings: Settings, *names: str) -> None:
     """For the flags of train.py that a recipe has no use for: better an error than no effect."""
-    for name in settings.from_flags & set(names):
+    for name in settings.given() & set(names):
         raise UserError(f"{flag_name(name)} does not apply to this recipe; leave it out")
 
 
-def prepared_notes(folder: Path, recipe: str) -> dict[str, Any]:
-    notes = read_versioned(folder / META).get("notes", {}) if (folder / META).exists() else {}
+def prepared_notes(folder: Path, recipe: str) -> Notes:
+    notes: Notes = (
+        read_versioned(folder / META).get("notes", {}) if (folder / META).exists() else {}
+    )
     if notes.get("recipe") != recipe:
         raise UserError(f"{folder} is not a folder from: {spelled(recipe, 'prepare')}")
     return notes
@@ -111,8 +116,8 @@ def load_model(args: Any) -> tuple[Checkpoint, Machine]:
     return loaded, machine
 
 
-def batch_rows(model: GPT) -> int:
-    """How many rows to generate at once, so that their caches stay small."""
+def generation_batch(model: GPT) -> int:
+    """How many sequences to generate at once, so that their KV caches stay small."""
     return max(1, min(256, 2**15 // model.config.context))
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import hub
 from errors import UserError, need, summary
+from hf import hub
 
 MAX_TOKENS = 512
 
@@ -50,6 +50,6 @@ class FrozenEncoder:
             with torch.autocast(self.device.type, enabled=False):  # T5 overflows in float16
                 hidden = self.model(ids.to(self.device), attention_mask=mask.to(self.device))[0]
             found += [
-                row[real].numpy() for row, real in zip(hidden.cpu(), mask.bool(), strict=True)
+                text[real].numpy() for text, real in zip(hidden.cpu(), mask.bool(), strict=True)
             ]
         return found

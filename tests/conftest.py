@@ -4,6 +4,8 @@ import pytest
 import torch
 from helpers import prose
 
+from recipes.music import midi
+
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # so that a GPU can be held to float32's tolerances
 
 
@@ -28,3 +30,10 @@ def device(request):
     if not present.get(request.param, True):
         pytest.skip(f"no {request.param} device")
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def codec():
+    """The music recipe's tokenizer."""
+    pytest.importorskip("miditok")
+    return midi.open_codec(midi.describe_remi(8))

@@ -1,32 +1,42 @@
 """Small models, small corpora, and ways to run the commands."""
 
+import argparse
 import json
 import os
 import random
+import runpy
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import checkpoint
 import plan
-from config import make_settings
+from config import Reading, flag_name, make_settings
 from devices import Machine
-from flags import flag_name
+from ingest import prepare
 from model import GPT, GPTConfig
 from runs import read_metrics
-from train import Trainer, train
-from watch import Watch
+from support.progress import Watch
+from tokenizer import Tokenizer
+from train import set_up, train
 
 ROOT = Path(__file__).parent.parent
+_FOLDERS = ["support", "hf", "ingest", "scoring", "benchmarks", "recipes", "examples"]
+SOURCES = [*ROOT.glob("*.py"), *(path for name in _FOLDERS for path in (ROOT / name).rglob("*.py"))]
 CPU = torch.device("cpu")
+BYTES = Tokenizer.from_merges()
+IDS = torch.arange(12)[None]
 SMALL = dict(
     tokenizer="bytes", n_layer=2, n_head=2, n_embd=16, context=16, batch_size=8, steps=6,
     log_every=1, val_tokens=128, device="cpu",
 )  # fmt: skip
+PITCHES = {"low": 300, "mid": 900, "top": 2400}
+MAJOR = [0, 4, 7, 0, 2, 4, 5, 7, 9, 11, 12, 7]
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "café", "mat.", "don't", "42\n"]
 
 
@@ -82,13 +92,14 @@ def run_training(data, out, **flags):
 
 
 def trainer_for(settings, data=None, machine=None):
+    settings = plan.inherit_shape(settings)
     data, machine = data or plan.load_data(settings), machine or Machine(CPU)
     model = plan.build_model(settings, data)
     torch.manual_seed(0)
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
-    settings = plan.complete(settings, data, model, machine)
-    return Trainer(model, data, settings, machine, Watch(settings.steps, machine))
+    planned = plan.make_plan(settings, data, model, machine)
+    return set_up(model, data, planned, machine, Watch(planned.steps, machine.gather))
 
 
 def arguments(flags):
@@ -134,7 +145,7 @@ def last_weights(run):
 
 
 def column(run, name):
-    return [row[name] for row in read_metrics(run) if name in row]
+    return [metrics[name] for metrics in read_metrics(run) if name in metrics]
 
 
 def assert_same_run(one, other, tolerance=0.0):
@@ -147,3 +158,92 @@ def assert_same_run(one, other, tolerance=0.0):
 
 def flat(dataset):
     return dataset.examples(np.arange(len(dataset)))
+
+
+def stop_at(monkeypatch, steps_done):
+    """Act as if Ctrl-C came when this much was done."""
+    training = Watch.training
+
+    def interrupted(self, done, tokens):
+        self._signal = 2 if done >= steps_done else 0
+        training(self, done, tokens)
+
+    monkeypatch.setattr(Watch, "training", interrupted)
+
+
+def interrupted_at(steps_done, data, out, **flags):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        stop_at(patch, steps_done)
+        run_training(data, out, **flags)
+
+
+def saved(folder, seed=0, tokenizer=BYTES):
+    model = random_model(seed, vocab_size=len(tokenizer))
+    checkpoint.save(folder, model.config, model.state_dict(), tokenizer)
+    return model
+
+
+def initial_model(data, **flags):
+    settings = plan.inherit_shape(small_settings(data, **flags))
+    return plan.build_model(settings, plan.load_data(settings)).eval()
+
+
+def opened(path, tokenizer=BYTES, **reading):
+    return prepare.open_sources([str(path)], tokenizer, Reading(**reading))[0]
+
+
+def documents(corpus):
+    text = BYTES.decode(np.concatenate(corpus.text.parts))
+    assert text.startswith("<|endoftext|>") and text.endswith("<|endoftext|>")
+    return text.split("<|endoftext|>")[1:-1]
+
+
+def write_tones(path, words, rate=16000, channels=1, volume=0.5, seed=0):
+    """Each word is a tenth of a second of its own pitch."""
+    time, rng = np.arange(rate // 10) / rate, np.random.default_rng(seed)
+    tones = [np.sin(2 * np.pi * PITCHES[word] * rng.uniform(0.97, 1.03) * time) for word in words]
+    samples = volume * np.concatenate([tone * np.hanning(len(time)) for tone in tones])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pytest.importorskip("soundfile").write(path, np.tile(samples[:, None], channels), rate)
+    return path
+
+
+def write_midi(path, tonic=60, bars=4, bpm=100, metre=(3, 4), channels=(0,), seed=0):
+    """A scale-like tune of quarter notes, written by another library than the one that reads it."""
+    mido = pytest.importorskip("mido")
+    file = mido.MidiFile(ticks_per_beat=96)
+    file.add_track().extend([
+        mido.MetaMessage("set_tempo", tempo=mido.bpm2tempo(bpm)),
+        mido.MetaMessage("time_signature", numerator=metre[0], denominator=metre[1]),
+    ])  # fmt: skip
+    for channel in channels:
+        track = file.add_track()
+        track.append(mido.Message("program_change", channel=channel, program=40 + channel))
+        for beat in range(bars * 3):
+            note = dict(channel=channel, note=tonic + MAJOR[(beat + seed) % 12])
+            track += [mido.Message("note_on", **note), mido.Message("note_off", time=96, **note)]
+    path.parent.mkdir(exist_ok=True)
+    file.save(path)
+    return path
+
+
+class Parsed(Exception):
+    """Carries the parser that a command has built."""
+
+
+def parser_of(command):
+    parse = argparse.ArgumentParser.parse_known_args
+
+    def stop(parser, words=None, namespace=None):
+        if {action.dest for action in parser._actions} in ({"help", "command"}, {"help", "verb"}):
+            return parse(parser, words, namespace)
+        if len(parser._actions) == 1:  # a name in the list of commands
+            return parse(parser, words, namespace)
+        raise Parsed(parser)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsed) as stopped:
+        patch.setattr(argparse.ArgumentParser, "parse_known_args", stop)
+        patch.setattr(sys, "path", list(sys.path))
+        patch.setattr(sys, "argv", ["flatgpt", *command.split()])
+        runpy.run_path(ROOT / "__main__.py")["main"]()
+    return stopped.value.args[0]

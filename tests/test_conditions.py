@@ -3,17 +3,25 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, assert_same_run, flat, random_model, run_training, write_rows
-from test_data import BYTES, opened
-from test_eval_revisions import saved
-from test_hub import IDS, initial_model
-from test_train import interrupted_at
+from helpers import (
+    BYTES,
+    CPU,
+    IDS,
+    assert_same_run,
+    flat,
+    initial_model,
+    interrupted_at,
+    opened,
+    random_model,
+    run_training,
+    saved,
+    write_rows,
+)
 
 import checkpoint
 import sample
 from batches import collate, pad_conditions
 from cache import Cache
-from config import Settings
 from curriculum import Order
 from data import Example
 from errors import UserError
@@ -113,7 +121,7 @@ def test_train_and_sample_take_conditions_with_no_recipe(tmp_path, capsys):
     assert written(np.eye(3)[[2, 0], None]) == written(np.eye(3)[[2, 0]]) == ["blue", "red"]
     with pytest.raises(UserError, match="width 4; the model needs 3"):
         written(np.ones(4))
-    with pytest.raises(UserError, match="row 2 holds a NaN"):
+    with pytest.raises(UserError, match="condition 2 holds a NaN"):
         written([[[0, 0, 0]], [[0, np.nan, 0]]])
     with pytest.raises(UserError, match="needs --condition"):
         sample.main([str(run)])
@@ -160,7 +168,7 @@ def test_shards_of_matrices_are_stored_in_fp16_and_shuffled_together(tmp_path):
     dataset = opened(tmp_path).dataset(8)
     for n, example in enumerate(flat(dataset)):
         assert np.array_equal(example.condition, np.full((1 + n % 3, 2), n + 0.1, np.float16))
-    first_step = Order([dataset], Settings(batch_size=15)).examples(0)
+    first_step = Order([dataset], batch_size=15).examples(0)
     assert {example.ids[0] // 20 for example in first_step} == {0, 1, 2}
     padded = pad_conditions([example.condition for example in flat(dataset)[:3]], CPU)
     assert padded.mask.sum(dim=1).tolist() == [1, 2, 3]

@@ -5,10 +5,16 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_run, flat, run_training, small_settings, uneven_rows
-from test_train import interrupted_at, trainer_for
+from helpers import (
+    assert_same_run,
+    flat,
+    interrupted_at,
+    run_training,
+    small_settings,
+    trainer_for,
+    uneven_rows,
+)
 
-from config import Settings
 from curriculum import Order, entropy, rarity
 from data import Data, Example, Listed
 from model import GPT
@@ -34,7 +40,8 @@ def test_the_model_receives_each_stages_pool(curriculum, tmp_path, monkeypatch):
     forward, received = GPT.forward, []
 
     def recording(self, ids, *args, **options):
-        received.extend(ids[:, 1].tolist() if ids.shape[1] > 1 else [19] * len(ids))
+        if self.training:
+            received.extend(ids[:, 1].tolist() if ids.shape[1] > 1 else [19] * len(ids))
         return forward(self, ids, *args, **options)
 
     monkeypatch.setattr(GPT, "forward", recording)
@@ -52,8 +59,8 @@ def test_the_model_receives_each_stages_pool(curriculum, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("steps", [1, 7, 23])
 def test_a_run_of_any_length_has_equal_stages(steps):
-    settings = Settings(curriculum="sequential", steps=steps, paced_steps=steps, batch_size=2)
-    order = Order([Listed([Example.of([0, 1])] * 3)], settings)
+    dataset = Listed([Example.of([0, 1])] * 3)
+    order = Order([dataset], batch_size=2, curriculum="sequential", paced_steps=steps)
     order.make_ranking(0, None)
     lengths = np.bincount([order.stage(step) for step in range(steps)], minlength=10)
     assert lengths.max() - lengths.min() <= 1
@@ -78,13 +85,14 @@ def test_scores_equal_their_definitions():
 def test_the_loss_ranking_is_the_models_own_and_is_renewed_each_stage(tmp_path):
     flags = dict(curriculum="hybrid", difficulty="loss", steps=20)
     trainer = trainer_for(small_settings(uneven_rows(tmp_path / "a.jsonl"), **flags))
-    row = trainer.step(trainer.step(trainer.restore(None)))
+    trainer.advance()
+    trainer.advance()
     first, losses = trainer.order.ranking, []
     for example in flat(trainer.order.dataset):
         ids = torch.tensor(example.ids)
         log_p = trainer.model(ids[None, :-1])[0].log_softmax(1)[range(len(example)), ids[1:]]
         losses.append(-log_p[example.is_target[1:]].mean().item())
-    trainer.step(row)
+    trainer.advance()
     assert (np.diff(np.array(losses)[trainer.order.ranking]) > -1e-5).all()
     assert (first != trainer.order.ranking).any()
 
@@ -100,10 +108,7 @@ def test_resuming_a_loss_curriculum_is_exact(steps_done, tmp_path):
 
 @pytest.mark.parametrize("weights, from_first", [((), 30), ((3.0, 1.0), 225)])
 def test_sources_mix_by_size_or_by_weight(weights, from_first):
-    order = Order(
-        [Listed([None] * 10), Listed([None] * 90)],
-        Settings(data=("a", "b"), weights=weights, batch_size=20),
-    )
+    order = Order([Listed([None] * 10), Listed([None] * 90)], batch_size=20, weights=weights)
     counts = np.bincount(np.concatenate([order.indices(step) for step in range(15)]), minlength=100)
     assert counts[:10].sum() == from_first
     assert np.ptp(counts[:10]) <= 1 and np.ptp(counts[10:]) <= 1

@@ -3,29 +3,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import CPU, flat, prose, small_settings, write_rows
+from helpers import BYTES, CPU, documents, flat, opened, prose, small_settings, write_rows
 
 import plan
-import prepare
 from batches import collate, group_by_length
-from config import Reading
-from data import Example, Stream, Windows, fixed_sample
+from data import Example, Stream, Windows, draw, fixed_sample, permute
 from devices import Machine
 from errors import UserError
-from shuffle import draw, permute
-from tokenizer import Tokenizer
-
-BYTES = Tokenizer.from_merges()
-
-
-def opened(path, tokenizer=BYTES, **reading):
-    return prepare.open_sources([str(path)], tokenizer, Reading(**reading))[0]
-
-
-def documents(corpus):
-    text = BYTES.decode(np.concatenate(corpus.text.parts))
-    assert text.startswith("<|endoftext|>") and text.endswith("<|endoftext|>")
-    return text.split("<|endoftext|>")[1:-1]
+from support.memory import parameter_counts
 
 
 @pytest.mark.parametrize("n", [1, 2, 7, 64, 65, 1000])
@@ -138,12 +123,12 @@ def test_distinct_start_and_end_tokens_frame_each_document(tmp_path):
 
 def test_length_and_batch_follow_from_model_and_corpus_alone(tmp_path):
     (tmp_path / "a.txt").write_text(prose(9000), encoding="utf-8")
-    settings = replace(small_settings(tmp_path / "a.txt"), from_flags=frozenset(["tokenizer"]))
+    settings = replace(small_settings(tmp_path / "a.txt"), steps=None, batch_size=None)
     data = plan.load_data(settings)
     model = plan.build_model(settings, data)
-    one, many = (plan.complete(settings, data, model, Machine(CPU, world=w)) for w in (1, 8))
+    one, many = (plan.make_plan(settings, data, model, Machine(CPU, world=w)) for w in (1, 8))
     assert (one.steps, one.batch_size) == (many.steps, many.batch_size)
-    tokens = settings.tokens_per_parameter * plan.parameter_counts(model)[0]
+    tokens = settings.tokens_per_parameter * parameter_counts(model)[0]
     assert one.steps * one.batch_size * 16 == pytest.approx(tokens, rel=0.02)
-    long = plan.complete(replace(settings, tokens_per_parameter=1e6), data, model, Machine(CPU))
+    long = plan.make_plan(replace(settings, tokens_per_parameter=1e6), data, model, Machine(CPU))
     assert long.steps * long.batch_size == pytest.approx(4 * len(data.train[0]), rel=0.02)

@@ -1,19 +1,20 @@
 """The docs' links lead to what they name, and their commands and flags exist.
 
-When code has moved, `python tests/test_docs.py` renumbers the links to its lines.
+When code has moved, `PYTHONPATH=. python tests/test_docs.py` renumbers the links to its lines.
 """
 
 import ast
 import importlib
 import re
+import runpy
 import shlex
 from pathlib import Path
 
 import pytest
+from helpers import SOURCES, parser_of
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-OF_TORCHRUN = {"standalone", "nproc-per-node", "nnodes", "rdzv-backend", "rdzv-endpoint"}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -40,7 +41,7 @@ def anchors(page):
 @each_page
 def test_links_lead_to_what_they_name(page):
     text = page.read_text("utf-8")
-    assert text == renumbered(page), "run: python tests/test_docs.py"
+    assert text == renumbered(page), "run: PYTHONPATH=. python tests/test_docs.py"
     prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / file if file else page
@@ -48,33 +49,51 @@ def test_links_lead_to_what_they_name(page):
         assert not anchor or target.suffix == ".py" or anchor in anchors(target)
 
 
+# The commands whose flags a page's prose may name. A whole command line is checked further down.
+RECIPE_VERBS = ["prepare", "train", "generate", "score", "demo"]
+SUBJECTS = {
+    "README.md": ["train"],
+    "changing.md": ["sweep"],
+    "conditions.md": ["train", "sample", "molecules prepare"],
+    "data.md": ["train", "prepare"],
+    "evaluation.md": ["eval-revisions"],
+    "install.md": ["train", "eval-revisions"],
+    "performance.md": ["bench", "sweep"],
+    "studies.md": ["sweep"],
+    "tour.md": ["train", "sample"],
+    "training.md": ["train", "sample"],
+    **{
+        f"{r}.md": [f"{r} {verb}" for verb in RECIPE_VERBS]
+        for r in ("molecules", "music", "speech")
+    },
+}
+
+
 @each_page
-def test_flags_exist(page):
-    files = [*ROOT.glob("*.py"), *ROOT.glob("recipes/*.py")]
-    source = "".join(path.read_text("utf-8") for path in files)
-    fields = {name.replace("_", "-") for name in re.findall(r"(\w+): .* = flag\(", source)}
-    known = fields | set(re.findall(r'"--([a-z-]+)"', source)) | OF_TORCHRUN | {"help", "deps"}
-    assert set(re.findall(r"(?<![\w-])--(?:no-)?([a-z][a-z-]*)", page.read_text("utf-8"))) <= known
+def test_flags_belong_to_the_pages_commands(page):
+    known = {name for c in SUBJECTS[page.name] for name in parser_of(c)._option_string_actions}
+    prose = re.sub(r"```.*?```|`pip .*?`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", prose)) <= known
 
 
 def commands():
     """Our commands in the docs' shell blocks, as (module, arguments)."""
+    modules = runpy.run_path(ROOT / "__main__.py")["COMMANDS"]
     text = "".join(page.read_text("utf-8") for page in PAGES)
     for line in "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).splitlines():
         words = shlex.split(line, comments=True)
         for place, word in enumerate(words if line.startswith(("python", "torch", "flat")) else []):
             if word == "flatgpt":
-                name = words[place + 1].replace("-", "_")
-                module = name if (ROOT / f"{name}.py").exists() else f"recipes.{name}"
-                yield module, words[place + 2 :]
-            elif word.startswith("recipes.") or re.fullmatch(r"\w+\.py", word):
-                module = "prepare" if word == "data.py" else word.removesuffix(".py")
-                yield module, words[place + 1 :]
+                yield modules[words[place + 1]][0], words[place + 2 :]
+            elif word.startswith("recipes."):
+                yield f"{word}.__main__", words[place + 1 :]
+            elif re.fullmatch(r"\w+\.py", word):
+                yield "ingest.prepare" if word == "data.py" else word[:-3], words[place + 1 :]
 
 
 def test_commands_are_understood(monkeypatch):
     from config import PRESETS
-    from flags import Parser
+    from support.flags import Parser
 
     class Understood(Exception):
         pass
@@ -97,7 +116,8 @@ def test_commands_are_understood(monkeypatch):
 
 def test_the_readmes_map_has_every_file():
     readme = (ROOT / "README.md").read_text("utf-8")
-    assert [p.name for p in ROOT.glob("*.py") if not re.search(rf"[`\[]{p.stem}\b", readme)] == []
+    tops = {path.relative_to(ROOT).with_suffix("").parts[0] for path in SOURCES}
+    assert [name for name in tops if not re.search(rf"[`\[]{name}\b", readme)] == []
 
 
 if __name__ == "__main__":

@@ -6,25 +6,28 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import column, finish, prose, random_model, run_training, start, wait_for, write_rows
+from helpers import (
+    BYTES,
+    column,
+    finish,
+    prose,
+    random_model,
+    run_training,
+    saved,
+    start,
+    wait_for,
+    write_rows,
+)
 
 import checkpoint
 import eval_revisions
-import plots
 from bpe import learn_merges
 from errors import UserError
 from generate import Sampling, generate
-from results import Results, change, natural_order
-from scores import standard_error
+from scoring import plots
+from scoring.results import Results, change, natural_order
+from scoring.scores import standard_error
 from tokenizer import Tokenizer
-
-BYTES = Tokenizer.from_merges()
-
-
-def saved(folder, seed=0, tokenizer=BYTES):
-    model = random_model(seed, vocab_size=len(tokenizer))
-    checkpoint.save(folder, model.config, model.state_dict(), tokenizer)
-    return model
 
 
 @pytest.fixture

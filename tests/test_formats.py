@@ -17,8 +17,8 @@ import checkpoint
 import eval_revisions
 import train
 from errors import UserError
-from store import Corpus
-from vocabulary import load_tokenizer
+from hf.vocabulary import load_tokenizer
+from ingest.store import Corpus
 
 STORED = ROOT / "tests" / "format-1"
 SHAPE = "--n-layer 1 --n-head 2 --n-embd 8 --n-inner 8 --context 16 --batch-size 4 --steps 4"
@@ -65,7 +65,7 @@ def test_a_run_resumes_to_the_weights_that_it_reached_then(run, capsys):
 def test_a_recipes_run_resumes_on_its_prepared_folder_and_is_scored(name, capsys):
     library, flags = RECIPES[name]
     pytest.importorskip(library)
-    recipe = importlib.import_module(f"recipes.{name}")
+    recipe = importlib.import_module(f"recipes.{name}.__main__")
     recipe.main(f"score {name} --data {name}-data --device cpu".split())
     scored = json.loads(capsys.readouterr().out)
     assert scored[{"music": "pieces", "speech": "utterances"}.get(name, name)] == 1

@@ -1,14 +1,11 @@
 import pytest
 import torch
-from helpers import random_model
+from helpers import BYTES, random_model
 
 import checkpoint
 import sample
 from errors import UserError
 from generate import Sampling, TextStream, choose, generate, next_tokens
-from tokenizer import Tokenizer
-
-BYTES = Tokenizer.from_merges()
 
 
 @pytest.mark.parametrize("experts", [0, 3])

@@ -1,27 +1,29 @@
-"""Other people's models: their layouts, the Hub's client, and fine-tuning from them."""
+"""Other people's models: their layouts, and the Hub's client."""
 
 import hashlib
 import json
 import os
-import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from helpers import finish, prose, random_model, run_training, small_settings, start, write_rows
-from test_eval_revisions import BYTES, saved
+from helpers import (
+    BYTES,
+    IDS,
+    finish,
+    prose,
+    random_model,
+    saved,
+    start,
+)
 
 import checkpoint
 import eval_revisions
-import plan
 import sample
 from errors import UserError
-from finetune import inherit_shape
-from results import Results
-from vocabulary import save_tokenizer
-
-IDS = torch.arange(12)[None]
+from hf.vocabulary import save_tokenizer
+from scoring.results import Results
 
 
 class FakeHub(BaseHTTPRequestHandler):
@@ -164,45 +166,6 @@ def test_what_is_not_gpt2_is_refused_by_name(config, weights, message, tmp_path)
     torch.save(torch.load(tmp_path / checkpoint.WEIGHTS) | weights, tmp_path / checkpoint.WEIGHTS)
     with pytest.raises(UserError, match=message):
         checkpoint.load(tmp_path)
-
-
-def initial_model(data, **flags):
-    settings = inherit_shape(small_settings(data, **flags))
-    return plan.build_model(settings, plan.load_data(settings)).eval()
-
-
-def test_added_tokens_leave_old_logits_and_are_improbable(corpus, tmp_path):
-    model = random_model()
-    model.wte.weight.data[:, 0], model.ln_f.bias.data[0] = -10, 10  # logits near -100, as GPT-2's
-    checkpoint.save(tmp_path, model.config, model.state_dict(), BYTES)
-    logits = initial_model(corpus, init=str(tmp_path), add_tokens=["<a>", "<b>"], context=12)(IDS)
-    torch.testing.assert_close(logits[..., :257], model(IDS))
-    assert logits.softmax(2)[..., 257:].max() < 1 / 257
-
-
-@pytest.mark.parametrize(
-    "flags, message",
-    [
-        (dict(n_layer=3), "--n-layer is 3"),
-        (dict(context=17), "--context"),
-        (dict(tokenizer="bpe:260"), "another tokenizer"),
-    ],
-)
-def test_init_refuses_what_its_weights_cannot_do(flags, message, corpus, tmp_path):
-    saved(tmp_path)
-    with pytest.raises(UserError, match=message):
-        initial_model(corpus, init=str(tmp_path), **flags)
-
-
-def test_a_fine_tuned_model_answers_and_stops(corpus, tmp_path, capsys):
-    base = run_training(corpus, tmp_path / "base", n_embd=32)
-    pairs = [{"prompt": f"{q}<?>", "completion": a} for q, a in [("a", "yes"), ("b", "no")] * 10]
-    flags = dict(init=str(base), add_tokens=["<?>"], steps=80, lr=0.01)
-    run = run_training(write_rows(tmp_path / "qa.jsonl", pairs), tmp_path / "qa", **flags)
-    shutil.rmtree(base)  # the run no longer needs it
-    run_training(tmp_path / "qa.jsonl", run, **flags | dict(steps=82))
-    sample.main([str(run), "--prompt", "a<?>", "b<?>", "--temperature", "0"])
-    assert capsys.readouterr().out == f"a<?>yes\n{sample.SEPARATOR}\nb<?>no\n"
 
 
 @pytest.mark.hub

@@ -1,7 +1,6 @@
-"""The wheel and its command, and the shape of the imports that they depend on."""
+"""The wheel: a command, and a library."""
 
-import ast
-import graphlib
+import json
 import os
 import runpy
 import shutil
@@ -10,12 +9,7 @@ import sys
 import zipfile
 
 import pytest
-from helpers import ROOT, SMALL, arguments, column
-
-MODULES = {
-    ".".join(path.relative_to(ROOT).with_suffix("").parts): path
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("recipes/*.py")]
-}
+from helpers import ROOT, SMALL, SOURCES, arguments, column
 
 
 def run(*words, **options):
@@ -26,26 +20,42 @@ def run(*words, **options):
 def site(tmp_path_factory):
     """A wheel built from a copy of the checkout, and installed into a folder of its own."""
     folder = tmp_path_factory.mktemp("with spaces")
-    shutil.copytree(ROOT / "recipes", folder / "source/recipes")
-    for path in filter(os.path.isfile, ROOT.iterdir()):
-        shutil.copy(path, folder / "source")
+    left_out = shutil.ignore_patterns(".*", "runs", "data", "build", "*.egg-info")
+    shutil.copytree(ROOT, folder / "source", ignore=left_out)
     pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-index"]
     run(*pip, "wheel", *offline, "--no-build-isolation", "./source", cwd=folder, check=True)
     [wheel] = folder.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
+    ours = [path.relative_to(ROOT).as_posix() for path in SOURCES if "examples" not in path.parts]
     assert {name for name in names if ".dist-info/" not in name} == {
-        f"flatgpt/{path.relative_to(ROOT).as_posix()}" for path in MODULES.values()
+        f"flatgpt/{name}" for name in [*ours, "__init__.py", "py.typed"]
     }
     run(*pip, "install", *offline, "--target", folder / "site", wheel, check=True)
     return folder / "site"
 
 
-def test_the_command_works_among_files_with_our_names(site, corpus, tmp_path):
-    for name in "model", "train", "config", "errors":
+@pytest.fixture
+def there(site, tmp_path):
+    """How to run in a user's folder, which has a file of its own for each of our names."""
+    for name in {path.relative_to(ROOT).with_suffix("").parts[0] for path in SOURCES}:
         (tmp_path / f"{name}.py").write_text("raise SystemExit('not ours')")
-    shutil.copytree(corpus, tmp_path / "data")
-    there = dict(cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"})
+    return dict(cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"})
 
+
+def test_every_name_imports_under_flatgpt(site, there, tmp_path):
+    released = json.loads((ROOT / "tests/released.json").read_text("utf-8"))["names"]
+    lines = ["from flatgpt.{} import {}".format(*name.split(".")) for name in released]
+    modules = [
+        path.relative_to(site).with_suffix("").parts for path in site.glob("flatgpt/**/*.py")
+    ]
+    lines += [f"import {'.'.join(parts)}" for parts in modules]
+    lines.append("import sys; print(sys.modules[GPT.__module__].__file__)")
+    done = run(sys.executable, "-c", "\n".join(lines), **there)
+    assert done.stdout == f"{site / 'flatgpt/model.py'}\n", done.stderr
+
+
+def test_the_command_works_among_files_with_our_names(site, there, corpus, tmp_path):
+    shutil.copytree(corpus, tmp_path / "data")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     done = run(*torchrun, "-m", "flatgpt", "train", "--data", "data", *arguments(SMALL), **there)
     assert "next: flatgpt sample runs/tiny" in done.stderr
@@ -65,17 +75,3 @@ def test_every_command_has_its_help(monkeypatch, capsys):
         with pytest.raises(SystemExit, match="0"):
             dispatcher["main"]()
         assert capsys.readouterr().out.startswith(f"usage: flatgpt {name} ")
-
-
-def test_imports_point_one_way():
-    needs = {}
-    for module, path in MODULES.items():
-        names = set()
-        for node in ast.parse(path.read_text("utf-8")).body:
-            if isinstance(node, ast.Import):
-                names |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-        needs[module] = names & MODULES.keys()
-        assert module.startswith("recipes") or not any("recipes" in name for name in names)
-    graphlib.TopologicalSorter(needs).prepare()  # raises on a cycle

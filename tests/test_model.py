@@ -11,6 +11,7 @@ from cache import Cache
 from config import make_settings
 from data import Data, Example
 from model import GPT, GPTConfig
+from support.memory import parameter_counts
 from tokenizer import Tokenizer
 
 
@@ -43,7 +44,7 @@ def test_preset_sizes(preset, parameters):
     tokenizer = Tokenizer((b"",) * 50257, (), 0, 0, frozenset())
     with torch.device("meta"):
         model = plan.build_model(make_settings(preset=preset), Data(tokenizer, [], [], ""))
-    assert plan.parameter_counts(model) == (parameters, parameters)
+    assert parameter_counts(model) == (parameters, parameters)
 
 
 def test_cache_fed_in_pieces_gives_the_plain_logits(device):
@@ -92,7 +93,7 @@ def gradients(function, x, weight, scale=1.0):
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_chunked_loss_equals_plain_cross_entropy(smoothing, monkeypatch, device):
-    monkeypatch.setattr(loss, "chunk_rows", lambda *_: 7)
+    monkeypatch.setattr(loss, "chunk_size", lambda *_: 7)
     torch.manual_seed(0)
     x, weight = torch.randn(30, 8, device=device), torch.randn(101, 8, device=device)
     ids = torch.randint(101, (30,), device=device)

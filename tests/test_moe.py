@@ -1,15 +1,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, column, random_model, run_training
-from test_eval_revisions import saved
-from test_hub import IDS, initial_model
+from helpers import CPU, IDS, column, initial_model, random_model, run_training, saved
 
 import checkpoint
-import plan
 from batches import collate
 from data import Example
 from moe import routing_losses
+from support.memory import parameter_counts
 
 
 def one_token_at_a_time(layer, x):
@@ -78,8 +76,8 @@ def test_experts_copied_from_a_dense_model_start_as_it(per_token, corpus, tmp_pa
     sparse = initial_model(corpus, init=str(tmp_path), experts=4, experts_per_token=per_token)
     torch.testing.assert_close(sparse(IDS), dense(IDS))
     mlps, routers = sum(p.numel() for p in dense.h[0].mlp.parameters()) * 2, 2 * 16 * 4
-    size = plan.parameter_counts(dense)[0] + routers
-    assert plan.parameter_counts(sparse) == (size + 3 * mlps, size + (per_token - 1) * mlps)
+    size = parameter_counts(dense)[0] + routers
+    assert parameter_counts(sparse) == (size + 3 * mlps, size + (per_token - 1) * mlps)
 
 
 def test_a_run_keeps_every_expert_in_use_and_transformers_refuses_it(corpus, tmp_path):

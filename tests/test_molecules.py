@@ -8,11 +8,13 @@ from helpers import CPU, arguments, column, finish, flat, start
 
 import checkpoint
 from errors import UserError
-from recipes import chemistry, common, molecules
-from recipes.molecule_data import Options, read_molecules
-from report import Skipped
-from store import Corpus
-from vocabulary import load_tokenizer
+from hf.vocabulary import load_tokenizer
+from ingest.store import Corpus
+from recipes import common
+from recipes.molecules import __main__ as molecules
+from recipes.molecules import chemistry
+from recipes.molecules.corpus import Options, read_molecules
+from support.console import Skipped
 
 pytest.importorskip("rdkit")
 FEW = ["CCO", "CCN", "c1ccccc1", "CC(=O)[O-]", "C[C@H](N)O", "C[C@@H](N)O", "CCCl", "OC=O"]

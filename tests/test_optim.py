@@ -1,12 +1,10 @@
 import copy
-from dataclasses import replace
 
 import pytest
 import torch
 from helpers import random_model
 
-from config import Settings
-from optim import MUON_MOMENTUM, Optimizer, orthogonalise, rate_factor
+from optim import MUON_MOMENTUM, Optimizer, lr_factor, orthogonalise
 
 
 def step_both(ours, theirs, step_ours, step_theirs):
@@ -30,10 +28,8 @@ def test_adamw_equals_torchs_and_decays_only_matrices(device):
         lr=0.05,
         betas=(0.9, 0.95),
     )
-    optimizer = Optimizer(
-        ours, Settings(optimizer="adamw", lr=0.1, weight_decay=0.5), torch.float32
-    )
-    step_both(ours, theirs, lambda: optimizer.step(0.5), reference.step)
+    optimizer = Optimizer(ours, lr=0.05, weight_decay=0.5)
+    step_both(ours, theirs, optimizer.step, reference.step)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
@@ -49,8 +45,8 @@ def test_muon_moves_as_torchs_does():
             weight.grad = theirs.get_parameter(name).grad.T
         reference.step()
 
-    optimizer = Optimizer(ours, Settings(), torch.float32)
-    step_both(ours, theirs, lambda: optimizer.step(1.0), step_reference)
+    optimizer = Optimizer(ours, lr=0.01, muon_lr=0.02)
+    step_both(ours, theirs, optimizer.step, step_reference)
     for name in names:
         moved = ours.get_parameter(name) - before.get_parameter(name)
         expected = turned[name].T - before.get_parameter(name)
@@ -73,9 +69,7 @@ def test_orthogonalise_keeps_directions_and_levels_their_sizes(shape):
     [("linear", 0.775, 0.19), ("cosine", 0.8682, 0.122), ("constant", 1, 1), ("wsd", 1, 0.55)],
 )
 def test_schedules(schedule, at_35, at_100):
-    settings = Settings(schedule=schedule, steps=110, warmup_steps=10, lr=1.0, min_lr=0.1)
-    factors = [rate_factor(step, settings) for step in (0, 9, 10, 35, 100)]
+    factors = [lr_factor(step, 110, 10, schedule, floor=0.1) for step in (0, 9, 10, 35, 100)]
     assert factors == pytest.approx([0.1, 1, 1, at_35, at_100], abs=1e-4)
     for warmup in 0, 5, 9:
-        edge = replace(settings, steps=5, warmup_steps=warmup, min_lr=0.0)
-        assert all(0 < rate_factor(step, edge) <= 1 for step in range(5))
+        assert all(0 < lr_factor(step, 5, warmup, schedule) <= 1 for step in range(5))

@@ -12,12 +12,12 @@ from helpers import (
     assert_same_run,
     column,
     finish,
+    interrupted_at,
     run_training,
     start_training,
     uneven_rows,
     wait_for,
 )
-from test_train import interrupted_at
 
 import checkpoint
 from errors import UserError

@@ -3,16 +3,14 @@
 released.json is never edited to make this pass. A release only adds to it.
 """
 
-import argparse
 import importlib
 import inspect
 import json
 import re
-import runpy
-import sys
 from pathlib import Path
 
 import pytest
+from helpers import parser_of
 
 ROOT = Path(__file__).parent.parent
 RELEASED = json.loads((ROOT / "tests/released.json").read_text("utf-8"))
@@ -31,28 +29,6 @@ def parameters(dotted):
         default = "" if p.default is p.empty else f"={p.default!r}" if simple else "=..."
         spelled.append(stars + p.name + default)
     return spelled
-
-
-class Parsed(Exception):
-    """Carries the parser that a command has built."""
-
-
-def parser_of(command):
-    parse = argparse.ArgumentParser.parse_known_args
-
-    def stop(parser, words=None, namespace=None):
-        if {action.dest for action in parser._actions} in ({"help", "command"}, {"help", "verb"}):
-            return parse(parser, words, namespace)
-        if len(parser._actions) == 1:  # a name in the list of commands
-            return parse(parser, words, namespace)
-        raise Parsed(parser)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsed) as stopped:
-        patch.setattr(argparse.ArgumentParser, "parse_known_args", stop)
-        patch.setattr(sys, "path", list(sys.path))
-        patch.setattr(sys, "argv", ["flatgpt", *command.split()])
-        runpy.run_path(ROOT / "__main__.py")["main"]()
-    return stopped.value.args[0]
 
 
 def flags(command):

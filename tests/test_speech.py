@@ -1,132 +1,23 @@
+"""The speech recipe: its tasks, and its commands from end to end."""
+
 import json
 import random
 import shutil
-import unicodedata
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
-from helpers import arguments, column, random_model, write_rows
+from helpers import BYTES, PITCHES, arguments, column, random_model, write_rows, write_tones
 
 import checkpoint
 from errors import UserError
-from recipes import audio, speech, voices, wer
-from recipes.speech_data import Prepared, Utterance
-from recipes.speech_tasks import END, Prompter, Tasks, Utterances, mark, unmark
-from tokenizer import Tokenizer
+from recipes.speech import __main__ as speech
+from recipes.speech import voices
+from recipes.speech.corpus import Prepared, Utterance
+from recipes.speech.tasks import END, Prompter, Tasks, Utterances
 
-BYTES = Tokenizer.from_merges()
 TINY = dict(n_layer=1, n_head=2, n_embd=32, context=48, batch_size=8, device="cpu", eval_every=0)
-PITCHES = {"low": 300, "mid": 900, "top": 2400}
-
-
-def pooled(pairs, rare=()):
-    return wer.rates(sum((wer.count_errors(*pair, rare) for pair in pairs), Counter()))
-
-
-def test_errors_are_pooled_over_the_corpus():
-    pairs = [("a", "x"), ("b c d e", "b c d e")]
-    assert pooled(pairs)["wer"] == 20 and pooled([*pairs, ("", "y z")])["wer"] == 60
-
-
-def test_wer_and_cer_equal_jiwers():
-    jiwer, rng = pytest.importorskip("jiwer"), random.Random(0)
-    texts = [
-        " ".join(rng.choices(["a", "bb", "ab", "é", "c"], k=rng.randint(1, 12))) for _ in range(400)
-    ]
-    found = pooled(zip(texts[::2], texts[1::2], strict=True))
-    assert found["wer"] == pytest.approx(100 * jiwer.wer(texts[::2], texts[1::2]))
-    assert found["cer"] == pytest.approx(100 * jiwer.cer(texts[::2], texts[1::2]))
-
-
-def test_normalising_keeps_marks_and_apostrophes():
-    assert wer.normalise("किताब") == "किताब"
-    assert wer.normalise(unicodedata.normalize("NFD", "Café")) == "café"
-    assert wer.normalise(" Don’t — well-known, <|U.S.|>\n") == "don't well known us"
-
-
-def test_the_benchmarks_files_alignment_and_biased_words(tmp_path, capsys):
-    (tmp_path / "refs.tsv").write_text(
-        '1\tsee ada go\t["ada"]\t["ada", "bo"]\n2\tada x\t["ada"]\n3\thi\t[]\n'
-    )
-    (tmp_path / "hyps.tsv").write_bytes(b"\xef\xbb\xbf3\r\n2\ty\r\n1\tsee ada ada bo go\r\n")
-    words = ["--refs", str(tmp_path / "refs.tsv"), "--hyps", str(tmp_path / "hyps.tsv")]
-    speech.score(words)
-    found = json.loads(capsys.readouterr().out)
-    # In 2 the tie goes to the diagonal: x becomes y, and it is ada that is deleted.
-    assert [
-        found[f"b_{edit}"] for edit in ("words", "substitutions", "insertions", "deletions")
-    ] == [2, 0, 1, 1]
-    assert [
-        found[f"u_{edit}"] for edit in ("words", "substitutions", "insertions", "deletions")
-    ] == [4, 1, 1, 1]
-    assert (found["b_wer"], found["u_wer"]) == (100, 75)
-    (tmp_path / "hyps.tsv").write_text("1\tsee\n")
-    with pytest.raises(UserError, match="lacks 2 of the other's ids"):
-        speech.score(words)
-
-
-def test_entities_are_marked_on_whole_words_and_scored_with_their_type():
-    entities = [("ada", "PER"), ("ada bank", "ORG")]
-    marked = mark("adam met ada bank and ada", entities)
-    assert marked == "adam met <|entity:ORG|>ada bank<|entity|> and <|entity:PER|>ada<|entity|>"
-    assert unmark(marked) == ("adam met ada bank and ada", entities[::-1])
-    found = wer.rates(
-        wer.count_entities(entities, [("ada", "PER"), ("ada bank", "LOC"), ("x", "PER")])
-    )
-    assert [found[f"entity_{name}"] for name in ("precision", "recall", "f1")] == pytest.approx(
-        [100 / 3, 50, 40]
-    )
-
-
-def write_tones(path, words, rate=16000, channels=1, volume=0.5, seed=0):
-    """Each word is a tenth of a second of its own pitch."""
-    time, rng = np.arange(rate // 10) / rate, np.random.default_rng(seed)
-    tones = [np.sin(2 * np.pi * PITCHES[word] * rng.uniform(0.97, 1.03) * time) for word in words]
-    samples = volume * np.concatenate([tone * np.hanning(len(time)) for tone in tones])
-    path.parent.mkdir(parents=True, exist_ok=True)
-    pytest.importorskip("soundfile").write(path, np.tile(samples[:, None], channels), rate)
-    return path
-
-
-def test_rate_channels_format_and_volume_do_not_matter(tmp_path):
-    words = ["low", "top", "mid"]
-    plain = audio.read_clip(write_tones(tmp_path / "a.wav", words))
-    for name, rate in ("b.flac", 44100), ("c.wav", 8000):
-        other = audio.read_clip(write_tones(tmp_path / name, words, rate, channels=2, volume=0.25))
-        assert 2 * other == pytest.approx(plain, abs=5e-3)
-    assert audio.cepstra(plain / 8, 2) == pytest.approx(audio.cepstra(plain, 2), abs=1e-3)
-
-
-def test_kmeans_ends_with_each_centre_at_the_mean_of_its_vectors():
-    vectors = (
-        np.repeat([[0, 0], [9, 9]], 50, axis=0) + np.random.default_rng(0).normal(size=(100, 2))
-    ).astype(np.float32)
-    codebook = audio.Codebook.from_json(
-        json.loads(json.dumps(audio.Codebook.fit(audio.Features(), vectors, 2).to_json()))
-    )
-    tokens = codebook.tokens(vectors)
-    assert len(set(tokens[:50])) == len(set(tokens[50:])) == 1 and tokens[0] != tokens[50]
-    assert codebook.centres[tokens[0]] * codebook.scale == pytest.approx(
-        vectors[:50].mean(axis=0), abs=1e-4
-    )
-
-
-def test_a_hub_encoders_layer_can_take_the_features_place(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    sizes = dict(
-        hidden_size=16,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        intermediate_size=8,
-        conv_dim=[4] * 7,
-    )
-    transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes)).save_pretrained(tmp_path)
-    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
-    path = write_tones(tmp_path / "a.wav", ["low"] * 10)
-    one, again, other = (audio.Features(str(tmp_path), layer, 25).of(path) for layer in (1, 1, 2))
-    assert one.shape == (25, 16) and np.array_equal(one, again) and not np.array_equal(one, other)
 
 
 @pytest.fixture
@@ -192,7 +83,7 @@ def test_favouring_takes_the_likeliest_listed_word_and_spares_common_ones(monkey
         return -model(ids[None, :-1])[0].log_softmax(1)[range(len(ids) - 1), ids[1:]].sum().item()
 
     assert prompter.favour(model, sound, "hi zzz", words) == f"hi {min(words, key=loss)}"
-    monkeypatch.setattr("recipes.speech_tasks.BONUS", -99)
+    monkeypatch.setattr("recipes.speech.tasks.BONUS", -99)
     assert prompter.favour(model, sound, "hi zzz", words) == "hi zzz"
 
 

@@ -1,8 +1,7 @@
 import json
 
 import pytest
-from helpers import arguments, column, small_flags
-from test_train import stop_at
+from helpers import arguments, column, small_flags, stop_at
 
 import sweep
 from errors import UserError

@@ -11,8 +11,8 @@ from helpers import ROOT, prose
 import tokenizer as tokenizer_module
 from bpe import WORD, learn_merges
 from errors import UserError
+from hf.vocabulary import gpt2_tokenizer, load_tokenizer, save_tokenizer
 from tokenizer import Tokenizer
-from vocabulary import gpt2_tokenizer, load_tokenizer, save_tokenizer
 
 CODE = (ROOT / "model.py").read_text(encoding="utf-8")
 AWKWARD = "Don't  <|endoftext|>\n\n\tcafé é😊中，文。 किताब \r\n  x=1.5,y\x1c \u00a0 "

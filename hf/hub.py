@@ -1,0 +1,112 @@
+"""Models on the Hugging Face Hub: their revisions and their files. No code is ever downloaded."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from errors import UserError, need, summary
+from hf import vocabulary
+from support.console import warn
+from support.files import read_json
+
+# In order of preference. An index lists the shards of a large model.
+WEIGHT_FILES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+]
+
+
+def is_hub_id(name: str) -> bool:
+    """OWNER/NAME[@REVISION], unless that is a path here or looks like a mistyped one."""
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@.+)?", name):
+        return False
+    return not Path(name).exists() and ("@" in name or not Path(name).parent.exists())
+
+
+def parse(name: str) -> tuple[str, str]:
+    repo, _, revision = name.partition("@")
+    return repo, revision or "main"
+
+
+def revisions(repo: str) -> list[str]:
+    """Tags and branches, in no order. `main` repeats one of them, so it counts only when alone."""
+    with _explained(f"cannot list the revisions of {repo} (one can be named, as in {repo}@main)"):
+        refs = need("huggingface_hub", "hub").list_repo_refs(repo)
+    return list({ref.name for ref in refs.tags + refs.branches} - {"main"}) or ["main"]
+
+
+def commit_of(name: str) -> str:
+    """The commit that a revision points to now."""
+    hub = need("huggingface_hub", "hub")
+    repo, revision = parse(name)
+    with _explained(f"cannot find {name}"):
+        url = hub.hf_hub_url(repo, "config.json", revision=revision)
+        return hub.get_hf_file_metadata(url).commit_hash
+
+
+def download(name: str, weights: bool = True, cache_dir: Path | None = None) -> Path:
+    """A folder with the config and the weights, or else the tokenizer's files, of one commit."""
+    repo, revision = parse(name)
+    with _explained(f"{name} is not a folder here, and the Hub did not give it"):
+        if not weights:
+            found = [_fetch(repo, revision, file, cache_dir) for file in vocabulary.FILES]
+            folders = [path.parent for path in found if path]
+            if folders and vocabulary.has_tokenizer(folders[0]):
+                return folders[0]
+            if revision == "main":
+                raise UserError(
+                    f"{name} has no byte-level BPE: no tokenizer.json, and no merges.txt"
+                )
+            download_config(name, cache_dir)  # so the revision exists
+            warn(f"{name} has no tokenizer files; using those of {repo}@main")
+            return download(repo, weights=False, cache_dir=cache_dir)
+        folder = download_config(name, cache_dir)
+        commit = folder.name  # the revision may move while its files are fetched; a commit cannot
+        for file in WEIGHT_FILES:
+            if path := _fetch(repo, commit, file, cache_dir):
+                for shard in shards(path):
+                    _fetch(repo, commit, shard.name, cache_dir)
+                break
+        return folder
+
+
+def download_config(name: str, cache_dir: Path | None = None) -> Path:
+    with _explained(f"{name} is not a folder here, and the Hub did not give it"):
+        if config := _fetch(*parse(name), "config.json", cache_dir):
+            _fetch(parse(name)[0], config.parent.name, "flatgpt.json", cache_dir)
+            return config.parent
+    raise UserError(f"{name} is not a folder here, and the Hub has no config.json by that name")
+
+
+def shards(path: Path) -> Sequence[Path]:
+    if not path.name.endswith(".index.json"):
+        return [path]
+    names = set(read_json(path).get("weight_map", {}).values())
+    return [path.parent / Path(name).name for name in sorted(names)]
+
+
+def _fetch(repo: str, revision: str, file: str, cache_dir: Path | None) -> Path | None:
+    hub = need("huggingface_hub", "hub")
+    try:
+        return Path(hub.hf_hub_download(repo, file, revision=revision, cache_dir=cache_dir))
+    except hub.errors.LocalEntryNotFoundError as error:
+        # Not reaching the Hub does not show that there is no such file. A mirror's plain 404 does.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if status != 404 and hub.try_to_load_from_cache(repo, file, cache_dir, revision) is None:
+            raise
+        return None
+    except hub.errors.EntryNotFoundError:
+        return None
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the client's errors share no base class with its transport's
+        raise UserError(f"{what}: {summary(error)}") from error

@@ -1,0 +1,180 @@
+"""Tokenizers on disk, in the files that `transformers` reads and writes."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tiktoken.load
+
+from errors import UserError, summary
+from support.files import read_json, write_json, write_text
+from tokenizer import END_OF_TEXT, Tokenizer
+
+FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+]
+_GPT2_URL = "https://huggingface.co/openai-community/gpt2/resolve/main/"
+_GPT2_SHA256 = {
+    "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
+    "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
+}
+_CONTROL_ROLES = ["bos", "eos", "unk", "pad", "sep", "cls", "mask"]
+
+# These files spell each byte as one visible character: as itself if it is visible in Latin-1, and
+# otherwise as the next free character from U+0100. That is why a space looks like Ġ.
+_INVISIBLE = [*range(33), *range(127, 161), 173]
+_SPELL = {byte: 256 + number for number, byte in enumerate(_INVISIBLE)}
+_UNSPELL = {character: byte for byte, character in _SPELL.items()}
+
+
+def _spell(token: bytes) -> str:
+    return token.decode("latin-1").translate(_SPELL)
+
+
+def _unspell(text: str) -> bytes:
+    return text.translate(_UNSPELL).encode("latin-1")
+
+
+def gpt2_tokenizer() -> Tokenizer:
+    try:
+        vocab, merges = (
+            tiktoken.load.read_file_cached(_GPT2_URL + name, sha256).decode()
+            for name, sha256 in _GPT2_SHA256.items()
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"cannot download GPT-2's vocabulary ({summary(error)}); "
+            "--tokenizer bpe:8192 needs no network"
+        ) from error
+    return _assemble("gpt2", json.loads(vocab), _merge_lines(merges), {}, {})
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").is_file() or (folder / "merges.txt").is_file()
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    literal = tokenizer.control | tokenizer.added
+    names = [t.decode() if i in literal else _spell(t) for i, t in enumerate(tokenizer.tokens)]
+    vocab = {name: id for id, name in enumerate(names)}
+    if len(vocab) < len(names):
+        twin = next(name for id, name in enumerate(names) if vocab[name] != id)
+        raise UserError(f"{twin!r} is how tokenizer files spell another token, so cannot be added")
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    byte_level = {
+        "type": "ByteLevel",
+        "add_prefix_space": tokenizer.prefix_space,
+        "trim_offsets": True,
+        "use_regex": True,
+    }
+    description = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": id, "content": names[id], "special": id in tokenizer.control, **flags}
+            for id in sorted(literal)
+        ],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {
+            "type": "BPE",
+            "vocab": vocab,
+            "merges": [[_spell(left), _spell(right)] for left, right in tokenizer.merges],
+        },
+    }
+    write_text(folder / "tokenizer.json", json.dumps(description, ensure_ascii=False))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": names[tokenizer.start],
+        "eos_token": names[tokenizer.end],
+        "split_special_tokens": True,  # a literal <|endoftext|> stays text there as it does here
+        "clean_up_tokenization_spaces": False,
+        "control_tokens": [names[id] for id in sorted(tokenizer.control)],
+    }
+    write_json(folder / "tokenizer_config.json", config)
+
+
+def load_tokenizer(folder: Path, name: str = "") -> Tokenizer:
+    """Read a byte-level BPE of GPT-2's or RoBERTa's kind. Errors call it `name`."""
+    name = name or str(folder)
+    if not has_tokenizer(folder):
+        raise UserError(f"{name} has no byte-level BPE: no tokenizer.json, and no merges.txt")
+
+    def optional(file: str) -> dict[str, Any]:
+        return read_json(folder / file) if (folder / file).is_file() else {}
+
+    config = optional("special_tokens_map.json") | optional("tokenizer_config.json")
+    if description := optional("tokenizer.json"):
+        _check_kind(name, description)
+        vocab, merges = description["model"]["vocab"], description["model"]["merges"]
+        added = {token["content"]: token["id"] for token in description.get("added_tokens", [])}
+        config["add_prefix_space"] = description["pre_tokenizer"].get("add_prefix_space", False)
+    else:
+        vocab = read_json(folder / "vocab.json")
+        merges = _merge_lines((folder / "merges.txt").read_text(encoding="utf-8-sig"))
+        added = optional("added_tokens.json")
+    added |= {t["content"]: int(id) for id, t in config.get("added_tokens_decoder", {}).items()}
+    return _assemble(name, vocab, merges, added, config)
+
+
+def _merge_lines(text: str) -> list[str]:
+    return [line for line in text.split("\n") if line and not line.startswith("#version")]
+
+
+def _check_kind(name: str, description: dict[str, Any]) -> None:
+    model = description.get("model") or {}
+    splitter = description.get("pre_tokenizer") or {}
+    if model.get("type", "BPE") != "BPE" or "merges" not in model:
+        other = "WordPiece" if isinstance(model.get("vocab"), dict) else "Unigram"
+        kind = f"a {model.get('type', other)} tokenizer"
+    elif splitter.get("type") != "ByteLevel" or not splitter.get("use_regex", True):
+        kind = f"a BPE that splits words by a {splitter.get('type')} rule of its own"
+    elif description.get("normalizer"):
+        kind = f"a BPE with a {description['normalizer'].get('type')} normalizer"
+    else:
+        return
+    raise UserError(f"{name} is {kind}; flatgpt reads byte-level BPE of GPT-2's or RoBERTa's kind")
+
+
+def _assemble(
+    name: str,
+    vocab: dict[str, int],
+    merges: Sequence[str | list[str]],
+    added: dict[str, int],
+    config: dict[str, Any],
+) -> Tokenizer:
+    ids = vocab | added
+    if END_OF_TEXT in ids:
+        roles = {"bos": END_OF_TEXT, "eos": END_OF_TEXT}
+    else:
+        roles = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"}
+    for role in _CONTROL_ROLES:
+        if token := config.get(f"{role}_token"):
+            roles[role] = token["content"] if isinstance(token, dict) else token
+    control = {ids[t] for t in config.get("control_tokens", roles.values()) if t in ids}
+    literal = control | set(added.values())
+    try:
+        by_id = {id: t.encode() if id in literal else _unspell(t) for t, id in ids.items()}
+        tokens = tuple(by_id[id] for id in range(len(by_id)))
+        pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
+        end = ids[roles["eos"]]
+        tokenizer = Tokenizer(
+            tokens,
+            tuple((_unspell(left), _unspell(right)) for left, right in pairs),
+            start=ids.get(roles["bos"], end),
+            end=end,
+            control=frozenset(control),
+            added=frozenset(literal - control),
+            prefix_space=bool(config.get("add_prefix_space")),
+        )
+        tokenizer.encode("a")  # fails unless every byte and every merge has an id
+    except (KeyError, ValueError) as error:
+        raise UserError(
+            f"{name} is not a whole byte-level BPE with an end token (stopped at {summary(error)})"
+        ) from error
+    return tokenizer

@@ -1,0 +1,271 @@
+"""A prepared corpus on disk: flat arrays, appended to once and then read by memory map.
+
+    prepared.json    the format's version, the counts and the fingerprints
+    tokens.bin       all plain text as one stream: end document end document ... end
+    documents.bin    for each document, where it ends in the stream and its length in characters
+    row_tokens.bin   the rows: examples that stand alone, such as a prompt with its completion
+    rows.bin         for each, where it ends, its first target, and where its condition ends
+    conditions.bin   their conditions' vectors, in float16
+
+The two indices are int64 and open with an entry of zeros, so item i lies between entries i, i + 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data import Dataset, Example, Joined, Notes, Stream, Windows, permute
+from errors import UserError
+from hf.vocabulary import save_tokenizer
+from support.console import warn
+from support.files import FORMAT, digest, digest_files, read_json, read_versioned, write_json
+from tokenizer import Tokenizer
+
+META = "prepared.json"
+ARRAYS = ["tokens", "documents", "row_tokens", "rows", "conditions"]
+# Validation takes a tenth of a corpus, but no more than is of use.
+VAL_DOCUMENTS = 2000
+VAL_TAIL = 5_000_000
+
+
+class Writer:
+    """Appends to the arrays in `folder`, from the last `commit` if one was made there."""
+
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.tokenizer = folder, tokenizer
+        self.dtype = np.dtype("<u2" if len(tokenizer) <= 2**16 else "<u4")
+        self._progress = folder / "progress.json"
+        progress = read_json(self._progress) if self._progress.exists() else {}
+        self.place = progress.get("place")
+        self.counts = progress.get("counts", dict.fromkeys(ARRAYS, 0))  # entries in each array
+        self.width = progress.get("width")  # of conditions: 0 for none, None before any document
+        self.completions = progress.get("completions", 0)
+        self._open = ExitStack()
+        self._files = {
+            n: self._open.enter_context((folder / f"{n}.bin").open("ab")) for n in ARRAYS
+        }
+        for name, file in self._files.items():
+            file.truncate(progress.get("sizes", {}).get(name, 0))
+        if not progress:
+            self._append("documents", np.zeros((1, 2), "<i8"))
+            self._append("rows", np.zeros((1, 3), "<i8"))
+
+    @property
+    def n_tokens(self) -> int:
+        return self.counts["tokens"] + self.counts["row_tokens"]
+
+    def add_text(self, ids: np.ndarray, ends: Sequence[tuple[int, int]]) -> None:
+        """More of the stream. `ends` gives (place in `ids`, characters) for documents that end."""
+        self._check_width(0, "a document of plain text")
+        index = np.array(ends, "<i8").reshape(-1, 2) + [self.counts["tokens"], 0]
+        self._append("tokens", ids.astype(self.dtype))
+        self._append("documents", index)
+
+    def add_row(
+        self, ids: np.ndarray, first: int, condition: np.ndarray | None, where: str
+    ) -> None:
+        self._check_width(0 if condition is None else condition.shape[1], where)
+        if ids.max() >= len(self.tokenizer):
+            raise UserError(
+                f"{where} has the id {ids.max()}, but the tokenizer has {len(self.tokenizer)} "
+                "tokens; give the --tokenizer that made these ids"
+            )
+        self._append("row_tokens", ids.astype(self.dtype))
+        if condition is not None:
+            self._append("conditions", condition.astype("<f2"))
+        entry = self.counts["row_tokens"], first, self.counts["conditions"]
+        self._append("rows", np.array([entry], "<i8"))
+
+    def commit(self, place: Any) -> None:
+        """Note that all before `place` in the sources is written."""
+        for file in self._files.values():
+            file.flush()
+        sizes = {name: (self.folder / f"{name}.bin").stat().st_size for name in ARRAYS}
+        state = {"counts": self.counts, "width": self.width, "completions": self.completions}
+        write_json(self._progress, {"place": place, "sizes": sizes, **state})
+
+    def close(self) -> None:
+        self._open.close()
+
+    def finish(self, **more: Any) -> None:
+        self.close()
+        save_tokenizer(self.tokenizer, self.folder)
+        meta = {
+            "format": FORMAT,
+            "dtype": self.dtype.str,
+            "counts": self.counts,
+            "condition_width": self.width or 0,
+            "completions": self.completions,
+            "tokenizer": self.tokenizer.fingerprint,
+            "fingerprint": digest_files(self.folder / f"{name}.bin" for name in ARRAYS),
+        }
+        write_json(self.folder / META, meta | more)
+        self._progress.unlink(missing_ok=True)
+
+    def _append(self, name: str, array: np.ndarray) -> None:
+        self._files[name].write(array.tobytes())
+        self.counts[name] += len(array)
+
+    def _check_width(self, width: int, where: str) -> None:
+        if self.width not in (None, width):
+            found, known = (
+                f"a condition of width {w}" if w else "no condition" for w in (width, self.width)
+            )
+            raise UserError(f"{where} has {found}, but the rows before it have {known}")
+        self.width = width
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of a corpus's stand-alone examples, each cut at the context."""
+
+    tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
+    index: np.ndarray = field(default_factory=lambda: np.zeros((1, 3), np.int64))
+    conditions: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
+    numbers: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    context: int = 2**62
+
+    @staticmethod
+    def of(examples: Sequence[Example]) -> Rows:
+        """Rows in memory, from examples whose targets are all at the end."""
+        conditions = [e.condition for e in examples if e.condition is not None]
+        index = np.zeros((1 + len(examples), 3), np.int64)
+        index[1:, 0] = np.cumsum([len(e.ids) for e in examples])
+        index[1:, 1] = [e.is_target.argmax() for e in examples]
+        index[1:, 2] = np.cumsum([len(c) for c in conditions]) if conditions else 0
+        vectors = np.concatenate(conditions) if conditions else np.empty((0, 0))
+        return Rows(
+            np.concatenate([e.ids for e in examples]), index, vectors, np.arange(len(examples))
+        )
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
+        found = []
+        for number in self.numbers[indices]:
+            start, _, first_vector = self.index[number]
+            end, first_target, end_vector = self.index[number + 1]
+            ids = self.tokens[start:end][: self.context + 1]
+            condition = self.conditions[first_vector:end_vector] if len(self.conditions) else None
+            found.append(Example.of(ids, first_target, condition))
+        return found
+
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.index[:, 0])[self.numbers]
+
+    def where(self, chosen: np.ndarray) -> Rows:
+        return replace(self, numbers=self.numbers[chosen])
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str
+    fingerprint: str
+    text: Stream
+    documents: np.ndarray = field(default_factory=lambda: np.zeros((1, 2), np.int64))
+    rows: Rows = field(default_factory=Rows)
+    shared_end: bool = True  # a document's end token is also the next one's start
+    all_completions: bool = False
+    notes: Notes = field(default_factory=Notes)  # what made it, for the checkpoints
+    val: Corpus | None = None  # validation data that came with it
+
+    @staticmethod
+    def open(folder: Path, tokenizer: Tokenizer, name: str = "") -> Corpus:
+        meta = read_versioned(folder / META)
+        if meta["tokenizer"] != tokenizer.fingerprint:
+            raise UserError(
+                f"{folder} was prepared with another tokenizer; "
+                "prepare it again, with --tokenizer naming the model or the other data"
+            )
+
+        def array(name: str, dtype: str, *width: int) -> np.ndarray:
+            path, shape = folder / f"{name}.bin", (meta["counts"][name], *width)
+            if path.stat().st_size != np.prod(shape) * np.dtype(dtype).itemsize:
+                raise UserError(f"{path} is damaged; delete {folder} and prepare it again")
+            if not shape[0]:  # an empty file cannot be mapped
+                return np.empty(shape, dtype)
+            return np.asarray(np.memmap(path, dtype, "r", shape=shape))
+
+        index = array("rows", "<i8", 3)
+        conditions = array("conditions", "<f2", meta["condition_width"])
+        return Corpus(
+            name or str(folder),
+            meta["fingerprint"],
+            Stream([array("tokens", meta["dtype"])]),
+            array("documents", "<i8", 2),
+            Rows(array("row_tokens", meta["dtype"]), index, conditions, np.arange(len(index) - 1)),
+            shared_end=tokenizer.start == tokenizer.end,
+            all_completions=meta["completions"] == len(index) - 1 and not meta["counts"]["tokens"],
+            notes=meta.get("notes", {}),
+            val=Corpus.open(folder / "val", tokenizer) if (folder / "val").is_dir() else None,
+        )
+
+    def dataset(self, context: int, stride: int = 0, tail: bool = False) -> Dataset:
+        no_room = self.rows.index[self.rows.numbers + 1, 1] > context
+        rows = replace(self.rows.where(~no_room), context=context)
+        if no_room.any():
+            warn(
+                f"{self.name}: left out {no_room.sum():,} of {len(no_room):,} rows, whose prompts "
+                f"fill the context of {context}; a larger --context would keep them"
+            )
+        if cut := (rows.lengths() > context + 1).sum():
+            warn(f"{self.name}: cut {cut:,} of {len(no_room):,} rows at the context of {context}")
+        return Joined([Windows(self.text, context, stride, tail), rows])
+
+    def capped(self, max_tokens: int) -> Corpus:
+        """The first `max_tokens` tokens, if that is not 0."""
+        if not max_tokens:
+            return self
+        text = Stream(self.text.slice(0, max_tokens))
+        return replace(
+            self,
+            fingerprint=digest([self.fingerprint, max_tokens]),
+            text=text,
+            documents=self.documents[: np.searchsorted(self.documents[:, 0], max_tokens, "right")],
+            rows=self.rows.where(self.rows.lengths().cumsum() <= max_tokens - len(text)),
+        )
+
+    def split(self) -> tuple[Corpus, Corpus]:
+        """Training and validation parts. They follow from the corpus alone, never from a seed."""
+        if self.val:
+            return self, self.val
+        if len(held := np.sort(_held_out(self.documents[1:, 1]))):
+            ends = self.documents[:, 0]
+            edges = np.stack([ends[held], ends[held + 1]], axis=1).flatten()
+            edges = np.maximum([0, *edges, len(self.text)], int(self.shared_end))
+            spans = [self.text.slice(a, b) for a, b in zip(edges, edges[1:], strict=False)]
+            opening = self.text.slice(0, int(self.shared_end))
+            train, val = (sum(spans[first::2], opening) for first in (0, 1))
+        else:
+            cut = len(self.text) - min(len(self.text) // 10, VAL_TAIL)
+            train, val = self.text.slice(0, cut), self.text.slice(max(0, cut - 1), len(self.text))
+        is_held = np.zeros(len(self.rows), bool)
+        is_held[_held_out(np.ones(len(self.rows), np.int8))] = True
+        return (
+            replace(self, text=Stream(train), rows=self.rows.where(~is_held)),
+            replace(self, text=Stream(val), rows=self.rows.where(is_held)),
+        )
+
+
+def _held_out(sizes: np.ndarray) -> list[int]:
+    """Documents, taken in a fixed random order, that together make up to a tenth of the text."""
+    room = int(sizes.sum()) // 10
+    candidates = permute(np.arange(min(len(sizes), VAL_DOCUMENTS)), len(sizes), [0]).tolist()
+    held, size = [], 0
+    for candidate in candidates:
+        if size + int(sizes[candidate]) <= room:
+            held.append(candidate)
+            size += int(sizes[candidate])
+    too_large = set(candidates) - set(held)
+    if size > room // 10 or len(held) > VAL_DOCUMENTS // 2 or not too_large:
+        return held
+    # Only scraps fit. Add the smallest of the large documents; if there is but one, split that.
+    return [*held, min(too_large, key=lambda c: (sizes[c], c))] if len(too_large) > 1 else []

@@ -1,0 +1,1 @@
+"""A caption to MIDI. The commands are in __main__.py."""

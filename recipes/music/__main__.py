@@ -1,0 +1,207 @@
+"""Turn a caption into a MIDI file, after Text2midi (Bhandari et al. 2025).
+
+An example is a few bars of music as tokens. Its condition is its caption, as a frozen FLAN-T5 reads
+it. Whether the music obeys is measured on what can be read off the notes: tempo, key and metre.
+"""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+import checkpoint
+import train as loop
+from config import Presets, flag_name
+from data import Data, Joined
+from devices import Machine, choose_machine
+from errors import UserError, need, run_command
+from generate import Sampling
+from model import GPT
+from plan import inherit_shape, origin_of
+from recipes import common
+from recipes.music import midi
+from recipes.music.captions import CaptionEncoder, tempo_bin
+from recipes.music.composer import compose
+from recipes.music.corpus import PIECES, Excerpts, MusicNotes, Options, is_manifest, prepare_music
+from recipes.music.midi import Codec, Facts
+from support.files import digest, digest_files
+from support.flags import Parser, given_flags, warn_unused
+
+PRESETS: Presets = {
+    "cpu": dict(
+        n_layer=3, n_head=4, n_embd=128, context=192, encoder="google/flan-t5-small",
+        batch_size=16, steps=2000, lr=0.005,
+    ),
+    "full": dict(
+        n_layer=18, n_head=8, n_embd=768, n_inner=1024, context=2048, encoder="google/flan-t5-base"
+    ),
+}  # fmt: skip
+SAMPLING = Sampling(temperature=0.6, top_p=0.9)
+TRAINING_SAMPLE, TRAINING_BARS = 32, 8  # the captions scored at each validation, and their length
+SCORES = ["readable", "tempo", "tempo_within_one", "key", "key_or_relative", "metre"]
+
+
+def judge(scores: Sequence[Any], wanted: Sequence[Facts]) -> dict[str, float]:
+    """Sums over the pieces. Tokens that spelled no music (None) count as 0 in each."""
+    sums = dict.fromkeys(SCORES, 0.0)
+    for score, want in zip(scores, wanted, strict=True):
+        if score is None:
+            continue
+        got = midi.facts_of(score)
+        bins_apart = abs(tempo_bin(got.tempo) - tempo_bin(want.tempo))
+        sums["readable"] += 1
+        sums["tempo"] += bins_apart == 0
+        sums["tempo_within_one"] += bins_apart <= 1
+        sums["key"] += (got.tonic, got.minor) == (want.tonic, want.minor)
+        # A minor key has the notes of the major key three semitones up.
+        semitones = got.tonic + 3 * got.minor - want.tonic - 3 * want.minor
+        sums["key_or_relative"] += semitones % 12 == 0
+        sums["metre"] += got.metre == want.metre
+    return sums
+
+
+def prepare(argv: Sequence[str]) -> None:
+    """Tokenize pieces, and split them between training, validation and test."""
+    kinds = "MidiCaps' JSONL, or MIDI or ABC files or folders"
+    args = common.prepare_parser(prepare.__doc__, kinds, Options).parse_args(argv)
+    paths, given = list(map(Path, args.sources)), given_flags(args, Options)
+    if not any(map(is_manifest, paths)):
+        warn_unused(given, "without a JSONL of captions", "midi_root")
+    prepare_music(paths, args.out, Options(**given))
+
+
+def train(argv: Sequence[str]) -> None:
+    """Train on prepared folders. `--best key` picks the checkpoint that gets most keys right."""
+    settings = inherit_shape(common.parse_training(train.__doc__, argv, PRESETS, "music")[0])
+    common.refuse_flags(settings, "tokenizer", "add_tokens", "max_tokens", "skip_documents")
+    if settings.init and (before := checkpoint.notes_of(origin_of(settings)).get("encoder")):
+        settings = settings.inherit(encoder=before)
+    device = choose_machine(settings.device, settings.precision).device
+    encoder = CaptionEncoder(settings.encoder, device)
+    training = [Excerpts(Path(f), "train", settings.context, encoder) for f in settings.data]
+    held_out = [
+        Excerpts(Path(f), "val", settings.context, encoder) for f in settings.val or settings.data
+    ]
+    codec, sample = training[0].codec, held_out[0].openings(TRAINING_SAMPLE, TRAINING_BARS)
+    if any(part.codec.description != codec.description for part in training + held_out):
+        raise UserError("the folders were prepared with different --velocities")
+
+    def evaluate(model: GPT, machine: Machine) -> dict[str, float]:
+        own = sample[machine.rank :: machine.world]
+        written = compose(
+            model, codec, encoder([caption for _, caption, _ in own]), SAMPLING, TRAINING_BARS
+        )
+        sums = judge([codec.decode(ids) for ids in written], [facts for *_, facts in own])
+        return common.pooled(machine, sums, len(own))
+
+    captions = digest_files(Path(folder) / PIECES for folder in settings.data + settings.val)
+    fingerprint = digest([captions, *(part.corpus.fingerprint for part in training + held_out)])
+    notes = training[0].notes.copy()
+    notes.update({"encoder": common.encoder_name(settings.encoder), "start_token": True})
+    data = Data(codec.tokenizer, training, Joined(held_out), fingerprint, encoder.width, notes)
+    loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
+
+
+def generate(argv: Sequence[str]) -> None:
+    """Write a MIDI file for a caption, and its piano roll beside it."""
+    parser = _model_parser(generate.__doc__)
+    parser.add_argument("--caption", required=True, help="what the music should be like")
+    parser.add_argument("--out", type=Path, default=Path("music.mid"), help="(default: music.mid)")
+    args = parser.parse_args(argv)
+    if not args.caption.strip() or args.out.suffix.lower() not in (".mid", ".midi"):
+        raise UserError("give a --caption with words in it, and an --out that ends in .mid")
+    loaded, codec, encoder, sampling = _load(args)
+    [piece] = compose(loaded.model, codec, encoder([args.caption]), sampling, args.bars)
+    score = codec.decode(piece)
+    if score is None:
+        raise UserError("the model wrote no notes; try another --seed, or train it for longer")
+    midi.draw_piano_roll(score, args.caption, args.out.with_suffix(".png"))
+    args.out.write_bytes(score.dumps_midi())
+    print(args.out, args.out.with_suffix(".png"), sep="\n")
+
+
+def score(argv: Sequence[str]) -> None:
+    """Compose for the test pieces' captions, and print how often the music is as they say."""
+    parser = _model_parser(score.__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="a prepared folder")
+    parser.add_argument(
+        "--limit", type=int, default=200, metavar="N", help="captions (default: 200)"
+    )
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="keep the MIDI files there")
+    args = parser.parse_args(argv)
+    if args.limit < 1:
+        raise UserError("--limit must be at least 1")
+    loaded, codec, encoder, sampling = _load(args)
+    test = Excerpts(args.data, "test", loaded.model.config.context, encoder)
+    real, captions, wanted = zip(*test.openings(args.limit, args.bars), strict=True)
+    written = [
+        codec.decode(ids)
+        for part in common.chunks(captions, 256)
+        for ids in compose(loaded.model, codec, encoder(part), sampling, args.bars)
+    ]
+    if args.save:
+        args.save.mkdir(parents=True, exist_ok=True)
+        for number, piece in enumerate(written):
+            if piece is not None:
+                (args.save / f"{number:04}.mid").write_bytes(piece.dumps_midi())
+    shuffled = [wanted[i] for i in np.random.default_rng(0).permutation(len(wanted))]
+    sums = {
+        "": judge(written, wanted),
+        "_ceiling": judge([test.codec.decode(ids) for ids in real], wanted),
+        "_floor": judge(written, shuffled),
+    }
+    found = {name + kind: sums[kind][name] / len(wanted) for name in SCORES[1:] for kind in sums}
+    counts = {"captions": len(wanted), "pieces": min(len(wanted), len(test.numbers))}
+    common.print_scores(counts | {"readable": sums[""]["readable"] / len(wanted)} | found)
+
+
+def _model_parser(description: str | None) -> Parser:
+    parser = common.model_parser(description)
+    parser.add_argument("--bars", type=int, default=16, metavar="N", help="(default: 16)")
+    for name in "temperature", "top_p", "seed":
+        default = getattr(SAMPLING, name)
+        parser.add_argument(
+            flag_name(name),
+            type=type(default),
+            default=default,
+            help=f"for sampling (default: {default})",
+        )
+    return parser
+
+
+def _load(args: Any) -> tuple[checkpoint.Checkpoint, Codec, CaptionEncoder, Sampling]:
+    if args.bars < 1:
+        raise UserError("--bars must be at least 1")
+    sampling = Sampling(**given_flags(args, Sampling))
+    if sampling.temperature == 0:
+        given = [n for n in ("top_p", "seed") if getattr(sampling, n) != getattr(SAMPLING, n)]
+        warn_unused(given, "with --temperature 0", *given)
+    loaded, machine = common.load_model(args)
+    if loaded.notes.get("recipe") != "music" or "encoder" not in loaded.notes:
+        raise UserError(f"{args.model} is not a model from: {common.spelled('music', 'train')}")
+    codec = midi.open_codec(json.dumps(cast(MusicNotes, loaded.notes)["remi"]))
+    return loaded, codec, CaptionEncoder(loaded.notes["encoder"], machine.device), sampling
+
+
+def demo(argv: Sequence[str]) -> None:
+    """Prepare, train, generate and score on the thousand fiddle tunes that come with music21."""
+    args, flags = common.demo_parser(demo.__doc__, "music").parse_known_args(argv)
+    tunes = Path(need("music21", "music").__file__).parent / "corpus" / "ryansMammoth"
+    data, run, show = args.out / "data", args.out / "run", partial(common.demonstrate, "music")
+    show(prepare, tunes, "--out", data, "--velocities", "0")
+    size = ["--context", "128", "--steps", "1200", "--eval-every", "400"]
+    show(train, "--data", data, "--out", run, *size, *flags)
+    caption = "A tune in the key of E minor. It is in 6/8 time. The tempo is Allegro."
+    show(generate, run, "--caption", caption, "--out", args.out / "tune.mid")
+    show(score, run, "--data", data, "--limit", "100")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    common.run_verb(__doc__, argv, demo, prepare, train, generate, score)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,255 @@
+"""Pieces of music: prepared whole, and served as excerpts that fit the context.
+
+A prepared folder has a row of tokens for each piece, and a line for it in pieces.jsonl. Pieces are
+split between training, validation and test there, before anything is cut or transposed.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from config import check_flags, flag, flag_values
+from data import Example, Notes
+from errors import UserError
+from ingest import prepare, readers, sources
+from ingest.documents import fields_of
+from ingest.store import Corpus, Writer
+from recipes.common import Rejects, in_workers, prepared_notes
+from recipes.music import midi
+from recipes.music.captions import (
+    TEMPO_EDGES,
+    CaptionEncoder,
+    drop_sentences,
+    parse_key,
+    write_caption,
+)
+from recipes.music.midi import Codec, Facts
+from support.console import Skipped, StatusLine, say, warn
+from support.files import digest, write_text
+
+PIECES = "pieces.jsonl"
+MIDI_SUFFIXES = (".mid", ".midi", ".kar")
+
+
+@dataclass(frozen=True)
+class Options:
+    midi_root: str = flag(
+        "", "the folder that a JSONL's locations start from (default: its own)", group="options"
+    )
+    velocities: int = flag(8, "levels of loudness (0: none, for music without dynamics)", most=127)
+
+    def __post_init__(self) -> None:
+        check_flags(self)
+
+
+class MusicNotes(Notes):
+    remi: dict[str, Any]  # MidiTok's description of the tokens
+
+
+class Entry(NamedTuple):
+    name: str
+    path: Path
+    abc: str = ""
+    row: dict[str, Any] | None = None  # MidiCaps' line
+
+
+def is_manifest(source: Path) -> bool:
+    return source.is_file() and source.suffix.lower() not in (*MIDI_SUFFIXES, ".abc")
+
+
+def _entries(source: Path, options: Options, skipped: Skipped) -> Iterator[Entry]:
+    if not source.exists():
+        raise UserError(f"{source}: no such file or folder")
+    if is_manifest(source):
+        for where, row in readers.table_rows(source, "utf-8"):
+            row = fields_of(row)
+            if not all(isinstance(row.get(key), str) for key in ("caption", "location")):
+                raise UserError(f"{where} needs the fields caption and location")
+            if row["caption"].strip():
+                root = Path(options.midi_root or source.parent)
+                yield Entry(row["location"], root / row["location"].replace("\\", "/"), row=row)
+            else:
+                skipped.add("rows without a caption", where)
+        return
+    for path in sources.walk(source, skipped) if source.is_dir() else [source]:
+        if path.suffix.lower() in MIDI_SUFFIXES:
+            yield Entry(str(path), path)
+        elif path.suffix.lower() != ".abc":
+            skipped.add("files that are not MIDI or ABC", path)
+        # The notes are ASCII; only titles differ between encodings.
+        elif tunes := midi.abc_tunes(path.read_text(encoding="utf-8-sig", errors="replace")):
+            yield from (Entry(f"{path} tune {n}", path, tune) for n, tune in enumerate(tunes, 1))
+        else:
+            skipped.add("ABC files without a tune", path)
+
+
+def _tokenize(description: str, entry: Entry) -> tuple[np.ndarray, Facts, str]:
+    if not entry.path.is_file():
+        raise ValueError("is missing; see --midi-root")
+    codec, score = midi.open_codec(description), midi.read_score(entry.path, entry.abc)
+    ids, row = codec.encode(score), entry.row or {}
+    facts = codec.heard_in(ids, midi.facts_of(score))
+    # What a caption was written from, or the score itself says, beats what we can hear.
+    if key := parse_key(str(row.get("key"))) or midi.written_key(score):
+        facts = facts._replace(tonic=key[0], minor=key[1])
+    if isinstance(tempo := row.get("tempo"), int | float) and 0 < tempo < 1000:
+        facts = facts._replace(tempo=round(tempo))
+    facts = facts._replace(metre=row.get("time_signature") or facts.metre)
+    return ids, facts, midi.melody_of(score)
+
+
+def prepare_music(paths: Sequence[Path], out: Path, options: Options) -> None:
+    def write(folder: Path) -> None:
+        description, skipped = midi.describe_remi(options.velocities), Rejects(folder)
+        codec = midi.open_codec(description)
+        entries = (entry for path in paths for entry in _entries(path, options, skipped))
+        pieces: dict[bytes, dict[str, Any]] = {}  # by the hash of their tokens and caption
+        melodies: dict[bytes, str] = {}
+        with closing(Writer(folder, codec.tokenizer)) as writer, StatusLine() as status:
+            for entry, result in in_workers(partial(_tokenize, description), entries, 64):
+                if isinstance(result, ValueError):
+                    skipped.add(f"pieces (each {result})", entry.name)
+                    continue
+                (ids, facts, melody), row = result, entry.row or {}
+                caption = row.get("caption", "").encode(errors="replace")
+                content = hashlib.sha256(ids.tobytes() + caption).digest()
+                if content in pieces:
+                    skipped.add("duplicates", entry.name)
+                else:
+                    writer.add_row(ids, 1, None, entry.name)
+                    pieces[content] = dict(name=entry.name, caption=row.get("caption"), facts=facts)
+                    melodies[content] = melody
+                if str(row.get("test_set")).lower() in ("true", "1"):
+                    pieces[content]["split"] = "test"
+                status.show(f"{len(pieces):,} pieces")
+            skipped.report()
+            tunes: dict[str, list[dict[str, Any]]] = {}
+            for content in sorted(pieces):  # hashes are in as good as random order
+                tunes.setdefault(melodies[content], []).append(pieces[content])
+            _split(list(tunes.values()))
+            lines = "".join(json.dumps(piece) + "\n" for piece in pieces.values())
+            write_text(folder / PIECES, lines)
+            writer.finish(key=key, notes={"recipe": "music", "remi": codec.description})
+        say(f"prepared {len(pieces):,} pieces in {out}; what was left out is listed in skipped.tsv")
+
+    entries = (entry for path in paths for entry in _entries(path, options, Skipped()))
+    files = sorted(filter(Path.is_file, {*paths, *(entry.path for entry in entries)}))
+    key = digest([list(map(sources.stamp, files)), flag_values(options)])
+    prepare.make_folder(out, key, write)
+
+
+def _split(tunes: list[list[dict[str, Any]]]) -> None:
+    """A tenth of the tunes to test, unless some are marked, and a twentieth to validate on.
+
+    All versions of a tune go together: transposed, one in training would be the one in the test.
+    """
+    marked = [any("split" in piece for piece in tune) for tune in tunes]
+    free = marked.count(False)
+    n_test = 0 if any(marked) else max(1, min(free // 10, 2000))
+    n_val = max(1, min(free // 20, 1000))
+    if free <= n_test + n_val:
+        raise UserError(
+            f"found {len(tunes)} different tunes, too few to train, validate and test on"
+        )
+    splits = iter(["test"] * n_test + ["val"] * n_val)
+    for tune, is_marked in zip(tunes, marked, strict=True):
+        split = "test" if is_marked else next(splits, "train")
+        for piece in tune:
+            piece["split"] = split
+
+
+class Excerpts:
+    """One split of a prepared folder, as runs of whole bars with their captions."""
+
+    def __init__(self, folder: Path, split: str, context: int, encoder: CaptionEncoder) -> None:
+        self.notes, self.encoder = cast(MusicNotes, prepared_notes(folder, "music")), encoder
+        self.codec: Codec = midi.open_codec(json.dumps(self.notes["remi"]))
+        self.corpus = Corpus.open(folder, self.codec.tokenizer)
+        self.pieces = [row for _, row in readers.table_rows(folder / PIECES, "utf-8")]
+        self.room = context - 3  # the start token, a restated tempo and the end token come on top
+        if self.room < 8:
+            raise UserError(f"--context {context} is too short for a bar of music")
+        self.numbers = [n for n, piece in enumerate(self.pieces) if piece["split"] == split]
+        self.spans = np.array(
+            [(n, *span) for n in self.numbers for span in self._cut(self._ids(n))]
+        )
+        if too_long := (self.spans[:, 2] - self.spans[:, 1] > self.room).sum():
+            warn(f"{too_long:,} bars of the {split} split are longer than the context, and are cut")
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
+        excerpts, captions = [], []
+        for index, seed in zip(indices, indices if seeds is None else seeds, strict=True):
+            random = np.random.default_rng(seed)
+            ids, caption, _ = self.draw(index, random)
+            excerpts.append(ids)
+            captions.append(caption if seeds is None else drop_sentences(caption, random))
+        conditions = self.encoder(captions)
+        return [Example.of(ids, 1, c) for ids, c in zip(excerpts, conditions, strict=True)]
+
+    def openings(self, n: int, bars: int) -> list[tuple[np.ndarray, str, Facts]]:
+        """The first bars of `n` pieces. Template captions go round again, in other keys."""
+        if self.pieces[self.numbers[0]]["caption"]:
+            n = min(n, len(self.numbers))
+        found = []
+        for turn, number in zip(range(n), cycle(self.numbers)):
+            stop = len(self.codec.first_bars(self._ids(number), bars))
+            found.append(self._captioned(number, 0, stop, np.random.default_rng([1, turn])))
+        return found
+
+    def draw(self, index: int, random: np.random.Generator) -> tuple[np.ndarray, str, Facts]:
+        """An excerpt's tokens, its caption, and the facts that the caption states."""
+        number, start, stop = self.spans[index]
+        return self._captioned(number, start, min(stop, start + self.room), random)
+
+    def _captioned(
+        self, number: int, start: int, stop: int, random: np.random.Generator
+    ) -> tuple[np.ndarray, str, Facts]:
+        whole, piece, tokenizer = self._ids(number), self.pieces[number], self.codec.tokenizer
+        ids, facts = self.codec.excerpt(whole, start, stop), Facts(*piece["facts"])
+        if not (caption := piece["caption"]):  # a caption in someone's words could not follow suit
+            ids, facts = self._vary(ids, self.codec.heard_in(ids, facts), random)
+            caption = write_caption(facts, random)
+        ending = [tokenizer.end] if stop == len(whole) else []
+        return np.array([tokenizer.start, *ids, *ending]), caption, facts
+
+    def _vary(
+        self, ids: np.ndarray, facts: Facts, random: np.random.Generator
+    ) -> tuple[np.ndarray, Facts]:
+        """The same music in another key and at another tempo."""
+        semitones = int(random.integers(-5, 7))
+        if (moved := self.codec.transpose(ids, semitones)) is not None:
+            ids, facts = moved, facts._replace(tonic=(facts.tonic + semitones) % 12)
+        if facts.tempo == 120:  # MIDI's word for "no tempo given", so any will do
+            edges = [midi.TEMPOS[0], *TEMPO_EDGES, midi.TEMPOS[-1]]
+            low = random.integers(len(edges) - 1)
+            tempo = int(random.integers(edges[low], edges[low + 1]))
+        else:
+            tempo = int(
+                np.clip(facts.tempo * random.uniform(0.8, 1.25), midi.TEMPOS[0], midi.TEMPOS[-1])
+            )
+        return self.codec.scale_tempo(ids, facts.tempo, tempo), facts._replace(tempo=tempo)
+
+    def _ids(self, number: int) -> np.ndarray:
+        return self.corpus.rows.examples(np.array([number]))[0].ids
+
+    def _cut(self, ids: np.ndarray) -> Iterator[tuple[int, int]]:
+        """As many whole bars as fit, again and again; always at least one."""
+        edges = np.append(np.flatnonzero(ids == self.codec.bar), len(ids))
+        bar = 0
+        while bar < len(edges) - 1:
+            next_bar = max(
+                bar + 1, int(np.searchsorted(edges, edges[bar] + self.room, "right")) - 1
+            )
+            yield edges[bar], edges[next_bar]
+            bar = next_bar

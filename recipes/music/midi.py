@@ -1,0 +1,252 @@
+"""Music as tokens: MIDI and ABC files to REMI+ (von Rütte et al. 2023) and back, through MidiTok.
+
+REMI+ reads like a score. `Bar TimeSig_3/4` opens a bar, `Position_12` moves within it, `Tempo_120`
+sets the pace, and a note is `Program_0 Pitch_60 Velocity_95 Duration_1.0.12`. All tracks share one
+stream. Each of these is an added token of our tokenizer, so a checkpoint spells out its own music.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from errors import need
+from scoring import plots
+from tokenizer import Tokenizer
+
+MAX_BYTES = 2**22
+MAX_NOTES = 200_000
+MAX_BEATS = 20_000
+TEMPOS = range(30, 251, 5)
+DRUMS = -1  # REMI+ gives the drum kit this program
+METRES = {2: [1, 2, 3, 4], 4: [1, 2, 3, 4, 5, 6, 7], 8: [3, 4, 5, 6, 7, 9, 12]}
+# How well each degree of the scale fits a key, as listeners judged (Krumhansl and Kessler 1982).
+_MAJOR = [6.35, 2.23, 3.48, 2.33, 4.38, 4.09, 2.52, 5.19, 2.39, 3.66, 2.29, 2.88]
+_MINOR = [6.33, 2.68, 3.52, 5.38, 2.60, 3.53, 2.54, 4.75, 3.98, 2.69, 3.34, 3.17]
+
+
+class Facts(NamedTuple):
+    """What a caption can say of a piece, and what can be checked."""
+
+    tempo: int
+    tonic: int  # 0 is C
+    minor: bool
+    metre: str
+    programs: Sequence[int]
+
+
+@functools.cache
+def describe_remi(velocities: int) -> str:
+    """MidiTok's own JSON for our choice of tokens. Twelve steps to a beat can spell triplets."""
+    miditok = need("miditok", "music")
+    config = miditok.TokenizerConfig(
+        beat_res={(0, 4): 12, (4, 16): 2}, special_tokens=["PAD"],
+        use_velocities=velocities > 0, num_velocities=max(velocities, 1),
+        use_programs=True, one_token_stream_for_programs=True,
+        use_tempos=True, tempo_range=(TEMPOS[0], TEMPOS[-1]), num_tempos=len(TEMPOS),
+        use_time_signatures=True, time_signature_range=METRES,
+    )  # fmt: skip
+    with tempfile.TemporaryDirectory() as folder:
+        miditok.REMI(config).save(Path(folder) / "remi.json")
+        return (Path(folder) / "remi.json").read_text(encoding="utf-8")
+
+
+@functools.cache
+def open_codec(description: str) -> Codec:
+    return Codec(description)
+
+
+class Codec:
+    def __init__(self, description: str) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            (Path(folder) / "remi.json").write_text(description, encoding="utf-8")
+            self.remi = need("miditok", "music").REMI(params=Path(folder) / "remi.json")
+        self.description = json.loads(description)
+        self.tokenizer = Tokenizer.from_merges().with_tokens(
+            f"<{name}>" for name in self.remi.vocab
+        )
+        self.ids = {text[1:-1]: id for text, id in self.tokenizer.added_ids.items()}
+        self.names = {id: name for name, id in self.ids.items()}
+        self.kinds = np.array(
+            [self.names.get(id, "").split("_")[0] for id in range(len(self.tokenizer))]
+        )
+        self.bar, self.downbeat = self.ids["Bar_None"], self.ids["Position_0"]
+        self.pitches, self.tempos = (np.flatnonzero(self.kinds == k) for k in ("Pitch", "Tempo"))
+        # Which token may follow which. A piece opens with a bar. The end token follows none: the
+        # model cannot tell which excerpt of a piece it is in, so it would stop at any length.
+        self.follows = np.zeros((len(self.kinds),) * 2, bool)
+        for kind, successors in self.remi.tokens_types_graph.items():
+            self.follows[self.kinds == kind] = np.isin(self.kinds, list(successors - {"PAD"}))
+        self.follows[self.tokenizer.start, self.bar] = True
+
+    def encode(self, score: Any) -> np.ndarray:
+        ids = np.array([self.ids[name] for name in self.remi.encode(score).tokens], np.int64)
+        if not (self.kinds[ids] == "Duration").any():
+            raise ValueError("has no notes on a piano's range")
+        return ids
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> Any:
+        """A score, or None if the tokens spell no note."""
+        names = [self.names[id] for id in ids if id in self.names]
+        try:
+            score = self.remi.decode(need("miditok", "music").TokSequence(tokens=names))
+        except (ValueError, IndexError, KeyError, TypeError):  # tokens in an impossible order
+            return None
+        return score if score.note_num() and score.start() >= 0 else None
+
+    def first_bars(self, ids: np.ndarray, bars: int) -> np.ndarray:
+        return ids[(ids == self.bar).cumsum() <= bars]
+
+    def excerpt(self, ids: np.ndarray, start: int, stop: int) -> np.ndarray:
+        """The bars from `start` to `stop`, made to stand alone by restating the tempo in force:
+
+        Bar TimeSig [Position_0 [Tempo]] ...  becomes  Bar TimeSig Position_0 Tempo ...
+        """
+        tempos = ids[: start + 4][np.isin(ids[: start + 4], self.tempos)]
+        opening, rest = ids[start : start + 2], ids[start + 2 : stop]
+        if len(rest) and rest[0] == self.downbeat:
+            rest = rest[2:] if len(rest) > 1 and rest[1] in self.tempos else rest[1:]
+        return np.concatenate([opening, [self.downbeat, *tempos[-1:]], rest]).astype(np.int64)
+
+    def heard_in(self, ids: np.ndarray, piece: Facts) -> Facts:
+        """A piece's facts, with the tempo, metre and programs of just this part of it."""
+        kinds = self.kinds[ids]
+        notes = np.flatnonzero(kinds == "Duration")
+        if not len(notes):
+            return piece
+
+        def values(kind: str) -> tuple[np.ndarray, list[str]]:
+            places = np.flatnonzero(kinds == kind)
+            return places, [self.names[id].split("_")[1] for id in ids[places]]
+
+        tempo, metre = (_prevailing(*values(kind), notes, "") for kind in ("Tempo", "TimeSig"))
+        programs = sorted(set(map(int, values("Program")[1])))
+        return piece._replace(tempo=round(float(tempo or 120)), metre=metre, programs=programs)
+
+    def transpose(self, ids: np.ndarray, semitones: int) -> np.ndarray | None:
+        """None if a note would leave the keyboard. Drums have tokens of their own, and stay."""
+        is_pitch = np.isin(ids, self.pitches)
+        moved = ids + semitones * is_pitch
+        return moved if np.isin(moved[is_pitch], self.pitches).all() else None
+
+    def scale_tempo(self, ids: np.ndarray, old: int, new: int) -> np.ndarray:
+        is_tempo, scaled = np.isin(ids, self.tempos), ids.copy()
+        tempos = np.array(TEMPOS)[ids[is_tempo] - self.tempos[0]] * new // old
+        # Rounded down, so that a tempo stays on its side of every multiple of five.
+        scaled[is_tempo] = self.tempos[(np.searchsorted(TEMPOS, tempos, "right") - 1).clip(min=0)]
+        return scaled
+
+
+def read_score(path: Path, abc: str = "") -> Any:
+    """A MIDI file, or one tune of an ABC file. Whatever cannot be used raises ValueError."""
+    symusic = need("symusic", "music")
+    if not abc and not 0 < path.stat().st_size <= MAX_BYTES:
+        raise ValueError(f"is over {MAX_BYTES:,} bytes" if path.stat().st_size else "is empty")
+    try:
+        score = symusic.Score.from_abc(abc) if abc else symusic.Score.from_midi(path.read_bytes())
+    except (RuntimeError, ValueError, IndexError, MemoryError) as error:
+        raise ValueError("cannot be parsed") from error
+    if not score.note_num():
+        raise ValueError("has no notes")
+    if score.note_num() > MAX_NOTES or not 0 < score.end() <= MAX_BEATS * score.ticks_per_quarter:
+        raise ValueError(f"has over {MAX_NOTES:,} notes or {MAX_BEATS:,} beats")
+    return _open_on_a_full_bar(score)
+
+
+def _open_on_a_full_bar(score: Any) -> Any:
+    """Drop what is set before the first note and replaced, and pad a pickup bar to a whole one."""
+    symusic = need("symusic", "music")
+    first_note = min(
+        track.notes.numpy()["time"].min() for track in score.tracks if len(track.notes)
+    )
+
+    def from_the_first_note(events: Any, default: Any) -> list[Any]:
+        listed = [default, *(event.copy() for event in events)]
+        return listed[sum(event.time <= first_note for event in listed) - 1 :]
+
+    def bar(metre: Any) -> int:
+        return 4 * score.ticks_per_quarter * metre.numerator // metre.denominator
+
+    metres = from_the_first_note(score.time_signatures, symusic.TimeSignature(0, 4, 4))
+    tempos = from_the_first_note(score.tempos, symusic.Tempo(0, 120))
+    origin = metres[0].time
+    if len(metres) > 1 and metres[1].time - origin == bar(metres[0]) < bar(metres[1]):
+        metres, origin = metres[1:], metres[1].time - bar(metres[1])
+    if metres[0].numerator not in METRES.get(metres[0].denominator, []):
+        raise ValueError("has a metre that the tokens cannot spell")
+    metres[0].time = tempos[0].time = origin
+    score.time_signatures, score.tempos = metres, tempos
+    return score.shift_time(-origin)
+
+
+def abc_tunes(text: str) -> list[str]:
+    return [tune for tune in re.split(r"(?m)^(?=X:)", text) if tune.startswith("X:")]
+
+
+def facts_of(score: Any) -> Facts:
+    """The tempo and the metre of most of a piece's notes, and the key that they suggest."""
+    profiles = [np.roll(profile, tonic) for profile in (_MAJOR, _MINOR) for tonic in range(12)]
+    centred = np.array(profiles) - np.mean(profiles, axis=1, keepdims=True)
+    fit = centred @ _pitch_classes(score) / np.linalg.norm(centred, axis=1)  # as a correlation
+    minor, tonic = divmod(int(fit.argmax()), 12)
+    notes = np.concatenate([track.notes.numpy()["time"] for track in score.tracks])
+    tempos, metres = list(score.tempos), list(score.time_signatures)
+    tempo = _prevailing([t.time for t in tempos], [round(t.qpm) for t in tempos], notes, 120)
+    spelled = [f"{metre.numerator}/{metre.denominator}" for metre in metres]
+    metre = _prevailing([metre.time for metre in metres], spelled, notes, "4/4")
+    programs = sorted({DRUMS if track.is_drum else track.program for track in score.tracks})
+    return Facts(tempo, tonic, bool(minor), metre, programs)
+
+
+def _prevailing(changes: Any, values: Sequence[Any], notes: np.ndarray, default: Any) -> Any:
+    """Of a setting that takes `values` at the times `changes`, the one that most notes have."""
+    in_force = np.bincount(np.searchsorted(changes, notes, "right"), minlength=len(values) + 1)
+    totals: Counter[Any] = Counter()
+    for value, n in zip([default, *values], in_force.tolist(), strict=True):
+        totals[value] += n
+    return totals.most_common(1)[0][0]
+
+
+def melody_of(score: Any) -> str:
+    """The first track's opening intervals: the same for a tune in any key, tempo or file format."""
+    track = min((track for track in score.tracks if len(track.notes)), key=lambda t: t.is_drum)
+    notes = track.notes.numpy()
+    return str(np.diff(notes["pitch"][np.lexsort((notes["pitch"], notes["time"]))][:40]).tolist())
+
+
+def written_key(score: Any) -> tuple[int, bool] | None:
+    """The key signature, if the notes bear it out: many files say C major whatever they hold."""
+    if not len(score.key_signatures):
+        return None
+    sharps, minor = score.key_signatures[0].key, bool(score.key_signatures[0].tonality)
+    weights, major_tonic = _pitch_classes(score), 7 * sharps % 12
+    in_scale = np.roll(weights, -major_tonic)[[0, 2, 4, 5, 7, 9, 11]].sum()
+    return ((major_tonic + 9 * minor) % 12, minor) if in_scale >= 0.9 * weights.sum() else None
+
+
+def _pitch_classes(score: Any) -> np.ndarray:
+    """How long each of the twelve notes sounds."""
+    notes = [track.notes.numpy() for track in score.tracks if not track.is_drum]
+    return sum((np.bincount(n["pitch"] % 12, n["duration"], 12) for n in notes), np.zeros(12))
+
+
+def draw_piano_roll(score: Any, title: str, path: Path) -> None:
+    [axes] = plots.panels(1, width=10, height=3.5)
+    for number, track in enumerate(score.tracks):
+        notes, beat = track.notes.numpy(), score.ticks_per_quarter
+        axes.barh(
+            notes["pitch"], notes["duration"] / beat, left=notes["time"] / beat, height=0.9,
+            color=f"C{number}", edgecolor="white", linewidth=0.5, label=track.name,
+        )  # fmt: skip
+    axes.set(xlabel="quarter notes", ylabel="MIDI pitch")
+    axes.set_title(title, fontsize=10, wrap=True, parse_math=False)
+    axes.legend(handles=axes.containers[:10], loc="upper right", fontsize=8)  # then colours repeat
+    plots.save(axes, path)

@@ -1,0 +1,1 @@
+"""Speech to text. The commands are in __main__.py."""

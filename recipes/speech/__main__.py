@@ -1,0 +1,327 @@
+"""Speech to text with the same GPT-2: sound is only more tokens, and the transcript follows them.
+
+A list of rare words before the transcript helps the model spell names that it has never heard.
+"""
+
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+import checkpoint
+import train as loop
+from bpe import learn_merges
+from config import Presets, Settings, flag_values
+from data import Data, Joined
+from devices import Machine
+from errors import UserError, run_command
+from ingest.prepare import is_prepared, make_tokenizer, merges_wanted
+from model import GPT
+from plan import inherit_shape, origin_of
+from recipes import common
+from recipes.speech import corpus, voices, wer
+from recipes.speech.corpus import UTTERANCES, Options, Prepared, SpeechNotes, Utterance
+from recipes.speech.tasks import Prompter, Tasks, Utterances, unmark
+from support.console import Skipped, is_first_rank, say, warn
+from support.files import digest, digest_files
+from support.flags import given_flags, warn_unused
+from tokenizer import Tokenizer
+
+PRESETS: Presets = {
+    "cpu": dict(
+        n_layer=3, n_head=4, n_embd=128, context=384, tokenizer="bytes",
+        batch_size=32, steps=2000, lr=0.01, best="wer",
+    ),
+    "full": dict(n_layer=16, n_head=16, n_embd=1024, context=2048, best="wer"),
+}  # fmt: skip
+TRAINING_SAMPLE = 100  # utterances scored at each validation
+SCORES = ["wer", "cer", "u_wer", "b_wer", "entity_precision", "entity_recall", "entity_f1"]
+
+
+def measure(
+    model: GPT,
+    prompter: Prompter,
+    utterances: Sequence[Utterance],
+    lists: Sequence[Sequence[str]],
+    favour: bool = False,
+) -> Counter[str]:
+    """Errors of words, from transcribing with the lists, and of entities, from a second pass."""
+    counts: Counter[str] = Counter()
+    texts = prompter.transcribe(model, [utterance.audio for utterance in utterances], lists)
+    for utterance, words, text in zip(utterances, lists, texts, strict=True):
+        if favour:
+            text = prompter.favour(model, utterance.audio, text, words)
+        heard = wer.normalise(text)
+        counts.update(wer.count_errors(utterance.text, heard, prompter.rare_words(utterance)))
+    labelled = [utterance for utterance in utterances if utterance.entities is not None]
+    texts = prompter.transcribe(model, [u.audio for u in labelled], [[]] * len(labelled), True)
+    for utterance, text in zip(labelled, texts, strict=True):
+        counts.update(wer.count_entities(utterance.entities or [], unmark(text)[1]))
+    return counts
+
+
+def prepare(argv: Sequence[str]) -> None:
+    """Fit the audio tokens on the training split, and turn every recording into them."""
+    kinds = "manifests, tables or LibriSpeech folders"
+    parser = common.prepare_parser(prepare.__doc__, kinds, Options)
+    add = parser.add_argument
+    add("--val", nargs="+", default=[], metavar="SOURCE", help="(default: a twentieth, held out)")
+    args = parser.parse_args(argv)
+    given = given_flags(args, Options)
+    options = Options(**given)
+    if options.audio_like:
+        warn_unused(given, "with --audio-like", *sorted(given.keys() - {"audio_like"}))
+    elif options.encoder == Options.encoder:
+        warn_unused(given, "without a Hub --encoder", "layer")
+    corpus.prepare_speech(args.sources, args.val, args.out, options)
+
+
+def train(argv: Sequence[str]) -> None:
+    """Train on prepared folders, from scratch or from --init. The lowest WER is the best."""
+    settings, flags = common.parse_training(train.__doc__, argv, PRESETS, "speech", Tasks)
+    common.refuse_flags(settings, "encoder", "max_tokens", "skip_documents")
+    settings, tasks = inherit_shape(settings), Tasks(**flags)
+    folders = {name: Prepared(Path(name)) for name in settings.data + settings.val}
+    sources = [folders[name] for name in settings.data]
+    earlier = cast(SpeechNotes, checkpoint.notes_of(origin_of(settings)) if settings.init else {})
+    notes = _shared_audio([earlier, *(folder.notes for folder in folders.values())])
+    if not notes["codebook"]:
+        warn_unused(flags, "with a codec's audio_tokens", "blur")
+    if not tasks.task_weights[1]:
+        warn_unused(flags, "without the biased task", "list_size", "without_true_words")
+    common_words, rare_words = corpus.word_lists(sources, tasks.rare_words)
+    common_words = sorted({*common_words, *earlier.get("common_words", [])} - set(rare_words))
+    tokenizer = _text_tokenizer(settings, sources).with_tokens(settings.add_tokens)
+    prompter = Prompter(tokenizer, notes["audio_tokens"], common_words, rare_words)
+
+    def dataset(name: str, split: str) -> Utterances:
+        return Utterances(folders[name], split, prompter, tasks, settings.context)
+
+    training = [dataset(name, "train") for name in settings.data]
+    # A folder that is only validated on counts whole.
+    held_out = [
+        dataset(name, "val" if name in settings.data else "all")
+        for name in settings.val or settings.data
+    ]
+    _report(settings, [name for part in training + held_out for name in part.too_long])
+    labelled = sum(line["entities"] is not None for folder in sources for line in folder.lines)
+    for task, weight, missing in [
+        ("biased", tasks.task_weights[1], not rare_words and "rare words; see --rare-words"),
+        ("entities", tasks.task_weights[2], not labelled and "rows with entities"),
+    ]:
+        if weight and missing:
+            warn(f"the {task} task is not trained, because there are no {missing}")
+    pool = [(part, number) for part in held_out for number in part.numbers]
+    chosen = np.random.default_rng(0).permutation(len(pool))[:TRAINING_SAMPLE]
+    sample = [pool[index][0].folder[pool[index][1]] for index in chosen]
+
+    def evaluate(model: GPT, machine: Machine) -> dict[str, float]:
+        own = sample[machine.rank :: machine.world]
+        counts = measure(model, prompter, own, [[]] * len(own))
+        totals = machine.sum([counts[name] for name in wer.COUNTS]).astype(int).tolist()
+        rates = wer.rates(Counter(dict(zip(wer.COUNTS, totals, strict=True))))
+        return {name: rate for name, rate in rates.items() if rate is not None}
+
+    contents = [
+        digest_files([Path(name) / UTTERANCES]) + f.corpus.fingerprint
+        for name, f in folders.items()
+    ]
+    fingerprint = digest([contents, rare_words, flag_values(replace(tasks, rare_words=""))])
+    notes.update({"common_words": common_words, "start_token": True})
+    data = Data(prompter.tokenizer, training, Joined(held_out), fingerprint, notes=notes)
+    loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
+
+
+def _shared_audio(all_notes: Sequence[SpeechNotes]) -> SpeechNotes:
+    """The audio tokens that folders and models share. A codec gets the largest size seen."""
+    speech = [notes for notes in all_notes if notes.get("recipe") == "speech"]
+    if any(notes["codebook"] != speech[0]["codebook"] for notes in speech):
+        raise UserError(
+            "the folders and --init differ in their audio tokens; prepare with --audio-like"
+        )
+    size = max(notes["audio_tokens"] for notes in speech)
+    return {"recipe": "speech", "codebook": speech[0]["codebook"], "audio_tokens": size}
+
+
+def _report(settings: Settings, too_long: Sequence[str]) -> None:
+    if too_long and is_first_rank():
+        skipped = common.Rejects(Path(settings.out))
+        for name in too_long:
+            skipped.add(f"utterances that do not fit in --context {settings.context}", name)
+        skipped.report()
+        say(f"they are listed in {skipped.path}")
+
+
+def _text_tokenizer(settings: Settings, folders: Sequence[Prepared]) -> Tokenizer:
+    if settings.init and "tokenizer" not in settings.given():
+        return checkpoint.tokenizer_of(origin_of(settings))
+    if settings.tokenizer.startswith("bpe:"):
+        texts = (folder.lines[n]["text"] for folder in folders for n in folder.numbers("train"))
+        return Tokenizer.from_merges(learn_merges(texts, merges_wanted(settings.tokenizer)))
+    return make_tokenizer(settings.tokenizer, [], settings)
+
+
+def generate(argv: Sequence[str]) -> None:
+    """Print each recording's name and its transcript, with a tab between."""
+    parser = common.model_parser(generate.__doc__)
+    add = parser.add_argument
+    add(
+        "audio",
+        nargs="+",
+        metavar="AUDIO",
+        help="WAV or FLAC files, or any source that `prepare` takes",
+    )
+    add(
+        "--words",
+        nargs="+",
+        default=[],
+        metavar="LIST",
+        help="rare words to expect, or a file of them",
+    )
+    add("--favour", action="store_true", help="also favour the listed words in decoding")
+    add("--entities", action="store_true", help="mark people, places and organisations")
+    args = parser.parse_args(argv)
+    words = _listed_words(args.words)
+    if not words:
+        warn_unused(parser.changed(args), "without --words", "favour")
+    model, prompter, notes = _load(args)
+    skipped = Skipped()
+    named = (u for name in args.audio for u in _recordings(name, skipped))
+    for chunk in common.chunks(corpus.with_audio(named, notes, skipped), 256):
+        chunk = [utterance for utterance in chunk if _fits(utterance, model, skipped)]
+        # Training never has a list and entities together, so then the list is only favoured.
+        lists = [[] if args.entities else words] * len(chunk)
+        texts = prompter.transcribe(model, [u.audio for u in chunk], lists, args.entities)
+        for utterance, text in zip(chunk, texts, strict=True):
+            if words and (args.favour or args.entities):
+                text = prompter.favour(model, utterance.audio, text, words, args.entities)
+            print(utterance.name, text, sep="\t", flush=True)
+    if skipped.counts:
+        skipped.report()
+        sys.exit(1)
+
+
+def score(argv: Sequence[str]) -> None:
+    """Print error rates in percent with their counts: of a model, or of any system's output."""
+    parser = common.model_parser(score.__doc__, optional=True)
+    add = parser.add_argument
+    add(
+        "--data",
+        metavar="SOURCE",
+        help="what `prepare` takes, or a prepared folder's held-out part",
+    )
+    add(
+        "--list-size",
+        type=int,
+        default=0,
+        metavar="N",
+        help="give lists of N words (default: none)",
+    )
+    add(
+        "--rare-words",
+        type=Path,
+        metavar="FILE",
+        help="distractors (default: the data's rare words)",
+    )
+    add("--favour", action="store_true", help="also favour the listed words in decoding")
+    add("--refs", type=Path, metavar="REFS.tsv", help="the biasing benchmark's references")
+    add("--hyps", type=Path, metavar="HYPS.tsv", help="a system's transcripts of them")
+    args = parser.parse_args(argv)
+    if args.refs and args.hyps and not args.model:
+        unused = "data", "list_size", "rare_words", "favour", "device"
+        warn_unused(parser.changed(args), "without a MODEL", *unused)
+        counts = wer.count_files(args.refs, args.hyps)
+    elif args.model and args.data and args.list_size >= 0 and not (args.refs or args.hyps):
+        if not args.list_size:
+            warn_unused(parser.changed(args), "without --list-size", "rare_words", "favour")
+        counts = _score_model(args)
+    else:
+        parser.error("give a MODEL with --data, or --refs with --hyps")
+    common.print_scores(wer.rates(counts) | {name: counts[name] for name in wer.COUNTS})
+
+
+def _score_model(args: Any) -> Counter[str]:
+    (model, prompter, notes), skipped = _load(args), Skipped()
+    if is_prepared(args.data):
+        folder = Prepared(Path(args.data))
+        if (
+            folder.notes["codebook"] != notes["codebook"]
+            or folder.notes["audio_tokens"] > notes["audio_tokens"]
+        ):
+            raise UserError(f"{args.data} has other audio tokens than the model; give its manifest")
+        utterances = [folder[number] for number in folder.numbers("val")]
+    else:
+        utterances = list(
+            corpus.with_audio(corpus.read_utterances(args.data, skipped), notes, skipped)
+        )
+    own_rare = sorted({word for utterance in utterances for word in prompter.rare_words(utterance)})
+    prompter.distractors = corpus.read_words(args.rare_words) if args.rare_words else own_rare
+    utterances = [utterance for utterance in utterances if _fits(utterance, model, skipped)]
+    skipped.report()
+    if not utterances:
+        raise UserError(f"{args.data} has no utterance that can be scored")
+    random = np.random.default_rng(0)
+    lists = [prompter.draw_list(u, args.list_size, True, random) for u in utterances]
+    counts = measure(model, prompter, utterances, lists, args.favour)
+    return counts + Counter(utterances=len(utterances), skipped=skipped.counts.total())
+
+
+def _load(args: Any) -> tuple[GPT, Prompter, SpeechNotes]:
+    loaded, _ = common.load_model(args)
+    notes = corpus.speech_notes(loaded.notes, args.model)
+    prompter = Prompter(loaded.tokenizer, notes["audio_tokens"], notes["common_words"], [])
+    return loaded.model, prompter, notes
+
+
+def _recordings(name: str, skipped: Skipped) -> Iterable[Utterance]:
+    if Path(name).suffix.lower() in (".wav", ".flac", ".ogg", ".mp3"):
+        return [Utterance(name, "", path=Path(name))]
+    return corpus.read_utterances(name, skipped, need_text=False)
+
+
+def _listed_words(given: Sequence[str]) -> list[str]:
+    if len(given) == 1 and (
+        os.path.isfile(given[0]) or re.search(r"/|\.(txt|csv|tsv)$", given[0].lower())
+    ):
+        return corpus.read_words(Path(given[0]))
+    return corpus.split_words(" ".join(given))
+
+
+def _fits(utterance: Utterance, model: GPT, skipped: Skipped) -> bool:
+    fits = len(utterance.audio) + 3 < model.config.context  # with the tokens around the audio
+    if not fits:
+        reason = f"utterances that fill the context of {model.config.context} (cut them shorter)"
+        skipped.add(reason, utterance.name)
+    return fits
+
+
+def demo(argv: Sequence[str]) -> None:
+    """Prepare, train, generate and score on sentences that espeak-ng speaks."""
+    parser = common.demo_parser(demo.__doc__, "speech")
+    parser.add_argument("--names", type=Path, metavar="FILE", help="real names, from a CoNLL file")
+    args, flags = parser.parse_known_args(argv)
+    spoken, data, run = args.out / "spoken", args.out / "data", args.out / "run"
+    names = voices.labelled_names(args.names) if args.names else voices.made_up_names()
+    voices.speak_corpus(spoken, names, sentences=5000)
+    show = partial(common.demonstrate, "speech")
+    show(prepare, spoken / "train.jsonl", "--out", data, "--per-second", "25")
+    mix = ["--steps", "1500", "--task-weights", "6", "1", "2", "--eval-every", "500"]
+    show(train, "--data", data, "--out", run, *mix, *flags)
+    show(generate, run, *sorted(spoken.glob("test-*.wav"))[:3], "--entities")
+    for bias in [], ["--list-size", "25"], ["--list-size", "25", "--favour"]:
+        show(score, run, "--data", spoken / "test.jsonl", *bias)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    common.run_verb(__doc__, argv, demo, prepare, train, generate, score)
+
+
+if __name__ == "__main__":
+    run_command(main)

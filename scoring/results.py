@@ -1,0 +1,138 @@
+"""results.json: a record for each model, evaluation set and revision, and its table."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from errors import UserError
+from scoring.scores import standard_error
+from support.console import columns
+from support.files import check_format, read_json, write_text
+
+Record = dict[str, Any]
+Curve = dict[str, Record]  # by revision
+
+
+def natural_order(revisions: Iterable[str]) -> list[str]:
+    """Numbers compare as numbers: 2 before 10, step900 before step1000, 2.9.0 before 2.14.0."""
+
+    def key(revision: str) -> list[Any]:
+        parts = re.split(r"(\d+)", revision)
+        return [revision == "main", [int(p) if i % 2 else p for i, p in enumerate(parts)], revision]
+
+    return sorted(revisions, key=key)
+
+
+class Results:
+    """An entry may also be a plain list of losses, as older scripts wrote. Those are kept."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.models = read_json(path) if path.exists() else {}
+        self._lines: dict[tuple[str, ...], str] = {}
+        try:
+            for _, _, curve in self.curves():
+                for record in curve.values():
+                    if "losses" not in record:
+                        check_format(record, path)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise UserError(f"{path} is not a file of results; choose another --out") from error
+
+    def curves(self) -> Iterator[tuple[str, str, Curve]]:
+        for model, sets in self.models.items():
+            for name, entries in sets.items():
+                curve = {r: _as_record(entries[r]) for r in natural_order(entries) if entries[r]}
+                yield model, name, curve
+
+    def get(self, model: str, name: str, revision: str) -> Record:
+        entry = self.models.get(model, {}).get(name, {}).get(revision)
+        return _as_record(entry) if entry else {}
+
+    def find(self, model: str, name: str, revision: str, identity: dict[str, Any]) -> Record:
+        """The record of just these files under just this protocol, current or set aside."""
+        current = self.get(model, name, revision)
+        known = [current, *current.get("earlier", [])]
+        return next((record for record in known if identity.items() <= record.items()), {})
+
+    def put(self, model: str, name: str, revision: str, record: Record) -> None:
+        """A record of another protocol is set aside in `earlier`: a quick look costs no results."""
+        before = dict(self.get(model, name, revision))
+        if record == before:
+            return
+        known = [*before.pop("earlier", []), before]
+        if earlier := [r for r in known if r and r.get("protocol") != record["protocol"]]:
+            record = record | {"earlier": earlier}
+        self.models.setdefault(model, {}).setdefault(name, {})[revision] = record
+        self._lines.pop((model, name, revision), None)
+        write_text(self.path, self._text(self.models) + "\n")
+
+    def _text(self, value: Any, keys: tuple[str, ...] = ()) -> str:
+        """JSON with a record on each line. The lines are kept, as only one changes at a time."""
+        if len(keys) == 3:
+            if keys not in self._lines:
+                self._lines[keys] = json.dumps(value, ensure_ascii=False)
+            return self._lines[keys]
+        entries = [
+            f"{json.dumps(key, ensure_ascii=False)}: {self._text(inner, (*keys, key))}"
+            for key, inner in value.items()
+        ]
+        indent = "\n" + " " * len(keys)
+        return "{" + ",".join(f"{indent} {entry}" for entry in entries) + indent + "}"
+
+    def twin(self, model: str, name: str, revision: str) -> str | None:
+        """An earlier revision with the same weights."""
+        weights = self.get(model, name, revision)["weights"]
+        entries = self.models[model][name]
+        first = natural_order(
+            r for r in entries if self.get(model, name, r).get("weights") == weights
+        )[0]
+        return None if first == revision else first
+
+    def passages(self, protocol: dict[str, Any]) -> int | None:
+        """How many passages an earlier call drew for this sample."""
+        same_sample = {key: protocol[key] for key in ("data", "max_tokens", "seed")}
+        for _, _, curve in self.curves():
+            for record in (r for now in curve.values() for r in [now, *now.get("earlier", [])]):
+                if same_sample.items() <= record.get("protocol", {}).items():
+                    return record["passages"]
+        return None
+
+
+def _as_record(entry: Any) -> Record:
+    return entry if isinstance(entry, dict) else {"loss": float(np.mean(entry)), "losses": entry}
+
+
+def change(before: Record, after: Record) -> tuple[float, float | None] | None:
+    """The change in loss and its paired error; None unless both saw the very same tokens."""
+    if any(before[key] != after[key] for key in ("protocol", "tokenizer", "block_tokens")):
+        return None
+    differences = np.array(after["block_losses"]) - before["block_losses"]
+    error = standard_error(differences, np.array(after["block_tokens"]))
+    return after["loss"] - before["loss"], error
+
+
+def table(curve: Curve) -> str:
+    def with_error(text: str, error: float | None) -> str:
+        return text if error is None else f"{text} ± {error:.4f}"
+
+    rows, before = [], None
+    for revision, record in curve.items():
+        row = {"revision": revision, "loss": with_error(f"{record['loss']:.4f}", record["stderr"])}
+        row["change"] = row[""] = ""
+        if before and (paired := change(before, record)):
+            difference, error = paired
+            row["change"] = with_error(f"{difference:+.4f}", error)
+            if error is not None and abs(difference) > 2 * error:
+                row[""] = "worse" if difference > 0 else "better"
+        row["perplexity"] = f"{record['perplexity']:.5g}"
+        row["bits/byte"] = f"{record['bits_per_byte']:.4f}"
+        row |= {
+            key: f"{record[key]:.2%}" for key in ("top1", "top5", "exact_match") if key in record
+        }
+        rows.append(row | {"tokens": f"{record['tokens']:,}"})
+        before = record
+    return columns(rows)

@@ -1,0 +1,82 @@
+"""The user's hold on a running job: a progress line, and Ctrl-C.
+
+A signal only sets a flag. The loop looks at it between micro-batches, so a run stops within
+seconds, never in the middle of an update or a save, and at the same place on every rank.
+"""
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from support.console import StatusLine, count, duration, is_first_rank, warn
+
+
+class Stopped(Exception):
+    """Ctrl-C or SIGTERM has reached one of the ranks."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.exit_status = 128 + signal_number
+
+
+class Watch(StatusLine):
+    """All ranks must call `training` and `scoring` equally often; either may raise `Stopped`."""
+
+    def __init__(self, steps: int, gather: Callable[[int], Any]) -> None:
+        super().__init__(silent=not is_first_rank())
+        self.steps, self.gather = steps, gather  # `gather` gives every rank's value of a number
+        self.loss: float | None = None
+        self._signal = 0
+        self._handlers: dict[int, Any] = {}
+        self._first_call: float | None = None  # steps done at the first call
+        self._timed_from: tuple[float, float] | None = None  # (time, steps done)
+        self._warned = False
+
+    def __enter__(self) -> "Watch":
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {
+                n: signal.signal(n, self._note) for n in (signal.SIGINT, signal.SIGTERM)
+            }
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        super().__exit__()
+
+    def training(self, done: float, step_tokens: int) -> None:
+        """`done` counts parts of steps, so that the line moves even when a step takes minutes."""
+        self._stop_if_asked()
+        parts = [f"step {int(done)}/{self.steps}"]
+        if self.loss is not None:
+            parts.append(f"loss {self.loss:.3f}")
+        if self._first_call is None:
+            self._first_call = done
+        if self._timed_from is None:
+            parts.append("warming up")
+            if done > self._first_call:  # the first pass also compiles and allocates
+                self._timed_from = time.monotonic(), done
+        else:
+            elapsed = time.monotonic() - self._timed_from[0] + 1e-9
+            speed = (done - self._timed_from[1]) / elapsed
+            left = (self.steps - done) / speed
+            parts += [f"{count(speed * step_tokens)} tokens/s", f"{duration(left)} left"]
+            if left > 12 * 3600 and elapsed > 2 and not self._warned:
+                self._warned = True
+                warn(
+                    f"this will take about {duration(left)} here, where --preset tiny takes "
+                    "minutes. Ctrl-C saves the run, and the same command resumes it"
+                )
+        self.show("  ".join([*parts, f"{done / self.steps:.2%}"]), done / self.steps)
+
+    def scoring(self, done: float) -> None:
+        self._stop_if_asked()
+        self.show(f"scoring  {done:.0%}", done)
+
+    def _note(self, number: int, _: object) -> None:
+        self._signal = number
+
+    def _stop_if_asked(self) -> None:
+        if number := int(self.gather(self._signal).max()):
+            raise Stopped(number)

@@ -1,0 +1,47 @@
+"""Send what goes into metrics.jsonl to TensorBoard or Weights & Biases as well."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from config import Settings, flag_values
+from errors import UserError, need, summary
+from support.files import digest
+
+
+@contextmanager
+def open_tracker(settings: Settings, step: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """A function that takes each step's metrics, for a run that starts or resumes at `step`."""
+    folder = Path(settings.out).absolute()
+    if settings.track == "tensorboard":
+        library = need("torch.utils.tensorboard", "tensorboard")
+        with library.SummaryWriter(folder / "tensorboard", purge_step=step) as writer:
+
+            def write(metrics: dict[str, Any]) -> None:
+                for name, value in _numbers(metrics).items():
+                    writer.add_scalar(name, value, metrics["step"])
+
+            yield write
+    elif settings.track == "wandb":
+        wandb = need("wandb", "wandb")
+        try:
+            run = wandb.init(
+                project="flatgpt",
+                name=folder.name,
+                id=digest(str(folder)),
+                resume="allow",
+                dir=folder,
+            )
+        except wandb.Error as error:
+            raise UserError(f"--track wandb: {summary(error)}") from error
+        with run:
+            run.config.update(flag_values(settings), allow_val_change=True)
+            run.define_metric("*", step_metric="step")
+            yield lambda metrics: run.log(_numbers(metrics))
+    else:
+        yield lambda metrics: None
+
+
+def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if isinstance(value, int | float)}

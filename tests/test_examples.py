@@ -1,0 +1,114 @@
+"""The fast code equals examples/plain.py, and the tour shows what it says to look for."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    BYTES,
+    CPU,
+    ROOT,
+    column,
+    random_model,
+    run_training,
+    small_settings,
+    trainer_for,
+)
+
+import checkpoint
+from batches import collate
+from data import Example
+from examples import plain, waves
+from generate import Sampling, next_tokens
+
+BLOCKS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tour.md").read_text("utf-8"), re.DOTALL)
+
+
+def plain_copy(model):
+    copy = plain.GPT(V=257, context=16, C=16, H=2, layers=2)
+    copy.load_state_dict(model.state_dict())
+    return copy
+
+
+def test_logits_loss_and_samples_are_the_plain_ones():
+    model, ids = random_model(n_inner=64), torch.randint(257, (3, 10))
+    logits = plain_copy(model)(ids[:, :-1])
+    torch.testing.assert_close(model(ids[:, :-1]), logits)
+    ours = model(*collate(list(map(Example.of, ids.tolist())), CPU)).cross_entropy / 27
+    torch.testing.assert_close(ours, plain.cross_entropy(logits, ids[:, 1:]))
+    greedy = sum(next_tokens(model, BYTES, [[1, 2]], Sampling(20, temperature=0)), [1, 2])
+    assert plain.sample(plain_copy(model), [1, 2], 20, temperature=1e-6) == greedy
+
+
+def test_train_py_reaches_the_plain_loops_weights(corpus, tmp_path):
+    start = random_model(n_inner=64)
+    checkpoint.save(tmp_path / "start", start.config, start.state_dict(), BYTES)
+    flags = dict(init=str(tmp_path / "start"), lr=0.01, steps=8, warmup_steps=3, micro_batch=3)
+    run = run_training(corpus, tmp_path / "run", **flags)
+    assert max(column(run, "grad_norm")) > 1  # so the clipping is compared too
+
+    order, copy = trainer_for(small_settings(corpus, **flags)).order, plain_copy(start)
+    batches = [np.stack([example.ids for example in order.examples(step)]) for step in range(8)]
+    plain.train(copy, list(map(torch.tensor, batches)), peak_lr=0.01, warmup=3)
+    trained = checkpoint.load(run).model
+    for block in [*copy.h, *trained.h]:
+        block.attn.c_attn.bias.data[16:32] = 0  # the keys' bias does nothing; see optim.py
+    torch.testing.assert_close(trained.state_dict(), copy.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_plain_py_learns_a_file(tmp_path, capsys):
+    (tmp_path / "a.txt").write_text("the cat sat on the mat\n" * 20)
+    plain.main([str(tmp_path / "a.txt")], steps=100, B=8, T=16)
+    assert capsys.readouterr().out.count("the cat sat on the mat\n") > 10
+
+
+def test_the_new_kind_of_data_is_learnt(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    waves.main()
+    assert column(tmp_path / "runs/waves", "exact")[-1] > 0.7  # a guess gets 1 in 12
+
+
+@pytest.fixture
+def printed(tmp_path, monkeypatch, capsys):
+    """Runs the tour's one experiment that has some text in it, and gives its lines."""
+    monkeypatch.chdir(tmp_path)
+    assert len(BLOCKS) == 5  # each has a test below
+
+    def printed(text):
+        [block] = [block for block in BLOCKS if text in block]
+        capsys.readouterr()
+        exec(block, {})
+        return capsys.readouterr().out.splitlines()
+
+    return printed
+
+
+def test_the_tours_words_grow_into_tokens(printed):
+    shutil.copy(ROOT / "model.py", ".")
+    none, few, many = map(eval, printed("learn_merges"))
+    assert len(none) > len(few) > len(many) and {" return", " self", "config"} <= set(many)
+    assert " zebra" not in many
+
+
+def test_the_tours_batch_has_one_target_for_the_answer(printed):
+    assert printed("collate")[2:] == ["tensor([11, 12, 13, 14, 22])", "tensor([0, 1, 2, 3, 5])"]
+
+
+def test_the_tours_model_sees_no_future_and_knows_self(printed):
+    text = "class A:\n    def __init__(self, a):\n        import os, re, sys\n"
+    with open("a.py", "w") as file:
+        file.write(text * 50)
+    run_training("a.py", "runs/tour", context=32, n_embd=32, steps=60)
+    changes = [float(line.split()[-1]) for line in printed("import re, sys")]
+    assert not any(changes[:7]) and all(changes[7:9]) and any(changes[9:])
+    losses = [float(line[3:].split()[0]) for line in printed("zebra):")]
+    assert max(losses[17:20]) < 1 < 3 < losses[22]  # "elf", and "z"
+
+
+def test_the_tours_cache_is_timed_at_each_length(printed):
+    timed = [line.partition(":")[0] for line in printed("perf_counter")]
+    assert timed == [
+        f"token {n}, {way}" for n in (10, 100, 1000) for way in ("all again", "cached")
+    ]

@@ -1,0 +1,168 @@
+"""Reading MIDI and ABC files, and their tokens."""
+
+import json
+
+import numpy as np
+import pytest
+from helpers import random_model, write_midi, write_rows
+
+from errors import UserError
+from recipes.music import __main__ as music
+from recipes.music import composer, midi
+from recipes.music.corpus import Excerpts
+
+mido, symusic = pytest.importorskip("mido"), pytest.importorskip("symusic")
+pytest.importorskip("miditok")
+
+
+def notes(score):
+    beat = score.ticks_per_quarter
+    return sorted(
+        (t.is_drum, 0 if t.is_drum else t.program, n.time / beat, n.pitch)
+        for t in score.tracks
+        for n in t.notes
+    )
+
+
+def test_tracks_drums_tempo_and_metre_survive_the_tokens(codec, tmp_path):
+    score = midi.read_score(write_midi(tmp_path / "a.mid", tonic=62, channels=(0, 1, 9)))
+    again = codec.decode(codec.encode(score))
+    assert notes(again) == notes(score)
+    assert midi.facts_of(again) == (100, 2, False, "3/4", [-1, 40, 41])
+    moved = codec.decode(codec.scale_tempo(codec.transpose(codec.encode(score), 3), 100, 59))
+    assert midi.facts_of(moved)[:3] == (55, 5, False)
+    assert [n for n in notes(moved) if n[0]] == [n for n in notes(score) if n[0]]  # the drums stay
+    assert codec.transpose(codec.encode(score), 60) is None
+
+
+def test_random_ids_are_a_readable_file_or_a_counted_failure(codec, tmp_path):
+    random, readable = np.random.default_rng(0), 0
+    for trial in range(60):
+        ids = random.integers(len(codec.tokenizer), size=200).tolist()
+        if trial % 2:  # random, but within the grammar
+            ids = [codec.bar]
+            while len(ids) < 200:
+                ids.append(random.choice(np.flatnonzero(codec.follows[ids[-1]])))
+        score = codec.decode(ids)
+        sums = music.judge([score], [midi.Facts(120, 0, False, "4/4", [0])])
+        if score is not None:
+            (tmp_path / "a.mid").write_bytes(score.dumps_midi())
+            assert any(message.type == "note_on" for message in mido.MidiFile(tmp_path / "a.mid"))
+        readable += sums["readable"]
+    assert 20 < readable < 60
+
+
+def test_junk_is_listed_and_captions_stay_with_their_files(codec, tmp_path):
+    root = tmp_path / "midi"
+    good = {f"{n}.mid": write_midi(root / f"{n}.mid", 50 + n, seed=n + 1) for n in range(3)}
+    good["drums.mid"] = write_midi(root / "drums.mid", channels=(9,), seed=7)
+    good["long.mid"] = write_midi(root / "long.mid", bars=300)
+    (root / "empty.mid").touch()
+    (root / "cut.mid").write_bytes(good["0.mid"].read_bytes()[:60])
+    write_midi(root / "silent.mid", bars=0)
+    names = [f"{name}.mid" for name in ("empty", 0, "cut", 1, "silent", "gone", 2, "drums", "long")]
+    rows = [
+        {"location": n, "caption": f"This is {n}", "test_set": n == "1.mid", "key": "F# minor"}
+        for n in names
+    ]
+    manifest = write_rows(tmp_path / "c.jsonl", rows)
+    words = [str(word) for word in (manifest, "--midi-root", root, "--out", tmp_path / "data")]
+    music.prepare(words)
+    listed = (tmp_path / "data" / "skipped.tsv").read_text()
+    for reason in "is empty)\tempty", "parsed)\tcut", "no notes)\tsilent", "--midi-root)\tgone":
+        assert reason in listed
+
+    heard = {}
+    for split in "train", "val", "test":
+        excerpts = Excerpts(tmp_path / "data", split, 64, None)
+        for index in range(len(excerpts)):
+            ids, caption, facts = excerpts.draw(index, np.random.default_rng(0))
+            assert len(ids) <= 65 and ids[1] == codec.bar and facts[:3] == (100, 6, True)
+            assert midi.facts_of(codec.decode(ids)).tempo == 100
+            heard.setdefault((split, caption[8:]), []).extend(
+                n[3] for n in notes(codec.decode(ids))
+            )
+    assert len(heard) == 5 and ("test", "1.mid") in heard
+    for (_, name), pitches in heard.items():
+        assert pitches == [note[3] for note in notes(midi.read_score(good[name]))]
+
+    music.prepare(words)  # nothing has changed
+    write_midi(root / "gone.mid")
+    with pytest.raises(UserError, match="holds other data"):
+        music.prepare(words)
+
+
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_NOTES", "MAX_BEATS"])
+def test_a_piece_past_a_limit_is_refused(limit, tmp_path, monkeypatch):
+    path = write_midi(tmp_path / "a.mid")
+    assert midi.read_score(path).note_num() > 3
+    monkeypatch.setattr(midi, limit, 3)
+    with pytest.raises(ValueError, match=" 3 (bytes|notes|beats)"):
+        midi.read_score(path)
+
+
+def test_abc_tunes_bring_their_key_and_metre(tmp_path):
+    tunes = [
+        f"X:{n}\r\nT:Caf\xe9\r\nM:6/8\r\nL:1/8\r\nK:Em\r\nEFG {note}Bc|BGF E3|\r\n"
+        for n, note in enumerate("ABG")
+    ]
+    (tmp_path / "tunes.ABC").write_bytes("\r\n".join(tunes).encode("cp1252"))
+    music.prepare([str(tmp_path / "tunes.ABC"), "--out", str(tmp_path / "data")])
+    pieces = [json.loads(line) for line in (tmp_path / "data" / "pieces.jsonl").open()]
+    assert [piece["facts"][1:4] for piece in pieces] == [[4, True, "6/8"]] * 3
+    assert sorted(piece["split"] for piece in pieces) == ["test", "train", "val"]
+
+
+def changing(tmp_path, metres, tempos):
+    """24 quarter notes under these (beat, ...) changes, as the tokens and the facts have them."""
+    score = symusic.Score(write_midi(tmp_path / "a.mid", bars=8))
+    score.time_signatures = [symusic.TimeSignature(int(96 * beat), *m) for beat, *m in metres]
+    score.tempos = [symusic.Tempo(96 * beat, bpm) for beat, bpm in tempos]
+    score.dump_midi(tmp_path / "a.mid")
+    return midi.read_score(tmp_path / "a.mid")
+
+
+@pytest.mark.parametrize(
+    "metres, first_note",
+    [([(0, 1, 4), (1, 3, 4)], 2), ([(0, 1, 8), (0.5, 3, 4)], 2.5), ([(0, 4, 4), (0, 3, 4)], 0)],
+)
+def test_a_pickup_bar_is_not_the_metre(metres, first_note, codec, tmp_path):
+    again = codec.decode(codec.encode(changing(tmp_path, metres, [(0, 240), (0, 70)])))
+    assert (midi.facts_of(again).metre, midi.facts_of(again).tempo) == ("3/4", 70)
+    assert notes(again)[0][2] == first_note and len(notes(again)) == 24
+
+
+def test_an_excerpts_facts_are_its_own(codec, tmp_path):
+    score = changing(tmp_path, [(0, 4, 4), (8, 3, 4)], [(0, 60), (8, 180)])
+    ids, whole = codec.encode(score), midi.facts_of(score)
+    bars = np.flatnonzero(ids == codec.bar)
+    for bar, tempo, metre in (1, 60, "4/4"), (4, 180, "3/4"):
+        heard = codec.heard_in(codec.excerpt(ids, bars[bar], bars[bar + 1]), whole)
+        assert (heard.tempo, heard.metre, whole.tempo) == (tempo, metre, 180)
+
+
+def test_versions_of_a_tune_stay_in_one_split(tmp_path):
+    for tune in range(4):
+        for version in range(3):
+            write_midi(
+                tmp_path / "in" / f"{tune}-{version}.mid",
+                60 + version,
+                bpm=90 + 9 * version,
+                seed=tune,
+            )
+    music.prepare([str(tmp_path / "in"), "--out", str(tmp_path / "data")])
+    pieces = [json.loads(line) for line in (tmp_path / "data" / "pieces.jsonl").open()]
+    assert len(pieces) == 12 and len({(p["name"][-7], p["split"]) for p in pieces}) == 4
+
+
+def test_bars_longer_than_the_context_are_kept(codec, monkeypatch):
+    def endless_bar(model, codec, openings, conditions, sampling):
+        note = [
+            codec.ids[name] for name in ("Program_0", "Pitch_60", "Velocity_127", "Duration_1.0.12")
+        ]
+        bar = [codec.bar, codec.ids["TimeSig_4/4"], codec.downbeat, *note * 9]
+        return [bar[len(openings[0]) : 16]]
+
+    monkeypatch.setattr(composer, "_write", endless_bar)
+    [piece] = composer.compose(random_model(), codec, [None], music.SAMPLING, bars=3)
+    assert [note[2] for note in notes(codec.decode(piece))] == [0] * 3 + [4] * 3 + [8] * 3

@@ -1,0 +1,136 @@
+"""Users' files, as they are really saved."""
+
+import gzip
+import os
+import shutil
+
+import pytest
+from helpers import (
+    BYTES,
+    documents,
+    flat,
+    opened,
+    run_training,
+    write_rows,
+)
+
+from config import Reading
+from errors import UserError
+from ingest import prepare, readers, sources
+from support.console import Skipped
+
+CLEAN = '{"text": "één\\ntwee"}\n{"text": "drie"}\n'
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.jsonl", CLEAN.encode()),
+        ("a.JSONL", b"\xef\xbb\xbf" + CLEAN.replace("\n", "\r\n\r\n").encode()),
+        ("a.jsonl.GZ", gzip.compress(CLEAN.encode())),
+        ("a.json", CLEAN.replace('"text"', '"Text"').rstrip().encode()),
+        ("a.jsonl", b'{"text": ""}\n{"text": null}\n  \n' + CLEAN.encode()),
+    ],
+    ids=["clean", "windows", "gzip", "capitals", "empty rows"],
+)
+def test_jsonl_as_people_save_it(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    assert documents(opened(tmp_path / name)) == ["één\ntwee", "drie"]
+
+
+@pytest.mark.parametrize(
+    "saved, encoding", [("utf-8-sig", "utf-8"), ("utf-16",) * 2, ("cp1252",) * 2]
+)
+def test_text_as_people_save_it(saved, encoding, tmp_path):
+    (tmp_path / "a.TXT").write_bytes("één\r\ntwee".encode(saved))
+    assert documents(opened(tmp_path / "a.TXT", encoding=encoding)) == ["één\ntwee"]
+
+
+def test_a_literal_end_token_and_half_a_surrogate_stay_text(tmp_path):
+    corpus = opened(write_rows(tmp_path / "a.jsonl", [{"text": "<|endoftext|>\ud83d"}]))
+    assert corpus.text.parts[0].tolist() == [256, *"<|endoftext|>\ufffd".encode(), 256]
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.txt", "é".encode("cp1252"), "a.txt is not utf-8.*--encoding"),
+        ("a.txt", "text".encode("utf-16-le"), "--encoding"),
+        ("a.txt", b"", "found no text"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3 is not JSON"),
+        ("a.jsonl", b'{"body": "a"}', "line 1 has the fields body.*--text-field"),
+        ("a.jsonl", b'{"prompt": "a"}', "needs text, or prompt and completion"),
+        ("a.jsonl", b'{"text": 3}', "should be a string"),
+        ("a.json", b'[{"text": "a"}]', "is a JSON array"),
+        ("a.jsonl", b'{"input_ids": [1, 257]}', "line 1 has the id 257"),
+        ("a.jsonl", b'{"input_ids": [1, 2.5]}', "list of token ids"),
+        ("a.jsonl.gz", gzip.compress(CLEAN.encode())[:-9], "damaged gzip"),
+        ("a.jsonl", b'{"text": "%s"}' % (b"x" * 200), "line 1 is over 100 characters"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_named_and_leaves_nothing(name, content, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "MAX_LINE", 100)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        prepare.main([str(tmp_path / name), "--out", str(tmp_path / "out"), "--tokenizer", "bytes"])
+    assert os.listdir(tmp_path) == [name]
+
+
+def test_a_folder_passes_over_junk_and_counts_it(tmp_path, capsys):
+    files = {
+        "a.py": b"one\n", "sub/b.PY": b"two", "sub/copy.py": b"one\r\n", "notes.md": b"three",
+        ".git/config": b"x", "env/pyvenv.cfg": b"x", "env/lib.py": b"y", "image.py": b"\x89PNG\0",
+    }  # fmt: skip
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    assert documents(opened(tmp_path, include=("*.py",))) == ["one\n", "two"]
+    err = capsys.readouterr().err
+    for reason in "exact duplicates", "hidden", "virtual", "files that are binary", "files outside":
+        assert f"1 {reason}" in err
+
+
+def test_a_folder_of_code_ignores_our_outputs_and_the_names_of_its_tables(corpus, tmp_path):
+    folder = shutil.copytree(corpus, tmp_path / "code")
+    for name in "train", "test":
+        write_rows(folder / f"{name}.jsonl", [{"text": name}])
+    before = opened(folder)
+    assert len(documents(before)) == 22
+    run_training(folder, folder / "runs" / "a")
+    (folder / "results.json").write_text("{}")
+    assert opened(folder).fingerprint == before.fingerprint
+    with pytest.raises(UserError, match="new or an empty folder"):
+        prepare.prepare([str(folder)], folder, BYTES, Reading())
+    with pytest.raises(UserError, match="--text-field needs JSONL"):
+        opened(folder / "00.txt", text_field="body")
+
+
+def test_stdlib_has_no_tests():
+    paths = [path.as_posix() for path in sources.find("stdlib", Reading(), Skipped())]
+    assert any(path.endswith("/json/decoder.py") for path in paths)
+    assert not [p for p in paths if "/test/" in p or "/site-packages/" in p or "idle_test" in p]
+
+
+def test_input_ids_lose_what_the_mask_hides(tmp_path):
+    rows = [{"input_ids": [0, 0, 5, 6, 0], "attention_mask": [0, 0, 1, 1, 1]}]
+    [example] = flat(opened(write_rows(tmp_path / "a.jsonl", rows)).dataset(8))
+    assert example.ids.tolist() == [5, 6, 0] and example.is_target.tolist() == [False, True, True]
+
+
+def test_parquet_and_datasets_folders(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    train, test = (
+        datasets.Dataset.from_dict({"body": texts}) for texts in (["a", "b", "c"], ["d"])
+    )
+    datasets.DatasetDict(train=train, test=test).save_to_disk(tmp_path / "saved")
+    train.to_parquet(tmp_path / "tables" / "train-0.parquet")
+    test.to_parquet(tmp_path / "tables" / "test-0.parquet")
+    for name in "saved", "tables":
+        assert documents(opened(f"{tmp_path / name}#train", text_field="body")) == ["a", "b", "c"]
+        assert documents(opened(f"{tmp_path / name}#test", text_field="body")) == ["d"]
+        with pytest.raises(UserError, match="has the splits"):
+            opened(tmp_path / name, text_field="body")
+    (tmp_path / "bad.parquet").write_bytes(b"junk")
+    with pytest.raises(UserError, match="cannot read .*bad.parquet"):
+        opened(tmp_path / "bad.parquet")
