@@ -11,9 +11,9 @@ first part alone (ingest/prepare.py).
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Protocol, TypedDict
 
 import numpy as np
@@ -60,7 +60,7 @@ class Data:
     """All that the loop needs to know about a kind of data."""
 
     tokenizer: Tokenizer
-    train: Sequence[Dataset]  # one for each of --weights
+    train: Sequence[Dataset]  # one for each source, which --weights mixes
     val: Dataset
     fingerprint: str  # a run resumes only on data with the same one
     condition_width: int = 0
@@ -88,7 +88,7 @@ class Stream:
 class Windows:
     """A stream cut into windows of `context` inputs, so that each token is a target once.
 
-    With a `stride` below the context, windows overlap, and the overlap is only read. Training
+    With a `stride` below the context, windows overlap, and the overlap has no targets. Training
     leaves out the short last window; evaluation keeps it.
     """
 
@@ -96,7 +96,7 @@ class Windows:
         self.stream, self.context, self.stride = stream, context, stride or context
         beyond_first = len(stream) - 1 - context  # the targets after the first window
         if tail and len(stream) > 1:
-            self.count = 1 + max(0, -(-beyond_first // self.stride))
+            self.count = 1 + max(0, math.ceil(beyond_first / self.stride))
         else:
             self.count = max(0, 1 + beyond_first // self.stride)
 
@@ -146,7 +146,7 @@ class Joined:
 
 
 def permute(places: np.ndarray, n: int, seed: Sequence[int]) -> np.ndarray:
-    """What stands at `places` in this seed's shuffle of range(n), without storing that shuffle.
+    """shuffle(range(n))[places], without building the shuffle.
 
     A cipher turns each number into another, and no two into the same one: it is a permutation. So
     "which example is drawn 5,000,000th?" is answered by encrypting 5,000,000, at the same cost for
@@ -172,36 +172,12 @@ def _scramble(x: np.ndarray) -> np.ndarray:
 
 
 def draw(numbers: np.ndarray, n: int, seed: Sequence[int]) -> np.ndarray:
-    """What stands at `numbers` in an endless sequence: range(n) shuffled anew, over and over."""
+    """The entries `numbers` of an endless sequence: range(n), shuffled anew for each epoch."""
     epochs, places = np.divmod(numbers, n)
     drawn = np.empty_like(places)
     for epoch in np.unique(epochs):
         drawn[epochs == epoch] = permute(places[epochs == epoch], n, [*seed, epoch])
     return drawn
-
-
-def shuffled(dataset: Dataset, seed: int = 0) -> Iterator[Example]:
-    for start in range(0, len(dataset), 64):
-        places = np.arange(start, min(start + 64, len(dataset)))
-        yield from dataset.examples(permute(places, len(dataset), [seed]))
-
-
-def sample_lengths(dataset: Dataset) -> np.ndarray:
-    return np.array([len(example) for example in islice(shuffled(dataset), 128)])
-
-
-def fixed_sample(dataset: Dataset, max_tokens: int, seed: int = 0) -> Listed:
-    """Randomly chosen examples with at most `max_tokens` positions, the same at every call."""
-    chosen: list[Example] = []
-    for example in shuffled(dataset, seed):
-        if len(example) > max_tokens:
-            keep = slice(max_tokens + 1)
-            if not chosen and example.is_target[keep].any():  # part of one is better than none
-                chosen = [Example(example.ids[keep], example.is_target[keep], example.condition)]
-            break
-        chosen.append(example)
-        max_tokens -= len(example)
-    return Listed(chosen)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,14 @@ class UserError(Exception):
     """Something that the user can put right. The message says what, and how."""
 
 
+class Diverged(UserError):
+    def __init__(self, step: int) -> None:
+        super().__init__(
+            f"the loss or its gradient is not finite at step {step}. Checkpoints are untouched; "
+            "start anew with lower learning rates or, after fp16, resume in another --precision"
+        )
+
+
 def need(module: str, extra: str) -> Any:
     """Import a library that the core does not depend on."""
     try:

@@ -26,6 +26,12 @@ class Targets(NamedTuple):
     positions: Tensor  # (M,) where each is predicted, as sequence * T + column
     lengths: Tensor  # (B,) each sequence's length without its padding
 
+    @staticmethod
+    def of(y: Tensor) -> "Targets":
+        """From next tokens (B, T) without padding. A negative id, such as -100, is no target."""
+        positions = (y.flatten() >= 0).nonzero()[:, 0]
+        return Targets(y.flatten()[positions], positions, torch.full_like(y[:, 0], y.shape[1]))
+
     def select(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1).index_select(0, self.positions)  # (B, T, C) -> (M, C)
 
@@ -63,7 +69,7 @@ def _loss_and_gradient(
     """The summed loss of a chunk, and its gradient with respect to the logits."""
     padding = logits.shape[1] - vocab_size  # in 16 bits, the vocabulary is padded for speed
     log_p = logits[:, :vocab_size].float()
-    torch.log_softmax(log_p, dim=1, out=log_p)  # one buffer is logits, then this, then the gradient
+    torch.log_softmax(log_p, dim=1, out=log_p)  # in place, as is the gradient below
     # Smoothing moves a share of the right token's weight evenly onto all tokens.
     loss = -(1 - smoothing) * log_p.gather(1, ids[:, None]).sum()
     if smoothing:
@@ -113,7 +119,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        # The division by the number of targets arrives here, in float32. Done before the
+        # `scale` is the incoming gradient, such as 1 / the number of targets. Applied before the
         # products above, it would flush small float16 gradients to zero.
         grad_x, grad_weight = ctx.saved_tensors
         return grad_x.mul_(scale), grad_weight.mul_(scale), None, None, None, None, None

@@ -2,7 +2,9 @@
 
 Parameters have the names and layout of the released weights, so a state dict of this model is a
 state dict of `transformers`' GPT-2. On a first reading, skip whatever mentions the KV cache, the
-condition or experts: what remains is the whole of plain GPT-2.
+condition or experts: what remains is the whole of plain GPT-2. In a loop of your own:
+
+    loss = model(x, Targets.of(y)).objective() / y.numel()
 
 Shapes: B sequences, T tokens in a sequence, C the model's width, H heads, V tokens in the
 vocabulary, N vectors in a condition.
@@ -31,7 +33,7 @@ class GPTConfig:
     n_layer: int = 12
     n_head: int = 12
     n_embd: int = 768
-    n_inner: int = 3072
+    n_inner: int = 3072  # the MLP's width; it does not follow n_embd by itself
     dropout: float = 0.0
     experts: int = 0  # 0: one plain MLP in each block
     experts_per_token: int = 2
@@ -48,9 +50,9 @@ class Linear(nn.Module):
 
     def __init__(self, n_in: int, n_out: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(n_in, n_out))
+        self.weight = nn.Parameter(torch.empty(n_in, n_out))  # filled by GPT._initialise
         self.bias = nn.Parameter(torch.zeros(n_out))
-        self.addmm = torch.addmm  # an attribute, so that a faster kernel can take its place
+        self.addmm = torch.addmm  # an attribute, so that support/matmul.py can speed it up
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.addmm(self.bias, x.reshape(-1, x.shape[-1]), self.weight)
@@ -138,7 +140,8 @@ class GPT(nn.Module):
         self.activation_checkpointing = False
         self.compiled = False
         self.matmul = torch.matmul  # the output layer's, replaceable as Linear's is
-        with torch.random.fork_rng(devices=[]):  # whatever a layer draws follows from the seed
+        # The weights depend on `seed` alone, and the caller's random numbers are left as they were.
+        with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(zlib.crc32(f"{seed}".encode()))
             self.wte = nn.Embedding(config.vocab_size, config.n_embd)  # also the output layer
             self.wpe = nn.Embedding(config.context, config.n_embd)  # one vector for each position
@@ -157,14 +160,12 @@ class GPT(nn.Module):
         cache: Cache | None = None,
         label_smoothing: float = 0.0,
     ) -> Tensor | Losses:
-        """Logits (B, T, V) for ids (B, T); or, given targets, the losses without those logits."""
+        """Logits (B, T, V) for ids (B, T). Given targets, the losses, and no logits are kept."""
         x, router_logits = self.transform(ids, condition, cache)
         if targets is None:
             return self.logits(x)
         x = targets.select(x)  # only the positions that have a target
-        loss = cross_entropy(
-            x, self.wte.weight, targets.ids, label_smoothing, self.compiled, self.matmul
-        )
+        loss = cross_entropy(x, self.head, targets.ids, label_smoothing, self.compiled, self.matmul)
         if not router_logits:
             return Losses(loss)
         return Losses(loss, routing_losses(router_logits, targets, self.config.experts_per_token))
@@ -189,14 +190,19 @@ class GPT(nn.Module):
                 router_logits.append(routed)
         return self.ln_f(x), router_logits
 
+    @property
+    def head(self) -> Tensor:
+        """The output layer (V, C). Weight tying: it is the token embedding, used a second time."""
+        return self.wte.weight
+
     def logits(self, x: Tensor) -> Tensor:
-        """Weight tying: a token's logit is the dot product of `x` with that token's embedding."""
-        return self.matmul(x, self.wte.weight.T)
+        """For scoring and sampling. Training computes the same product in loss.py, in chunks."""
+        return self.matmul(x, self.head.T)
 
     def compile_blocks(self, any_shape: bool = False) -> None:
-        """The blocks are alike, so one compilation serves them all, and their names stay."""
+        """The blocks are alike, so one compilation serves all. In place, it renames no weight."""
         for block in self.h:
-            block.compile(dynamic=any_shape or None)  # None: for one shape, until another comes
+            block.compile(dynamic=any_shape or None)  # None: compile again if the shape changes
         self.compiled = True
 
     def _initialise(self, seed: int) -> None:
@@ -209,7 +215,7 @@ class GPT(nn.Module):
             # Seeded by name, so that two models of one seed agree wherever their shapes do.
             torch.default_generator.manual_seed(zlib.crc32(f"{seed} {name}.weight".encode()))
             nn.init.normal_(layer.weight, std=std)
-            if name.endswith("c_proj"):  # GPT-2 made these small; at 0, a block starts as a no-op
+            if name.endswith("c_proj"):  # GPT-2 scales these down. At 0, a new block adds nothing
                 nn.init.zeros_(layer.weight)
             if isinstance(layer, nn.Linear) and layer.bias is not None:
                 nn.init.zeros_(layer.bias)

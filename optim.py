@@ -37,8 +37,8 @@ def lr_factor(step: int, steps: int, warmup: int, schedule: str, floor: float = 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Each matrix of a stack with its singular values set to about 1, by Newton-Schulz iteration.
 
-    Each round applies the polynomial a s + b s^3 + c s^5 to every singular value s. Its slope at 0
-    is as steep as can be afforded: five rounds bring all but the tiniest to about 0.7 to 1.2.
+    Each round applies the polynomial a s + b s^3 + c s^5 to every singular value s. A large `a`
+    makes small values grow fast: five rounds bring all but the tiniest to between 0.7 and 1.2.
     """
     if matrices.shape[1] > matrices.shape[2]:  # the Gram matrix of the short side is smaller
         return orthogonalise(matrices.mT).mT
@@ -120,7 +120,8 @@ class Optimizer(torch.optim.Optimizer):
         for alike in by_shape.values():
             updates = self.orthogonalised([self._nesterov(weight) for weight in alike])
             for weight, update in zip(alike, updates, strict=True):
-                size = lr * max(1, self.widening[weight]) ** 0.5  # each output moves equally far
+                # More outputs than inputs spread an orthogonal update thinner. Make up for that.
+                size = lr * max(1, self.widening[weight]) ** 0.5
                 weight.mul_(1 - lr * decay).sub_(update.float(), alpha=size)
 
     def _nesterov(self, weight: Tensor) -> Tensor:
@@ -131,7 +132,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def orthogonalised(self, directions: list[Tensor]) -> list[Tensor]:
         stack = torch.stack(directions).to(self.muon_dtype)
-        return list(orthogonalise(stack.flatten(0, -3)).reshape(stack.shape))
+        return list(orthogonalise(stack.flatten(0, -3)).reshape(stack.shape))  # experts too
 
     def tensors(self) -> dict[str, Tensor]:
         """The live state under its parameters' names, for a checkpoint to read or fill."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import checkpoint
 from config import Plan, Settings, flag_name
-from data import Data, Joined, sample_lengths
+from data import Data, Joined
 from devices import Machine, can_compile, explain_failures
 from errors import UserError
 from hf.finetune import take_weights
@@ -22,6 +22,7 @@ from ingest.corpora import open_data
 from model import GPT, GPTConfig
 from support.matmul import use_fast_product
 from support.memory import fitting_micro_batch, parameter_counts
+from support.samples import sample_lengths
 from tokenizer import Tokenizer
 
 # Repeated text is almost as good as new for about four passes (Muennighoff et al. 2023).

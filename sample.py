@@ -10,13 +10,15 @@ import numpy as np
 import torch
 
 import checkpoint
-from data import Dataset, shuffled
+from data import Dataset
 from devices import PRECISIONS, choose_machine, explain_failures
 from errors import UserError, command, run_command
-from generate import Sampling, TextStream, generate, next_tokens
+from generate import Sampling, generate, next_tokens
 from ingest.documents import as_condition, load_array
 from support.console import is_first_rank, say, warn
 from support.flags import Parser, given_flags, warn_unused
+from support.samples import shuffled
+from support.text_stream import TextStream
 
 SEPARATOR = "-" * 40
 

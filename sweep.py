@@ -21,7 +21,7 @@ import plan
 from config import PRESETS, Settings, flag_name, flag_values, make_settings
 from curriculum import POOLS
 from devices import Machine, choose_machine, join_ranks
-from errors import UserError, run_command
+from errors import Diverged, UserError, run_command
 from ingest.prepare import warn_unused_reading
 from runs import FREE, Metrics, read_metrics
 from scoring import plots
@@ -29,7 +29,7 @@ from support import code
 from support.console import columns, say, warn
 from support.files import FORMAT, digest, read_versioned, write_json, write_text
 from support.flags import Parser, given_flags, warn_unused
-from train import Diverged, train
+from train import train
 
 Flags = dict[str, Any]
 

@@ -1,9 +1,9 @@
 """Train a GPT-2, on one device or, under torchrun, on many.
 
-A step is a function of the seed and its own number. Its batch is dealt out to the ranks (the
-processes, one for each device) and cut into micro-batches; each adds its summed loss, divided by
-the whole step's count of targets, to one gradient. So neither the ranks nor the micro-batches
-change the result, and a checkpoint needs no record of where the data had got to.
+Which examples a step draws depends only on the seed and the step's number, so a checkpoint needs no
+record of where the data had got to. The batch is dealt out to the ranks (the processes, one for
+each device) and cut into micro-batches. Each adds its summed loss, divided by the whole step's
+count of targets, to one gradient. So ranks and micro-batches change only rounding and dropout.
 
 This file has three parts: one step, the loop around it, and the setting up.
 """
@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,9 +27,10 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from batches import Work, filler, micro_batches
 from config import PRESETS, Plan, Settings, make_settings
 from curriculum import Order
-from data import Data, Dataset, fixed_sample, sample_lengths
+from data import Data
 from devices import Machine, choose_machine, explain_failures, join_ranks
-from errors import UserError, run_command
+from errors import run_command
+from hf import probe
 from ingest.prepare import warn_unused_reading
 from model import GPT
 from optim import Optimizer, lr_factor
@@ -37,11 +38,13 @@ from plan import build_model, inherit_shape, load_data, make_plan
 from runs import Metrics, Run, Saved, open_run
 from sample import show_sample
 from scoring import scores
+from scoring.validation import Evaluation, Validator
 from support import sharding
 from support.announce import announce
 from support.console import say
 from support.flags import Parser, given_flags
 from support.progress import Stopped, Watch
+from support.samples import sample_lengths
 
 
 def train_step(
@@ -71,7 +74,7 @@ def train_step(
                 losses = model(
                     batch.ids, batch.targets, batch.condition, label_smoothing=plan.label_smoothing
                 )
-            # Its part of the step's mean loss; times the ranks, since DDP will divide by them.
+            # Its share of the step's mean loss. DDP will divide by the number of ranks: undo that.
             loss = losses.objective() * (machine.world / work.n_targets)
             scaler.scale(loss).backward()  # scaled up, or small fp16 gradients would round to 0
         for name, value in losses.named().items():  # only for the log
@@ -99,7 +102,7 @@ class Trainer:
     optimizer: Optimizer
     scaler: torch.amp.GradScaler
     order: Order  # which examples each step draws
-    val: Dataset
+    validator: Validator
     data: Data
     plan: Plan
     machine: Machine
@@ -109,16 +112,15 @@ class Trainer:
     seconds: float = 0.0
     metrics: Metrics = field(default_factory=dict)  # of the last step, for the log
     upcoming: Work | None = None  # the next step's, if it is loaded already
-    bad_steps: int = 0
 
-    def loop(self, run: Run, evaluation: Evaluation | None) -> None:
+    def loop(self, run: Run) -> None:
         try:
             if self.step:  # resumed; the stop may have cut this step's validation short
-                self.record(run, evaluation)
+                self.record(run)
                 run.log(self.metrics)
             while self.step < self.plan.steps:
                 self.advance()
-                self.record(run, evaluation)
+                self.record(run)
         except Stopped as stop:
             if self.step:
                 run.save(self.snapshot(), self.model.config)
@@ -130,8 +132,8 @@ class Trainer:
     def advance(self) -> None:
         """Take the next step, and leave its numbers in `self.metrics`."""
         began = time.perf_counter()
-        if self.order.needs_ranking(self.step):
-            self.order.make_ranking(self.step, self.example_losses)
+        if self.order.needs_ranking(self.step):  # a curriculum's order, from easy to hard
+            self.order.make_ranking(self.step, self.validator.example_losses)
         work = self.upcoming or self.load(self.step)
         sums, grad_norm = train_step(
             self.step, work, self.ddp or self.model, self.optimizer, self.scaler, self.plan,
@@ -150,12 +152,7 @@ class Trainer:
         }
         self.seconds += time.perf_counter() - began
         self.metrics["seconds"] = self.seconds
-        self.watch.loss = self.metrics["loss"]
-        # An overflow now and then in fp16 is the scaler's business. More than that ends the run.
-        self.bad_steps = 0 if math.isfinite(self.metrics["loss"]) else self.bad_steps + 1
-        bad_gradient = not math.isfinite(self.metrics["grad_norm"])
-        if self.bad_steps >= 3 or (bad_gradient and self.scaler.get_scale() <= 1):
-            raise Diverged(self.step)
+        self.watch.check(self.metrics, may_overflow=self.scaler.get_scale() > 1)
 
     def load(self, step: int) -> Work:
         """This rank's part of a step. The ranks tell each other how much they have."""
@@ -163,44 +160,23 @@ class Trainer:
         examples = self.order.examples(step, machine.rank, machine.world)
         batches = micro_batches(examples, self.plan.micro_batch, machine.device)
         own = len(batches), sum(len(b.targets.ids) for b in batches), sum(map(len, examples))
-        passes, targets, tokens = machine.gather(own).astype(int).T  # each has a number per rank
-        while len(batches) < passes.max():  # the ranks meet in every pass, so none may make fewer
+        passes, targets, tokens = machine.gather(own).astype(int).T  # `own` of every rank
+        while len(batches) < passes.max():  # sharded ranks exchange weights in every pass
             batches.append(filler(self.data.condition_width, machine.device))
         return Work(batches, max(1, int(targets.sum())), int(tokens.sum()))
 
-    def record(self, run: Run, evaluation: Evaluation | None) -> None:
+    def record(self, run: Run) -> None:
         """Validate, log and save, as far as each is due."""
 
         def due(every: int) -> bool:
             return self.step == self.plan.steps or (every > 0 and self.step % every == 0)
 
         if due(self.plan.eval_every) and "val_loss" not in self.metrics:
-            self.metrics |= self.validate(evaluation)
+            self.metrics |= self.validator.metrics(self.step)
         if due(self.plan.log_every) or "val_loss" in self.metrics:
             run.log(self.metrics)
         if due(self.plan.save_every) or run.is_best(self.metrics):
             run.save(self.snapshot(), self.model.config)
-
-    def validate(self, evaluation: Evaluation | None = None) -> Metrics:
-        model = sharding.unsharded(self.model, self.machine.device)
-        means = scores.means(self.score(model, self.val, blocks=1))
-        if not math.isfinite(means["loss"]):
-            raise Diverged(self.step)
-        found = {f"val_{name}": value for name, value in means.items()}
-        if evaluation:
-            with self.machine.evaluating(model):
-                found |= evaluation.compute(model, self.machine)
-        say(f"step {self.step}  " + "  ".join(f"{name} {x:.4g}" for name, x in found.items()))
-        return found
-
-    def example_losses(self, dataset: Dataset) -> np.ndarray:
-        model = sharding.unsharded(self.model, self.machine.device)
-        sums = self.score(model, dataset, blocks=len(dataset))
-        return sums[:, scores.LOSS] / sums[:, scores.TOKENS].clip(min=1)
-
-    def score(self, model: GPT, dataset: Dataset, blocks: int) -> np.ndarray:
-        tokenizer, size, tick = self.data.tokenizer, self.plan.micro_batch, self.watch.scoring
-        return scores.block_sums(model, tokenizer, dataset, self.machine, size, blocks, tick)
 
     def snapshot(self) -> Saved:
         state = {
@@ -222,21 +198,6 @@ class Trainer:
         self.step, self.tokens, self.seconds = last["step"], last["tokens"], last["seconds"]
 
 
-class Evaluation(NamedTuple):
-    """A recipe's own scores. At each validation, every rank computes them with the whole model."""
-
-    names: Sequence[str]
-    compute: Callable[[GPT, Machine], dict[str, float]]
-
-
-class Diverged(UserError):
-    def __init__(self, step: int) -> None:
-        super().__init__(
-            f"the loss or its gradient is not finite at step {step}. Checkpoints are untouched; "
-            "start anew with lower learning rates or, after fp16, resume in another --precision"
-        )
-
-
 # The setting up.
 
 
@@ -255,20 +216,26 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
             explain_failures(remedy),
         ):
             announce(run.plan, data, model, machine.device, machine.dtype, machine.world)
-            trainer = set_up(model, data, run.plan, machine, watch)
+            probe.check_training_loss(model)
+            trainer = set_up(model, data, run.plan, machine, watch, evaluation)
             run.resume(trainer.restore)
-            trainer.loop(run, evaluation)
+            trainer.loop(run)
             return run.folder
 
 
-def set_up(model: GPT, data: Data, plan: Plan, machine: Machine, watch: Watch) -> Trainer:
+def set_up(
+    model: GPT,
+    data: Data,
+    plan: Plan,
+    machine: Machine,
+    watch: Watch,
+    evaluation: Evaluation | None,
+) -> Trainer:
     order = Order(
         data.train, plan.batch_size, plan.seed, plan.weights,
         plan.curriculum, plan.difficulty, plan.paced_steps,
     )  # fmt: skip
-    val = fixed_sample(data.val, plan.val_tokens)
-    if not len(val):
-        raise UserError(f"--val-tokens {plan.val_tokens} holds no target; raise it")
+    validator = Validator(model, data, plan, machine, watch, evaluation)
 
     model.to(machine.device).train()
     if machine.device.type == "cuda":  # TF32: float32 products on tensor cores, in fewer bits
@@ -294,7 +261,7 @@ def set_up(model: GPT, data: Data, plan: Plan, machine: Machine, watch: Watch) -
         muon_dtype=torch.bfloat16 if machine.precision == "bf16" else torch.float32,
     )
     scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
-    return Trainer(model, ddp, optimizer, scaler, order, val, data, plan, machine, watch)
+    return Trainer(model, ddp, optimizer, scaler, order, validator, data, plan, machine, watch)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

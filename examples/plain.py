@@ -44,7 +44,7 @@ class SelfAttention(nn.Module):
         q, k, v = (p.view(B, T, self.H, -1).transpose(1, 2) for p in self.c_attn(x).chunk(3, dim=2))
         scores = q @ k.transpose(2, 3) / (C / self.H) ** 0.5  # (B, H, T, T): each query, each key
         future = torch.ones(T, T, dtype=torch.bool).triu(diagonal=1)  # the causal mask
-        weights = scores.masked_fill(future, -torch.inf).softmax(dim=3)  # a query's sum to 1
+        weights = scores.masked_fill(future, -torch.inf).softmax(dim=3)  # they sum to 1
         return self.c_proj((weights @ v).transpose(1, 2).reshape(B, T, C))
 
 

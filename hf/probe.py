@@ -8,23 +8,39 @@ Shapes: T tokens, C the model's width, V tokens in the vocabulary.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from loss import Targets
 from model import GPT, Condition, GPTConfig
+from support.console import warn
 
 LENGTH = 16
 
 
 def answer(model: GPT) -> list[float]:
     """Of a model on the CPU, in evaluation mode."""
+    ids = _input(model.config)[0]
+    return _summary(_ask(model)[0], ids[0])
+
+
+def check_training_loss(model: GPT) -> None:
+    """Training makes its logits in loss.py, so an edit to `GPT.logits` alone would miss it."""
+    ids = _input(model.config)[0]
+    plain = F.cross_entropy(_ask(model.eval())[0], ids[0], reduction="sum")
+    if not agree([plain.item()], [_ask(model, Targets.of(ids)).cross_entropy.item()]):
+        warn("training does not compute the loss of GPT.logits; see docs/changing.md")
+
+
+@torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+def _ask(model: GPT, targets: Targets | None = None) -> Any:
     ids, vectors = _input(model.config)
     condition = Condition(vectors, torch.ones(1, 2, dtype=torch.bool))
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        logits = model(ids, condition=condition if model.config.condition_width else None)
-    return _summary(logits[0], ids[0])
+    return model(ids, targets, condition if model.config.condition_width else None)
 
 
 def agree(one: Sequence[float], other: Sequence[float]) -> bool:

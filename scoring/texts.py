@@ -9,7 +9,7 @@ import numpy as np
 
 from checkpoint import Checkpoint
 from config import Reading, flag_values, make_settings
-from data import Dataset, Example, Joined, Stream, Windows, fixed_sample, shuffled
+from data import Dataset, Example, Joined, Stream, Windows
 from errors import UserError
 from ingest import prepare, readers, sources
 from ingest.corpora import fingerprint, open_splits
@@ -17,6 +17,7 @@ from ingest.documents import Ids
 from ingest.store import META, Corpus, Rows
 from support.console import Skipped
 from support.files import digest, digest_files, read_versioned
+from support.samples import fixed_sample, shuffled
 from tokenizer import Tokenizer
 
 _BYTES = Tokenizer.from_merges()

@@ -3,11 +3,12 @@
 import torch
 
 from config import Plan
-from data import Data, Joined, sample_lengths
+from data import Data, Joined
 from model import GPT
 from support.console import count, say, warn
 from support.flags import warn_unused
 from support.memory import bytes_per_token, parameter_counts
+from support.samples import sample_lengths
 
 
 def announce(

@@ -4,12 +4,14 @@ A signal only sets a flag. The loop looks at it between micro-batches, so a run 
 seconds, never in the middle of an update or a save, and at the same place on every rank.
 """
 
+import math
 import signal
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
+from errors import Diverged
 from support.console import StatusLine, count, duration, is_first_rank, warn
 
 
@@ -32,6 +34,7 @@ class Watch(StatusLine):
         self._first_call: float | None = None  # steps done at the first call
         self._timed_from: tuple[float, float] | None = None  # (time, steps done)
         self._warned = False
+        self._bad_steps = 0
 
     def __enter__(self) -> "Watch":
         if threading.current_thread() is threading.main_thread():
@@ -69,6 +72,13 @@ class Watch(StatusLine):
                     "minutes. Ctrl-C saves the run, and the same command resumes it"
                 )
         self.show("  ".join([*parts, f"{done / self.steps:.2%}"]), done / self.steps)
+
+    def check(self, metrics: dict[str, Any], may_overflow: bool) -> None:
+        """An overflow now and then in fp16 is the scaler's business. More ends the run."""
+        self.loss = metrics["loss"]
+        self._bad_steps = 0 if math.isfinite(metrics["loss"]) else self._bad_steps + 1
+        if self._bad_steps >= 3 or not (may_overflow or math.isfinite(metrics["grad_norm"])):
+            raise Diverged(metrics["step"])
 
     def scoring(self, done: float) -> None:
         self._stop_if_asked()

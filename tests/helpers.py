@@ -99,7 +99,7 @@ def trainer_for(settings, data=None, machine=None):
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     planned = plan.make_plan(settings, data, model, machine)
-    return set_up(model, data, planned, machine, Watch(planned.steps, machine.gather))
+    return set_up(model, data, planned, machine, Watch(planned.steps, machine.gather), None)
 
 
 def arguments(flags):

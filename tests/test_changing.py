@@ -9,7 +9,17 @@ import sys
 
 import pytest
 import torch
-from helpers import BYTES, ROOT, arguments, column, last_weights, random_model, saved, small_flags
+from helpers import (
+    BYTES,
+    ROOT,
+    arguments,
+    column,
+    last_weights,
+    random_model,
+    run_training,
+    saved,
+    small_flags,
+)
 from torch import nn
 
 import checkpoint
@@ -123,3 +133,11 @@ def test_an_ordinary_module_is_seeded_optimized_and_saved(tmp_path, monkeypatch)
     checkpoint.save(tmp_path, changed.config, changed.state_dict(), BYTES)
     assert described(tmp_path)["model_type"] == "flatgpt"
     assert torch.equal(checkpoint.load(tmp_path).model(ids), changed(ids))
+
+
+def test_an_edit_that_training_would_miss_gets_a_warning(corpus, tmp_path, monkeypatch, capsys):
+    run_training(corpus, tmp_path / "before")
+    assert "warning" not in capsys.readouterr().err
+    monkeypatch.setattr(GPT, "logits", lambda self, x: (x @ self.head.T).tanh())
+    run_training(corpus, tmp_path / "after")
+    assert "not compute the loss of GPT.logits" in capsys.readouterr().err

@@ -7,10 +7,11 @@ from helpers import BYTES, CPU, documents, flat, opened, prose, small_settings, 
 
 import plan
 from batches import collate, group_by_length
-from data import Example, Stream, Windows, draw, fixed_sample, permute
+from data import Example, Stream, Windows, draw, permute
 from devices import Machine
 from errors import UserError
 from support.memory import parameter_counts
+from support.samples import fixed_sample
 
 
 @pytest.mark.parametrize("n", [1, 2, 7, 64, 65, 1000])

@@ -5,7 +5,8 @@ from helpers import BYTES, random_model
 import checkpoint
 import sample
 from errors import UserError
-from generate import Sampling, TextStream, choose, generate, next_tokens
+from generate import Sampling, choose, generate, next_tokens
+from support.text_stream import TextStream
 
 
 @pytest.mark.parametrize("experts", [0, 3])

@@ -65,7 +65,7 @@ from model import GPT, GPTConfig
 
 model = GPT(GPTConfig(vocab_size=10, context=8, n_layer=1, n_head=2, n_embd=16, experts=4))
 optimizer, ids = torch.optim.AdamW(model.parameters(), 0.01), torch.arange(9)
-targets = Targets(ids[1:], positions=torch.arange(8), lengths=torch.tensor([8]))
+targets = Targets.of(ids[None, 1:])
 for _ in range(30):
     optimizer.zero_grad()
     model(ids[None, :-1], targets).objective().backward()

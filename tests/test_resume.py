@@ -17,8 +17,8 @@ from helpers import (
 import checkpoint
 from errors import UserError
 from runs import RESUME
+from scoring.validation import Validator
 from support import progress
-from train import Trainer
 
 
 @pytest.mark.parametrize("steps_done", [2, 3, 3.5, 4])
@@ -75,7 +75,7 @@ def test_what_is_saved_and_what_is_kept(corpus, tmp_path, monkeypatch):
     assert sorted(p.parent.name for p in run.glob(f"*/{RESUME}")) == ["step-000005", "step-000006"]
 
     losses = {1: 3.0, 2: 2.0, 3: 4.0, 4: 5.0}
-    monkeypatch.setattr(Trainer, "validate", lambda self, _: {"val_loss": losses[self.step]})
+    monkeypatch.setattr(Validator, "metrics", lambda _, step: {"val_loss": losses[step]})
     run = run_training(corpus, tmp_path / "best", steps=4, eval_every=1, save_every=0, keep=1)
     assert list(checkpoint.checkpoints(run)) == [2, 4]
     assert checkpoint.load(run).folder.name == "step-000002"

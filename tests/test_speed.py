@@ -64,7 +64,7 @@ def test_windows_compile_once_for_the_blocks_and_once_for_the_loss(corpus, graph
     trainer = trainer_for(small_settings(corpus, compile=True, micro_batch=4, n_layer=3))
     for _ in range(3):
         trainer.advance()
-        trainer.validate()
+        trainer.validator.metrics(0)
     assert len(graphs) == 2
 
 

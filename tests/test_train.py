@@ -79,7 +79,9 @@ def test_a_step_without_targets_is_finite(corpus):
 def test_validation_is_free_of_dropout_and_smoothing(corpus):
     trainer = trainer_for(small_settings(corpus, dropout=0.5, label_smoothing=0.3))
     plain = trainer_for(small_settings(corpus))
-    assert trainer.validate() == trainer.validate() == plain.validate()
+    assert (
+        trainer.validator.metrics(0) == trainer.validator.metrics(0) == plain.validator.metrics(0)
+    )
     assert trainer.model.training
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import plan
 import train as loop
 from config import Presets
-from data import Example, Listed, Notes, shuffled
+from data import Example, Listed, Notes
 from devices import Machine
 from errors import UserError, need, run_command
 from generate import Sampling
@@ -31,6 +31,7 @@ from recipes.molecules.corpus import Options, own_vectors, prepare_molecules, re
 from scoring import scores
 from support.console import Skipped, StatusLine, say, warn
 from support.flags import Parser, given_flags, warn_unused
+from support.samples import shuffled
 from tokenizer import Tokenizer
 
 PRESETS: Presets = {

@@ -1,0 +1,64 @@
+"""Score a model while it trains: on a fixed sample of held-out data, and for a curriculum."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from config import Plan
+from data import Data, Dataset
+from devices import Machine
+from errors import Diverged, UserError
+from model import GPT
+from scoring import scores
+from support import sharding
+from support.console import say
+from support.progress import Watch
+from support.samples import fixed_sample
+
+
+class Evaluation(NamedTuple):
+    """A recipe's own scores. At each validation, every rank computes them with the whole model."""
+
+    names: Sequence[str]
+    compute: Callable[[GPT, Machine], dict[str, float]]
+
+
+@dataclass
+class Validator:
+    """Every rank must call its methods together."""
+
+    model: GPT
+    data: Data
+    plan: Plan
+    machine: Machine
+    watch: Watch
+    evaluation: Evaluation | None = None
+
+    def __post_init__(self) -> None:
+        self.sample = fixed_sample(self.data.val, self.plan.val_tokens)
+        if not len(self.sample):
+            raise UserError(f"--val-tokens {self.plan.val_tokens} holds no target; raise it")
+
+    def metrics(self, step: int) -> dict[str, float]:
+        model = sharding.unsharded(self.model, self.machine.device)
+        means = scores.means(self._sums(model, self.sample, blocks=1))
+        if not math.isfinite(means["loss"]):
+            raise Diverged(step)
+        found = {f"val_{name}": value for name, value in means.items()}
+        if self.evaluation:
+            with self.machine.evaluating(model):
+                found |= self.evaluation.compute(model, self.machine)
+        say(f"step {step}  " + "  ".join(f"{name} {x:.4g}" for name, x in found.items()))
+        return found
+
+    def example_losses(self, dataset: Dataset) -> np.ndarray:
+        model = sharding.unsharded(self.model, self.machine.device)
+        sums = self._sums(model, dataset, blocks=len(dataset))
+        return sums[:, scores.LOSS] / sums[:, scores.TOKENS].clip(min=1)
+
+    def _sums(self, model: GPT, dataset: Dataset, blocks: int) -> np.ndarray:
+        tokenizer, size, tick = self.data.tokenizer, self.plan.micro_batch, self.watch.scoring
+        return scores.block_sums(model, tokenizer, dataset, self.machine, size, blocks, tick)
