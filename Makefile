@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV = .venv/bin/python
 
-.PHONY: train test
+.PHONY: train test check-device
 
 train: .venv/installed
 	$(VENV) train.py $(ARGS)
@@ -9,6 +9,10 @@ train: .venv/installed
 # The tests hold flatgpt equal to other libraries, so they need the extras.
 test: .venv/installed-dev
 	$(VENV) -m pytest $(ARGS)
+
+# Installs nothing, since a GPU's machine may have no network: it takes .venv if that is there.
+check-device:
+	$(or $(wildcard $(VENV)),$(PYTHON)) -m benchmarks.check_device $(ARGS)
 
 .venv/installed: requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flatgpt needs Python 3.11 or newer; name one, as in: make PYTHON=python3.12")'

@@ -5,6 +5,9 @@ The sides take turns, so that a machine that slows down slows them all. What eac
 benchmarks/sides.py; this file runs them and compares.
 """
 
+from errors import UserError, need, run_command
+
+# isort: split
 import argparse
 import json
 import shlex
@@ -19,7 +22,6 @@ from typing import Any
 from benchmarks import sides
 from benchmarks.sides import SIDES, Job
 from devices import choose_machine
-from errors import UserError, need, run_command
 from support.console import columns, say, size
 from support.files import FORMAT, check_writable, write_json
 from support.flags import Parser, given_flags, warn_unused

@@ -5,10 +5,10 @@ Wherever a model is named, the name is a checkpoint, a run (its best checkpoint)
 
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from tokenizer import Tokenizer
 
 WEIGHTS = "pytorch_model.bin"
 INFO = "flatgpt.json"  # the step's metrics, notes on how to use the model, and its probe
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,14 @@ def save(
 def load(name: str | Path, cache: Path | None = None) -> Checkpoint:
     """A model on the CPU, ready to evaluate. Hub files go to the folder `cache`, if given."""
     name = str(name)
-    if hub.is_hub_id(name):
-        config_of(name, cache)  # refuse another architecture before fetching its gigabytes
-        folder = hub.download(name, cache_dir=cache)
-    else:
-        folder = _local(name)
-        name = str(folder)
-    model, tokenizer = load_model(folder, name), tokenizer_of(name, cache)
+    if not hub.is_hub_id(name):
+        return _read_local(name, lambda folder: _load(folder, str(folder)))
+    config_of(name, cache)  # refuse another architecture before fetching its gigabytes
+    return _load(hub.download(name, cache_dir=cache), name, cache)
+
+
+def _load(folder: Path, name: str, cache_dir: Path | None = None) -> Checkpoint:
+    model, tokenizer = load_model(folder, name), tokenizer_of(name, cache_dir)
     if len(tokenizer) > model.config.vocab_size:
         raise UserError(
             f"{name} has {len(tokenizer)} tokens but only {model.config.vocab_size} embeddings"
@@ -96,20 +98,29 @@ def load_model(folder: Path, name: str = "") -> GPT:
 
 
 def config_of(name: str, cache_dir: Path | None = None) -> GPTConfig:
-    folder = hub.download_config(name, cache_dir) if hub.is_hub_id(name) else _local(name)
-    return layouts.config_from_json(read_json(folder / "config.json"), name)
+    def read(folder: Path) -> GPTConfig:
+        return layouts.config_from_json(read_json(folder / "config.json"), name)
+
+    return (
+        read(hub.download_config(name, cache_dir))
+        if hub.is_hub_id(name)
+        else _read_local(name, read)
+    )
 
 
 def tokenizer_of(name: str, cache_dir: Path | None = None) -> Tokenizer:
     if hub.is_hub_id(name):
         return load_tokenizer(hub.download(name, weights=False, cache_dir=cache_dir), name)
-    return load_tokenizer(Path(name) if has_tokenizer(Path(name)) else _local(name))
+    return (
+        load_tokenizer(Path(name))
+        if has_tokenizer(Path(name))
+        else _read_local(name, load_tokenizer)
+    )
 
 
 def notes_of(name: str) -> Notes:
-    return _info(hub.download_config(name) if hub.is_hub_id(name) else _local(name)).get(
-        "notes", {}
-    )
+    info = _info(hub.download_config(name)) if hub.is_hub_id(name) else _read_local(name, _info)
+    return info.get("notes", {})
 
 
 def _info(folder: Path) -> dict[str, Any]:
@@ -137,6 +148,10 @@ def load_tensors(path: Path) -> dict[str, Any]:
     try:
         if safetensors:
             return safetensors.load_file(path)
+        if zipfile.is_zipfile(path):  # torch writes checksums, but does not read them
+            with zipfile.ZipFile(path) as archive:
+                if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+                    raise zipfile.BadZipFile
         return dict(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:  # each way of being damaged has an error type of its own
         reason = type(error).__name__
@@ -163,6 +178,19 @@ def best_first(run: Path) -> list[Path]:
     return [folders[step] for step in sorted(folders, key=badness)]
 
 
+def _read_local(name: str, read: Callable[[Path], T]) -> T:
+    """A run that is still training may prune the checkpoint meanwhile. Then read its next best."""
+    while True:
+        folder = _local(name)
+        try:
+            found = read(folder)
+            if folder.exists():
+                return found
+        except (UserError, OSError):
+            if folder.exists():
+                raise
+
+
 def _local(name: str) -> Path:
     folder = Path(name)
     if (folder / "config.json").is_file():
@@ -175,5 +203,7 @@ def _local(name: str) -> Path:
         # A file that was cut short has lost the index at its end.
         if zipfile.is_zipfile(candidate / WEIGHTS):
             return candidate
+        if not candidate.exists():  # just pruned, for a better one
+            return _local(name)
         warn(f"passing over {candidate}, which is damaged")
     raise UserError(f"{name} holds no checkpoint; give a run that has saved one")

@@ -1,7 +1,7 @@
 """Every setting of a run, once: the flags and `--help` are made from these fields.
 
-A value comes from the first of: the user, the model given to `--init`, the preset, the default
-written here. A default of None leaves the value open, and plan.py fills it in by a rule.
+A value comes from the first of: the user, the run being resumed, the model given to `--init`, the
+preset, the default written here. A default of None leaves it open, for a rule in plan.py.
 """
 
 from __future__ import annotations
@@ -15,6 +15,9 @@ from typing import Any
 from errors import UserError
 
 Presets = Mapping[str, Mapping[str, Any]]
+
+# Raised whenever the same settings come to compute something else; docs/install.md has the list.
+RULES = 2
 
 # Also laid over any other preset by --init.
 FINE_TUNING = {"optimizer": "adamw", "lr": 1e-4, "muon_lr": 5e-4}
@@ -83,6 +86,8 @@ class Reading:
     max_tokens: int = flag(0, "use at most this many tokens of each source (0: all)")
     skip_documents: int = flag(0, "pass over each source's first documents")
 
+    rules: int = field(default=RULES, kw_only=True)  # not a flag; a run keeps those it began with
+
     def __post_init__(self) -> None:
         check_flags(self)
         try:
@@ -96,9 +101,7 @@ class Reading:
 @dataclass(frozen=True)
 class Settings(Reading):
     preset: str = flag("tiny", "the settings to start from", group="run")
-    out: str = flag(
-        "", "the run's folder; the same command again resumes it (default: runs/PRESET)"
-    )
+    out: str = flag("", "the run's folder; given again, it resumes (default: runs/PRESET)")
     init: str = flag("", "start from these weights: a checkpoint, a run or a Hub id")
     seed: int = flag(0, "fixes the initial weights, the order of the data and dropout")
 
@@ -213,6 +216,7 @@ class Settings(Reading):
 
     # Not flags.
     paced_steps: int = 0  # the steps before --extra-epochs
+    resumed_steps: int = field(default=0, kw_only=True)  # the whole length of the run in --out
     from_flags: frozenset[str] = frozenset()  # chosen by the user, even if equal to a default
     from_preset: frozenset[tuple[str, Any]] = frozenset()  # (name, value) filled in for the user
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from data import Dataset, Example, Joined, draw
 
+Tick = Callable[[float], None]  # is told the share of some work that is done
 STAGES = 10
 # Each stage's pool, as a range of percentiles of difficulty.
 POOLS = {
@@ -70,16 +71,19 @@ class Order:
 
     def needs_ranking(self, step: int) -> bool:
         stage = self.stage(step)
-        if stage is None:
-            return False
-        if self.difficulty == "loss":  # what is hard changes as the model learns
-            return stage != self.ranked_stage
-        return len(self.ranking) == 0
+        stale = self.difficulty == "loss" and stage != self.ranked_stage  # the model has learnt
+        return stage is not None and (stale or len(self.ranking) != len(self.dataset))
 
-    def make_ranking(self, step: int, model_losses: Callable[[Dataset], np.ndarray]) -> None:
-        measure = {"rarity": rarity, "entropy": entropy, "loss": model_losses}[self.difficulty]
+    def make_ranking(
+        self,
+        step: int,
+        model_losses: Callable[[Dataset], np.ndarray],
+        tick: Tick = lambda done: None,
+    ) -> None:
+        measure = {"rarity": rarity, "entropy": entropy}.get(self.difficulty)
+        scores = measure(self.dataset, tick) if measure else model_losses(self.dataset)
         sources = np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
-        self.ranking = np.lexsort((measure(self.dataset), sources))  # by source, then difficulty
+        self.ranking = np.lexsort((scores, sources))  # by source, then difficulty
         self.ranked_stage = self.stage(step) or 0
 
     def _pool(self, stage: int | None, source: int) -> range:
@@ -108,14 +112,14 @@ class Mix:
         return self.owners[turns], rounds * self.turns[self.owners[turns]] + self.earlier[turns]
 
 
-def rarity(dataset: Dataset) -> np.ndarray:
+def rarity(dataset: Dataset, tick: Tick) -> np.ndarray:
     """For each example, the median over its tokens of 1 / (the token's share of the dataset)."""
     counts = np.zeros(0, np.int64)
-    for _, ids, _ in _flat_chunks(dataset):
+    for _, ids, _ in _flat_chunks(dataset, lambda done: tick(done / 4)):
         found = np.bincount(ids, minlength=len(counts))
         counts = found + np.pad(counts, (0, len(found) - len(counts)))
     medians = []
-    for owners, ids, lengths in _flat_chunks(dataset):
+    for owners, ids, lengths in _flat_chunks(dataset, lambda done: tick((1 + 3 * done) / 4)):
         values = counts.sum() / counts[ids]
         values = values[np.lexsort((values, owners))]  # sorted within each example
         starts = np.cumsum(lengths) - lengths
@@ -123,10 +127,10 @@ def rarity(dataset: Dataset) -> np.ndarray:
     return np.concatenate(medians)
 
 
-def entropy(dataset: Dataset) -> np.ndarray:
+def entropy(dataset: Dataset, tick: Tick) -> np.ndarray:
     """For each example, the entropy of its tokens: 1 if all are equally frequent, 0 if all one."""
     scores = []
-    for owners, ids, lengths in _flat_chunks(dataset):
+    for owners, ids, lengths in _flat_chunks(dataset, tick):
         pairs, counts = np.unique(owners << 32 | ids, return_counts=True)  # (example, token) pairs
         pair_owners = pairs >> 32
         p = counts / lengths[pair_owners]
@@ -135,12 +139,13 @@ def entropy(dataset: Dataset) -> np.ndarray:
     return np.concatenate(scores)
 
 
-def _flat_chunks(dataset: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+def _flat_chunks(dataset: Dataset, tick: Tick) -> Iterator[tuple[np.ndarray, ...]]:
     """A thousand examples at a time: each token's example, the tokens, the examples' lengths.
 
     An example's first token is left out: it is the start token, or the window before's last.
     """
     for start in range(0, len(dataset), 1000):
+        tick(start / len(dataset))
         examples = dataset.examples(np.arange(start, min(start + 1000, len(dataset))))
         lengths = np.array([len(example) for example in examples])
         owners = np.repeat(np.arange(len(examples)), lengths)

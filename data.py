@@ -11,6 +11,9 @@ first part alone (ingest/prepare.py).
 
 from __future__ import annotations
 
+from errors import run_command
+
+# isort: split
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,7 +21,6 @@ from typing import Protocol, TypedDict
 
 import numpy as np
 
-from errors import run_command
 from tokenizer import Tokenizer
 
 
@@ -68,7 +70,7 @@ class Data:
 
 
 class Stream:
-    """Arrays of tokens read as if they were one. Memory maps stay on the disk until sliced."""
+    """Arrays of tokens read as if they were one. A part may be a file, read when used."""
 
     def __init__(self, parts: Sequence[np.ndarray]) -> None:
         self.parts = parts

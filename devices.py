@@ -8,12 +8,10 @@ for a GPU. With one rank, every exchange here is a no-op.
 import ctypes
 import os
 import platform
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from datetime import timedelta
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -21,8 +19,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from errors import UserError, summary
+from errors import UserError
 from model import GPT
+from support.failures import use_card, warn_of_unseen_card
+from support.ranks import process_group
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 T = TypeVar("T")
@@ -34,6 +34,7 @@ class Machine:
     precision: str = "fp32"
     rank: int = 0
     world: int = 1  # how many ranks there are
+    before_exchange: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -70,6 +71,7 @@ class Machine:
     def sum(self, values: Any) -> np.ndarray:
         total = torch.tensor(values, dtype=torch.float64)
         if self.world > 1:
+            self.before_exchange()
             dist.all_reduce(total)
         return total.numpy()
 
@@ -83,10 +85,24 @@ class Machine:
                 outcome = [work()]
             except (UserError, OSError) as error:
                 outcome = [UserError(str(error))]
+        self.before_exchange()
         dist.broadcast_object_list(outcome, device=torch.device("cpu"))
         if isinstance(outcome[0], UserError):
             raise outcome[0]
         return outcome[0]
+
+    def check_same(self, facts: dict[str, Any]) -> None:
+        """Refuse to go on, on every rank, unless all have these same facts."""
+        everyone = [facts] * self.world
+        if self.world > 1:
+            dist.all_gather_object(everyone, facts)
+        first = everyone[0]
+        for rank, own in enumerate(everyone):
+            if names := [name for name in first | own if first.get(name) != own.get(name)]:
+                raise UserError(
+                    f"ranks 0 and {rank} differ in {', '.join(names)}; "
+                    "every node needs the same command and the same files"
+                )
 
 
 def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machine:
@@ -94,6 +110,8 @@ def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machin
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     if device_name == "auto":
         device_name = next((kind for kind, number in counts.items() if number), "cpu")
+        if device_name == "cpu":
+            warn_of_unseen_card()
     kind, _, number = device_name.lower().partition(":")
     if kind not in ("cuda", "mps", "cpu") or not (number or "0").isdecimal():
         raise UserError(f"--device {device_name} is unknown; give cuda, cuda:N, mps or cpu")
@@ -106,7 +124,7 @@ def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machin
                 "use fewer ranks, or --device cpu"
             )
     if kind == "cuda":
-        torch.cuda.set_device(device)
+        use_card(device)
     if kind == "cpu":
         _keep_freed_memory()
     if precision == "auto" and kind == "cuda":
@@ -137,34 +155,5 @@ def _keep_freed_memory() -> None:
 @contextmanager
 def join_ranks(machine: Machine) -> Iterator[Machine]:
     """The machine with its place among the ranks that torchrun started, if it started any."""
-    rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    joining = world > 1 and not dist.is_initialized()
-    if joining:
-        backend = "cpu:gloo,cuda:nccl" if machine.device.type == "cuda" else "gloo"
-        # The wait is long because another node may still be preparing its data. A rank that has
-        # died does not use it up: torchrun then stops the others.
-        dist.init_process_group(backend, timeout=timedelta(hours=24))
-    try:
-        yield Machine(machine.device, machine.precision, rank, world)
-    except RuntimeError as error:
-        if world == 1 or not re.search("by (remote )?peer|Broken pipe", str(error)):
-            raise
-        raise UserError("another rank has died; the same command resumes the run") from error
-    finally:
-        if joining:
-            dist.destroy_process_group()
-
-
-@contextmanager
-def explain_failures(memory_remedy: str) -> Iterator[None]:
-    """One line for the failures of torch that a user can put right: memory, and compiling."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        signs = "out of memory", "can't allocate memory", "bad_alloc"
-        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
-            raise UserError(f"out of memory; {memory_remedy}") from error
-        # torch.compile needs a C++ compiler and, on a CPU, a path to torch without a space in it.
-        if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
-            raise UserError(f"compiling failed ({summary(error)}); give --no-compile") from error
-        raise
+    with process_group(machine.device) as (rank, world):
+        yield replace(machine, rank=rank, world=world)

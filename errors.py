@@ -4,10 +4,12 @@ import importlib
 import io
 import os
 import shlex
+import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 
 class UserError(Exception):
@@ -20,6 +22,10 @@ class Diverged(UserError):
             f"the loss or its gradient is not finite at step {step}. Checkpoints are untouched; "
             "start anew with lower learning rates or, after fp16, resume in another --precision"
         )
+
+
+class OutOfMemory(UserError):
+    retry_with = 0  # a micro-batch that may fit, where the choice is ours
 
 
 def need(module: str, extra: str) -> Any:
@@ -55,13 +61,47 @@ def summary(error: BaseException) -> str:
 def run_command(main: Callable[[], None]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    status = 0
     try:
+        if signal.getsignal(signal.SIGINT) is _stop_importing:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         main()
     except KeyboardInterrupt:
         print("\ninterrupted", file=sys.stderr)
-        sys.exit(130)
+        status = 130
     except BrokenPipeError:  # the reader has had enough, as in `sample.py ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
         sys.stderr.write(f"error: {error}\n")  # in one write, so that ranks do not interleave
-        sys.exit(1)
+        status = 1
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        leave(status)
+    if status:
+        sys.exit(status)
+
+
+def leave(status: int) -> NoReturn:
+    """Exit at once. An orderly exit would wait for ranks that are themselves waiting for us."""
+    for stream in sys.stdout, sys.stderr:
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)
+
+
+def _stop_importing(*_: object) -> None:
+    print("\ninterrupted", file=sys.stderr)
+    leave(130)
+
+
+def _is_our_command() -> bool:
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "").resolve()
+    root, commands = Path(__file__).resolve().parent, "train sample data sweep bench eval_revisions"
+    if script.name == "__main__.py":
+        return root == script.parent or script.is_relative_to(root / "recipes")
+    return root == script.parent and script.stem in commands.split()
+
+
+# torch takes seconds to import, and Ctrl-C then would end in a traceback from deep inside it. So
+# each command imports this file first.
+if _is_our_command() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    signal.signal(signal.SIGINT, _stop_importing)

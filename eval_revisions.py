@@ -4,6 +4,9 @@ A record in the results file says which weights were scored on what, and how. A 
 done only while all of that still holds, so calling again costs only what is new or has changed.
 """
 
+from errors import UserError, run_command
+
+# isort: split
 import hashlib
 import math
 import re
@@ -17,16 +20,17 @@ from typing import Any
 
 import checkpoint
 from config import Reading, flag
-from devices import PRECISIONS, Machine, choose_machine, explain_failures
-from errors import UserError, run_command
+from devices import PRECISIONS, Machine, choose_machine
 from hf import hub, vocabulary
-from ingest.prepare import lock_for, warn_unused_reading
+from ingest.prepare import warn_unused_reading
 from model import GPT
 from scoring import plots, scores
 from scoring.results import Curve, Record, Results, natural_order, table
 from scoring.texts import EvalText, RunValidation, Sources
+from support.cache_folder import digest_files, lock_for
 from support.console import StatusLine, say, warn
-from support.files import FORMAT, check_writable, digest_files, locked
+from support.failures import explain_failures
+from support.files import FORMAT, check_writable, locked
 from support.flags import Parser, given_flags, warn_unused
 from support.memory import fitting_micro_batch
 
@@ -142,13 +146,16 @@ def update(
         "stride": scoring.stride or None,
         "precision": scoring.precision,
     }
+    if scoring.stride and scoring.max_tokens:
+        protocol["max_tokens_counts"] = "targets"
     text.passages = text.passages or results.passages(protocol)
     set_name = scoring.name or " ".join(scoring.data) or "validation"
     current: Curve = {}
+    pruned = 0
     for revision, location in revisions.items():
         # Many revisions would fill the Hub's cache folder, so each is deleted once it is scored.
-        keep_files = location.endswith("@main") or not hub.is_hub_id(location)
         try:
+            keep_files = revision == "main" or not hub.is_hub_id(model) or hub.is_cached(location)
             identity = _identify(location) | {"protocol": protocol}
             record = results.find(name, set_name, revision, identity)
             if not record:
@@ -161,15 +168,21 @@ def update(
                 record |= identity
                 say(f"{location}: loss {record['loss']:.4f}")
         except (UserError, OSError) as error:
-            say(f"error: cannot score {location}: {error}")
+            if hub.is_hub_id(model) or Path(location).exists():
+                say(f"error: cannot score {location}: {error}")
+            else:
+                say(f"{location} has been pruned meanwhile")
+                pruned += 1
             continue
         results.put(name, set_name, revision, record)
         current[revision] = record
         if twin := results.twin(name, set_name, revision):
             warn(f"{name}: revisions {twin} and {revision} have identical weights")
+    if pruned == len(revisions):  # a run is training, and has newer ones by now
+        return update(model, text, scoring, results, machine)
     if current:
         print(f"{name} on {set_name}\n{table(current)}\n", flush=True)
-    return len(current) == len(revisions)
+    return len(current) + pruned == len(revisions)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

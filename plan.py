@@ -6,33 +6,37 @@ is computed: the micro-batch, the precision and compiling.
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import checkpoint
-from config import Plan, Settings, flag_name
-from data import Data, Joined
-from devices import Machine, can_compile, explain_failures
+from config import Plan, Settings, flag_name, flag_values
+from data import Data, Dataset, Joined
+from devices import Machine, can_compile
 from errors import UserError
 from hf.finetune import take_weights
 from hf.vocabulary import load_tokenizer
 from ingest import prepare, sources
 from ingest.corpora import open_data
 from model import GPT, GPTConfig
+from support.failures import explain_failures
+from support.files import read_json, read_versioned
 from support.matmul import use_fast_product
 from support.memory import fitting_micro_batch, parameter_counts
-from support.samples import sample_lengths
+from support.samples import Subset, sample_lengths
 from tokenizer import Tokenizer
 
 # Repeated text is almost as good as new for about four passes (Muennighoff et al. 2023).
 MAX_PASSES = 4
+_LENGTH = {"steps", "epochs", "tokens_per_parameter"}
 _SHAPE = [f.name for f in fields(GPTConfig) if hasattr(Settings, f.name)]  # those with a flag
 
 
 def load_data(settings: Settings) -> Data:
     """The settings' sources as datasets, in the tokens and the context that the model will have."""
-    settings = inherit_shape(settings)
+    settings = inherit(settings)
     return open_data(settings, _choose_tokenizer(settings).with_tokens(settings.add_tokens))
 
 
@@ -55,8 +59,41 @@ def origin_of(settings: Settings) -> str:
     return os.path.join(".", out) if out.is_dir() and checkpoint.checkpoints(out) else settings.init
 
 
-def inherit_shape(settings: Settings) -> Settings:
-    """Under --init the model decides its own shape. It may get a shorter context, and experts."""
+def recall(settings: Settings) -> Settings:
+    """On resuming, whatever the user does not give is as the run's run.json has it."""
+    out, given = Path(settings.out), settings.given()
+    if not (out / "run.json").is_file() or "settings" not in read_json(out / "run.json"):
+        return settings
+    before = read_versioned(out / "run.json")
+    old, flags = before["settings"], set(before["flags"])
+    changed = {n for n in given & old.keys() if _as_stored(settings, n) != old[n]}
+    began = checkpoint.checkpoints(out) or given == {"out"}
+    if not began or "preset" in changed or ("data" in changed and "out" not in given):
+        return (
+            settings  # this is a new run, which runs.py lets in only if the old one saved nothing
+        )
+    # What was derived from the hardware is derived again, and so is a length that is given anew.
+    anew = {"out", "steps"} | ({"micro_batch", "compile"} - flags)
+    if new_length := "steps" in given or bool(changed & _LENGTH):
+        anew |= _LENGTH
+    kept = {n: old[n] for n in (flag_values(settings).keys() & old.keys()) - anew}
+    return replace(
+        settings.inherit(**kept),
+        from_flags=settings.from_flags | (flags & kept.keys()) - _LENGTH,
+        resumed_steps=0 if new_length else old["steps"],
+        rules=before.get("rules", 1),
+    )
+
+
+def _as_stored(settings: Settings, name: str) -> Any:
+    value = getattr(settings, name)
+    return list(map(sources.absolute, value)) if name == "data" else value
+
+
+def inherit(settings: Settings) -> Settings:
+    """The settings with what they take from the run that they resume, and from --init, whose model
+    decides its own shape. That may get a shorter context, and experts."""
+    settings = recall(settings)
     if not settings.init:
         return settings
     origin = checkpoint.config_of(origin_of(settings))
@@ -102,6 +139,8 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> P
     """The settings with every open number filled in."""
     s, train = settings, Joined(data.train)
     length, examples = float(sample_lengths(train).mean()), len(train)
+    if (longest := sample_lengths(train).max()) > s.context:
+        raise UserError(f"an example has {longest} tokens to read, and --context is {s.context}")
     active = parameter_counts(model)[1]
     budget = min(s.tokens_per_parameter * active, MAX_PASSES * examples * length)  # in tokens
     # A longer job can use larger steps. This rule passes through 2,000 tokens a step for two
@@ -112,7 +151,8 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> P
     paced_steps = s.steps or math.ceil(budget / step_tokens)
     if s.epochs and "steps" not in s.given():
         paced_steps = math.ceil(s.epochs * examples / batch_size)
-    steps = paced_steps + math.ceil(s.extra_epochs * examples / batch_size)
+    extra_steps = math.ceil(s.extra_epochs * examples / batch_size)
+    steps = s.resumed_steps or paced_steps + extra_steps
 
     # The usual 6e-4 at GPT-2's width. Beside Muon, AdamW has no hidden matrices and can go faster.
     lr = s.lr or (6e-4 if s.optimizer == "adamw" else 4e-3) * 768 / max(s.n_embd, 128)
@@ -134,4 +174,14 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> P
     micro_batch = min(fitting, math.ceil(batch_size / machine.world))
     # These replace even what the user gave. `inherit` keeps track of whether they gave any.
     final: dict[str, Any] = dict(steps=steps, micro_batch=micro_batch)
-    return Plan(**vars(replace(s.inherit(**final), **final, paced_steps=paced_steps)))
+    return Plan(**vars(replace(s.inherit(**final), **final, paced_steps=steps - extra_steps)))
+
+
+def sources_to_rank(plan: Plan, data: Data) -> Sequence[Dataset]:
+    """What training draws from. A curriculum must rank all of that first, so a short job on a
+    large corpus gets a random part: ten times what it will draw, and at least 10,000 examples."""
+    if plan.curriculum == "noop" or plan.extra_epochs or plan.rules == 1:
+        return data.train
+    enough = max(10 * plan.steps * plan.batch_size, 10_000)
+    parts = data.train if plan.weights else [Joined(data.train)]
+    return [Subset(part, enough, plan.seed) if len(part) > enough else part for part in parts]

@@ -7,14 +7,15 @@ newest checkpoint, and is cut back to it on resuming. Only the first rank touche
 import json
 import math
 import platform
+import secrets
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
@@ -24,19 +25,19 @@ from data import Data
 from devices import Machine
 from errors import UserError
 from ingest import sources
-from model import GPTConfig
+from model import GPT, GPTConfig
 from support import code
 from support.console import say, warn
 from support.files import (
     FORMAT,
     OtherFormat,
     check_writable,
+    digest,
     locked,
     publish,
     read_json,
     read_versioned,
     write_json,
-    write_text,
 )
 from support.trackers import open_tracker
 
@@ -51,7 +52,7 @@ FREE = {
 # Settings that are compared by their outcome, so that files may move and a length be respelled.
 _OF_DATA = {"data", "val", "tokenizer", "add_tokens", *flag_values(Reading())}
 _BY_OUTCOME = _OF_DATA | {"preset", "epochs", "tokens_per_parameter"}
-_KEPT_DEFAULTS = {"warmup_steps", "lr", "muon_lr", "weight_decay", "clip", "val_tokens"}
+_OF_NODE = {"data", "val", "tokenizer", "init", "encoder", "out", "device", "micro_batch"}
 _LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "wer", "cer")
 
 
@@ -63,7 +64,15 @@ class Saved:
 
 
 @contextmanager
-def open_run(plan: Plan, data: Data, machine: Machine) -> Iterator["Run"]:
+def open_run(plan: Plan, data: Data, model: GPT, machine: Machine) -> Iterator["Run"]:
+    machine.check_same({
+        "the data": data.fingerprint,
+        "the tokenizer": data.tokenizer.fingerprint,
+        "the model's shape": model.config,
+        "the weights of --init": plan.init and next(model.parameters())[0].tolist(),
+        **{flag_name(name): getattr(plan, name) for name in sorted(plan.given() - _OF_NODE)},
+        "--precision": machine.precision,
+    })  # fmt: skip
     with ExitStack() as stack:
         run = Run(plan, data, machine)
         refusal = f"another process is training in {run.folder}; stop it, or choose another --out"
@@ -76,9 +85,8 @@ def open_run(plan: Plan, data: Data, machine: Machine) -> Iterator["Run"]:
             check_writable(run.folder / "run.json")
             stack.enter_context(locked(run.folder / ".lock", refusal))
             saved = run._begin()
-            run._track = stack.enter_context(
-                open_tracker(run.plan, saved.metrics["step"] if saved else 0)
-            )
+            step = saved.metrics["step"] if saved else 0
+            run._track = stack.enter_context(open_tracker(run.plan, run._id, step))
             return run.plan, saved
 
         run.plan, run._saved = machine.from_main(enter)
@@ -91,6 +99,7 @@ class Run:
         self.folder = Path(plan.out)
         self._saved: Saved | None = None
         self._track: Any = None
+        self._id = secrets.token_hex(8)  # tells this run from any other that was in its folder
         self._logged = 0  # the last step in the log
 
     def resume(self, restore: Callable[[Saved], None]) -> None:
@@ -172,7 +181,9 @@ class Run:
         saved, versions = None, []
         if checkpoint.checkpoints(self.folder):
             self._check_same_run()
-            versions = read_versioned(description).get("code", [])
+            before = read_versioned(description)
+            versions = before.get("code", [])
+            self._id = before.get("id") or digest(str(self.folder.absolute()))
             if files := code.changed(versions):
                 warn(
                     f"{self.folder} was trained by other code, kept in its code-*.zip: see {files}"
@@ -182,10 +193,8 @@ class Run:
         step = saved.metrics["step"] if saved else 0
         if step < self.plan.steps and (not versions or code.changed(versions[-1:])):
             versions = [*(v for v in versions if v["step"] < step), code.record(self.folder, step)]
-        write_json(description, self._description() | {"code": versions})
-        # The checkpoint's own step is logged again by the loop.
-        lines = [json.dumps(m) + "\n" for m in read_metrics(self.folder) if m["step"] < step]
-        write_text(self.folder / "metrics.jsonl", "".join(lines))
+        write_json(description, self._description() | {"id": self._id, "code": versions})
+        cut_log(self.folder / "metrics.jsonl", step)  # the loop logs the checkpoint's step again
         return saved
 
     def _description(self) -> dict[str, Any]:
@@ -199,6 +208,7 @@ class Run:
             "format": FORMAT,
             "settings": json.loads(json.dumps(flag_values(settings))),
             "flags": sorted(settings.given()),
+            "rules": settings.rules,
             "data": {
                 "fingerprint": self.data.fingerprint,
                 "tokenizer": self.data.tokenizer.fingerprint,
@@ -209,9 +219,6 @@ class Run:
     def _check_same_run(self) -> None:
         before = read_versioned(self.folder / "run.json")
         old = before["settings"]
-        # A run keeps the defaults that it began with, even if the rules would now give others.
-        kept = {name: old[name] for name in _KEPT_DEFAULTS - set(before["flags"])}
-        self.plan = cast(Plan, self.plan.inherit(**kept))
         now = self._description()
         new = now["settings"]
         changed = {name for name in old.keys() & new.keys() if old[name] != new[name]} - FREE
@@ -248,7 +255,7 @@ class Run:
                     continue
                 break
             for bad in damaged:  # out of the way of the new one, but not deleted
-                bad.rename(tempfile.mkdtemp(prefix=f"{bad.name}.damaged-", dir=self.folder))
+                bad.rename(f"{bad}.damaged-{secrets.token_hex(4)}")
             return Saved(metrics, loaded.model.state_dict(), state)
         raise UserError(
             f"no checkpoint in {self.folder} can be resumed; "
@@ -257,12 +264,28 @@ class Run:
 
 
 def read_metrics(run: Path) -> list[Metrics]:
-    path = run / "metrics.jsonl" if run.is_dir() else run
-    lines = path.read_text(encoding="utf-8-sig").split("\n") if path.exists() else []
-    try:  # a crash can leave part of a line after the last line break
-        return [json.loads(line) for line in lines[:-1] if line.strip()]
-    except ValueError as error:
-        raise UserError(f"{path} has a line that is not JSON; remove that line") from error
+    return [metrics for metrics, _ in _log_lines(run / "metrics.jsonl" if run.is_dir() else run)]
+
+
+def cut_log(path: Path, step: int) -> None:
+    """Keep the lines before `step`."""
+    earlier = takewhile(lambda line: line[0]["step"] < step, _log_lines(path)) if step else []
+    size = max((end for _, end in earlier), default=0)
+    with path.open("ab") as log:
+        log.truncate(size)
+
+
+def _log_lines(path: Path) -> Iterator[tuple[Metrics, int]]:
+    """Each line's metrics, and where it ends. A crash can leave part of a last line."""
+    if not path.exists():
+        return
+    with path.open("rb") as log:
+        try:
+            for line in log:
+                if line.endswith(b"\n") and (text := line.decode("utf-8-sig").strip()):
+                    yield json.loads(text), log.tell()
+        except ValueError as error:
+            raise UserError(f"{path} has a line that is not JSON; remove that line") from error
 
 
 def _finite(metrics: Metrics) -> Metrics:

@@ -1,5 +1,8 @@
 """Print a prompt and a model's continuation of it."""
 
+from errors import UserError, command, run_command
+
+# isort: split
 import argparse
 import os
 import shlex
@@ -11,11 +14,11 @@ import torch
 
 import checkpoint
 from data import Dataset
-from devices import PRECISIONS, choose_machine, explain_failures
-from errors import UserError, command, run_command
+from devices import PRECISIONS, choose_machine
 from generate import Sampling, generate, next_tokens
 from ingest.documents import as_condition, load_array
 from support.console import is_first_rank, say, warn
+from support.failures import explain_failures
 from support.flags import Parser, given_flags, warn_unused
 from support.samples import shuffled
 from support.text_stream import TextStream

@@ -4,6 +4,9 @@ Arms of one seed start from the same weights, so each is compared with the first
 what the seed alone causes cancels. Every flag of train.py applies to all arms.
 """
 
+from errors import Diverged, UserError, run_command
+
+# isort: split
 import gc
 import itertools
 import math
@@ -21,7 +24,6 @@ import plan
 from config import PRESETS, Settings, flag_name, flag_values, make_settings
 from curriculum import POOLS
 from devices import Machine, choose_machine, join_ranks
-from errors import Diverged, UserError, run_command
 from ingest.prepare import warn_unused_reading
 from runs import FREE, Metrics, read_metrics
 from scoring import plots
@@ -85,7 +87,7 @@ def _equal_terms(arms: Sequence[Settings], varied: set[str]) -> Flags:
     if varied & {"data", "max_tokens", "include", "skip_documents"} and not arms[0].val:
         raise UserError("arms with different data need the same --val to be compared on")
     planned = []
-    for settings in map(plan.inherit_shape, arms):
+    for settings in map(plan.inherit, arms):
         data = plan.load_data(settings)
         model = plan.build_model(settings, data)
         planned.append(plan.make_plan(settings, data, model, Machine(torch.device("cpu"))))

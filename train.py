@@ -10,6 +10,9 @@ This file has three parts: one step, the loop around it, and the setting up.
 
 from __future__ import annotations
 
+from errors import run_command
+
+# isort: split
 import math
 import sys
 import time
@@ -28,13 +31,12 @@ from batches import Work, filler, micro_batches
 from config import PRESETS, Plan, Settings, make_settings
 from curriculum import Order
 from data import Data
-from devices import Machine, choose_machine, explain_failures, join_ranks
-from errors import run_command
+from devices import Machine, choose_machine, join_ranks
 from hf import probe
 from ingest.prepare import warn_unused_reading
 from model import GPT
 from optim import Optimizer, lr_factor
-from plan import build_model, inherit_shape, load_data, make_plan
+from plan import build_model, inherit, load_data, make_plan, recall, sources_to_rank
 from runs import Metrics, Run, Saved, open_run
 from sample import show_sample
 from scoring import scores
@@ -42,6 +44,7 @@ from scoring.validation import Evaluation, Validator
 from support import sharding
 from support.announce import announce
 from support.console import say
+from support.failures import explain_training, halving_the_micro_batch
 from support.flags import Parser, given_flags
 from support.progress import Stopped, Watch
 from support.samples import sample_lengths
@@ -133,7 +136,7 @@ class Trainer:
         """Take the next step, and leave its numbers in `self.metrics`."""
         began = time.perf_counter()
         if self.order.needs_ranking(self.step):  # a curriculum's order, from easy to hard
-            self.order.make_ranking(self.step, self.validator.example_losses)
+            self.order.make_ranking(self.step, self.validator.example_losses, self.watch.ranking)
         work = self.upcoming or self.load(self.step)
         sums, grad_norm = train_step(
             self.step, work, self.ddp or self.model, self.optimizer, self.scaler, self.plan,
@@ -201,26 +204,26 @@ class Trainer:
 # The setting up.
 
 
+@halving_the_micro_batch  # if it was our choice, and memory runs out
 def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) -> Path:
     """Run or resume training to its last step, and return the run's folder."""
+    settings = inherit(settings)
     machine = choose_machine(settings.device, settings.precision)
     scores.check_best(settings.best, evaluation.names if evaluation else ())
-    settings = inherit_shape(settings)
     model = build_model(settings, data)
-    with join_ranks(machine) as machine:
-        plan = make_plan(settings, data, model, machine)
-        remedy = f"try a --micro-batch below {plan.micro_batch}, or --activation-checkpointing"
-        with (
-            open_run(plan, data, machine) as run,
-            Watch(plan.steps, machine.gather) as watch,
-            explain_failures(remedy),
-        ):
-            announce(run.plan, data, model, machine.device, machine.dtype, machine.world)
-            probe.check_training_loss(model)
-            trainer = set_up(model, data, run.plan, machine, watch, evaluation)
-            run.resume(trainer.restore)
-            trainer.loop(run)
-            return run.folder
+    with (
+        join_ranks(machine) as machine,
+        open_run(make_plan(settings, data, model, machine), data, model, machine) as run,
+        Watch(run.plan.steps, machine.gather) as watch,
+        explain_training(run.plan, machine.world),
+    ):
+        announce(run.plan, data, model, machine.device, machine.dtype, machine.world)
+        probe.check_training_loss(model)
+        trainer = set_up(model, data, run.plan, machine, watch, evaluation)
+        run.resume(trainer.restore)
+        trainer.loop(run)
+    watch.warn_if_worse(trainer.metrics, model.config.vocab_size)
+    return run.folder
 
 
 def set_up(
@@ -232,7 +235,7 @@ def set_up(
     evaluation: Evaluation | None,
 ) -> Trainer:
     order = Order(
-        data.train, plan.batch_size, plan.seed, plan.weights,
+        sources_to_rank(plan, data), plan.batch_size, plan.seed, plan.weights,
         plan.curriculum, plan.difficulty, plan.paced_steps,
     )  # fmt: skip
     validator = Validator(model, data, plan, machine, watch, evaluation)
@@ -267,7 +270,7 @@ def set_up(
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     parser.add_flags(Settings, PRESETS)
-    settings = make_settings(**given_flags(parser.parse_args(argv), Settings))
+    settings = recall(make_settings(**given_flags(parser.parse_args(argv), Settings)))
     machine = choose_machine(settings.device, settings.precision)  # fails before any long work
     warn_unused_reading(settings.data + settings.val, settings)
     data = load_data(settings)

@@ -74,7 +74,7 @@ def _our_training(job: Job, machine: Machine) -> dict[str, float]:
     """`train` itself, timed by its own log. The first step warms up."""
     config = _shape(job.preset)
     windows = _windows(config, job.batch_size * (job.steps + 1))
-    data = Data(_tokenizer(config), [windows], windows, "random")
+    data = Data(pair_tokenizer(config.vocab_size), [windows], windows, "random")
     with tempfile.TemporaryDirectory() as out:
         flags = {key: getattr(job, key) for key in ("preset", "batch_size", "compile", "precision")}
         flags |= dict(steps=job.steps + 1, log_every=1, eval_every=0, val_tokens=16, out=out)
@@ -109,7 +109,7 @@ def _peer_training(job: Job, machine: Machine) -> dict[str, float]:
 
 def _our_generation(job: Job, machine: Machine) -> dict[str, float]:
     config = _shape(job.model)
-    model, tokenizer = _ours(config, machine), _tokenizer(config)
+    model, tokenizer = _ours(config, machine), pair_tokenizer(config.vocab_size)
     greedy = Sampling(job.new_tokens, temperature=0)
     with machine.evaluating(model):
         seconds = _seconds(lambda: list(next_tokens(model, tokenizer, [PROMPT], greedy)), machine)
@@ -128,7 +128,7 @@ def _peer_generation(job: Job, machine: Machine) -> dict[str, float]:
 def _our_scoring(job: Job, machine: Machine) -> dict[str, float]:
     """As eval_revisions.py does it, with the accuracies that the peer does not compute."""
     config = _shape(job.model)
-    model, tokenizer = _ours(config, machine), _tokenizer(config)
+    model, tokenizer = _ours(config, machine), pair_tokenizer(config.vocab_size)
     windows = _windows(config, job.batch_size)
     size = fitting_micro_batch(model, machine.device, machine.dtype)
     seconds = _seconds(lambda: scores.block_sums(model, tokenizer, windows, machine, size), machine)
@@ -244,10 +244,11 @@ def _shape(preset: str) -> GPTConfig:
     return plan.model_config(s, fixed.get(s.tokenizer) or 257 + prepare.merges_wanted(s.tokenizer))
 
 
-def _tokenizer(config: GPTConfig) -> Tokenizer:
+def pair_tokenizer(vocab_size: int) -> Tokenizer:
+    """A tokenizer of any size without a download: bytes, and pairs of them."""
     singles = [bytes([byte]) for byte in range(256)]
     pairs = product(singles, singles)
-    return Tokenizer.from_merges(list(islice(pairs, config.vocab_size - 257)))
+    return Tokenizer.from_merges(list(islice(pairs, vocab_size - 257)))
 
 
 def _windows(config: GPTConfig, n: int) -> Windows:

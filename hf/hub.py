@@ -1,9 +1,12 @@
 """Models on the Hugging Face Hub: their revisions and their files. No code is ever downloaded."""
 
 import re
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from errors import UserError, need, summary
 from hf import vocabulary
@@ -17,6 +20,7 @@ WEIGHT_FILES = [
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 ]
+PAUSES = [1, 5, 30, 90, 180]  # seconds
 
 
 def is_hub_id(name: str) -> bool:
@@ -32,19 +36,40 @@ def parse(name: str) -> tuple[str, str]:
 
 
 def revisions(repo: str) -> list[str]:
-    """Tags and branches, in no order. `main` repeats one of them, so it counts only when alone."""
+    """Tags and branches, in no order. `main` mostly repeats one, so it counts only when alone."""
+    hub = need("huggingface_hub", "hub")
     with _explained(f"cannot list the revisions of {repo} (one can be named, as in {repo}@main)"):
-        refs = need("huggingface_hub", "hub").list_repo_refs(repo)
-    return list({ref.name for ref in refs.tags + refs.branches} - {"main"}) or ["main"]
+        try:
+            refs = _patiently(lambda: hub.list_repo_refs(repo))
+        except Exception as error:
+            if _status(error) or not (cached := _cached_revisions(repo)):
+                raise
+            warn(f"the Hub is out of reach; taking the revisions of {repo} that are cached")
+            return cached
+    commits = {ref.name: ref.target_commit for ref in refs.tags + refs.branches}
+    if (main := commits.pop("main", None)) and commits and main not in commits.values():
+        warn(f"{repo}: main is none of its tags and branches; to score it too, give {repo}@main")
+    return list(commits) or ["main"]
+
+
+def _cached_revisions(repo: str) -> list[str]:
+    constants = need("huggingface_hub.constants", "hub")
+    refs = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]), "refs")
+    return [ref.name for ref in refs.glob("*") if is_cached(f"{repo}@{ref.name}")]
+
+
+def is_cached(name: str, cache_dir: Path | None = None) -> bool:
+    """Whether a revision's weights have been downloaded, by us or by `transformers`."""
+    look_up, (repo, revision) = need("huggingface_hub", "hub").try_to_load_from_cache, parse(name)
+    return any(isinstance(look_up(repo, f, cache_dir, revision), str) for f in WEIGHT_FILES)
 
 
 def commit_of(name: str) -> str:
-    """The commit that a revision points to now."""
-    hub = need("huggingface_hub", "hub")
-    repo, revision = parse(name)
+    """The commit that a revision points to now or, offline, did when it was downloaded."""
     with _explained(f"cannot find {name}"):
-        url = hub.hf_hub_url(repo, "config.json", revision=revision)
-        return hub.get_hf_file_metadata(url).commit_hash
+        if config := _fetch(*parse(name), "config.json", None):
+            return config.parent.name
+    raise UserError(f"cannot find {name}: the Hub has no config.json by that name")
 
 
 def download(name: str, weights: bool = True, cache_dir: Path | None = None) -> Path:
@@ -90,16 +115,40 @@ def shards(path: Path) -> Sequence[Path]:
 
 def _fetch(repo: str, revision: str, file: str, cache_dir: Path | None) -> Path | None:
     hub = need("huggingface_hub", "hub")
+    fetch = partial(hub.hf_hub_download, repo, file, revision=revision, cache_dir=cache_dir)
     try:
-        return Path(hub.hf_hub_download(repo, file, revision=revision, cache_dir=cache_dir))
+        return Path(_patiently(fetch))
     except hub.errors.LocalEntryNotFoundError as error:
-        # Not reaching the Hub does not show that there is no such file. A mirror's plain 404 does.
-        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        if status != 404 and hub.try_to_load_from_cache(repo, file, cache_dir, revision) is None:
+        # Not reaching the Hub does not show that there is no such file. A mirror's plain 404 does,
+        # and so does an earlier download of the model that did not bring it.
+        if _status(error) == 404 or (
+            not _status(error) and is_cached(f"{repo}@{revision}", cache_dir)
+        ):
+            return None
+        if hub.try_to_load_from_cache(repo, file, cache_dir, revision) is None:
             raise
         return None
     except hub.errors.EntryNotFoundError:
         return None
+
+
+def _patiently(request: Callable[[], Any]) -> Any:
+    """The Hub counts requests over five minutes, and answers 429 to those beyond its limit."""
+    for seconds in PAUSES:
+        try:
+            return request()
+        except Exception as error:
+            if _status(error) != 429:
+                raise
+        warn(f"the Hub asks for fewer requests; trying again in {seconds} s")
+        time.sleep(seconds)
+    return request()
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status behind an error; None if no answer came."""
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    return getattr(response, "status_code", None)
 
 
 @contextmanager

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import tiktoken.load
-
 from errors import UserError, summary
 from support.files import read_json, write_json, write_text
 from tokenizer import END_OF_TEXT, Tokenizer
@@ -19,11 +17,6 @@ FILES = [
     "vocab.json",
     "merges.txt",
 ]
-_GPT2_URL = "https://huggingface.co/openai-community/gpt2/resolve/main/"
-_GPT2_SHA256 = {
-    "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
-    "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
-}
 _CONTROL_ROLES = ["bos", "eos", "unk", "pad", "sep", "cls", "mask"]
 
 # These files spell each byte as one visible character: as itself if it is visible in Latin-1, and
@@ -39,20 +32,6 @@ def _spell(token: bytes) -> str:
 
 def _unspell(text: str) -> bytes:
     return text.translate(_UNSPELL).encode("latin-1")
-
-
-def gpt2_tokenizer() -> Tokenizer:
-    try:
-        vocab, merges = (
-            tiktoken.load.read_file_cached(_GPT2_URL + name, sha256).decode()
-            for name, sha256 in _GPT2_SHA256.items()
-        )
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"cannot download GPT-2's vocabulary ({summary(error)}); "
-            "--tokenizer bpe:8192 needs no network"
-        ) from error
-    return _assemble("gpt2", json.loads(vocab), _merge_lines(merges), {}, {})
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -1,44 +1,33 @@
-"""Turn text into tokens once, so that training can read them by memory map.
+"""Turn text into tokens once, so that training can read any part of them at once.
 
 `train.py` does this by itself, into the cache folder, whose entries are named by what they depend
-on: a changed file or tokenizer is simply another entry. `data.py --out` makes a folder to keep.
+on: a changed file or tokenizer is another entry. `data.py --out` makes a folder to keep.
 """
 
-import os
-import shutil
-from collections.abc import Callable, Iterator, Sequence
+import sysconfig
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from bpe import learn_merges
 from checkpoint import tokenizer_of
 from config import Reading, flag_values
 from errors import UserError
-from hf.vocabulary import gpt2_tokenizer, load_tokenizer, save_tokenizer
+from hf.gpt2_vocabulary import gpt2_tokenizer
+from hf.vocabulary import load_tokenizer, save_tokenizer
 from ingest import readers, sources, token_files
 from ingest.documents import Completion, Ids, Text
+from ingest.folders import make_folder, make_once
 from ingest.store import META, Corpus
 from ingest.tokenize_corpus import write_corpus
+from support.cache_folder import cache_folder, drop_outdated
 from support.console import Skipped, count, say, warn
-from support.files import FORMAT, digest, locked, publish, read_versioned
+from support.files import FORMAT, digest, read_versioned
 from support.flags import Parser, given_flags, warn_unused
 from tokenizer import Tokenizer
 
 BPE_SAMPLE = 20_000_000  # characters that a tokenizer learns from
-
-
-def _cache_folder() -> Path:
-    folder = Path(os.environ.get("FLATGPT_CACHE") or Path.home() / ".cache" / "flatgpt")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot make {folder} ({error.strerror}); set FLATGPT_CACHE") from error
-    return folder
-
-
-def lock_for(path: Path) -> Path:
-    """Where to lock a user's path, without leaving a file beside it."""
-    return _cache_folder() / f"{digest(str(path.resolve()))}.lock"
 
 
 def is_prepared(source: str) -> bool:
@@ -86,8 +75,8 @@ def make_tokenizer(name: str, names: Sequence[str], reading: Reading) -> Tokeniz
         folder.mkdir(exist_ok=True)
         save_tokenizer(tokenizer, folder)
 
-    folder = _cache_folder() / f"tokenizer-{_key(names, reading, name)}"
-    _make_once(folder, learn)
+    folder = _entry("tokenizer", names, reading, name)
+    make_once(folder, learn)
     return load_tokenizer(folder)
 
 
@@ -106,13 +95,13 @@ def open_sources(
         return [open_sources([name], tokenizer, reading)[0] for name in names]
     corpora = [_open_tokenized(name, tokenizer, reading) for name in names if is_tokenized(name)]
     if raw := [name for name in names if not is_tokenized(name)]:
-        folder = _cache_folder() / f"corpus-{_key(raw, reading, tokenizer.fingerprint)}"
+        folder = _entry("corpus", raw, reading, tokenizer.fingerprint)
 
         def write(draft: Path) -> None:
             say(f"preparing {_describe(raw)} in {folder}")
             write_corpus(raw, draft, tokenizer, reading)
 
-        if not _make_once(folder, write):
+        if not make_once(folder, write):
             say(f"{_describe(raw)} is prepared in {folder}")
         corpora.append(Corpus.open(folder, tokenizer, _describe(raw)))
     return corpora
@@ -130,36 +119,23 @@ def _open_tokenized(source: str, tokenizer: Tokenizer, reading: Reading) -> Corp
             )
             corpus = replace(part, val=None, fingerprint=digest([part.fingerprint, split]))
     else:
-        with locked(_cache_folder() / "token-files.lock"):
-            corpus = token_files.open_token_files(source, tokenizer, _cache_folder())
+        # Under the first rules, the fingerprint is of the whole files even where little is read.
+        limit = reading.max_tokens if reading.rules > 1 else 0
+        corpus = token_files.open_token_files(source, tokenizer, limit)
     return corpus.capped(reading.max_tokens)
 
 
-def _make_once(folder: Path, make: Callable[[Path], None]) -> bool:
-    """Whether this call made the folder. Of several ranks one does the work and the rest wait,
-    before they have met each other, so that there is no timeout to run into."""
-    draft = folder.with_name(folder.name + ".partial")
-    with locked(folder.with_name(folder.name + ".lock")):
-        if folder.exists():
-            return False
-        _make(draft, folder, make)
-        return True
+def _entry(kind: str, names: Sequence[str], reading: Reading, tokenizer: str) -> Path:
+    """The cache's folder for these sources as they are now. Those for their past states go."""
+    state = [sources.identity(name, reading) for name in names]
+    entry = cache_folder() / f"{kind}-{_key(state, reading, tokenizer)}"
+    library = sysconfig.get_path("stdlib") if "stdlib" in names else ""
+    drop_outdated(entry, [*map(sources.absolute, names), library, reading.include], state)
+    return entry
 
 
-def _make(draft: Path, folder: Path, make: Callable[[Path], None]) -> None:
-    try:
-        make(draft)
-        publish(draft, folder)
-    except OSError as error:
-        raise UserError(f"cannot prepare {folder}: {error}") from error
-    finally:
-        if not any(draft.rglob("progress.json")):  # a Hub stream can go on from its draft
-            shutil.rmtree(draft, ignore_errors=True)
-
-
-def _key(names: Sequence[str], reading: Reading, tokenizer: str) -> str:
-    identities = [sources.identity(name, reading) for name in names]
-    return digest([FORMAT, identities, flag_values(reading, Reading), tokenizer])
+def _key(state: list[Any], reading: Reading, tokenizer: str) -> str:
+    return digest([FORMAT, state, flag_values(reading, Reading), tokenizer])
 
 
 def _describe(names: Sequence[str]) -> str:
@@ -196,7 +172,8 @@ def prepare(
 ) -> None:
     if tokenized := [name for name in [*names, *val] if is_tokenized(name)]:
         raise UserError(f"{tokenized[0]} is tokenized already; train on it as it is")
-    key = digest([_key(part, reading, tokenizer.fingerprint) for part in (names, val)])
+    states = [[sources.identity(name, reading) for name in part] for part in (names, val)]
+    key = digest([_key(state, reading, tokenizer.fingerprint) for state in states])
 
     def write(draft: Path) -> None:
         if not (draft / META).exists():
@@ -205,20 +182,6 @@ def prepare(
             write_corpus(val, draft / "val", tokenizer, replace(reading, skip_documents=0))
 
     make_folder(out, key, write)
-
-
-def make_folder(out: Path, key: str, write: Callable[[Path], None]) -> None:
-    """Let `write` fill a draft that becomes `out`; unless `out` was made with this key before."""
-    out = out.absolute()
-    with locked(lock_for(out)):
-        if (out / META).exists() and read_versioned(out / META).get("key") == key:
-            say(f"{out} is prepared from these sources already; delete it to prepare it again")
-            return
-        if (out / META).exists():
-            raise UserError(f"{out} holds other data; delete it, or choose another --out")
-        if out.is_file() or (out.exists() and any(out.iterdir())):
-            raise UserError(f"--out {out} must be a new or an empty folder")
-        _make(out.with_name(f".{out.name}-{key}.partial"), out, write)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

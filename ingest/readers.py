@@ -72,7 +72,7 @@ def _read_all(
             skipped.add("files that have no --text-field", path)
             continue
         try:
-            content = _hash_text(path, reading.encoding)
+            content = _hash_text(path, reading)
         except UserError:
             if named:
                 raise
@@ -119,12 +119,16 @@ def lines(path: Path, encoding: str) -> Iterator[tuple[str, str]]:
             yield f"{path} line {number}", line
 
 
-def _hash_text(path: Path, encoding: str) -> bytes | None:
-    content, empty = hashlib.sha256(), True
-    for block in _blocks(path, encoding):
+def _hash_text(path: Path, reading: Reading) -> bytes | None:
+    """Of the text or, if it goes on far beyond --max-tokens, of its opening and its size."""
+    content, length = hashlib.sha256(), 0
+    for block in _blocks(path, reading.encoding):
         content.update(block.encode())
-        empty = False
-    return None if empty else content.digest()
+        length += len(block)
+        if reading.max_tokens and length > 2**22 + 64 * reading.max_tokens:
+            content.update(b"%d" % path.stat().st_size)
+            break
+    return content.digest() if length else None
 
 
 def table_rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:

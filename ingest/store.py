@@ -1,4 +1,4 @@
-"""A prepared corpus on disk: flat arrays, appended to once and then read by memory map.
+"""A prepared corpus on disk: flat arrays, appended to once and then read in slices.
 
     prepared.json    the format's version, the counts and the fingerprints
     tokens.bin       all plain text as one stream: end document end document ... end
@@ -23,8 +23,10 @@ import numpy as np
 from data import Dataset, Example, Joined, Notes, Stream, Windows, permute
 from errors import UserError
 from hf.vocabulary import save_tokenizer
+from ingest.file_array import FileArray
+from support.cache_folder import digest_files
 from support.console import warn
-from support.files import FORMAT, digest, digest_files, read_json, read_versioned, write_json
+from support.files import FORMAT, digest, read_json, read_versioned, write_json
 from tokenizer import Tokenizer
 
 META = "prepared.json"
@@ -77,7 +79,7 @@ class Writer:
                 f"{where} has the id {ids.max()}, but the tokenizer has {len(self.tokenizer)} "
                 "tokens; give the --tokenizer that made these ids"
             )
-        self._append("row_tokens", ids.astype(self.dtype))
+        self._append("row_tokens", ids.astype(self.dtype, copy=False))
         if condition is not None:
             self._append("conditions", condition.astype("<f2"))
         entry = self.counts["row_tokens"], first, self.counts["conditions"]
@@ -104,13 +106,13 @@ class Writer:
             "condition_width": self.width or 0,
             "completions": self.completions,
             "tokenizer": self.tokenizer.fingerprint,
-            "fingerprint": digest_files(self.folder / f"{name}.bin" for name in ARRAYS),
+            "fingerprint": _fingerprint(self.folder),
         }
         write_json(self.folder / META, meta | more)
         self._progress.unlink(missing_ok=True)
 
     def _append(self, name: str, array: np.ndarray) -> None:
-        self._files[name].write(array.tobytes())
+        self._files[name].write(np.ascontiguousarray(array).data)
         self.counts[name] += len(array)
 
     def _check_width(self, width: int, where: str) -> None:
@@ -154,8 +156,8 @@ class Rows:
             start, _, first_vector = self.index[number]
             end, first_target, end_vector = self.index[number + 1]
             ids = self.tokens[start:end][: self.context + 1]
-            condition = self.conditions[first_vector:end_vector] if len(self.conditions) else None
-            found.append(Example.of(ids, first_target, condition))
+            condition = np.asarray(self.conditions[first_vector:end_vector])
+            found.append(Example.of(ids, first_target, condition if len(self.conditions) else None))
         return found
 
     def lengths(self) -> np.ndarray:
@@ -187,14 +189,11 @@ class Corpus:
             )
 
         def array(name: str, dtype: str, *width: int) -> np.ndarray:
-            path, shape = folder / f"{name}.bin", (meta["counts"][name], *width)
-            if path.stat().st_size != np.prod(shape) * np.dtype(dtype).itemsize:
-                raise UserError(f"{path} is damaged; delete {folder} and prepare it again")
-            if not shape[0]:  # an empty file cannot be mapped
-                return np.empty(shape, dtype)
-            return np.asarray(np.memmap(path, dtype, "r", shape=shape))
+            return FileArray.open(folder / f"{name}.bin", dtype, (meta["counts"][name], *width))
 
-        index = array("rows", "<i8", 3)
+        if _fingerprint(folder) != meta["fingerprint"]:
+            raise UserError(f"the arrays in {folder} are damaged; delete it and prepare it again")
+        index = np.asarray(array("rows", "<i8", 3))
         conditions = array("conditions", "<f2", meta["condition_width"])
         return Corpus(
             name or str(folder),
@@ -225,11 +224,12 @@ class Corpus:
         if not max_tokens:
             return self
         text = Stream(self.text.slice(0, max_tokens))
+        documents = np.asarray(self.documents[: max_tokens + 1])  # each has a token at least
         return replace(
             self,
             fingerprint=digest([self.fingerprint, max_tokens]),
             text=text,
-            documents=self.documents[: np.searchsorted(self.documents[:, 0], max_tokens, "right")],
+            documents=documents[documents[:, 0] <= max_tokens],
             rows=self.rows.where(self.rows.lengths().cumsum() <= max_tokens - len(text)),
         )
 
@@ -237,8 +237,8 @@ class Corpus:
         """Training and validation parts. They follow from the corpus alone, never from a seed."""
         if self.val:
             return self, self.val
-        if len(held := np.sort(_held_out(self.documents[1:, 1]))):
-            ends = self.documents[:, 0]
+        ends, sizes = np.asarray(self.documents).T
+        if len(held := np.sort(_held_out(sizes[1:]))):
             edges = np.stack([ends[held], ends[held + 1]], axis=1).flatten()
             edges = np.maximum([0, *edges, len(self.text)], int(self.shared_end))
             spans = [self.text.slice(a, b) for a, b in zip(edges, edges[1:], strict=False)]
@@ -253,6 +253,10 @@ class Corpus:
             replace(self, text=Stream(train), rows=self.rows.where(~is_held)),
             replace(self, text=Stream(val), rows=self.rows.where(is_held)),
         )
+
+
+def _fingerprint(folder: Path) -> str:
+    return digest_files(folder / f"{name}.bin" for name in ARRAYS)
 
 
 def _held_out(sizes: np.ndarray) -> list[int]:

@@ -3,16 +3,19 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from data import Stream
 from errors import UserError
 from ingest import sources
+from ingest.file_array import FileArray
 from ingest.store import META, Corpus
-from support.console import say
-from support.files import digest, read_json, write_json
+from support.cache_folder import remembered
+from support.files import digest
 from tokenizer import Tokenizer
 
 _LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # the first of a header's 256 int32s
@@ -31,37 +34,42 @@ def find(source: str) -> dict[str, list[Path]]:
     return splits if "train" in splits or paths == entries else {}
 
 
-def open_token_files(source: str, tokenizer: Tokenizer, cache_dir: Path) -> Corpus:
+def open_token_files(source: str, tokenizer: Tokenizer, max_tokens: int = 0) -> Corpus:
     name, split = sources.parse(source)
     splits = find(source)
     val = splits.get("val") or splits.get("validation") or splits.get("valid")
     if not split and val and "train" in splits:
-        train = _open(name, splits["train"], tokenizer, cache_dir)
-        return replace(train, val=_open(name, val, tokenizer, cache_dir))
-    return _open(name, sources.choose_split(name, splits, split), tokenizer, cache_dir)
+        train = _open(name, splits["train"], tokenizer, max_tokens)
+        return replace(train, val=_open(name, val, tokenizer))
+    return _open(name, sources.choose_split(name, splits, split), tokenizer, max_tokens)
 
 
-def _open(name: str, paths: Sequence[Path], tokenizer: Tokenizer, cache_dir: Path) -> Corpus:
-    shards, hashes = [_tokens(path) for path in paths], []
-    for path, shard in zip(paths, shards, strict=True):
-        record = cache_dir / f"token-file-{digest(sources.stamp(path))}.json"
-        if not record.exists():  # one pass over each file, ever
-            say(f"checking {path}")
-            highest = int(shard.max(initial=0))
-            write_json(
-                record, {"sha256": hashlib.sha256(shard.data).hexdigest(), "highest": highest}
-            )
-        facts = read_json(record)
-        if facts["highest"] >= len(tokenizer):
+def _open(name: str, paths: Sequence[Path], tokenizer: Tokenizer, max_tokens: int = 0) -> Corpus:
+    shards: list[Any] = [_tokens(path) for path in paths]
+    if max_tokens:
+        shards = Stream(shards).slice(0, max_tokens)
+    hashes = []
+    for shard in shards:
+        n_bytes = len(shard) * shard.dtype.itemsize
+        sha256, highest = remembered(shard.path, f"{n_bytes} bytes", n_bytes, partial(_scan, shard))
+        if highest >= len(tokenizer):
             raise UserError(
-                f"{path} has the id {facts['highest']}, but the tokenizer has {len(tokenizer)} "
+                f"{shard.path} has the id {highest}, but the tokenizer has {len(tokenizer)} "
                 "tokens; give the --tokenizer that made it"
             )
-        hashes.append(facts["sha256"])
+        hashes.append(sha256)
     return Corpus(name, digest(hashes), Stream(shards))
 
 
-def _tokens(path: Path) -> np.ndarray:
+def _scan(shard: FileArray) -> tuple[str, int]:
+    content, highest = hashlib.sha256(), 0
+    for piece in shard.pieces():
+        content.update(piece.data)
+        highest = max(highest, int(piece.max()))
+    return content.hexdigest(), highest
+
+
+def _tokens(path: Path) -> FileArray:
     if (path.parent / "meta.pkl").exists():
         raise UserError(
             f"{path} has a vocabulary of its own in meta.pkl, which is not read; "
@@ -74,4 +82,4 @@ def _tokens(path: Path) -> np.ndarray:
         dtype, offset, n = np.dtype("<u2"), 0, size // 2
     if size != offset + n * dtype.itemsize:
         raise UserError(f"{path} is cut short or is not a token file: its size is {size} bytes")
-    return np.asarray(np.memmap(path, dtype, "r", offset)) if n else np.empty(0, dtype)
+    return FileArray.open(path, dtype, (n,), offset)

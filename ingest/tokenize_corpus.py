@@ -115,14 +115,18 @@ def _encode(job: _Job, tokenizer: Tokenizer) -> tuple[Any, ...]:
     parts = [tokenizer.encode_piece(item) if isinstance(item, str) else [item] for item in job.text]
     stops = np.cumsum([len(part) for part in parts])
     ends = [(stops[place], length) for place, length in job.ends.items()]
-    rows = []
+    rows, dtype = [], np.min_scalar_type(len(tokenizer))
+
+    def encoded(text: str) -> list[np.ndarray]:  # as a list of numbers it would take 20 times more
+        return [tokenizer.encode_piece(piece).astype(dtype) for piece in tokenizer.pieces([text])]
+
     for row in job.rows:
         if isinstance(row, Ids):
             rows.append((row.ids, 1))
         else:  # encoded apart, so that the prompt has the ids that it will have in generation
-            prompt = [tokenizer.start, *tokenizer.encode(row.prompt)]
-            ids = [*prompt, *tokenizer.encode(row.completion), tokenizer.end]
-            rows.append((np.array(ids), len(prompt)))
+            prompt = [np.array([tokenizer.start], dtype), *encoded(row.prompt)]
+            ids = [*prompt, *encoded(row.completion), np.array([tokenizer.end], dtype)]
+            rows.append((np.concatenate(ids), sum(map(len, prompt))))
     return np.concatenate(parts) if parts else np.empty(0), ends, rows
 
 

@@ -23,6 +23,7 @@ from errors import UserError, command
 from ingest.prepare import warn_unused_reading
 from ingest.store import META
 from model import GPT
+from plan import recall
 from support.console import Skipped, say
 from support.files import read_versioned
 from support.flags import Parser, given_flags
@@ -73,9 +74,9 @@ def parse_training(
         parser.add_flags(own)
     args = parser.parse_args(argv)
     flags = given_flags(args, Settings)
-    if "data" not in flags:
+    settings = recall(make_settings(presets, **flags).inherit(out=f"runs/{recipe}"))
+    if "data" not in settings.given():
         raise UserError(f"give --data, a folder from: {spelled(recipe, 'prepare')}")
-    settings = make_settings(presets, **flags).inherit(out=f"runs/{recipe}")
     for source in settings.data + settings.val:
         prepared_notes(Path(source), recipe)
     warn_unused_reading(settings.data + settings.val, settings)

@@ -15,8 +15,9 @@ from ingest import prepare, readers, sources
 from ingest.corpora import fingerprint, open_splits
 from ingest.documents import Ids
 from ingest.store import META, Corpus, Rows
+from support.cache_folder import digest_files
 from support.console import Skipped
-from support.files import digest, digest_files, read_versioned
+from support.files import digest, read_versioned
 from support.samples import fixed_sample, shuffled
 from tokenizer import Tokenizer
 
@@ -42,7 +43,9 @@ class EvalText:
                 )
             dataset: Dataset = Joined([c.dataset(context, stride, tail=True) for c in corpora])
             if self.max_tokens and self.passages is None:
-                dataset = fixed_sample(dataset, self.max_tokens, self.seed)
+                # Overlapping windows read far more tokens than they score.
+                count = (lambda example: int(example.is_target.sum())) if stride else len
+                dataset = fixed_sample(dataset, self.max_tokens, self.seed, count)
             if not len(dataset):
                 raise UserError("there is nothing to score; raise --context or --max-tokens")
             self._latest = key, (dataset, all(corpus.all_completions for corpus in corpora))
@@ -64,7 +67,10 @@ class RunValidation(EvalText):
         described = read_versioned(runs[0] / "run.json")
         super().__init__(described["data"]["fingerprint"], max_tokens, seed)
         wanted = ["data", "val", "weights", *flag_values(Reading())]
-        self.settings = make_settings(**{name: described["settings"][name] for name in wanted})
+        self.settings = make_settings(
+            rules=described.get("rules", 1),
+            **{name: described["settings"][name] for name in wanted},
+        )
 
     def corpora(self, tokenizer: Tokenizer) -> list[Corpus]:
         train, val = open_splits(self.settings, tokenizer)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from config import Plan
+from curriculum import Tick
 from data import Data, Dataset
 from devices import Machine
 from errors import Diverged, UserError
@@ -44,21 +45,22 @@ class Validator:
 
     def metrics(self, step: int) -> dict[str, float]:
         model = sharding.unsharded(self.model, self.machine.device)
-        means = scores.means(self._sums(model, self.sample, blocks=1))
+        means = scores.means(self._sums(model, self.sample, 1, self.watch.scoring))
         if not math.isfinite(means["loss"]):
             raise Diverged(step)
         found = {f"val_{name}": value for name, value in means.items()}
         if self.evaluation:
-            with self.machine.evaluating(model):
-                found |= self.evaluation.compute(model, self.machine)
+            machine = replace(self.machine, before_exchange=self.watch.stop_if_asked)
+            with machine.evaluating(model), self.watch.stoppable(model.wte):
+                found |= self.evaluation.compute(model, machine)
         say(f"step {step}  " + "  ".join(f"{name} {x:.4g}" for name, x in found.items()))
         return found
 
     def example_losses(self, dataset: Dataset) -> np.ndarray:
         model = sharding.unsharded(self.model, self.machine.device)
-        sums = self._sums(model, dataset, blocks=len(dataset))
+        sums = self._sums(model, dataset, len(dataset), self.watch.ranking)
         return sums[:, scores.LOSS] / sums[:, scores.TOKENS].clip(min=1)
 
-    def _sums(self, model: GPT, dataset: Dataset, blocks: int) -> np.ndarray:
-        tokenizer, size, tick = self.data.tokenizer, self.plan.micro_batch, self.watch.scoring
+    def _sums(self, model: GPT, dataset: Dataset, blocks: int, tick: Tick) -> np.ndarray:
+        tokenizer, size = self.data.tokenizer, self.plan.micro_batch
         return scores.block_sums(model, tokenizer, dataset, self.machine, size, blocks, tick)

@@ -1,5 +1,7 @@
 """Before a run: say what it will do, and which of the user's flags will do nothing."""
 
+import math
+
 import torch
 
 from config import Plan
@@ -19,7 +21,10 @@ def announce(
     total, active = parameter_counts(model)
     experts = f", {p.experts} experts, {active:,} active" if p.experts else ""
     muon = f"Muon {p.muon_lr:g}, " if p.optimizer == "muon" else ""
-    how = [device.type if world == 1 else f"{device.type} x {world} ranks"]
+    each = math.ceil(p.batch_size / world)
+    how = [device.type]
+    if world > 1:
+        how = [f"{device.type} x {world} ranks, each with {each} of a step's sequences"]
     if p.shard and world > 1:
         how.append("sharded")
     how.append({torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype])
@@ -40,6 +45,11 @@ def announce(
     needed = p.micro_batch * length * bytes_per_token(model, device, dtype)
     if device.type == "cpu" and needed > 8e9:  # the system kills a process without a word
         warn(f"--micro-batch {p.micro_batch} needs about {needed / 1e9:.0f} GB; less is as fast")
+    if device.type == "cuda" and world > 1 and each * length < 8192:
+        warn(
+            f"each GPU gets only {count(each * length)} tokens a step, and will mostly wait "
+            "for the others; give more --data, a larger --batch-size, or fewer ranks"
+        )
     _warn_unused(plan, data, world)
 
 

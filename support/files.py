@@ -6,7 +6,7 @@ import os
 import sqlite3
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -58,6 +58,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    path = path.resolve() if path.is_symlink() else path  # or the link itself would be replaced
     draft = path.with_name(path.name + ".partial")
     try:
         draft.write_text(text, encoding="utf-8")
@@ -69,11 +70,15 @@ def write_text(path: Path, text: str) -> None:
 
 def publish(draft: Path, path: Path) -> None:
     """Rename a finished file or folder into place, once its bytes are really on the disk."""
+    flush(draft)
+    draft.replace(path)
+
+
+def flush(draft: Path) -> None:
     for file in draft.rglob("*") if draft.is_dir() else [draft]:
         if file.is_file():
             with file.open("r+b") as handle:
                 os.fsync(handle.fileno())
-    draft.replace(path)
 
 
 @contextmanager
@@ -102,11 +107,3 @@ def locked(path: Path, refusal: str = "") -> Iterator[None]:
 def digest(value: Any) -> str:
     """A short fingerprint of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def digest_files(paths: Iterable[Path]) -> str:
-    hashes = []
-    for path in paths:
-        with path.open("rb") as handle:
-            hashes.append(hashlib.file_digest(handle, "sha256").hexdigest())
-    return digest(hashes)

@@ -8,8 +8,11 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from torch.nn import Module
 
 from errors import Diverged
 from support.console import StatusLine, count, duration, is_first_rank, warn
@@ -34,6 +37,8 @@ class Watch(StatusLine):
         self._first_call: float | None = None  # steps done at the first call
         self._timed_from: tuple[float, float] | None = None  # (time, steps done)
         self._warned = False
+        self._first_loss = math.inf
+        self._task_began = 0.0
         self._bad_steps = 0
 
     def __enter__(self) -> "Watch":
@@ -50,7 +55,7 @@ class Watch(StatusLine):
 
     def training(self, done: float, step_tokens: int) -> None:
         """`done` counts parts of steps, so that the line moves even when a step takes minutes."""
-        self._stop_if_asked()
+        self.stop_if_asked()
         parts = [f"step {int(done)}/{self.steps}"]
         if self.loss is not None:
             parts.append(f"loss {self.loss:.3f}")
@@ -69,24 +74,54 @@ class Watch(StatusLine):
                 self._warned = True
                 warn(
                     f"this will take about {duration(left)} here, where --preset tiny takes "
-                    "minutes. Ctrl-C saves the run, and the same command resumes it"
+                    "minutes. Once a step is done, Ctrl-C saves the run, to be resumed later"
                 )
         self.show("  ".join([*parts, f"{done / self.steps:.2%}"]), done / self.steps)
 
     def check(self, metrics: dict[str, Any], may_overflow: bool) -> None:
         """An overflow now and then in fp16 is the scaler's business. More ends the run."""
+        if self.loss is None:
+            self._first_loss = metrics["loss"]
         self.loss = metrics["loss"]
         self._bad_steps = 0 if math.isfinite(metrics["loss"]) else self._bad_steps + 1
         if self._bad_steps >= 3 or not (may_overflow or math.isfinite(metrics["grad_norm"])):
             raise Diverged(metrics["step"])
 
-    def scoring(self, done: float) -> None:
-        self._stop_if_asked()
-        self.show(f"scoring  {done:.0%}", done)
+    def warn_if_worse(self, last: dict[str, Any], vocab_size: int) -> None:
+        start = min(math.log(vocab_size), self._first_loss)  # the former, if it blew up earlier
+        if min(last["loss"] or math.inf, last["val_loss"]) > 1.25 * start + 1:
+            warn(
+                f"the loss ended at {last['val_loss']:.3g}, far above its start at {start:.3g}; "
+                "train anew with a lower --lr and --muon-lr"
+            )
+
+    def scoring(self, done: float, task: str = "scoring") -> None:
+        self.stop_if_asked()
+        if not done:
+            self._task_began = time.monotonic()
+        else:
+            left = (time.monotonic() - self._task_began) * (1 - done) / done
+            self.show(f"{task}  {done:.0%}  {duration(left)} left", done)
+
+    def ranking(self, done: float) -> None:
+        self.scoring(done, "ranking the examples")
+
+    @contextmanager
+    def stoppable(self, layer: Module) -> Iterator[None]:
+        """For others' code, which never looks at the flag: look whenever it runs `layer`.
+
+        A rank that stops here makes one exchange. The others must meet it with `stop_if_asked`,
+        before each exchange of their own.
+        """
+        with layer.register_forward_pre_hook(
+            lambda *_: self.stop_if_asked() if self._signal else None
+        ):
+            yield
+        self.stop_if_asked()
 
     def _note(self, number: int, _: object) -> None:
         self._signal = number
 
-    def _stop_if_asked(self) -> None:
+    def stop_if_asked(self) -> None:
         if number := int(self.gather(self._signal).max()):
             raise Stopped(number)

@@ -1,6 +1,6 @@
 """Seeded samples of a dataset: the same examples at every call, on every rank."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import numpy as np
@@ -18,15 +18,30 @@ def sample_lengths(dataset: Dataset) -> np.ndarray:
     return np.array([len(example) for example in islice(shuffled(dataset), 128)])
 
 
-def fixed_sample(dataset: Dataset, max_tokens: int, seed: int = 0) -> Listed:
-    """Randomly chosen examples with at most `max_tokens` positions, the same at every call."""
+def fixed_sample(
+    dataset: Dataset, max_tokens: int, seed: int = 0, tokens: Callable[[Example], int] = len
+) -> Listed:
+    """Randomly chosen examples that have at most `max_tokens` of their `tokens` together."""
     chosen: list[Example] = []
     for example in shuffled(dataset, seed):
-        if len(example) > max_tokens:
-            keep = slice(max_tokens + 1)
+        if (excess := tokens(example) - max_tokens) > 0:
+            keep = slice(len(example.ids) - excess)
             if not chosen and example.is_target[keep].any():  # part of one is better than none
                 chosen = [Example(example.ids[keep], example.is_target[keep], example.condition)]
             break
         chosen.append(example)
-        max_tokens -= len(example)
+        max_tokens -= tokens(example)
     return Listed(chosen)
+
+
+class Subset:
+    """`size` of a dataset's examples, chosen at random and read only when asked for."""
+
+    def __init__(self, dataset: Dataset, size: int, seed: int) -> None:
+        self.dataset, self.size, self.seed = dataset, size, seed
+
+    def __len__(self) -> int:
+        return self.size
+
+    def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
+        return self.dataset.examples(permute(indices, len(self.dataset), [self.seed]), seeds)

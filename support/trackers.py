@@ -7,11 +7,12 @@ from typing import Any
 
 from config import Settings, flag_values
 from errors import UserError, need, summary
-from support.files import digest
 
 
 @contextmanager
-def open_tracker(settings: Settings, step: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+def open_tracker(
+    settings: Settings, id: str, step: int
+) -> Iterator[Callable[[dict[str, Any]], None]]:
     """A function that takes each step's metrics, for a run that starts or resumes at `step`."""
     folder = Path(settings.out).absolute()
     if settings.track == "tensorboard":
@@ -29,7 +30,7 @@ def open_tracker(settings: Settings, step: int) -> Iterator[Callable[[dict[str, 
             run = wandb.init(
                 project="flatgpt",
                 name=folder.name,
-                id=digest(str(folder)),
+                id=id,
                 resume="allow",
                 dir=folder,
             )

@@ -92,7 +92,7 @@ def run_training(data, out, **flags):
 
 
 def trainer_for(settings, data=None, machine=None):
-    settings = plan.inherit_shape(settings)
+    settings = plan.inherit(settings)
     data, machine = data or plan.load_data(settings), machine or Machine(CPU)
     model = plan.build_model(settings, data)
     torch.manual_seed(0)
@@ -122,8 +122,8 @@ def start(script, *words, ranks=1, env=None):
     )
 
 
-def finish(process, status=0):
-    out, err = process.communicate(timeout=600)
+def finish(process, status=0, seconds=600):
+    out, err = process.communicate(timeout=seconds)
     assert process.returncode == status, err
     return out, err
 
@@ -184,7 +184,7 @@ def saved(folder, seed=0, tokenizer=BYTES):
 
 
 def initial_model(data, **flags):
-    settings = plan.inherit_shape(small_settings(data, **flags))
+    settings = plan.inherit(small_settings(data, **flags))
     return plan.build_model(settings, plan.load_data(settings)).eval()
 
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import CPU, write_rows
 
 import bench
-from benchmarks import sides
+from benchmarks import check_device, sides
 from devices import Machine
 from ingest import prepare
 
@@ -46,3 +46,16 @@ def test_sides_take_turns_and_ratios_are_paired(corpus, tmp_path, capsys):
     rates = {"flatgpt": [10, 20, 90], "peer": [5, 40, 30]}
     runs = {side: [{"rate": rate, "memory": 1} for rate in own] for side, own in rates.items()}
     assert "2.00 (0.50 to 3.00)" in bench.table(runs, 1)
+
+
+def test_the_device_check_goes_on_past_a_failure(monkeypatch, capsys):
+    def broken(*_):
+        raise RuntimeError("no | good")
+
+    monkeypatch.setattr(check_device.Checks, "like_the_cpu", broken)
+    monkeypatch.setattr(check_device, "_need", lambda name: __import__(f"no_{name}"))
+    with pytest.raises(SystemExit, match="1"):
+        check_device.main(["--device", "cpu"])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-7:]]
+    assert [row[1] for row in rows] == ["ok"] * 2 + ["FAILED"] * 3 + ["skipped"] * 2
+    assert "resumed at" in rows[0][3] and rows[2][3] == "no / good |"

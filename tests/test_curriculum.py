@@ -1,6 +1,7 @@
 import math
 import statistics
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -78,8 +79,8 @@ def test_scores_equal_their_definitions():
         return -sum(p * math.log(p, len(shares)) for p in shares) if len(shares) > 1 else 0
 
     medians = [statistics.median(counts.total() / counts[token] for token in row) for row in rows]
-    assert rarity(dataset) == pytest.approx(medians)
-    assert entropy(dataset) == pytest.approx([normalised_entropy(row) for row in rows])
+    assert rarity(dataset, print) == pytest.approx(medians)
+    assert entropy(dataset, print) == pytest.approx([normalised_entropy(row) for row in rows])
 
 
 def test_the_loss_ranking_is_the_models_own_and_is_renewed_each_stage(tmp_path):
@@ -112,3 +113,14 @@ def test_sources_mix_by_size_or_by_weight(weights, from_first):
     counts = np.bincount(np.concatenate([order.indices(step) for step in range(15)]), minlength=100)
     assert counts[:10].sum() == from_first
     assert np.ptp(counts[:10]) <= 1 and np.ptp(counts[10:]) <= 1
+
+
+def test_a_short_job_ranks_only_a_part_and_shows_its_progress(tmp_path):
+    np.random.default_rng(0).integers(256, size=10**6).astype("<u2").tofile(tmp_path / "a.bin")
+    settings = small_settings(tmp_path / "a.bin", curriculum="curriculum", steps=20)
+    trainer, shown = trainer_for(settings), []
+    trainer.watch.ranking = shown.append
+    trainer.advance()
+    assert sorted(trainer.order.ranking) == list(range(10_000))
+    assert shown == sorted(shown) and shown[0] == 0 and shown[-1] > 0.9
+    assert len(trainer_for(replace(settings, rules=1)).order.dataset) > 50_000

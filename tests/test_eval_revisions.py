@@ -203,3 +203,32 @@ def test_results_that_cannot_be_kept_are_not_computed(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="cannot write .*results.json"):
         eval_revisions.main(["no such run", "--out", str(tmp_path / "file" / "results.json")])
+
+
+def test_max_tokens_counts_what_is_scored_when_windows_overlap(corpus, tmp_path, evaluate):
+    run = run_training(corpus, tmp_path / "run")
+    [curve] = evaluate(run, "--max-tokens", 200, "--stride", 4)
+    assert 196 <= curve["6"]["tokens"] <= 200
+
+
+@pytest.mark.parametrize("moment", ["load_tensors", "tokenizer_of", "_info"])
+def test_a_checkpoint_may_be_pruned_while_it_is_read(
+    moment, corpus, tmp_path, evaluate, monkeypatch
+):
+    run, read, doomed = (
+        run_training(corpus, tmp_path / "run", save_every=2),
+        getattr(checkpoint, moment),
+        [],
+    )
+
+    def pruning(*arguments):
+        if doomed:
+            shutil.rmtree(doomed.pop())
+        return read(*arguments)
+
+    monkeypatch.setattr(checkpoint, moment, pruning)
+    doomed.append(run / "step-000002")
+    assert list(evaluate(run)[0]) == ["4", "6"]
+    doomed.append(run / "step-000006")
+    loaded = checkpoint.load(run)
+    assert loaded.folder.name == "step-000004" and "start_token" in loaded.notes

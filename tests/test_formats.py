@@ -10,6 +10,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import ROOT, assert_same_run, flat, prose
 
@@ -42,7 +43,7 @@ def in_a_copy(tmp_path, monkeypatch):
 def test_the_corpora_open_whole():
     tokenizer = load_tokenizer(Path("corpus"))
     corpus = Corpus.open(Path("corpus"), tokenizer)
-    text = tokenizer.decode(corpus.text.parts[0])
+    text = tokenizer.decode(np.concatenate(corpus.text.parts))
     assert text.split("<|endoftext|>") == ["", *(prose(25, n) for n in range(12)), ""]
     assert len(corpus.rows) == 12 and tokenizer.encode("<|x|>") == [265]
 
@@ -61,6 +62,12 @@ def test_a_run_resumes_to_the_weights_that_it_reached_then(run, capsys):
     assert_same_run(Path(run), STORED / run, 1e-4)
 
 
+def test_out_alone_resumes_a_run_whose_data_has_moved():
+    shutil.rmtree("run/step-000004")
+    train.main(["--out", "run", "--data", "corpus"])
+    assert_same_run(Path("run"), STORED / "run", 1e-4)
+
+
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipes_run_resumes_on_its_prepared_folder_and_is_scored(name, capsys):
     library, flags = RECIPES[name]
@@ -73,6 +80,8 @@ def test_a_recipes_run_resumes_on_its_prepared_folder_and_is_scored(name, capsys
     recipe.main(f"train --data {name}-data --out {name} {COMMON} --n-embd 4 {flags}".split())
     assert f"resuming {name} at step 2" in capsys.readouterr().err
     assert_same_run(Path(name), STORED / name, 1e-4)
+    recipe.main(f"train --out {name} --steps 5".split())
+    assert f"resuming {name} at step 4" in capsys.readouterr().err
 
 
 def test_checkpoints_score_as_recorded_and_results_are_reused(capsys):

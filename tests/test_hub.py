@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -22,6 +24,7 @@ import checkpoint
 import eval_revisions
 import sample
 from errors import UserError
+from hf import gpt2_vocabulary
 from hf.vocabulary import save_tokenizer
 from scoring.results import Results
 
@@ -36,6 +39,10 @@ class FakeHub(BaseHTTPRequestHandler):
         }
         commit_of = {folder: commit for commit, folder in commits.items()}
         self.server.requests.append(f"{self.command} {path}")
+        if "private" not in path and self.server.limited.pop(path.split("/")[-1], None):
+            return self.answer(429)
+        if "gpt2/resolve" in path:
+            return self.answer(200, self.server.gpt2) if self.server.gpt2 else time.sleep(1)
         if "/owner/model/" not in path:
             return self.answer(403)
         if path.endswith("/refs"):
@@ -64,10 +71,39 @@ class FakeHub(BaseHTTPRequestHandler):
         pass
 
 
-def test_the_real_client_against_a_hub_on_loopback(tmp_path):
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as server:
+        server.requests, server.refs, server.limited = [], {}, {}
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_gpt2s_vocabulary_is_fetched_once_and_within_a_time(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLATGPT_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.delenv("TIKTOKEN_CACHE_DIR", raising=False)
+    monkeypatch.setattr(gpt2_vocabulary, "TIMEOUT", 0.2)
+    monkeypatch.setattr(gpt2_vocabulary, "_GPT2_SHA256", {"a": hashlib.sha256(b"it").hexdigest()})
+    monkeypatch.setattr(gpt2_vocabulary, "load_tokenizer", lambda f, _: (f / "a").read_bytes())
+    for offline, server.gpt2, reason in [
+        ("1", b"it", "OFFLINE"),
+        ("", b"", "timed out"),
+        ("", b"x", "another"),
+    ]:
+        monkeypatch.setenv("HF_HUB_OFFLINE", offline)
+        with pytest.raises(UserError, match=reason):
+            gpt2_vocabulary.gpt2_tokenizer()
+    server.gpt2, server.limited = b"it", {"a": True}
+    assert gpt2_vocabulary.gpt2_tokenizer() == b"it" and not server.limited
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert gpt2_vocabulary.gpt2_tokenizer() == b"it"
+
+
+def test_the_real_client_against_a_hub_on_loopback(server, tmp_path):
     pytest.importorskip("huggingface_hub")
-    server = ThreadingHTTPServer(("127.0.0.1", 0), FakeHub)
-    server.requests = []
+    server.limited = dict.fromkeys(["refs", "config.json", checkpoint.WEIGHTS], True)
     server.refs = {name: tmp_path / name for name in ["main", "step100", "10", "2", "9", "0"]}
     for seed, folder in enumerate([*server.refs.values(), tmp_path / "moved"]):
         saved(folder, seed)
@@ -84,33 +120,36 @@ def test_the_real_client_against_a_hub_on_loopback(tmp_path):
         "TMPDIR": str(tmp_path / "temp"),
     }
 
-    def evaluate(*models):
+    def evaluate(*models, status=1, **more):
         server.requests.clear()
         words = "--data", tmp_path / "text.txt", "--out", tmp_path / "results.json"
-        _, err = finish(start("eval_revisions.py", *models, *words, env=env), status=1)
+        _, err = finish(start("eval_revisions.py", *models, *words, env=env | more), status)
         assert "Traceback" not in err
         [(_, _, curve)] = Results(tmp_path / "results.json").curves()
         return curve, err
 
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    try:
-        first, err = evaluate("owner/private", "owner/model")
-        assert list(first) == ["0", "2", "10", "step100"]
-        assert len({record["loss"] for record in first.values()}) == 4
-        assert "cannot list the revisions of owner/private" in err and "403" in err
-        assert "cannot score owner/model@9" in err and "using those of owner/model@main" in err
-        assert not [request for request in server.requests if request.endswith(".py")]
-        assert not list(tmp_path.glob(f"[ht][oe]m[ep]/**/{checkpoint.WEIGHTS}"))
+    first, err = evaluate("owner/private", "owner/model")
+    assert list(first) == ["0", "2", "10", "step100"]
+    assert len({record["loss"] for record in first.values()}) == 4
+    assert "cannot list the revisions of owner/private" in err and "403" in err
+    assert "cannot score owner/model@9" in err and "using those of owner/model@main" in err
+    assert not [request for request in server.requests if request.endswith(".py")]
+    assert not list(tmp_path.glob(f"[ht][oe]m[ep]/**/{checkpoint.WEIGHTS}"))
 
-        server.refs["2"] = tmp_path / "moved"
-        del server.refs["9"]
-        second, err = evaluate("owner/model", "owner/model@mistyped")
-        assert [name for name in second if second[name] != first[name]] == ["2"]
-        assert sum(r.startswith("GET") and r.endswith(".bin") for r in server.requests) == 1
-        assert "cannot find owner/model@mistyped" in err
-    finally:
-        server.shutdown()
-        server.server_close()
+    server.refs["2"] = tmp_path / "moved"
+    del server.refs["9"]
+    second, err = evaluate("owner/model", "owner/model@mistyped")
+    assert [name for name in second if second[name] != first[name]] == ["2"]
+    assert sum(r.startswith("GET") and r.endswith(".bin") for r in server.requests) == 1
+    assert "cannot find owner/model@mistyped" in err
+    assert "main is none of its tags" in err and not server.limited
+
+    online = evaluate("owner/model@main", status=0)[0]["main"]
+    for missing in tmp_path.glob("home/**/.no_exist"):  # as if `transformers` had downloaded it
+        shutil.rmtree(missing)
+    (tmp_path / "results.json").unlink()
+    offline, _ = evaluate("owner/model", status=0, HF_HUB_OFFLINE="1")
+    assert offline == {"main": online} and not server.requests
 
 
 @pytest.mark.parametrize("kind, shard_size", [("GPT2LMHeadModel", "5KB"), ("GPT2Model", "1GB")])

@@ -14,6 +14,7 @@ from helpers import (
     finish,
     interrupted_at,
     run_training,
+    start,
     start_training,
     uneven_rows,
     wait_for,
@@ -111,3 +112,12 @@ def test_two_gpus_match_one(sharded, corpus, tmp_path):
     flags = dict(device="cuda", precision="fp32", optimizer="adamw")
     finish(start_training(corpus, tmp_path / "two", 2, **sharded, **flags))
     assert_same_run(tmp_path / "two", run_training(corpus, tmp_path / "one", **flags), 5e-3)
+
+
+@pytest.mark.parametrize(
+    "command", ["train.py", "data.py", "-m recipes.speech", "__main__.py sample"]
+)
+def test_ctrl_c_while_importing_is_one_word(command, tmp_path):
+    (tmp_path / "numpy.py").write_text("import os, time; os.kill(os.getpid(), 2); time.sleep(9)")
+    _, err = finish(start(*command.split(), env={"PYTHONPATH": str(tmp_path)}), status=130)
+    assert err == "\ninterrupted\n"

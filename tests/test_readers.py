@@ -4,6 +4,7 @@ import gzip
 import os
 import shutil
 
+import numpy as np
 import pytest
 from helpers import (
     BYTES,
@@ -48,7 +49,7 @@ def test_text_as_people_save_it(saved, encoding, tmp_path):
 
 def test_a_literal_end_token_and_half_a_surrogate_stay_text(tmp_path):
     corpus = opened(write_rows(tmp_path / "a.jsonl", [{"text": "<|endoftext|>\ud83d"}]))
-    assert corpus.text.parts[0].tolist() == [256, *"<|endoftext|>\ufffd".encode(), 256]
+    assert np.concatenate(corpus.text.parts).tolist() == [256, *"<|endoftext|>\ufffd".encode(), 256]
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,32 @@
 """What a run saves, and that it goes on from there as if it had never stopped."""
 
+import json
 import os
 import re
 import shutil
+import signal
+import tracemalloc
 
 import pytest
 import torch
 from helpers import (
+    IDS,
     assert_same_run,
     column,
     interrupted_at,
     run_training,
+    small_settings,
+    stop_at,
     uneven_rows,
+    write_rows,
 )
 
 import checkpoint
+import plan
+import train
+from config import PRESETS
 from errors import UserError
-from runs import RESUME
+from runs import RESUME, cut_log
 from scoring.validation import Validator
 from support import progress
 
@@ -116,3 +126,64 @@ def test_a_missing_key_is_an_error(corpus, tmp_path):
     torch.save({k: v for k, v in torch.load(path).items() if "ln_f.bias" not in k}, path)
     with pytest.raises(UserError, match="no weights for: ln_f.bias"):
         checkpoint.load(tmp_path)
+
+
+@pytest.mark.parametrize("file", ["pytorch_model.bin", RESUME])
+def test_a_page_of_zeros_inside_a_checkpoint_is_noticed(file, corpus, tmp_path, capsys):
+    flags = dict(save_every=2, n_embd=64)
+    whole = run_training(corpus, tmp_path / "whole", **flags)
+    broken = shutil.copytree(whole, tmp_path / "broken")
+    with (broken / "step-000006" / file).open("r+b") as handle:
+        handle.seek(40_000)
+        handle.write(bytes(4096))
+    run_training(corpus, broken, **flags)
+    assert "at step 4" in capsys.readouterr().err
+    assert_same_run(broken, whole)
+    [aside] = broken.glob("step-000006.damaged-*")
+    assert (aside / file).is_file()
+
+
+@pytest.mark.parametrize("length", [{"steps": 6}, {"epochs": 0.15}])
+def test_out_alone_resumes_whatever_the_defaults_have_become(length, corpus, tmp_path, monkeypatch):
+    flags = dict(curriculum="hybrid", extra_epochs=0.05, tokenizer="bpe:270", seed=3, **length)
+    whole = run_training(corpus, tmp_path / "whole", **flags)
+    interrupted_at(3, corpus, tmp_path / "run", **flags)
+    changed = dict(n_inner=7, schedule="cosine", weight_decay=0.5, tokens_per_parameter=9.0)
+    monkeypatch.setitem(PRESETS, "tiny", PRESETS["tiny"] | changed)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        stop_at(patch, 5)
+        train.main(["--out", str(tmp_path / "run")])
+    run_training(corpus, tmp_path / "run", **flags)  # and so does the first command
+    assert_same_run(tmp_path / "run", whole)
+    with pytest.raises(UserError, match="holds a different run"):
+        train.main(
+            ["--out", str(tmp_path / "run"), "--preset", "shakespeare", "--data", str(corpus)]
+        )
+
+
+def test_a_run_that_saved_nothing_binds_no_later_command(corpus, tmp_path, capsys):
+    interrupted_at(0, corpus, tmp_path, dropout=0.5)
+    assert "no checkpoint" in capsys.readouterr().err
+    run_training(corpus, tmp_path)
+    assert json.loads((tmp_path / "run.json").read_text())["settings"]["dropout"] == 0
+
+
+def test_a_long_log_is_cut_without_holding_it(tmp_path):
+    path = write_rows(tmp_path / "metrics.jsonl", [{"step": n} for n in range(1, 30_000)])
+    tracemalloc.start()
+    cut_log(path, 29_000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert column(path, "step") == list(range(1, 29_000)) and peak < 100_000
+
+
+def test_ctrl_c_ends_a_recipes_evaluation_and_saves(corpus, tmp_path):
+    def compute(model, machine):
+        os.kill(os.getpid(), signal.SIGINT)
+        model(IDS)
+        pytest.fail("the evaluation went on")
+
+    settings = small_settings(corpus, tmp_path)
+    with pytest.raises(SystemExit, match="130"):
+        train.train(settings, plan.load_data(settings), train.Evaluation([], compute))
+    assert list(checkpoint.checkpoints(tmp_path)) == [6]

@@ -11,7 +11,8 @@ from helpers import ROOT, prose
 import tokenizer as tokenizer_module
 from bpe import WORD, learn_merges
 from errors import UserError
-from hf.vocabulary import gpt2_tokenizer, load_tokenizer, save_tokenizer
+from hf.gpt2_vocabulary import gpt2_tokenizer
+from hf.vocabulary import load_tokenizer, save_tokenizer
 from tokenizer import Tokenizer
 
 CODE = (ROOT / "model.py").read_text(encoding="utf-8")

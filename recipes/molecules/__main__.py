@@ -4,6 +4,9 @@ An example is a molecule's SMILES, with its embedding as the condition. That is 
 this file adds only the chemistry that tells whether a generated molecule is the right one.
 """
 
+from errors import UserError, need, run_command
+
+# isort: split
 from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import islice
@@ -17,7 +20,6 @@ import train as loop
 from config import Presets
 from data import Example, Listed, Notes
 from devices import Machine
-from errors import UserError, need, run_command
 from generate import Sampling
 from generate import generate as generate_ids
 from hf.vocabulary import load_tokenizer

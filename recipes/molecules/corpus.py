@@ -14,8 +14,9 @@ from config import Reading, check_flags, flag, flag_values
 from data import permute
 from devices import choose_machine
 from errors import UserError
-from ingest import prepare, sources
+from ingest import sources
 from ingest.documents import as_condition, load_array
+from ingest.folders import make_folder
 from ingest.store import Writer
 from recipes.common import Rejects, chunks, encoder_name, in_workers
 from recipes.molecules import chemistry
@@ -114,7 +115,7 @@ def prepare_molecules(paths: Sequence[Path], out: Path, options: Options) -> Non
 
     files = [*paths, Path(options.vectors)] if options.vectors else paths
     key = digest([list(map(sources.stamp, files)), flag_values(options)])
-    prepare.make_folder(out, key, write)
+    make_folder(out, key, write)
 
 
 def choose_tokenizer(options: Options, sample: Sequence[str]) -> Tokenizer:

@@ -4,6 +4,9 @@ An example is a few bars of music as tokens. Its condition is its caption, as a 
 it. Whether the music obeys is measured on what can be read off the notes: tempo, key and metre.
 """
 
+from errors import UserError, need, run_command
+
+# isort: split
 import json
 from collections.abc import Sequence
 from functools import partial
@@ -17,17 +20,17 @@ import train as loop
 from config import Presets, flag_name
 from data import Data, Joined
 from devices import Machine, choose_machine
-from errors import UserError, need, run_command
 from generate import Sampling
 from model import GPT
-from plan import inherit_shape, origin_of
+from plan import inherit, origin_of
 from recipes import common
 from recipes.music import midi
 from recipes.music.captions import CaptionEncoder, tempo_bin
 from recipes.music.composer import compose
 from recipes.music.corpus import PIECES, Excerpts, MusicNotes, Options, is_manifest, prepare_music
 from recipes.music.midi import Codec, Facts
-from support.files import digest, digest_files
+from support.cache_folder import digest_files
+from support.files import digest
 from support.flags import Parser, given_flags, warn_unused
 
 PRESETS: Presets = {
@@ -75,7 +78,7 @@ def prepare(argv: Sequence[str]) -> None:
 
 def train(argv: Sequence[str]) -> None:
     """Train on prepared folders. `--best key` picks the checkpoint that gets most keys right."""
-    settings = inherit_shape(common.parse_training(train.__doc__, argv, PRESETS, "music")[0])
+    settings = inherit(common.parse_training(train.__doc__, argv, PRESETS, "music")[0])
     common.refuse_flags(settings, "tokenizer", "add_tokens", "max_tokens", "skip_documents")
     if settings.init and (before := checkpoint.notes_of(origin_of(settings)).get("encoder")):
         settings = settings.inherit(encoder=before)

@@ -19,8 +19,9 @@ import numpy as np
 from config import check_flags, flag, flag_values
 from data import Example, Notes
 from errors import UserError
-from ingest import prepare, readers, sources
+from ingest import readers, sources
 from ingest.documents import fields_of
+from ingest.folders import make_folder
 from ingest.store import Corpus, Writer
 from recipes.common import Rejects, in_workers, prepared_notes
 from recipes.music import midi
@@ -143,7 +144,7 @@ def prepare_music(paths: Sequence[Path], out: Path, options: Options) -> None:
     entries = (entry for path in paths for entry in _entries(path, options, Skipped()))
     files = sorted(filter(Path.is_file, {*paths, *(entry.path for entry in entries)}))
     key = digest([list(map(sources.stamp, files)), flag_values(options)])
-    prepare.make_folder(out, key, write)
+    make_folder(out, key, write)
 
 
 def _split(tunes: list[list[dict[str, Any]]]) -> None:

@@ -3,6 +3,9 @@
 A list of rare words before the transcript helps the model spell names that it has never heard.
 """
 
+from errors import UserError, run_command
+
+# isort: split
 import os
 import re
 import sys
@@ -21,16 +24,16 @@ from bpe import learn_merges
 from config import Presets, Settings, flag_values
 from data import Data, Joined
 from devices import Machine
-from errors import UserError, run_command
 from ingest.prepare import is_prepared, make_tokenizer, merges_wanted
 from model import GPT
-from plan import inherit_shape, origin_of
+from plan import inherit, origin_of
 from recipes import common
 from recipes.speech import corpus, voices, wer
 from recipes.speech.corpus import UTTERANCES, Options, Prepared, SpeechNotes, Utterance
 from recipes.speech.tasks import Prompter, Tasks, Utterances, unmark
+from support.cache_folder import digest_files
 from support.console import Skipped, is_first_rank, say, warn
-from support.files import digest, digest_files
+from support.files import digest
 from support.flags import given_flags, warn_unused
 from tokenizer import Tokenizer
 
@@ -87,7 +90,8 @@ def train(argv: Sequence[str]) -> None:
     """Train on prepared folders, from scratch or from --init. The lowest WER is the best."""
     settings, flags = common.parse_training(train.__doc__, argv, PRESETS, "speech", Tasks)
     common.refuse_flags(settings, "encoder", "max_tokens", "skip_documents")
-    settings, tasks = inherit_shape(settings), Tasks(**flags)
+    settings = inherit(settings)
+    tasks = Tasks(**_tasks_so_far(Path(settings.out)) | flags)
     folders = {name: Prepared(Path(name)) for name in settings.data + settings.val}
     sources = [folders[name] for name in settings.data]
     earlier = cast(SpeechNotes, checkpoint.notes_of(origin_of(settings)) if settings.init else {})
@@ -135,6 +139,8 @@ def train(argv: Sequence[str]) -> None:
     ]
     fingerprint = digest([contents, rare_words, flag_values(replace(tasks, rare_words=""))])
     notes.update({"common_words": common_words, "start_token": True})
+    words_file = tasks.rare_words and os.path.abspath(tasks.rare_words)
+    notes["tasks"] = flag_values(replace(tasks, rare_words=words_file))
     data = Data(prompter.tokenizer, training, Joined(held_out), fingerprint, notes=notes)
     loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
 
@@ -206,6 +212,14 @@ def generate(argv: Sequence[str]) -> None:
     if skipped.counts:
         skipped.report()
         sys.exit(1)
+
+
+def _tasks_so_far(run: Path) -> dict[str, Any]:
+    """This recipe's own flags, as a run that is being resumed had them."""
+    if not run.is_dir() or not checkpoint.checkpoints(run):
+        return {}
+    stored = cast(SpeechNotes, checkpoint.notes_of(os.path.abspath(run))).get("tasks", {})
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
 
 
 def score(argv: Sequence[str]) -> None:

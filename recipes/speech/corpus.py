@@ -20,8 +20,9 @@ import checkpoint
 from config import Reading, check_flags, flag, flag_values
 from data import Notes, permute
 from errors import UserError, need
-from ingest import prepare, readers, sources
+from ingest import readers, sources
 from ingest.documents import fields_of
+from ingest.folders import make_folder
 from ingest.store import Corpus, Writer
 from recipes.common import Rejects, encoder_name, in_workers, prepared_notes, spelled
 from recipes.speech.audio import MFCC, Codebook, Features, read_clip
@@ -60,6 +61,7 @@ class SpeechNotes(Notes, total=False):
     audio_tokens: int  # how many there are
     codebook: dict[str, Any] | None  # None: they come from the user's own codec
     common_words: list[str]  # of a model: those that were not rare in training
+    tasks: dict[str, Any]  # of a model: the recipe's own flags, for resuming
 
 
 @dataclass(frozen=True)
@@ -249,7 +251,7 @@ def prepare_speech(names: Sequence[str], val: Sequence[str], out: Path, options:
     files = [[sources.identity(name, Reading()) for name in part] for part in (names, val)]
     recordings = sorted(filter(Path.is_file, _paths(read([*names, *val], Skipped()))))
     key = digest([files, list(map(sources.stamp, recordings)), flag_values(options)])
-    prepare.make_folder(out, key, write)
+    make_folder(out, key, write)
 
 
 def _can_be_heard(utterance: Utterance) -> bool:
