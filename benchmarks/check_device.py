@@ -78,7 +78,8 @@ class Checks:
 
     def like_the_cpu(self, name: str, more: str = "") -> str:
         """Train on reversed words as this device does by default, and in fp32 on the CPU."""
-        random, rows, losses = np.random.default_rng(0), self.folder / f"{name}.jsonl", []
+        random, rows = np.random.default_rng(0), self.folder / f"{name}.jsonl"
+        losses: list[float] = []
         with rows.open("w", encoding="utf-8") as file:
             for length in random.integers(1, 30, 500):
                 word = "".join(random.choice(list("abc"), length))

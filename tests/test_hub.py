@@ -93,7 +93,7 @@ def test_gpt2s_vocabulary_is_fetched_once_and_within_a_time(server, tmp_path, mo
         ("", b"x", "another"),
     ]:
         monkeypatch.setenv("HF_HUB_OFFLINE", offline)
-        with pytest.raises(UserError, match=reason):
+        with pytest.raises(UserError, match=f"{reason}.*--tokenizer bpe"):
             gpt2_vocabulary.gpt2_tokenizer()
     server.gpt2, server.limited = b"it", {"a": True}
     assert gpt2_vocabulary.gpt2_tokenizer() == b"it" and not server.limited

@@ -5,7 +5,6 @@ from itertools import pairwise
 
 import pytest
 import regex
-import tiktoken
 from helpers import ROOT, prose
 
 import tokenizer as tokenizer_module
@@ -78,15 +77,6 @@ def test_transformers_gives_our_ids(kind, learnt, tmp_path):
 @pytest.mark.hub
 def test_gpt2s_known_ids():
     assert gpt2_tokenizer().encode("Hello world, it's") == [15496, 995, 11, 340, 338]
-
-
-def test_no_network_names_a_tokenizer_that_needs_none(monkeypatch):
-    def offline(*_):
-        raise OSError("no route")
-
-    monkeypatch.setattr(tiktoken.load, "read_file_cached", offline)
-    with pytest.raises(UserError, match="--tokenizer bpe:8192"):
-        gpt2_tokenizer()
 
 
 def test_cutting_into_pieces_changes_no_id(learnt, monkeypatch):
