@@ -115,6 +115,10 @@ def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machin
     kind, _, number = device_name.lower().partition(":")
     if kind not in ("cuda", "mps", "cpu") or not (number or "0").isdecimal():
         raise UserError(f"--device {device_name} is unknown; give cuda, cuda:N, mps or cpu")
+    if number and kind != "cpu" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise UserError(
+            f"--device {device_name} would put all ranks on one card; give --device {kind}"
+        )
     device = torch.device("cpu")
     if kind != "cpu":
         device = torch.device(kind, int(number or os.environ.get("LOCAL_RANK", "0")))

@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+tell_other_ranks: list[Callable[[Exception], None]] = []  # filled by support/ranks.py
+
 
 class UserError(Exception):
     """Something that the user can put right. The message says what, and how."""
@@ -61,7 +63,7 @@ def summary(error: BaseException) -> str:
 def run_command(main: Callable[[], None]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
-    status = 0
+    status, among_ranks = 0, int(os.environ.get("WORLD_SIZE", 1)) > 1
     try:
         if signal.getsignal(signal.SIGINT) is _stop_importing:
             signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -74,7 +76,9 @@ def run_command(main: Callable[[], None]) -> None:
     except (UserError, OSError) as error:
         sys.stderr.write(f"error: {error}\n")  # in one write, so that ranks do not interleave
         status = 1
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        for tell in tell_other_ranks if among_ranks else []:
+            tell(error)
+    if among_ranks:
         leave(status)
     if status:
         sys.exit(status)

@@ -4,8 +4,10 @@ What a run computes follows from the model and the corpus alone. The hardware de
 is computed: the micro-batch, the precision and compiling.
 """
 
+import functools
 import math
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -21,6 +23,7 @@ from hf.vocabulary import load_tokenizer
 from ingest import prepare, sources
 from ingest.corpora import open_data
 from model import GPT, GPTConfig
+from support.console import say
 from support.failures import explain_failures
 from support.files import read_json, read_versioned
 from support.matmul import use_fast_product
@@ -31,6 +34,7 @@ from tokenizer import Tokenizer
 # Repeated text is almost as good as new for about four passes (Muennighoff et al. 2023).
 MAX_PASSES = 4
 _LENGTH = {"steps", "epochs", "tokens_per_parameter"}
+_say_once = functools.cache(say)
 _SHAPE = [f.name for f in fields(GPTConfig) if hasattr(Settings, f.name)]  # those with a flag
 
 
@@ -67,7 +71,9 @@ def recall(settings: Settings) -> Settings:
     before = read_versioned(out / "run.json")
     old, flags = before["settings"], set(before["flags"])
     changed = {n for n in given & old.keys() if _as_stored(settings, n) != old[n]}
-    began = checkpoint.checkpoints(out) or given == {"out"}
+    began = checkpoint.checkpoints(out) or (
+        "out" in given and not given & {"data", "preset", "init"}
+    )
     if not began or "preset" in changed or ("data" in changed and "out" not in given):
         return (
             settings  # this is a new run, which runs.py lets in only if the old one saved nothing
@@ -77,12 +83,20 @@ def recall(settings: Settings) -> Settings:
     if new_length := "steps" in given or bool(changed & _LENGTH):
         anew |= _LENGTH
     kept = {n: old[n] for n in (flag_values(settings).keys() & old.keys()) - anew}
+    if recalled := sorted(flags & kept.keys() - given):
+        _say_once(f"as in {out / 'run.json'}: {' '.join(_spelled(n, old[n]) for n in recalled)}")
     return replace(
         settings.inherit(**kept),
         from_flags=settings.from_flags | (flags & kept.keys()) - _LENGTH,
         resumed_steps=0 if new_length else old["steps"],
         rules=before.get("rules", 1),
     )
+
+
+def _spelled(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return flag_name(name if value else f"no_{name}")
+    return shlex.join([flag_name(name), *map(str, value if isinstance(value, list) else [value])])
 
 
 def _as_stored(settings: Settings, name: str) -> Any:

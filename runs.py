@@ -203,11 +203,14 @@ class Run:
             name: tuple(map(sources.absolute, getattr(settings, name))) for name in ("data", "val")
         }
         settings = replace(settings, data=places["data"], val=places["val"])
+        settings = replace(settings, init=sources.absolute(settings.init))
+        if settings.tokenizer not in ("gpt2", "bytes"):
+            settings = replace(settings, tokenizer=sources.absolute(settings.tokenizer))
         libraries = {name: version(name) for name in ("torch", "numpy", "tiktoken")}
         return {
             "format": FORMAT,
             "settings": json.loads(json.dumps(flag_values(settings))),
-            "flags": sorted(settings.given()),
+            "flags": sorted(self.plan.given()),
             "rules": settings.rules,
             "data": {
                 "fingerprint": self.data.fingerprint,
@@ -218,7 +221,7 @@ class Run:
 
     def _check_same_run(self) -> None:
         before = read_versioned(self.folder / "run.json")
-        old = before["settings"]
+        old = before["settings"] | {"init": sources.absolute(before["settings"]["init"])}
         now = self._description()
         new = now["settings"]
         changed = {name for name in old.keys() & new.keys() if old[name] != new[name]} - FREE
@@ -227,7 +230,9 @@ class Run:
         same_data = before["data"] == now["data"]
         changed -= _BY_OUTCOME if same_data else _BY_OUTCOME - _OF_DATA
         differences = [
-            f"{flag_name(n)} was {old[n]} and is now {new[n]}" for n in new if n in changed
+            f"{flag_name(n)} was {old[n] if old[n] != '' else 'not given'} and is now {new[n]}"
+            for n in new
+            if n in changed
         ]
         if not same_data:
             differences.insert(0, "the data or its tokens have changed")

@@ -101,6 +101,8 @@ def _run_arm(flags: Flags, drop_weights: bool, machine: Machine) -> Metrics:
     """The last metrics of one run, which is trained or resumed unless it has finished before."""
     settings = make_settings(**flags)
     data, folder = plan.load_data(settings), Path(settings.out)
+    if dropped := plan.recall(settings).given() - flags.keys() - FREE:  # resuming would keep them
+        raise UserError(f"{folder} was begun with {flag_name(min(dropped))}; choose another --out")
     recipe = digest([{k: v for k, v in flags.items() if k not in FREE}, data.fingerprint])
     path = folder / "finished.json"
     finished = machine.from_main(lambda: read_versioned(path) if path.exists() else None)
@@ -191,7 +193,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     in_every_arm = set.intersection(*map(set, arms.values()))
     warn_unused(given_flags(args, Settings), "here, where each arm has its own", *in_every_arm)
     warn_unused_reading(base.data + base.val, base)
-    settings = [make_settings(**common | flags) for flags in arms.values()]
+    settings = [make_settings(**common | flags | {"out": str(out)}) for flags in arms.values()]
     common |= _equal_terms(settings, varied={name for flags in arms.values() for name in flags})
     # Losses per token cannot be compared across tokenizers.
     own_tokens = len({(s.tokenizer, s.init, s.data) for s in settings}) > 1

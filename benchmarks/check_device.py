@@ -13,11 +13,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from benchmarks import sides
 from checkpoint import checkpoints
@@ -29,7 +31,7 @@ from support.console import say
 from support.flags import Parser
 
 ROOT = Path(__file__).parent.parent
-TOTAL_SECONDS = 465
+TOTAL_SECONDS = 455
 # For each kind of device: the model that is trained, its steps, and the sequences in a step.
 SIZES = {"cuda": ("gpt2_94m", 300, 8), "mps": ("gpt2_94m", 200, 1), "cpu": ("shakespeare", 200, 4)}
 SMALL = "--tokenizer bytes --n-layer 2 --n-embd 64 --context 64 --batch-size 16 --steps 40"
@@ -101,7 +103,10 @@ class Checks:
         _need("pytest")
         chosen = {"cuda": "cuda or gpus", "mps": "mps", "cpu": "cpu and not compiled"}[self.kind]
         printed = self.python("-m", "pytest", "-q", "--tb=line", "-m", "not hub", "-k", chosen)
-        return re.sub(r", \d+ (deselected|warning).*", "", printed.splitlines()[-1])
+        found = re.sub(r", \d+ (deselected|warning).*", "", printed.splitlines()[-1])
+        if self.kind == "cuda":
+            found += "; NCCL too" if torch.cuda.device_count() > 1 else "; one GPU, so not NCCL"
+        return found
 
     def bench(self) -> str:
         _need("transformers")
@@ -129,8 +134,10 @@ class Checks:
                     stop_when = None
                 time.sleep(0.05)
         finally:
+            process.send_signal(signal.SIGINT)  # so that it can end its own children
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(3)
             process.kill()
-            process.wait()
         printed, said = (path.read_text("utf-8", "replace") for path in (out, err))
         if process.returncode != expected:
             say(printed + said)

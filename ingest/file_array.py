@@ -60,7 +60,7 @@ class FileArray:
         if _stamp(os.fstat(file.fileno())) != self.stamp:
             raise UserError(
                 f"{self.path} has changed while it was in use; "
-                "a run can be resumed once the file has its old content"
+                "with the content that it had, a run resumes from its last checkpoint"
             )
         return values
 

@@ -36,7 +36,7 @@ def make_folder(out: Path, key: str, write: Write) -> None:
         if out.is_dir() and not draft.exists():  # perhaps a disk of its own, so work inside it
             draft = out / draft.name
         inside = out.iterdir() if out.is_dir() else []
-        theirs = [p for p in inside if p.suffix != ".partial" and p.name != "lost+found"]
+        theirs = [p for p in inside if not p.name.startswith((".", "lost+found"))]
         if out.is_file() or theirs:
             raise UserError(f"--out {out} must be a new or an empty folder")
         _make(draft, out, write)

@@ -18,7 +18,14 @@ def is_first_rank() -> bool:
 def say(message: str) -> None:
     """One line, from the first rank only."""
     if is_first_rank():
-        print(_CLEAR_LINE * sys.stderr.isatty() + message, file=sys.stderr, flush=True)
+        _write(_CLEAR_LINE * sys.stderr.isatty() + message + "\n")
+
+
+def _write(text: str) -> None:
+    try:
+        print(text, end="", file=sys.stderr, flush=True)
+    except BrokenPipeError:  # the log's reader has gone, which is no reason to lose a run
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def warn(message: str) -> None:
@@ -68,7 +75,7 @@ class StatusLine:
 
     def __exit__(self, *_: object) -> None:
         if self.terminal and not self.silent:
-            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+            _write(_CLEAR_LINE)
 
     def show(self, text: str, done: float | None = None) -> None:
         if self.silent or time.monotonic() - self.shown < self.pause:
@@ -80,7 +87,7 @@ class StatusLine:
             text = _CLEAR_LINE + text[: shutil.get_terminal_size().columns - 1]
         else:
             text, self.pause = text + "\n", min(2 * self.pause, 30)
-        print(text, end="", file=sys.stderr, flush=True)
+        _write(text)
 
 
 class Skipped:
@@ -98,4 +105,4 @@ class Skipped:
     def report(self) -> None:
         for reason, number in self.counts.items():
             names = ", ".join(self.names[reason]) + (", ..." if number > _NAMES_SHOWN else "")
-            print(f"passed over {number:,} {reason}: {names}", file=sys.stderr)
+            _write(f"passed over {number:,} {reason}: {names}\n")

@@ -121,3 +121,10 @@ def test_ctrl_c_while_importing_is_one_word(command, tmp_path):
     (tmp_path / "numpy.py").write_text("import os, time; os.kill(os.getpid(), 2); time.sleep(9)")
     _, err = finish(start(*command.split(), env={"PYTHONPATH": str(tmp_path)}), status=130)
     assert err == "\ninterrupted\n"
+
+
+def test_a_run_outlives_the_reader_of_its_log(corpus, tmp_path):
+    process = start_training(corpus, tmp_path)
+    process.stderr.close()
+    assert process.wait(120) == 0 and list(checkpoint.checkpoints(tmp_path)) == [6]
+    process.stdout.close()

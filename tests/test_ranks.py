@@ -146,3 +146,14 @@ def test_ranks_that_cannot_connect_are_told_the_variable(monkeypatch):
     monkeypatch.setattr(ranks, "_meet", meet)
     with pytest.raises(UserError, match="set GLOO_SOCKET_IFNAME"), ranks.process_group(CPU):
         pass
+
+
+def test_a_rank_that_fails_on_its_data_ends_the_wait_for_it(corpus, tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import sys, time, runpy; sys.path.insert(0, '.'); import train; time.sleep(2)\n"
+        "runpy.run_path('train.py', run_name='__main__')"
+    )
+    good, bad = (arguments(small_flags(data, tmp_path / "run")) for data in (corpus, "missing"))
+    first, second = two(["train.py", *good], [tmp_path / "late.py", *bad])
+    finish(second, status=1, seconds=60)
+    assert "rank 1 has failed: missing: no such" in finish(first, status=1, seconds=60)[1]

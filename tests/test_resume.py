@@ -167,6 +167,12 @@ def test_a_run_that_saved_nothing_binds_no_later_command(corpus, tmp_path, capsy
     run_training(corpus, tmp_path)
     assert json.loads((tmp_path / "run.json").read_text())["settings"]["dropout"] == 0
 
+    interrupted_at(0, corpus, tmp_path / "named", dropout=0.5)  # unless it is only named
+    train.main(["--out", str(tmp_path / "named"), "--micro-batch", "2"])
+    assert (
+        "--dropout 0.5" in capsys.readouterr().err and column(tmp_path / "named", "step")[-1] == 6
+    )
+
 
 def test_a_long_log_is_cut_without_holding_it(tmp_path):
     path = write_rows(tmp_path / "metrics.jsonl", [{"step": n} for n in range(1, 30_000)])

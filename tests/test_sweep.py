@@ -71,3 +71,12 @@ def test_arms_are_equally_long_and_one_that_diverges_is_left_out(corpus, tmp_pat
     found = json.loads((tmp_path / "sweep.json").read_text())
     assert [arm["steps"] for arm in found["arms"]] == [9, 9]
     assert found["diverged"] == ["experts=0,lr=1e30"]
+
+
+def test_a_flag_that_is_dropped_halfway_is_refused(corpus, tmp_path):
+    words = ["--vary", "clip=1,2", "--seeds", "1", *arguments(small_flags(corpus, tmp_path))]
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        stop_at(patch, 3)
+        sweep.main([*words, "--lr", "1e-5"])
+    with pytest.raises(UserError, match="begun with --lr"):
+        sweep.main(words)
