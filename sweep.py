@@ -193,7 +193,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     in_every_arm = set.intersection(*map(set, arms.values()))
     warn_unused(given_flags(args, Settings), "here, where each arm has its own", *in_every_arm)
     warn_unused_reading(base.data + base.val, base)
-    settings = [make_settings(**common | flags | {"out": str(out)}) for flags in arms.values()]
+    common["out"] = str(out)  # or the arms would be planned as if they resumed runs/PRESET
+    settings = [make_settings(**common | flags) for flags in arms.values()]
     common |= _equal_terms(settings, varied={name for flags in arms.values() for name in flags})
     # Losses per token cannot be compared across tokenizers.
     own_tokens = len({(s.tokenizer, s.init, s.data) for s in settings}) > 1

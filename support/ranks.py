@@ -91,10 +91,9 @@ def _tell_those_waiting(error: BaseException) -> None:
     """torchrun ends the ranks of one node together, but another node's would wait on."""
     restarts = [os.environ.get(f"TORCHELASTIC_{n}") for n in ("RESTART_COUNT", "MAX_RESTARTS")]
     if not dist.is_initialized() and restarts[0] == restarts[1]:  # else it gets another try
-        with suppress(RuntimeError, KeyError):
-            host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            store = dist.TCPStore(host, port, timeout=timedelta(seconds=3))
-            store.compare_set("failure", "", f"rank {os.environ['RANK']} has failed: {error}")
+        with suppress(RuntimeError, ValueError):
+            store, rank, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=3)))
+            store.compare_set("failure", "", f"rank {rank} has failed: {error}")
 
 
 tell_other_ranks.append(_tell_those_waiting)
