@@ -1,11 +1,14 @@
 """From a step's examples to tensors: sorted by length, cut into micro-batches, and padded.
 
-Padding is known by its position, never by its id, so any token can be a target.
+Padding is known by its position, never by its id, so any token can be a target. A device prepares
+a kernel for each new shape that it meets, so every size is padded up to one of a few.
 
-Shapes: B sequences, T tokens in the longest, N vectors in the longest condition.
+Shapes: B sequences, T tokens in each, N vectors in a condition.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +18,8 @@ from data import Example
 from loss import Targets
 from model import Condition
 
-MAX_PADDING = 0.1  # the share of a micro-batch that may be padding
+# What one more forward and backward pass costs, as the number of tokens that would take as long.
+PASS_COST = {"cpu": 128, "mps": 1024, "cuda": 4096}
 
 
 class Batch(NamedTuple):
@@ -32,58 +36,82 @@ class Work(NamedTuple):
     n_tokens: int  # likewise
 
 
-def micro_batches(examples: Sequence[Example], size: int, device: torch.device) -> list[Batch]:
-    groups = group_by_length(examples, size)
-    return [collate([examples[index] for index in group], device) for group in groups]
+def padded(n: int) -> int:
+    """The next of 8, 16, 24 ... 64, 80, 96, 112, 128, 160 ...: four sizes for each doubling."""
+    return n + -n % max(8, 2 ** n.bit_length() // 8)
 
 
-def group_by_length(examples: Sequence[Example], size: int) -> list[list[int]]:
-    """The examples' indices, in groups of at most `size` that are of similar length."""
-    groups: list[list[int]] = []
-    lengths: list[int] = []  # of the last group, longest first
-    for index in sorted(range(len(examples)), key=lambda index: -len(examples[index])):
-        lengths.append(len(examples[index]))
-        padding = 1 - sum(lengths) / (len(lengths) * lengths[0])
-        if not groups or len(lengths) > size or padding >= MAX_PADDING:
-            groups.append([])
-            lengths = lengths[-1:]
-        groups[-1].append(index)
-    return groups
+@dataclass(frozen=True)
+class Batcher:
+    most: int  # sequences in a micro-batch
+    context: int
+    device: torch.device
+
+    def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
+        return [self.collate([examples[i] for i in group]) for group in self.groups(examples)]
+
+    def groups(self, examples: Sequence[Example]) -> list[list[int]]:
+        """The examples' indices, longest first, cut so that passes and padding cost the least."""
+        order = sorted(range(len(examples)), key=lambda index: -len(examples[index]))
+        sizes = {self._sequences(2**power) for power in range(self.most.bit_length() + 1)}
+        best: dict[int, tuple[int, int]] = defaultdict(lambda: (0, 0))
+        for start in reversed(range(len(order))):  # (cost, first group's size) of order[start:]
+            T, fixed = self._tokens(len(examples[order[start]])), PASS_COST[self.device.type]
+            best[start] = min((fixed + B * T + best[start + B][0], B) for B in sizes)
+        groups, start = [], 0
+        while start < len(order):
+            groups.append(order[start : start + best[start][1]])
+            start += best[start][1]
+        return groups
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        width = 0 if examples[0].condition is None else examples[0].condition.shape[1]
+        blanks = [blank(width)] * (self._sequences(len(examples)) - len(examples))
+        return collate([*examples, *blanks], self.device, self._tokens(max(map(len, examples))))
+
+    def _sequences(self, n: int) -> int:
+        return min(2 ** (n - 1).bit_length(), self.most)  # the next power of two
+
+    def _tokens(self, n: int) -> int:
+        return max(n, min(padded(max(n, 1)), self.context))
 
 
-def collate(examples: Sequence[Example], device: torch.device) -> Batch:
-    """Pad on the right. Attention looks only left, so no real token ever sees the padding."""
-    lengths = np.array([len(example) for example in examples])
-    ids = np.zeros((len(examples), lengths.max() + 1), np.int64)
+def blank(condition_width: int) -> Example:
+    """A sequence that is all padding: it goes through every layer and adds nothing."""
+    return Example.of([0], condition=np.zeros((1, condition_width)) if condition_width else None)
+
+
+def collate(examples: Sequence[Example], device: torch.device, T: int = 0) -> Batch:
+    """Pad on the right: attention looks only left, so no real token ever sees the padding. Given a
+    length `T`, the targets and conditions are padded too."""
+    lengths, size = np.array([len(example) for example in examples]), padded if T else int
+    ids = np.zeros((len(examples), (T or lengths.max()) + 1), np.int64)
     is_target = np.zeros(ids.shape, bool)
     for b, example in enumerate(examples):
         ids[b, : len(example.ids)] = example.ids
         is_target[b, : len(example.ids)] = example.is_target
     inputs, following, is_target = ids[:, :-1], ids[:, 1:], is_target[:, 1:]
-    targets = following[is_target], np.flatnonzero(is_target), lengths
+    positions = np.flatnonzero(is_target)
+    more = (0, min(size(len(positions)), inputs.size) - len(positions))
+    targets = np.pad(following[is_target], more, constant_values=-1), np.pad(positions, more)
     conditions = [example.condition for example in examples if example.condition is not None]
     return Batch(
         _send(inputs, device),
-        Targets(*(_send(array, device) for array in targets)),
-        pad_conditions(conditions, device) if conditions else None,
+        Targets(*(_send(array, device) for array in (*targets, lengths))),
+        pad_conditions(conditions, device, size) if conditions else None,
     )
 
 
-def pad_conditions(conditions: Sequence[np.ndarray], device: torch.device) -> Condition:
-    N, width = max(1, *map(len, conditions)), conditions[0].shape[1]
-    vectors = np.zeros((len(conditions), N, width), np.float32)
+def pad_conditions(
+    conditions: Sequence[np.ndarray], device: torch.device, size: Callable[[int], int] = int
+) -> Condition:
+    longest = max(map(len, conditions))
+    N = size(longest) if longest > 1 else 1
+    vectors = np.zeros((len(conditions), N, conditions[0].shape[1]), np.float32)
     mask = np.zeros((len(conditions), N), bool)
     for b, condition in enumerate(conditions):
         vectors[b, : len(condition)], mask[b, : len(condition)] = condition, True
     return Condition(_send(vectors, device), _send(mask, device))
-
-
-def filler(condition_width: int, device: torch.device) -> Batch:
-    """A micro-batch that is all padding: it goes through every layer and adds nothing."""
-    condition = np.zeros((1, condition_width)) if condition_width else None
-    batch = collate([Example.of([0, 0], first_target=2, condition=condition)], device)
-    batch.targets.lengths.zero_()
-    return batch
 
 
 def _send(array: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -19,9 +19,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks import sides
 from benchmarks.sides import SIDES, Job
 from devices import choose_machine
+from kernels import rate
 from support.console import columns, say, size
 from support.files import FORMAT, check_writable, write_json
 from support.flags import Parser, given_flags, warn_unused
@@ -74,7 +77,7 @@ def table(results: dict[str, list[Result]], matmul_rate: float) -> str:
     ours, rows = results["flatgpt"], []
     for side, runs in results.items():
         rates = [run["rate"] for run in runs]
-        ratios = [own["rate"] / rate for own, rate in zip(ours, rates, strict=False)]
+        ratios = [own["rate"] / theirs for own, theirs in zip(ours, rates, strict=False)]
         row = {
             "": side,
             "tokens/s": spread(rates, ",.1f" if min(rates) < 1000 else ",.0f"),
@@ -115,7 +118,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     job = sides.make_job(machine, **flags)
     peers = {name: shlex.split(command) for name, command in args.peer or []}
 
-    hardware, matmul_rate = sides.describe(machine), sides.matmul_rate(machine)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    hardware, matmul_rate = sides.describe(machine), rate.matmul_rate(machine.device, machine.dtype)
     print(f"{hardware}, {job.precision}{', compiled' * job.compile}")
     print(f"matrix products: {matmul_rate / 1e9:,.0f} GFLOP/s")
     found: Result = {"format": FORMAT, "hardware": hardware, "matmul": matmul_rate, **asdict(job)}

@@ -4,7 +4,7 @@ A token's keys and values depend on earlier tokens alone, so they never change o
 Prompts of unequal length are padded on the left, so that every sequence writes its next token at
 the same column; a sequence's positions count from the end of its padding.
 
-Shapes: B sequences, H heads, T new tokens, S tokens so far (the new ones too), D a head's width.
+Shapes: B sequences, H heads, T new tokens, S columns so far (rounded up), D a head's width.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,10 @@ import torch
 from torch import Tensor, nn
 
 KeysAndValues = tuple[Tensor, Tensor]
+
+
+def _rounded(n: int) -> int:
+    return n + -n % 64  # a device prepares a kernel for each new shape, so let few occur
 
 
 class Cache:
@@ -27,8 +31,8 @@ class Cache:
     def advance(self, n_new: int) -> Tensor:
         """Begin a forward pass over `n_new` columns, and return their positions (B, T)."""
         self.length += n_new
-        columns = torch.arange(self.length, device=self.padding.device)
-        new = columns[-n_new:]
+        columns = torch.arange(_rounded(self.length), device=self.padding.device)
+        new = columns[self.length - n_new : self.length]
         # Spelled out, because `is_causal` would line the first new token up with column 0.
         causal = columns <= new[:, None]  # (T, S)
         real = (columns >= self.padding)[:, None, None, :]  # (B, 1, 1, S)
@@ -40,10 +44,11 @@ class Cache:
         """Add a layer's new keys and values (B, H, T, D); return all S, and the attention mask."""
         B, H, T, D = k.shape
         if layer not in self.layers:
-            shape = (B, H, self.capacity, D)
-            self.layers[layer] = k.new_empty(shape), v.new_empty(shape)
-        keys, values = (kept[:, :, : self.length] for kept in self.layers[layer])
-        keys[:, :, -T:], values[:, :, -T:] = k, v
+            shape = (B, H, _rounded(self.capacity), D)
+            self.layers[layer] = k.new_zeros(shape), v.new_zeros(shape)
+        keys, values = (kept[:, :, : _rounded(self.length)] for kept in self.layers[layer])
+        new = slice(self.length - T, self.length)
+        keys[:, :, new], values[:, :, new] = k, v
         return keys, values, self._mask
 
     def once(self, layer: nn.Module, compute: Callable[[], KeysAndValues]) -> KeysAndValues:

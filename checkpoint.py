@@ -17,10 +17,10 @@ from data import Notes
 from errors import UserError, need, summary
 from hf import hub, layouts, probe
 from hf.vocabulary import has_tokenizer, load_tokenizer, save_tokenizer
+from kernels.install import use_fast_kernels
 from model import GPT, GPTConfig
 from support.console import warn
 from support.files import FORMAT, read_json, read_versioned, write_json
-from support.matmul import use_fast_product
 from tokenizer import Tokenizer
 
 WEIGHTS = "pytorch_model.bin"
@@ -36,6 +36,25 @@ class Checkpoint:
     folder: Path
 
 
+class Saver:
+    """Saves a model's weights as often as asked. Once made, it may be used by another thread."""
+
+    def __init__(self, config: GPTConfig, tokenizer: Tokenizer) -> None:
+        self.model, self.tokenizer = GPT(config).eval(), tokenizer  # as loading will make it
+        is_gpt2 = probe.is_gpt2(self.model)
+        self.described = layouts.config_to_json(config, tokenizer.start, tokenizer.end, is_gpt2)
+        for weight in self.model.parameters():  # only its code is needed from here on
+            weight.data = torch.zeros(()).expand_as(weight)
+
+    def save(self, folder: Path, weights: Mapping[str, Tensor], **info: Any) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / "config.json", self.described)
+        save_tensors({f"transformer.{name}": t for name, t in weights.items()}, folder / WEIGHTS)
+        save_tokenizer(self.tokenizer, folder)
+        self.model.load_state_dict(weights, assign=True)
+        write_json(folder / INFO, {"format": FORMAT, **info, "probe": probe.answer(self.model)})
+
+
 def save(
     folder: Path,
     config: GPTConfig,
@@ -43,16 +62,7 @@ def save(
     tokenizer: Tokenizer,
     **info: Any,
 ) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    model = GPT(config).eval()  # on the CPU and in float32, as loading will make it
-    described = layouts.config_to_json(config, tokenizer.start, tokenizer.end, probe.is_gpt2(model))
-    model.load_state_dict(weights)
-    write_json(folder / "config.json", described)
-    save_tensors(
-        {f"transformer.{name}": tensor for name, tensor in weights.items()}, folder / WEIGHTS
-    )
-    save_tokenizer(tokenizer, folder)
-    write_json(folder / INFO, {"format": FORMAT, **info, "probe": probe.answer(model)})
+    Saver(config, tokenizer).save(folder, weights, **info)
 
 
 def load(name: str | Path, cache: Path | None = None) -> Checkpoint:
@@ -94,7 +104,7 @@ def load_model(folder: Path, name: str = "") -> GPT:
             f"{name} answers a fixed input otherwise than when it was saved: the model's code has "
             "changed, so what follows is not that model's own result"
         )
-    return use_fast_product(model).eval()
+    return use_fast_kernels(model).eval()
 
 
 def config_of(name: str, cache_dir: Path | None = None) -> GPTConfig:

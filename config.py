@@ -158,8 +158,11 @@ class Settings(Reading):
     warmup_steps: int | None = flag(
         None, "steps over which the learning rate rises (default: 5% of all)"
     )
-    betas: tuple[float, float] = flag(
-        (0.9, 0.95), "AdamW's decay rates for the gradient's mean and its square", below=1
+    betas: tuple[float, float] | None = flag(
+        None,
+        "AdamW's decay rates for the gradient's mean and its square "
+        "(default: 0.8 0.95 beside Muon, else 0.9 0.95)",
+        below=1,
     )
     weight_decay: float = flag(0.1, "decoupled weight decay, on matrices only")
     clip: float = flag(1.0, "gradient clipping: the largest norm allowed (0: none)")
@@ -204,7 +207,7 @@ class Settings(Reading):
     )
     precision: str = flag(
         "auto",
-        "auto is bf16 on CUDA (fp16 on older cards), and fp32 elsewhere",
+        "auto is bf16 where it is native, fp16 on older CUDA cards, and else fp32",
         choices=["auto", "fp32", "bf16", "fp16"],
     )
     micro_batch: int = flag(
@@ -257,6 +260,7 @@ class Plan(Settings):
     batch_size: int
     lr: float
     warmup_steps: int
+    betas: tuple[float, float]
     eval_every: int
     val_tokens: int
     save_every: int

@@ -19,7 +19,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from config import RULES
 from errors import UserError
+from kernels.cast_once import cast_once, has_native_bf16
 from model import GPT
 from support.failures import use_card, warn_of_unseen_card
 from support.ranks import process_group
@@ -55,9 +57,10 @@ class Machine:
         """No dropout, no gradients, and no compiling for shapes that will not come again."""
         training = model.training
         eager = torch.compiler.set_stance("force_eager") if model.compiled else nullcontext()
+        cast = nullcontext() if self.precision == "fp32" else cast_once(model, self.dtype)
         try:
             model.eval()
-            with torch.no_grad(), self.autocast(), eager:
+            with torch.no_grad(), self.autocast(), eager, cast:
                 yield
         finally:
             model.train(training)
@@ -105,7 +108,9 @@ class Machine:
                 )
 
 
-def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machine:
+def choose_machine(
+    device_name: str = "auto", precision: str = "auto", rules: int = RULES
+) -> Machine:
     """One process on one device. Under torchrun, that device is the rank's own."""
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     if device_name == "auto":
@@ -133,6 +138,8 @@ def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machin
         _keep_freed_memory()
     if precision == "auto" and kind == "cuda":
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if precision == "auto" and kind == "cpu" and has_native_bf16() and rules > 1:
+        precision = "bf16"
     return Machine(device, "fp32" if precision == "auto" else precision)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batches import pad_conditions
+from batches import pad_conditions, padded
 from cache import Cache
 from config import check_flags, flag
 from model import GPT
@@ -60,7 +60,7 @@ def next_tokens(
 ) -> Iterator[list[int]]:
     """One more token for every prompt, up to `max_tokens` times. The caller decides the end."""
     device, context = model.wte.weight.device, model.config.context
-    condition = pad_conditions(conditions, device) if len(conditions) else None
+    condition = pad_conditions(conditions, device, padded) if len(conditions) else None
     random = torch.Generator().manual_seed(sampling.seed)
     written: list[list[int]] = [[] for _ in prompts]
     cache = None
@@ -71,9 +71,9 @@ def next_tokens(
             whole = [[*prompt, *new] for prompt, new in zip(prompts, written, strict=True)]
             windows = [sequence[-context:] for sequence in whole]
             longest = max(map(len, windows))
-            padding = torch.tensor([longest - len(w) for w in windows], device=device)
-            cache = Cache(min(context, longest + sampling.max_tokens - n_written), padding)
-            ids = torch.tensor([[0] * (longest - len(w)) + w for w in windows], device=device)
+            T, room = padded(longest), min(context - longest, sampling.max_tokens - n_written)
+            cache = Cache(T + room, torch.tensor([T - len(w) for w in windows], device=device))
+            ids = torch.tensor([[0] * (T - len(w)) + w for w in windows], device=device)
         x, _ = model.transform(ids, condition, cache)
         logits = model.logits(x[:, -1])[:, : len(tokenizer)].float()
         tokens = choose(steer(logits, written) if steer else logits, sampling, random)

@@ -20,17 +20,21 @@ _compile = functools.cache(torch.compile)
 
 
 class Targets(NamedTuple):
-    """What a batch should predict. Prompts and padding have no entry, and so cost nothing here."""
+    """What a batch should predict. Prompts need no entry, and so cost nothing here."""
 
-    ids: Tensor  # (M,) the right next tokens
+    ids: Tensor  # (M,) the right next tokens; a negative id is no target
     positions: Tensor  # (M,) where each is predicted, as sequence * T + column
     lengths: Tensor  # (B,) each sequence's length without its padding
 
     @staticmethod
     def of(y: Tensor) -> "Targets":
-        """From next tokens (B, T) without padding. A negative id, such as -100, is no target."""
-        positions = (y.flatten() >= 0).nonzero()[:, 0]
-        return Targets(y.flatten()[positions], positions, torch.full_like(y[:, 0], y.shape[1]))
+        """From the next tokens (B, T) of sequences without padding."""
+        positions = torch.arange(y.numel(), device=y.device)
+        return Targets(y.flatten(), positions, torch.full_like(y[:, 0], y.shape[1]))
+
+    @property
+    def real(self) -> Tensor:
+        return self.ids >= 0
 
     def select(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1).index_select(0, self.positions)  # (B, T, C) -> (M, C)
@@ -58,31 +62,33 @@ def cross_entropy(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
     loss_and_gradient = _compile(_loss_and_gradient) if compiled else _loss_and_gradient
     with torch.autocast(device, enabled=False):
-        return _ChunkedCrossEntropy.apply(
-            x, weight, ids, smoothing, dtype, loss_and_gradient, matmul
-        )
+        x = x * (ids >= 0)[:, None]  # where there is no target, no gradient flows in or out
+        return _Chunked.apply(x, weight, ids, smoothing, dtype, loss_and_gradient, matmul)
 
 
 def _loss_and_gradient(
     logits: Tensor, ids: Tensor, vocab_size: int, smoothing: float
 ) -> tuple[Tensor, Tensor]:
-    """The summed loss of a chunk, and its gradient with respect to the logits."""
-    padding = logits.shape[1] - vocab_size  # in 16 bits, the vocabulary is padded for speed
-    log_p = logits[:, :vocab_size].float()
-    torch.log_softmax(log_p, dim=1, out=log_p)  # in place, as is the gradient below
+    """Each target's loss, and their gradient with respect to the logits, in the logits' place."""
+    log_p = logits.float()
+    log_p[:, vocab_size:] = -torch.inf  # columns that were added for speed
+    torch.log_softmax(log_p, dim=1, out=log_p)
     # Smoothing moves a share of the right token's weight evenly onto all tokens.
-    loss = -(1 - smoothing) * log_p.gather(1, ids[:, None]).sum()
+    losses = -(1 - smoothing) * log_p.gather(1, ids[:, None])[:, 0]
     if smoothing:
-        loss -= smoothing / vocab_size * log_p.sum()
-    gradient = log_p.exp_()  # the softmax; the next line subtracts 1 at the right token
-    gradient.scatter_add_(1, ids[:, None], torch.full_like(gradient[:, :1], smoothing - 1))
+        losses -= smoothing * log_p[:, :vocab_size].mean(dim=1)
+    gradient = log_p.exp_()  # the softmax, from which 1 is subtracted at the right token
+    if torch.compiler.is_compiling():  # written so, it all fuses, and `log_p` is never stored
+        columns = torch.arange(logits.shape[1], device=ids.device)
+        gradient -= (1 - smoothing) * (columns == ids[:, None])
+    else:
+        gradient.scatter_add_(1, ids[:, None], torch.full_like(gradient[:, :1], smoothing - 1))
     if smoothing:
         gradient -= smoothing / vocab_size
-    gradient = gradient.to(logits.dtype)
-    return loss, F.pad(gradient, (0, padding)) if padding else gradient
+    return losses, logits.copy_(gradient)
 
 
-class _ChunkedCrossEntropy(torch.autograd.Function):
+class _Chunked(torch.autograd.Function):
     """`forward` computes the gradients along with the loss, and `backward` only scales them."""
 
     @staticmethod
@@ -98,23 +104,25 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         V = len(weight)
         loss = torch.zeros((), device=x.device)
-        grad_x, grad_weight = torch.empty_like(x), torch.zeros_like(weight)
-        if dtype != weight.dtype:  # 16-bit kernels are much faster on multiples of 64
-            weight = F.pad(weight.to(dtype), (0, 0, 0, -V % 64))
+        weight = weight.to(dtype)
+        if not x.is_cpu:  # a GPU's kernels are much faster on multiples of 64
+            weight = F.pad(weight, (0, 0, 0, -V % 64))
+        grad_x = torch.empty_like(x)
+        grad_weight = torch.zeros_like(weight, dtype=x.dtype if dtype == torch.float16 else dtype)
         size = chunk_size(V, x.device)
         for start in range(0, len(x), size):
             part = slice(start, start + size)
             chunk = x[part].to(dtype)
             logits = matmul(chunk, weight.T)
-            chunk_loss, grad_logits = loss_and_gradient(logits, ids[part], V, smoothing)
-            loss += chunk_loss
+            losses, grad_logits = loss_and_gradient(logits, ids[part].clamp(min=0), V, smoothing)
+            loss += (losses * (ids[part] >= 0)).sum()
             grad_x[part] = matmul(grad_logits, weight)
             if dtype == grad_weight.dtype:
                 grad_weight.addmm_(grad_logits.T, chunk)
-            else:
-                grad_weight += (grad_logits.T @ chunk)[:V]
+            else:  # the sum over all chunks could overflow float16
+                grad_weight += grad_logits.T @ chunk
             del logits, grad_logits  # or they would outlive the making of the next chunk's
-        ctx.save_for_backward(grad_x, grad_weight)
+        ctx.save_for_backward(grad_x, grad_weight[:V])
         return loss
 
     @staticmethod
@@ -122,4 +130,12 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         # `scale` is the incoming gradient, such as 1 / the number of targets. Applied before the
         # products above, it would flush small float16 gradients to zero.
         grad_x, grad_weight = ctx.saved_tensors
-        return grad_x.mul_(scale), grad_weight.mul_(scale), None, None, None, None, None
+        return (
+            grad_x.mul_(scale),
+            grad_weight.to(grad_x.dtype).mul_(scale),
+            None,
+            None,
+            None,
+            None,
+            None,
+        )

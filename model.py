@@ -52,7 +52,7 @@ class Linear(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(n_in, n_out))  # filled by GPT._initialise
         self.bias = nn.Parameter(torch.zeros(n_out))
-        self.addmm = torch.addmm  # an attribute, so that support/matmul.py can speed it up
+        self.addmm = torch.addmm  # an attribute, so that kernels/ can put a faster one here
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.addmm(self.bias, x.reshape(-1, x.shape[-1]), self.weight)
@@ -67,14 +67,6 @@ def _join_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)  # (B, H, T, C/H) -> (B, T, C)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
-    """softmax(q @ k.mT / sqrt(C/H)) @ v, over the keys that the mask allows. No mask: causal."""
-    if q.is_cpu and q.itemsize == 2:  # the CPU's 16-bit kernel is several times slower
-        with torch.autocast("cpu", enabled=False):
-            return _attend(q.float(), k.float(), v.float(), mask, dropout)
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None)
-
-
 class SelfAttention(nn.Module):
     """Causal multi-head attention: each token attends to itself and the tokens before it."""
 
@@ -83,13 +75,14 @@ class SelfAttention(nn.Module):
         self.n_head, self.dropout = config.n_head, config.dropout
         self.c_attn = Linear(config.n_embd, 3 * config.n_embd)  # queries, keys and values at once
         self.c_proj = Linear(config.n_embd, config.n_embd)
+        self.attend = F.scaled_dot_product_attention  # softmax(q @ k.mT / sqrt(C/H)) @ v
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         q, k, v = (_split_heads(part, self.n_head) for part in self.c_attn(x).chunk(3, dim=2))
         mask = None
         if cache is not None:
             k, v, mask = cache.extend(self, k, v)
-        y = _attend(q, k, v, mask, self.dropout if self.training else 0.0)
+        y = self.attend(q, k, v, mask, self.dropout * self.training, is_causal=mask is None)
         return self.c_proj(_join_heads(y))
 
 
@@ -214,11 +207,14 @@ class GPT(nn.Module):
                 continue
             # Seeded by name, so that two models of one seed agree wherever their shapes do.
             torch.default_generator.manual_seed(zlib.crc32(f"{seed} {name}.weight".encode()))
-            nn.init.normal_(layer.weight, std=std)
+            nn.init.normal_(layer.weight, std=2 * std if name in ("wte", "wpe") else std)
             if name.endswith("c_proj"):  # GPT-2 scales these down. At 0, a new block adds nothing
                 nn.init.zeros_(layer.weight)
             if isinstance(layer, nn.Linear) and layer.bias is not None:
                 nn.init.zeros_(layer.bias)
+        # A new model's last vector is still its token's embedding, so through the tied head it
+        # would predict that same token. Mixed signs cancel that, and the loss starts near ln(V).
+        self.ln_f.weight.data[0::2], self.ln_f.weight.data[1::2] = 0.5, -0.5
 
     def _project(self, condition: Condition) -> Condition:
         """(B, N, width) -> (B, N * slots, C). Attention chooses among vectors, so a condition of
@@ -258,6 +254,7 @@ class CrossAttention(nn.Module):
         self.q_attn = Linear(config.n_embd, config.n_embd)
         self.c_attn = Linear(config.n_embd, 2 * config.n_embd)
         self.c_proj = Linear(config.n_embd, config.n_embd)
+        self.attend = F.scaled_dot_product_attention
 
     def forward(self, x: Tensor, condition: Condition, cache: Cache | None) -> Tensor:
         def keys_and_values() -> tuple[Tensor, Tensor]:
@@ -268,5 +265,4 @@ class CrossAttention(nn.Module):
         k, v = keys_and_values() if cache is None else cache.once(self, keys_and_values)
         q = _split_heads(self.q_attn(x), self.n_head)
         mask = condition.mask[:, None, None, :]  # the same for every head and every token
-        y = _attend(q, k, v, mask, self.dropout if self.training else 0.0)
-        return self.c_proj(_join_heads(y))
+        return self.c_proj(_join_heads(self.attend(q, k, v, mask, self.dropout * self.training)))

@@ -8,7 +8,6 @@ no token is dropped and no token's result depends on its neighbours in the batch
 Shapes: B sequences, T tokens in each, C the model's width, E experts, K experts a token, L layers.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,16 +28,17 @@ class ExpertLinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(experts, n_out))
         self.weight = nn.Parameter(torch.empty(experts, n_in, n_out))
 
-    def forward(self, groups: Sequence[Tensor]) -> list[Tensor]:
-        """For each expert e: groups[e] @ weight[e] + bias[e]."""
-        experts = zip(groups, self.weight, self.bias, strict=True)
-        return [torch.addmm(bias, group, weight) for group, weight, bias in experts]
+
+def grouped(x: Tensor, weight: Tensor, bias: Tensor, experts: Tensor) -> Tensor:
+    """x[i] @ weight[experts[i]] + bias[experts[i]], for `experts` in ascending order."""
+    groups = x.split(experts.bincount(minlength=len(weight)).tolist())
+    return torch.cat([torch.addmm(bias[e], group, weight[e]) for e, group in enumerate(groups)])
 
 
 class MixtureOfExperts(nn.Module):
     def __init__(self, width: int, inner: int, experts: int, per_token: int) -> None:
         super().__init__()
-        self.experts, self.per_token = experts, per_token
+        self.per_token, self.grouped = per_token, grouped  # kernels/ has a faster `grouped`
         self.router = nn.Linear(width, experts, bias=False)
         self.c_fc = ExpertLinear(experts, width, inner)
         self.c_proj = ExpertLinear(experts, inner, width)
@@ -52,18 +52,17 @@ class MixtureOfExperts(nn.Module):
         # no gradient; with the divisor detached it is still 1, and has one.
         gates = top / (top.sum(dim=1, keepdim=True) if self.per_token > 1 else top.detach())
         # The experts' groups have new sizes at every call, so they stay out of a compiled graph.
-        mix = torch.compiler.disable(self._mix) if torch.compiler.is_compiling() else self._mix
-        return mix(x.flatten(0, 1), chosen, gates).view_as(x), router_logits
+        mlps = torch.compiler.disable(self._mlps) if torch.compiler.is_compiling() else self._mlps
+        # Sort the (token, expert) pairs by expert, so that each expert runs once, on its own.
+        experts, order = chosen.flatten().sort(stable=True)
+        outputs = mlps(x.flatten(0, 1).index_select(0, order // self.per_token), experts)
+        outputs = outputs.index_select(0, order.argsort()).unflatten(0, gates.shape)  # (B*T, K, C)
+        return (outputs * gates[:, :, None].to(outputs.dtype)).sum(dim=1).view_as(x), router_logits
 
-    def _mix(self, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
-        """Sort the (token, expert) pairs by expert, so that each expert runs once, on its own."""
-        order = chosen.flatten().argsort(stable=True)
-        tokens = order // self.per_token  # the token of each sorted pair
-        sizes = chosen.flatten().bincount(minlength=self.experts).tolist()
-        groups = x.index_select(0, tokens).split(sizes)  # one group of tokens for each expert
-        outputs = self.c_proj([F.gelu(hidden, approximate="tanh") for hidden in self.c_fc(groups)])
-        weighted = torch.cat(outputs) * gates.flatten().index_select(0, order)[:, None]
-        return torch.zeros_like(x).index_add_(0, tokens, weighted)  # each token sums its K outputs
+    def _mlps(self, x: Tensor, experts: Tensor) -> Tensor:
+        hidden = self.grouped(x, self.c_fc.weight, self.c_fc.bias, experts)
+        hidden = F.gelu(hidden, approximate="tanh")
+        return self.grouped(hidden, self.c_proj.weight, self.c_proj.bias, experts)
 
 
 class Routing(NamedTuple):
@@ -92,9 +91,6 @@ def routing_losses(router_logits: list[Tensor], targets: Targets, per_token: int
     # pushes the probability down where the share is high.
     balance = E * (mean(chosen) / per_token * mean(probabilities)).sum(dim=2)  # (L, B)
     z = mean(logits.logsumexp(dim=3, keepdim=True) ** 2)[:, :, 0]  # (L, B)
-    sequence_of_target = targets.positions // T
-    return Routing(
-        balance.mean(dim=0).index_select(0, sequence_of_target).sum(),
-        z.mean(dim=0).index_select(0, sequence_of_target).sum(),
-        (chosen * real[:, :, None]).sum(dim=(1, 2)),
-    )
+    n_targets = logits.new_zeros(B).index_add_(0, targets.positions // T, targets.real.float())
+    load = (chosen * real[:, :, None]).sum(dim=(1, 2))
+    return Routing((balance * n_targets).sum(dim=1).mean(), (z * n_targets).sum(dim=1).mean(), load)

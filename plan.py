@@ -8,7 +8,7 @@ import functools
 import math
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -22,11 +22,12 @@ from hf.finetune import take_weights
 from hf.vocabulary import load_tokenizer
 from ingest import prepare, sources
 from ingest.corpora import open_data
+from kernels.install import use_fast_kernels
+from kernels.rate import forward_flops, matmul_rate
 from model import GPT, GPTConfig
 from support.console import say
 from support.failures import explain_failures
 from support.files import read_json, read_versioned
-from support.matmul import use_fast_product
 from support.memory import fitting_micro_batch, parameter_counts
 from support.samples import Subset, sample_lengths
 from tokenizer import Tokenizer
@@ -146,7 +147,7 @@ def build_model(settings: Settings, data: Data) -> GPT:
         origin = checkpoint.load(settings.init)
         take_weights(model, data.tokenizer, origin.model, origin.tokenizer)
     model.activation_checkpointing = settings.activation_checkpointing
-    return use_fast_product(model)
+    return use_fast_kernels(model)
 
 
 def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> Plan:
@@ -180,6 +181,7 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> P
     s = s.derive(
         n_inner=model.config.n_inner, batch_size=batch_size, lr=lr, warmup_steps=steps // 20,
         val_tokens=val_tokens, save_every=s.eval_every, compile=can_compile(machine),
+        betas=(0.8 if s.optimizer == "muon" else 0.9, 0.95),
     )  # fmt: skip
     shards = machine.world if s.shard else 1
     fitting = s.micro_batch or fitting_micro_batch(
@@ -199,3 +201,11 @@ def sources_to_rank(plan: Plan, data: Data) -> Sequence[Dataset]:
     enough = max(10 * plan.steps * plan.batch_size, 10_000)
     parts = data.train if plan.weights else [Joined(data.train)]
     return [Subset(part, enough, plan.seed) if len(part) > enough else part for part in parts]
+
+
+def peak_speed(model: GPT, data: Data, machine: Machine) -> Callable[[], float]:
+    """The tokens a second if training went at the devices' matrix-product rate, timed on demand."""
+    flops = 3 * forward_flops(model.config, sample_lengths(Joined(data.train)).mean())
+    return functools.cache(
+        lambda: machine.world * matmul_rate(machine.device, machine.dtype, quick=True) / flops
+    )

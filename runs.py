@@ -10,7 +10,9 @@ import platform
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from itertools import takewhile
@@ -74,7 +76,7 @@ def open_run(plan: Plan, data: Data, model: GPT, machine: Machine) -> Iterator["
         "--precision": machine.precision,
     })  # fmt: skip
     with ExitStack() as stack:
-        run = Run(plan, data, machine)
+        run = Run(plan, data, model.config, machine)
         refusal = f"another process is training in {run.folder}; stop it, or choose another --out"
 
         def enter() -> tuple[Plan, Saved | None]:
@@ -84,6 +86,7 @@ def open_run(plan: Plan, data: Data, model: GPT, machine: Machine) -> Iterator["
                 raise UserError(f"--out {run.folder} must be a folder of the run's own")
             check_writable(run.folder / "run.json")
             stack.enter_context(locked(run.folder / ".lock", refusal))
+            stack.enter_context(run._writer)  # whatever ends the run waits for a write to end
             saved = run._begin()
             step = saved.metrics["step"] if saved else 0
             run._track = stack.enter_context(open_tracker(run.plan, run._id, step))
@@ -94,12 +97,15 @@ def open_run(plan: Plan, data: Data, model: GPT, machine: Machine) -> Iterator["
 
 
 class Run:
-    def __init__(self, plan: Plan, data: Data, machine: Machine) -> None:
-        self.plan, self.data, self.machine = plan, data, machine
+    def __init__(self, plan: Plan, data: Data, config: GPTConfig, machine: Machine) -> None:
+        self.plan, self.data, self.config, self.machine = plan, data, config, machine
         self.folder = Path(plan.out)
         self._saved: Saved | None = None
         self._track: Any = None
         self._id = secrets.token_hex(8)  # tells this run from any other that was in its folder
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._saver: checkpoint.Saver | None = None
         self._logged = 0  # the last step in the log
 
     def resume(self, restore: Callable[[Saved], None]) -> None:
@@ -109,6 +115,8 @@ class Run:
         self._saved = None
 
     def log(self, metrics: Metrics) -> None:
+        if self._writing and self._writing.done():  # so that a failure ends the run soon
+            self._finish_writing()
         if self.machine.is_main and metrics["step"] > self._logged:
             self._logged = metrics["step"]
             with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as log:
@@ -117,40 +125,54 @@ class Run:
 
     def is_best(self, metrics: Metrics) -> bool:
         def compare() -> bool:
+            self._finish_writing()
             ranked = checkpoint.best_first(self.folder)
             best = read_versioned(ranked[0] / checkpoint.INFO)["badness"] if ranked else None
             return best is None or self._badness(metrics) < best
 
         return self.plan.best in metrics and self.machine.from_main(compare)
 
-    def save(self, saved: Saved, config: GPTConfig) -> None:
-        metrics, weights, state = saved.metrics, saved.weights, saved.state
-        self.log(metrics)  # every checkpoint has its line in the log
-        folder = self.folder / f"step-{metrics['step']:06d}"
-        draft = folder.with_name(folder.name + ".partial")
+    def save(self, saved: Saved, wait: bool = False) -> None:
+        """The first rank writes a copy in the background, while training goes on."""
+        self.log(saved.metrics)  # every checkpoint has its line in the log
+        wait = wait or saved.metrics["step"] == self.plan.steps
+
+        def begin() -> None:
+            self._finish_writing()
+            self._saver = self._saver or checkpoint.Saver(self.config, self.data.tokenizer)
+            live = self.machine.device.type == "cpu" and not wait  # else it is a copy already
+            self._writing = self._writer.submit(self._write, deepcopy(saved) if live else saved)
+            if wait:
+                self._finish_writing()
+
+        self.machine.from_main(begin)
+
+    def _finish_writing(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()  # raises whatever it raised
+
+    def _write(self, saved: Saved) -> None:
+        metrics, step = saved.metrics, saved.metrics["step"]
+        folder, draft = self.folder / f"step-{step:06d}", self.folder / f"step-{step:06d}.partial"
         badness = self._badness(metrics) if self.plan.best in metrics else None
         info = {"metrics": _finite(metrics), "badness": badness, "notes": self.data.notes}
-
-        def write() -> None:
-            if not all(tensor.isfinite().all() for tensor in weights.values()):
-                raise UserError(
-                    f"the weights are not finite at step {metrics['step']}; lower the rates"
-                )
-            try:
-                if folder.exists():  # resumed from here; only its validation can be new
-                    write_json(folder / checkpoint.INFO, read_json(folder / checkpoint.INFO) | info)
-                else:
-                    checkpoint.save(draft, config, weights, self.data.tokenizer, **info)
-                    checkpoint.save_tensors({"format": FORMAT, **state}, draft / RESUME)
-                    publish(draft, folder)
-            except (OSError, UserError) as error:
-                shutil.rmtree(draft, ignore_errors=True)
-                raise UserError(
-                    f"cannot save {folder} ({error}); once there is room, the same command resumes"
-                ) from error
-            self._prune(finished=metrics["step"] == self.plan.steps and badness is not None)
-
-        self.machine.from_main(write)
+        if not all(tensor.isfinite().all() for tensor in saved.weights.values()):
+            raise UserError(f"the weights are not finite at step {step}; lower the rates")
+        try:
+            if folder.exists():  # resumed from here; only its validation can be new
+                write_json(folder / checkpoint.INFO, read_json(folder / checkpoint.INFO) | info)
+            else:
+                assert self._saver
+                self._saver.save(draft, saved.weights, **info)
+                checkpoint.save_tensors({"format": FORMAT, **saved.state}, draft / RESUME)
+                publish(draft, folder)
+        except (OSError, UserError) as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise UserError(
+                f"cannot save {folder} ({error}); once there is room, the same command resumes"
+            ) from error
+        self._prune(finished=step == self.plan.steps and badness is not None)
 
     def _badness(self, metrics: Metrics) -> float:
         score = metrics[self.plan.best]

@@ -118,7 +118,8 @@ def _run_arm(flags: Flags, drop_weights: bool, machine: Machine) -> Metrics:
         write_json(path, {"format": FORMAT, "recipe": recipe, "row": last})
         for saved in checkpoint.checkpoints(folder).values() if drop_weights else []:
             shutil.rmtree(saved)
-        return last | {"code": read_versioned(folder / "run.json").get("code", [])}
+        described = read_versioned(folder / "run.json")
+        return last | {"code": described.get("code", []), "rules": described.get("rules", 1)}
 
     return machine.from_main(close)
 
@@ -193,8 +194,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     in_every_arm = set.intersection(*map(set, arms.values()))
     warn_unused(given_flags(args, Settings), "here, where each arm has its own", *in_every_arm)
     warn_unused_reading(base.data + base.val, base)
-    common["out"] = str(out)  # or the arms would be planned as if they resumed runs/PRESET
-    settings = [make_settings(**common | flags) for flags in arms.values()]
+
+    def flags_of(arm: str, seed: int) -> Flags:
+        folder = out / re.sub(r"[^\w=,.+-]", "_", arm) / f"seed-{seed}"
+        return common | arms[arm] | {"seed": seed, "out": str(folder)}
+
+    settings = [make_settings(**flags_of(name, base.seed)) for name in arms]
     common |= _equal_terms(settings, varied={name for flags in arms.values() for name in flags})
     # Losses per token cannot be compared across tokenizers.
     own_tokens = len({(s.tokenizer, s.init, s.data) for s in settings}) > 1
@@ -205,11 +210,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     with join_ranks(choose_machine(base.device, base.precision)) as machine:
         for number, (seed, name) in enumerate(itertools.product(seeds, arms), 1):
             say(f"\nrun {number} of {len(seeds) * len(arms)}: {name}, seed {seed}")
-            folder = out / re.sub(r"[^\w=,.+-]", "_", name) / f"seed-{seed}"
-            flags = common | arms[name] | {"seed": seed, "out": str(folder)}
             try:
                 if name in finals:
-                    finals[name].append(_run_arm(flags, args.drop_weights, machine))
+                    finals[name].append(_run_arm(flags_of(name, seed), args.drop_weights, machine))
             except Diverged:
                 warn(f"{name} diverged with seed {seed}, and is left out")
                 del finals[name]
@@ -226,6 +229,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         ):
             warn("these runs were not all trained by the present code; for that, give a new --out")
             text += f"\nchanged since these runs were trained: {files}"
+        if len({run["rules"] for runs in finals.values() for run in runs}) > 1:
+            text += "\nsome of these runs began under an earlier release's rules; give a new --out"
         write_text(out / "sweep.txt", text + "\n")
         print(text)
         try:

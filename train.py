@@ -14,7 +14,6 @@ from errors import run_command
 
 # isort: split
 import math
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -27,7 +26,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from batches import Work, filler, micro_batches
+from batches import Batcher, Work, blank
 from config import PRESETS, Plan, Settings, make_settings
 from curriculum import Order
 from data import Data
@@ -36,14 +35,13 @@ from hf import probe
 from ingest.prepare import warn_unused_reading
 from model import GPT
 from optim import Optimizer, lr_factor
-from plan import build_model, inherit, load_data, make_plan, recall, sources_to_rank
+from plan import build_model, inherit, load_data, make_plan, peak_speed, recall, sources_to_rank
 from runs import Metrics, Run, Saved, open_run
 from sample import show_sample
 from scoring import scores
 from scoring.validation import Evaluation, Validator
-from support import sharding
+from support import parallel
 from support.announce import announce
-from support.console import say
 from support.failures import explain_training, halving_the_micro_batch
 from support.flags import Parser, given_flags
 from support.progress import Stopped, Watch
@@ -58,7 +56,7 @@ def train_step(
     scaler: torch.amp.GradScaler,  # does nothing unless the precision is fp16
     plan: Plan,  # the settings
     machine: Machine,  # the device, the precision, this `rank`, and how many the `world` has
-    show_progress: Callable[[float], None],
+    show_progress: Callable[[float, dict[str, Tensor]], None],
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Update the weights once. Returns this rank's summed losses, and the gradient's norm."""
     dropout_seed = np.random.SeedSequence([plan.seed, step, machine.rank]).generate_state(1)[0]
@@ -68,7 +66,7 @@ def train_step(
 
     optimizer.zero_grad()
     for number, batch in enumerate(work.micro_batches):  # gradient accumulation
-        show_progress(step + number / len(work.micro_batches))
+        show_progress(step + number / len(work.micro_batches), sums)
         # DDP exchanges gradients in every backward pass unless told not to. The last is enough.
         last = number == len(work.micro_batches) - 1
         with model.no_sync() if isinstance(model, DDP) and not last else nullcontext():
@@ -80,8 +78,8 @@ def train_step(
             # Its share of the step's mean loss. DDP will divide by the number of ranks: undo that.
             loss = losses.objective() * (machine.world / work.n_targets)
             scaler.scale(loss).backward()  # scaled up, or small fp16 gradients would round to 0
-        for name, value in losses.named().items():  # only for the log
-            sums[name] = sums.get(name, 0) + value.detach()
+        for name, value in dict(losses.named(), targets=batch.targets.real.sum()).items():
+            sums[name] = sums.get(name, 0) + value.detach()  # only for the log
 
     scaler.unscale_(optimizer)  # clipping needs the gradient's true size
     grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), plan.clip or math.inf)
@@ -101,20 +99,20 @@ class Trainer:
     """All that a run works with, and how far it has come. `set_up` makes one."""
 
     model: GPT
-    ddp: DDP | None
+    wrapped: GPT | DDP  # the same, as the step calls it
     optimizer: Optimizer
     scaler: torch.amp.GradScaler
     order: Order  # which examples each step draws
+    batcher: Batcher
     validator: Validator
-    data: Data
     plan: Plan
     machine: Machine
     watch: Watch  # the progress line, which raises `Stopped` after Ctrl-C
     step: int = 0  # how many are done
     tokens: int = 0
     seconds: float = 0.0
-    metrics: Metrics = field(default_factory=dict)  # of the last step, for the log
-    upcoming: Work | None = None  # the next step's, if it is loaded already
+    metrics: Metrics = field(default_factory=dict)  # for the log; `measure` brings them up to date
+    unread: tuple[dict[str, Tensor], Tensor] | None = None  # the last step's, still on the device
 
     def loop(self, run: Run) -> None:
         try:
@@ -126,47 +124,47 @@ class Trainer:
                 self.record(run)
         except Stopped as stop:
             if self.step:
-                run.save(self.snapshot(), self.model.config)
-                say(f"stopped after step {self.step}; the same command resumes from there")
-            else:
-                say("stopped before the first step was done, so there is no checkpoint")
-            sys.exit(stop.exit_status)
+                run.save(self.snapshot(), wait=True)
+            stop.exit(self.step)
 
     def advance(self) -> None:
-        """Take the next step, and leave its numbers in `self.metrics`."""
+        """Take the next step. A GPU only queues it, and we go on to load the one after."""
         began = time.perf_counter()
         if self.order.needs_ranking(self.step):  # a curriculum's order, from easy to hard
             self.order.make_ranking(self.step, self.validator.example_losses, self.watch.ranking)
-        work = self.upcoming or self.load(self.step)
-        sums, grad_norm = train_step(
-            self.step, work, self.ddp or self.model, self.optimizer, self.scaler, self.plan,
-            self.machine, lambda done: self.watch.training(done, work.n_tokens),
+        work = self.load(self.step)
+        self.unread = train_step(
+            self.step, work, self.wrapped, self.optimizer, self.scaler, self.plan, self.machine,
+            lambda done, sums: self.watch.training(done, work.n_tokens, sums),
         )  # fmt: skip
         self.step += 1
         self.tokens += work.n_tokens
-        # A GPU is still busy with all of that. Load the next step meanwhile, then ask for results.
-        self.upcoming = None if self.order.needs_ranking(self.step) else self.load(self.step)
-        self.metrics = {
-            "step": self.step,
-            "tokens": self.tokens,
-            **scores.step_means(sums, work.n_targets, self.machine),
-            "lr": self.optimizer.param_groups[-1]["lr"],
-            "grad_norm": sharding.gather(grad_norm).item(),
-        }
         self.seconds += time.perf_counter() - began
-        self.metrics["seconds"] = self.seconds
-        self.watch.check(self.metrics, may_overflow=self.scaler.get_scale() > 1)
 
     def load(self, step: int) -> Work:
         """This rank's part of a step. The ranks tell each other how much they have."""
-        machine = self.machine
-        examples = self.order.examples(step, machine.rank, machine.world)
-        batches = micro_batches(examples, self.plan.micro_batch, machine.device)
-        own = len(batches), sum(len(b.targets.ids) for b in batches), sum(map(len, examples))
-        passes, targets, tokens = machine.gather(own).astype(int).T  # `own` of every rank
+        examples = self.order.examples(step, self.machine.rank, self.machine.world)
+        batches = self.batcher.micro_batches(examples)
+        own = len(batches), sum(e.is_target[1:].sum() for e in examples), sum(map(len, examples))
+        passes, targets, tokens = self.machine.gather(own).astype(int).T  # `own` of every rank
         while len(batches) < passes.max():  # sharded ranks exchange weights in every pass
-            batches.append(filler(self.data.condition_width, machine.device))
+            batches.append(self.batcher.collate([blank(self.model.config.condition_width)]))
         return Work(batches, max(1, int(targets.sum())), int(tokens.sum()))
+
+    def measure(self) -> Metrics:
+        """The last step's numbers. Reading them makes the host wait for the GPU."""
+        if self.unread:
+            began, (sums, grad_norm), self.unread = time.perf_counter(), self.unread, None
+            self.metrics = {
+                "step": self.step,
+                "tokens": self.tokens,
+                **scores.step_means(sums, self.machine),
+                "lr": self.optimizer.param_groups[-1]["lr"],
+                "grad_norm": parallel.gather(grad_norm).item(),
+            }
+            self.metrics["seconds"] = self.seconds = self.seconds + time.perf_counter() - began
+            self.watch.check(self.metrics, may_overflow=self.scaler.get_scale() > 1)
+        return self.metrics
 
     def record(self, run: Run) -> None:
         """Validate, log and save, as far as each is due."""
@@ -174,25 +172,26 @@ class Trainer:
         def due(every: int) -> bool:
             return self.step == self.plan.steps or (every > 0 and self.step % every == 0)
 
-        if due(self.plan.eval_every) and "val_loss" not in self.metrics:
+        if due(self.plan.eval_every) and "val_loss" not in self.measure():
             self.metrics |= self.validator.metrics(self.step)
-        if due(self.plan.log_every) or "val_loss" in self.metrics:
-            run.log(self.metrics)
-        if due(self.plan.save_every) or run.is_best(self.metrics):
-            run.save(self.snapshot(), self.model.config)
+        if due(self.plan.log_every) or due(self.plan.eval_every):
+            run.log(self.measure())
+        if due(self.plan.save_every) or (due(self.plan.eval_every) and run.is_best(self.metrics)):
+            run.save(self.snapshot())
 
     def snapshot(self) -> Saved:
         state = {
-            "optimizer": sharding.gather_all(self.optimizer.tensors()),
+            "optimizer": parallel.gather_all(self.optimizer.tensors(), self.machine.is_main),
             "scaler": self.scaler.state_dict(),
             "ranking": torch.from_numpy(self.order.ranking),
             "ranked_stage": self.order.ranked_stage,
         }
-        return Saved(self.metrics, sharding.gather_all(self.model.state_dict()), state)
+        weights = parallel.gather_all(self.model.state_dict(), self.machine.is_main)
+        return Saved(self.measure(), weights, state)
 
     def restore(self, saved: Saved) -> None:
-        sharding.fill(self.model.state_dict(), saved.weights)
-        sharding.fill(self.optimizer.tensors(), saved.state["optimizer"])
+        parallel.fill(self.model.state_dict(), saved.weights)
+        parallel.fill(self.optimizer.tensors(), saved.state["optimizer"])
         if saved.state["scaler"]:  # empty unless the run was in fp16
             self.scaler.load_state_dict(saved.state["scaler"])
         self.order.ranking = saved.state["ranking"].numpy()
@@ -208,13 +207,13 @@ class Trainer:
 def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) -> Path:
     """Run or resume training to its last step, and return the run's folder."""
     settings = inherit(settings)
-    machine = choose_machine(settings.device, settings.precision)
+    machine = choose_machine(settings.device, settings.precision, settings.rules)
     scores.check_best(settings.best, evaluation.names if evaluation else ())
     model = build_model(settings, data)
     with (
         join_ranks(machine) as machine,
         open_run(make_plan(settings, data, model, machine), data, model, machine) as run,
-        Watch(run.plan.steps, machine.gather) as watch,
+        Watch(run.plan.steps, machine.gather, peak_speed(model, data, machine)) as watch,
         explain_training(run.plan, machine.world),
     ):
         announce(run.plan, data, model, machine.device, machine.dtype, machine.world)
@@ -243,28 +242,27 @@ def set_up(
     model.to(machine.device).train()
     if machine.device.type == "cuda":  # TF32: float32 products on tensor cores, in fewer bits
         torch.backends.cuda.matmul.allow_tf32 = machine.precision == "fp32"
-    ddp, sharded = None, machine.world > 1 and plan.shard
-    if sharded:
-        sharding.shard(model, machine.device)
-    elif machine.world > 1:
-        ddp = DDP(model)
-        # DDP regroups the gradients after its first pass, which reorders its additions. Get that
-        # over with, or the first step after resuming would round differently.
-        batch = filler(data.condition_width, machine.device)
-        ddp(batch.ids, batch.targets, batch.condition).objective().backward()
+    batcher = Batcher(plan.micro_batch, plan.context, machine.device)
+    wrapped: GPT | DDP = model
+    if machine.world > 1:
+        nothing = batcher.collate([blank(data.condition_width)])
+        wrapped = parallel.wrap(model, machine.device, plan.shard, nothing)
     if plan.compile:
         model.compile_blocks(any_shape=len(set(sample_lengths(order.dataset))) > 1)
 
-    optimizer = (sharding.ShardedOptimizer if sharded else Optimizer)(
+    optimizer = (parallel.SharedOptimizer if machine.world > 1 else Optimizer)(
         model,
         lr=plan.lr,
         muon_lr=plan.muon_lr if plan.optimizer == "muon" else None,
         betas=plan.betas,
         weight_decay=plan.weight_decay,
         muon_dtype=torch.bfloat16 if machine.precision == "bf16" else torch.float32,
+        even=plan.rules > 1,
     )
     scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
-    return Trainer(model, ddp, optimizer, scaler, order, validator, data, plan, machine, watch)
+    return Trainer(
+        model, wrapped, optimizer, scaler, order, batcher, validator, plan, machine, watch
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -11,8 +11,6 @@ import platform
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice, product
 from pathlib import Path
@@ -22,7 +20,7 @@ import numpy as np
 import torch
 
 import plan
-from batches import group_by_length
+from batches import Batcher
 from config import PRESETS, Reading, check_flags, flag, make_settings
 from curriculum import Order
 from data import Data, Stream, Windows
@@ -31,10 +29,11 @@ from errors import UserError, need
 from generate import Sampling, next_tokens
 from ingest import prepare, sources
 from ingest.store import Corpus
+from kernels.install import use_fast_kernels
+from kernels.rate import forward_flops, median_seconds
 from model import GPT, GPTConfig
 from runs import read_metrics
 from scoring import scores
-from support.matmul import linear, use_fast_product
 from support.memory import fitting_micro_batch
 from tokenizer import Tokenizer
 from train import train
@@ -81,7 +80,7 @@ def _our_training(job: Job, machine: Machine) -> dict[str, float]:
         run = train(make_settings(optimizer="adamw", device=job.device, **flags), data)
         seconds = np.diff([metrics["seconds"] for metrics in read_metrics(run)])
     rate = job.batch_size * config.context / statistics.median(seconds)
-    return {"rate": rate, "flops_per_token": 3 * _forward_flops(config)}
+    return {"rate": rate, "flops_per_token": 3 * forward_flops(config)}
 
 
 def _peer_training(job: Job, machine: Machine) -> dict[str, float]:
@@ -104,7 +103,7 @@ def _peer_training(job: Job, machine: Machine) -> dict[str, float]:
         scaler.update()
         optimizer.zero_grad()
 
-    return {"rate": ids.numel() / _seconds(step, machine, job.steps)}
+    return {"rate": ids.numel() / median_seconds(step, machine.device, job.steps)}
 
 
 def _our_generation(job: Job, machine: Machine) -> dict[str, float]:
@@ -112,7 +111,9 @@ def _our_generation(job: Job, machine: Machine) -> dict[str, float]:
     model, tokenizer = _ours(config, machine), pair_tokenizer(config.vocab_size)
     greedy = Sampling(job.new_tokens, temperature=0)
     with machine.evaluating(model):
-        seconds = _seconds(lambda: list(next_tokens(model, tokenizer, [PROMPT], greedy)), machine)
+        seconds = median_seconds(
+            lambda: list(next_tokens(model, tokenizer, [PROMPT], greedy)), machine.device
+        )
     return {"rate": job.new_tokens / seconds}
 
 
@@ -122,7 +123,10 @@ def _peer_generation(job: Job, machine: Machine) -> dict[str, float]:
     greedy = dict(max_new_tokens=job.new_tokens, do_sample=False)
     # Inference mode is the quickest, except that it makes autocast cast the weights at every call.
     with torch.inference_mode(machine.precision == "fp32"), machine.autocast():
-        return {"rate": job.new_tokens / _seconds(lambda: model.generate(ids, **greedy), machine)}
+        return {
+            "rate": job.new_tokens
+            / median_seconds(lambda: model.generate(ids, **greedy), machine.device)
+        }
 
 
 def _our_scoring(job: Job, machine: Machine) -> dict[str, float]:
@@ -131,9 +135,11 @@ def _our_scoring(job: Job, machine: Machine) -> dict[str, float]:
     model, tokenizer = _ours(config, machine), pair_tokenizer(config.vocab_size)
     windows = _windows(config, job.batch_size)
     size = fitting_micro_batch(model, machine.device, machine.dtype)
-    seconds = _seconds(lambda: scores.block_sums(model, tokenizer, windows, machine, size), machine)
+    seconds = median_seconds(
+        lambda: scores.block_sums(model, tokenizer, windows, machine, size), machine.device
+    )
     rate = job.batch_size * config.context / seconds
-    return {"rate": rate, "flops_per_token": _forward_flops(config)}
+    return {"rate": rate, "flops_per_token": forward_flops(config)}
 
 
 def _peer_scoring(job: Job, machine: Machine) -> dict[str, float]:
@@ -146,7 +152,7 @@ def _peer_scoring(job: Job, machine: Machine) -> dict[str, float]:
             model(part, labels=part, use_cache=False)
 
     with torch.inference_mode(), machine.autocast():
-        return {"rate": ids.numel() / _seconds(score, machine)}
+        return {"rate": ids.numel() / median_seconds(score, machine.device)}
 
 
 def _our_preparing(job: Job, machine: Machine) -> dict[str, float]:
@@ -159,7 +165,7 @@ def _our_preparing(job: Job, machine: Machine) -> dict[str, float]:
             made.append(Path(folder, str(len(made))))
             prepare.prepare([job.data], made[-1], tokenizer, Reading())
 
-        seconds = _seconds(write, machine, 3)
+        seconds = median_seconds(write, machine.device, 3)
         return {"rate": len(Corpus.open(made[0], tokenizer).text) / seconds}
 
 
@@ -171,7 +177,7 @@ def _peer_preparing(job: Job, machine: Machine) -> dict[str, float]:
     def encode() -> list[list[int]]:
         return encoding.encode_ordinary_batch(texts, num_threads=cores())
 
-    return {"rate": sum(map(len, encode())) / _seconds(encode, machine, 3)}
+    return {"rate": sum(map(len, encode())) / median_seconds(encode, machine.device, 3)}
 
 
 SIDES = {
@@ -186,20 +192,13 @@ def padding(job: Job) -> dict[str, float]:
     """The share of the computed positions that is padding, in a hundred steps on --data."""
     settings = make_settings(data=[job.data], context=2048)
     order, real, ours, unsorted = Order(plan.load_data(settings).train, job.batch_size), 0, 0, 0
+    device = choose_machine(job.device).device
+    batcher = Batcher(job.micro_batch or job.batch_size, settings.context, device)
     for examples in map(order.examples, range(100)):
-        groups = group_by_length(examples, job.micro_batch or job.batch_size)
         real += sum(map(len, examples))
-        ours += sum(len(group) * len(examples[group[0]]) for group in groups)
+        ours += sum(batch.ids.numel() for batch in batcher.micro_batches(examples))
         unsorted += len(examples) * max(map(len, examples))
     return {"flatgpt": 1 - real / ours, "unsorted": 1 - real / unsorted}
-
-
-def matmul_rate(machine: Machine) -> float:
-    """Operations a second in large matrix products, by the quickest kernel that we know."""
-    n = 8192 if machine.device.type == "cuda" else 2048
-    torch.backends.cuda.matmul.allow_tf32 = True
-    matrix = torch.randn(n, n, device=machine.device, dtype=machine.dtype)
-    return 2 * n**3 / _seconds(lambda: linear(matrix, matrix), machine, 9)
 
 
 def describe(machine: Machine) -> str:
@@ -207,17 +206,6 @@ def describe(machine: Machine) -> str:
     if machine.device.type == "cuda":
         name = torch.cuda.get_device_name(machine.device)
     return f"{name}, torch {torch.__version__}"
-
-
-def _seconds(work: Callable[[], object], machine: Machine, times: int = 1) -> float:
-    """The median time of some work, after one run to warm up."""
-    marks = []
-    for _ in range(1 + times):
-        work()
-        if machine.device.type != "cpu":
-            torch.accelerator.synchronize()
-        marks.append(time.perf_counter())
-    return statistics.median(np.diff(marks))
 
 
 def _peak_memory(machine: Machine) -> int:
@@ -229,13 +217,6 @@ def _peak_memory(machine: Machine) -> int:
 
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def _forward_flops(config: GPTConfig) -> float:
-    """A multiplication and an addition for each weight, and attention over half the context."""
-    C = config.n_embd
-    block = 4 * C * C + 2 * C * config.n_inner + C * config.context
-    return 2 * (config.n_layer * block + C * config.vocab_size)
 
 
 def _shape(preset: str) -> GPTConfig:
@@ -260,7 +241,7 @@ def _ours(config: GPTConfig, machine: Machine) -> GPT:
     model = GPT(config)
     for parameter in model.parameters():  # a new model has zeros, which some chips multiply faster
         parameter.data += 0.01 * torch.randn_like(parameter)
-    return use_fast_product(model).to(machine.device)
+    return use_fast_kernels(model).to(machine.device)
 
 
 def _peer(config: GPTConfig, machine: Machine) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from batches import Batch, collate, group_by_length
+from batches import Batch, Batcher
 from data import Dataset
 from devices import Machine
 from errors import UserError
@@ -36,6 +36,7 @@ def block_sums(
 ) -> np.ndarray:
     """Sums (blocks, 7) over equal runs of the dataset. Every rank calls `tick` equally often."""
     sums = np.zeros((blocks, 7))
+    batcher = Batcher(micro_batch, model.config.context, machine.device)
     round_size = micro_batch * machine.world
     with machine.evaluating(model):
         for start in range(0, len(dataset), round_size):
@@ -43,10 +44,10 @@ def block_sums(
             indices = np.arange(start, min(start + round_size, len(dataset)))
             indices = indices[machine.rank :: machine.world]
             examples = dataset.examples(indices) if len(indices) else []
-            for group in group_by_length(examples, micro_batch):
-                batch = collate([examples[member] for member in group], machine.device)
+            for group in batcher.groups(examples):
+                batch = batcher.collate([examples[member] for member in group])
                 block = indices[group] * blocks // len(dataset)
-                np.add.at(sums, block, _sequence_sums(model, tokenizer, batch))
+                np.add.at(sums, block, _sequence_sums(model, tokenizer, batch)[: len(group)])
     return machine.sum(sums)
 
 
@@ -54,16 +55,21 @@ def _sequence_sums(model: GPT, tokenizer: Tokenizer, batch: Batch) -> np.ndarray
     x = batch.targets.select(model.transform(batch.ids, batch.condition)[0])
     size = chunk_size(model.config.vocab_size, x.device)
     losses, rivals = [], []
-    for chunk, right in zip(x.split(size), batch.targets.ids.split(size), strict=True):
+    for chunk, right in zip(x.split(size), batch.targets.ids.clamp(min=0).split(size), strict=True):
         with torch.autocast(x.device.type, enabled=False):  # near -100, bf16 moves in steps of 0.5
             logits = model.logits(chunk.float())
         losses.append(F.cross_entropy(logits, right, reduction="none"))
         # How many tokens score as high or higher: counted, since a sort would cost far more.
         rivals.append(logits.ge_(logits.gather(1, right[:, None])).sum(dim=1) - 1)
-    loss, above = torch.cat(losses).cpu().numpy(), torch.cat(rivals).cpu().numpy()
-    ids = batch.targets.ids.cpu().numpy()
     B, T = batch.ids.shape
-    owners = batch.targets.positions.cpu().numpy() // T
+    by_target = (
+        torch.cat(losses),
+        torch.cat(rivals),
+        batch.targets.ids,
+        batch.targets.positions // T,
+    )
+    real = batch.targets.real.cpu()
+    loss, above, ids, owners = (values.cpu()[real].numpy() for values in by_target)
 
     def by_sequence(values: np.ndarray) -> np.ndarray:
         return np.bincount(owners, values, minlength=B)
@@ -92,10 +98,10 @@ def check_best(best: str, own_scores: Sequence[str] = ()) -> None:
         raise UserError(f"--best {best} is not among {', '.join(names)}")
 
 
-def step_means(sums: dict[str, torch.Tensor], targets: int, machine: Machine) -> dict[str, Any]:
+def step_means(sums: dict[str, torch.Tensor], machine: Machine) -> dict[str, Any]:
     """A training step's sums over all ranks: losses per target, and experts' loads as shares."""
     totals = {name: machine.sum(value.tolist()) for name, value in sums.items()}
-    load = totals.pop("expert_load", None)
+    load, targets = totals.pop("expert_load", None), max(1, int(totals.pop("targets")))
     found: dict[str, Any] = {name: float(total) / targets for name, total in totals.items()}
     if load is not None:
         found["expert_load"] = (load / load.sum(axis=1, keepdims=True)).round(4).tolist()

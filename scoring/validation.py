@@ -14,7 +14,7 @@ from devices import Machine
 from errors import Diverged, UserError
 from model import GPT
 from scoring import scores
-from support import sharding
+from support import parallel
 from support.console import say
 from support.progress import Watch
 from support.samples import fixed_sample
@@ -44,7 +44,7 @@ class Validator:
             raise UserError(f"--val-tokens {self.plan.val_tokens} holds no target; raise it")
 
     def metrics(self, step: int) -> dict[str, float]:
-        model = sharding.unsharded(self.model, self.machine.device)
+        model = parallel.unsharded(self.model, self.machine.device)
         means = scores.means(self._sums(model, self.sample, 1, self.watch.scoring))
         if not math.isfinite(means["loss"]):
             raise Diverged(step)
@@ -57,7 +57,7 @@ class Validator:
         return found
 
     def example_losses(self, dataset: Dataset) -> np.ndarray:
-        model = sharding.unsharded(self.model, self.machine.device)
+        model = parallel.unsharded(self.model, self.machine.device)
         sums = self._sums(model, dataset, len(dataset), self.watch.ranking)
         return sums[:, scores.LOSS] / sums[:, scores.TOKENS].clip(min=1)
 

@@ -77,8 +77,11 @@ class StatusLine:
         if self.terminal and not self.silent:
             _write(_CLEAR_LINE)
 
+    def is_due(self) -> bool:
+        return not self.silent and time.monotonic() - self.shown >= self.pause
+
     def show(self, text: str, done: float | None = None) -> None:
-        if self.silent or time.monotonic() - self.shown < self.pause:
+        if not self.is_due():
             return
         self.shown = time.monotonic()
         if self.terminal:

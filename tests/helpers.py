@@ -26,14 +26,14 @@ from tokenizer import Tokenizer
 from train import set_up, train
 
 ROOT = Path(__file__).parent.parent
-_FOLDERS = ["support", "hf", "ingest", "scoring", "benchmarks", "recipes", "examples"]
+_FOLDERS = ["kernels", "support", "hf", "ingest", "scoring", "benchmarks", "recipes", "examples"]
 SOURCES = [*ROOT.glob("*.py"), *(path for name in _FOLDERS for path in (ROOT / name).rglob("*.py"))]
 CPU = torch.device("cpu")
 BYTES = Tokenizer.from_merges()
 IDS = torch.arange(12)[None]
 SMALL = dict(
     tokenizer="bytes", n_layer=2, n_head=2, n_embd=16, context=16, batch_size=8, steps=6,
-    log_every=1, val_tokens=128, device="cpu",
+    log_every=1, val_tokens=128, device="cpu", precision="fp32",
 )  # fmt: skip
 PITCHES = {"low": 300, "mid": 900, "top": 2400}
 MAJOR = [0, 4, 7, 0, 2, 4, 5, 7, 9, 11, 12, 7]
@@ -164,9 +164,9 @@ def stop_at(monkeypatch, steps_done):
     """Act as if Ctrl-C came when this much was done."""
     training = Watch.training
 
-    def interrupted(self, done, tokens):
+    def interrupted(self, done, *more):
         self._signal = 2 if done >= steps_done else 0
-        training(self, done, tokens)
+        training(self, done, *more)
 
     monkeypatch.setattr(Watch, "training", interrupted)
 

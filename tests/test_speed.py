@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from batches import collate
 from data import Example
 from devices import Machine
-from support import matmul
+from kernels import matmul
 
 
 class Reads(TorchFunctionMode):
@@ -88,7 +88,7 @@ def test_new_lengths_compile_nothing_new(graphs):
 @pytest.mark.parametrize("rows", [(), (1, 1), (3, 7)])
 @pytest.mark.parametrize("head", [False, True])
 def test_onednns_product_equals_the_plain_one(rows, head, monkeypatch):
-    monkeypatch.setattr(matmul, "_SLOW_MKL", True)
+    monkeypatch.setattr(matmul, "SLOW_MKL", True)
     monkeypatch.setattr(matmul, "_LARGE", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""A faster float32 matrix product for AMD's processors, given to a model from outside.
+"""A faster float32 matrix product for AMD's processors.
 
 On x86, torch leaves float32 products to Intel's MKL, which gives AMD's processors slower kernels,
 and a single vector a single thread. oneDNN, which torch also carries, does not. Everywhere else,
@@ -13,26 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model import GPT, Linear
-
-_SLOW_MKL = (
+SLOW_MKL = (
     torch.backends.mkl.is_available()
     and torch.backends.mkldnn.is_available()
     and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 )
-_LARGE = 2**18  # weights; below this, setting oneDNN up costs what it saves
+_LARGE = 2**18  # weights, or 64 times as many multiplications: below that, oneDNN only costs time
 
 
-def use_fast_product(model: GPT) -> GPT:
-    if _SLOW_MKL:
-        model.matmul = linear  # type: ignore[assignment]
-        for layer in model.modules():
-            if isinstance(layer, Linear):
-                layer.addmm = _addmm  # type: ignore[assignment]
-    return model
-
-
-def _addmm(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def addmm(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return linear(x, weight, bias)
 
 
@@ -40,7 +29,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight + bias"""
     flat = x.reshape(-1, x.shape[-1])
     plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if _SLOW_MKL and plain and weight.numel() >= _LARGE and x.numel():
+    if SLOW_MKL and plain and x.numel() and weight.numel() * max(1, len(flat) // 64) >= _LARGE:
         y = _product(flat, weight, bias)
     else:  # F.linear would need weight.T, which autocast would cast anew at every call
         y = flat @ weight if bias is None else torch.addmm(bias, flat, weight)
