@@ -72,9 +72,8 @@ def recall(settings: Settings) -> Settings:
     before = read_versioned(out / "run.json")
     old, flags = before["settings"], set(before["flags"])
     changed = {n for n in given & old.keys() if _as_stored(settings, n) != old[n]}
-    began = checkpoint.checkpoints(out) or (
-        "out" in given and not given & {"data", "preset", "init"}
-    )
+    only_named = "out" in given and not given & {"data", "preset", "init"}
+    began = checkpoint.checkpoints(out) or (out / "finished.json").exists() or only_named
     if not began or "preset" in changed or ("data" in changed and "out" not in given):
         return (
             settings  # this is a new run, which runs.py lets in only if the old one saved nothing

@@ -29,7 +29,7 @@ def test_padding_is_counted(tmp_path):
     prepare.main([source, "--tokenizer", "bytes", "--out", data])
     found = sides.padding(sides.Job(data=data, batch_size=81))
     assert found["unsorted"] == pytest.approx(1 - 17 / 21, abs=0.02)
-    assert 0.02 < found["flatgpt"] < 0.1
+    assert 0.1 < found["flatgpt"] < 0.35
 
 
 def test_sides_take_turns_and_ratios_are_paired(corpus, tmp_path, capsys):

@@ -1,12 +1,24 @@
 import random
 from dataclasses import replace
+from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
-from helpers import BYTES, CPU, documents, flat, opened, prose, small_settings, write_rows
+import torch
+from helpers import (
+    BYTES,
+    CPU,
+    documents,
+    flat,
+    opened,
+    prose,
+    random_model,
+    small_settings,
+    write_rows,
+)
 
 import plan
-from batches import collate, group_by_length
+from batches import PASS_COST, Batcher, collate
 from data import Example, Stream, Windows, draw, permute
 from devices import Machine
 from errors import UserError
@@ -90,13 +102,45 @@ def test_an_end_token_equal_to_the_padding_is_a_target():
     assert batch.targets.positions.tolist() == [0, 1, 6, 7]
 
 
-def test_micro_batches_are_under_a_tenth_padding():
-    rng = random.Random(0)
-    examples = [Example.of(range(rng.randint(2, 300))) for _ in range(200)]
-    groups = group_by_length(examples, 32)
-    assert sorted(sum(groups, [])) == list(range(200)) and len(groups) < 30
-    for lengths in ([len(examples[i]) for i in group] for group in groups):
-        assert len(lengths) <= 32 and sum(lengths) > 0.9 * len(lengths) * max(lengths)
+def test_micro_batches_have_few_shapes_and_are_cut_only_where_that_pays():
+    rng, shapes, passes = random.Random(0), set(), 0
+    for _ in range(200):
+        examples = [Example.of(range(rng.randint(2, 301))) for _ in range(16)]
+        batches = Batcher(16, 300, CPU).micro_batches(examples)
+        assert sum(b.targets.real.sum() for b in batches) == sum(map(len, examples))
+        shapes |= {b.ids.shape for b in batches}
+        passes += len(batches)
+        assert len(Batcher(16, 300, torch.device("cuda")).groups(examples)) == 1
+    assert len(shapes) < 70 and max(T for _, T in shapes) == 300 and passes < 4 * 200
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_other_cut_is_cheaper(seed):
+    rng, batcher = random.Random(seed), Batcher(6, 500, CPU)
+    examples = [Example.of(range(n)) for n in sorted(rng.sample(range(2, 500), 8), reverse=True)]
+
+    def cost(groups):
+        return sum(PASS_COST["cpu"] + batcher.collate(group).ids.numel() for group in groups)
+
+    cuts = [[0, *cut, 8] for n in range(8) for cut in combinations(range(1, 8), n)]
+    ways = [[examples[a:b] for a, b in pairwise(cut)] for cut in cuts]
+    chosen = [[examples[i] for i in group] for group in batcher.groups(examples)]
+    assert cost(chosen) <= 1.02 * min(cost(way) for way in ways if max(map(len, way)) <= 6)
+
+
+@pytest.mark.parametrize("shape", [{}, {"experts": 3}, {"condition_width": 2, "slots": 2}])
+def test_padding_changes_neither_the_losses_nor_the_gradients(shape, device):
+    model, rng = random_model(**shape).to(device), np.random.default_rng(0)
+    examples = [
+        Example.of(range(n), n // 2, rng.random((n, 2)) if "slots" in shape else None)
+        for n in (10, 3, 6)
+    ]
+    found = []
+    for batch in collate(examples, device), Batcher(8, 16, device).collate(examples):
+        losses = model(*batch, label_smoothing=0.1)
+        found.append((losses.named(), torch.autograd.grad(losses.objective(), model.parameters())))
+    assert batch.ids.shape == (4, 16) and len(batch.targets.ids) == 16
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("budget", [5, 16, 100])

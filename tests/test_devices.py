@@ -149,3 +149,13 @@ def test_mps_gets_fp32_and_no_compiling(corpus, monkeypatch):
     data = plan.load_data(settings)
     assert (machine.device.type, machine.precision) == ("mps", "fp32")
     assert not plan.make_plan(settings, data, plan.build_model(settings, data), machine).compile
+
+
+@pytest.mark.parametrize(
+    "has, rules, precision",
+    [("avx512_bf16", 2, "bf16"), ("amx_bf16", 1, "fp32"), ("avx2", 2, "fp32")],
+)
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+def test_bf16_is_the_default_where_the_cpu_has_it(has, rules, precision, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {has: True})
+    assert devices.choose_machine("cpu", "auto", rules).precision == precision

@@ -127,3 +127,10 @@ def test_training_never_holds_all_the_logits():
         model(*batch).cross_entropy.backward()
     all_logits = 32 * 128 * 8000 * 4
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= all_logits / 8
+
+
+@pytest.mark.parametrize("width", [128, 1024])
+def test_a_new_model_starts_near_a_blind_guess(width):
+    model = GPT(GPTConfig(vocab_size=2048, context=64, n_layer=1, n_head=2, n_embd=width))
+    x, y = torch.randint(2048, (2, 8, 64), generator=torch.Generator().manual_seed(0))
+    assert model(x, loss.Targets.of(y)).objective().item() / 512 == pytest.approx(7.62, abs=0.25)

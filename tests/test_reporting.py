@@ -22,12 +22,14 @@ from support.announce import announce
 def test_a_run_of_days_says_so_within_its_first_step(monkeypatch, capsys):
     now = [0.0]
     monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
-    watcher = progress.Watch(10_000, Machine(CPU).gather)
+    watcher = progress.Watch(10_000, Machine(CPU).gather, peak=lambda: 410)
     for part in range(3):
-        watcher.training(part / 16, 16384)
+        sums = {"loss": torch.tensor(9.0), "targets": torch.tensor(2)} if part else {}
+        watcher.training(part / 16, 16384, sums)
         now[0] += 5
     err = capsys.readouterr().err
     assert "about 9.3 days" in err and "--preset tiny" in err and "205 tokens/s" in err
+    assert "step 0/10000  loss 4.500" in err and "50% of peak" in err
 
 
 def test_tensorboard_gets_the_logged_losses(corpus, tmp_path):
@@ -63,6 +65,8 @@ def test_a_run_that_ends_far_above_its_start_says_so(lr, warned, corpus, tmp_pat
 
 def test_the_plan_says_when_each_gpu_gets_little(corpus, capsys):
     trainer = trainer_for(small_settings(corpus, batch_size=16))
-    announce(trainer.plan, trainer.data, trainer.model, torch.device("cuda"), torch.bfloat16, 8)
+    announce(
+        trainer.plan, trainer.validator.data, trainer.model, torch.device("cuda"), torch.bfloat16, 8
+    )
     err = capsys.readouterr().err
     assert "each with 2 of a step's sequences" in err and "only 32 tokens a step" in err

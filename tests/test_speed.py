@@ -1,17 +1,23 @@
 """What makes a step fast, as far as that can be shown without a clock."""
 
+import shutil
 from collections import Counter
+from threading import Event
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, random_model, small_settings, trainer_for, uneven_rows
+from helpers import BYTES, CPU, random_model, run_training, small_settings, trainer_for, uneven_rows
+from torch._inductor.utils import run_and_get_code
 from torch.overrides import TorchFunctionMode
 
+import loss
 from batches import collate
+from checkpoint import Saver
 from data import Example
-from devices import Machine
-from kernels import matmul
+from generate import Sampling, next_tokens
+from train import Trainer
 
 
 class Reads(TorchFunctionMode):
@@ -31,14 +37,39 @@ class Reads(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_the_host_waits_only_for_the_steps_loss_and_norm(optimizer, tmp_path):
-    rows = uneven_rows(tmp_path / "rows.jsonl")
-    trainer = trainer_for(small_settings(rows, micro_batch=1, optimizer=optimizer))
-    trainer.advance()
-    assert len(trainer.upcoming.micro_batches) == 8  # the next step is loaded already
-    with Reads() as reads:
-        trainer.advance()
-    assert reads.calls == {"tolist": 1, "item": 1}
+def test_the_host_waits_only_for_a_step_that_is_logged(optimizer, tmp_path):
+    rows, logged = uneven_rows(tmp_path / "rows.jsonl"), []
+    trainer = trainer_for(small_settings(rows, micro_batch=1, optimizer=optimizer, log_every=3))
+    trainer.watch.silent = True
+    for step in 1, 2, 3:
+        with Reads() as reads:
+            trainer.advance()
+            trainer.record(SimpleNamespace(log=logged.append))
+        assert reads.calls == ({"tolist": 2, "item": 1} if step == 3 else {})
+    assert [metrics["step"] for metrics in logged] == [3]
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(corpus, tmp_path, monkeypatch):
+    flags = dict(save_every=3, dropout=0.1)
+    whole, save, later = run_training(corpus, tmp_path / "whole", **flags), Saver.save, Event()
+    advance = Trainer.advance
+    monkeypatch.setattr(Trainer, "advance", lambda t: (advance(t), t.step == 5 and later.set()))
+    monkeypatch.setattr(Saver, "save", lambda *a, **k: later.wait(30) and save(*a, **k))
+    slow = run_training(corpus, tmp_path / "slow", **flags)
+    for file in "pytorch_model.bin", "resume.pt":
+        torch.testing.assert_close(
+            *(torch.load(run / "step-000003" / file) for run in (whole, slow)), rtol=0, atol=0
+        )
+
+
+def test_generation_meets_few_shapes():
+    model, shapes = random_model(context=200), set()
+    attention = model.h[0].attn
+    attend = attention.attend
+    attention.attend = lambda q, k, *a, **n: shapes.add((q.shape, k.shape)) or attend(q, k, *a, **n)
+    for length in range(1, 9):
+        list(next_tokens(model, BYTES, [[1] * length], Sampling(150)))
+    assert len(shapes) == 4
 
 
 @pytest.fixture
@@ -84,28 +115,10 @@ def test_new_lengths_compile_nothing_new(graphs):
     assert len(graphs) == 3
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
-@pytest.mark.parametrize("rows", [(), (1, 1), (3, 7)])
-@pytest.mark.parametrize("head", [False, True])
-def test_onednns_product_equals_the_plain_one(rows, head, monkeypatch):
-    monkeypatch.setattr(matmul, "SLOW_MKL", True)
-    monkeypatch.setattr(matmul, "_LARGE", 0)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    torch.manual_seed(0)
-    x, grad = torch.randn(*rows, 6, requires_grad=True), torch.randn(*rows, 10)
-    weight = (torch.randn(10, 6).T if head else torch.randn(6, 10)).requires_grad_()
-    bias = [] if head else [torch.randn(10, requires_grad=True)]
-    ours, plain = (
-        (y, *torch.autograd.grad(y, [x, weight, *bias], grad))
-        for y in (matmul.linear(x, weight, *bias), x @ weight + sum(bias))
-    )
-    assert "flatgpt_product" in ours[0].grad_fn.next_functions[0][0].name()
-    torch.testing.assert_close(ours, plain)
-
-
-def test_autocast_casts_a_weight_once_for_all_generated_tokens():
-    layer, x = random_model().h[0].mlp.c_fc, torch.zeros(1, 1, 16, dtype=torch.bfloat16)
-    with torch.profiler.profile() as profile, torch.no_grad(), Machine(CPU, "bf16").autocast():
-        for _ in range(5):
-            layer(x)
-    assert [event.name for event in profile.events()].count("aten::_to_copy") == 2  # and its bias
+@pytest.mark.skipif(not shutil.which("c++") or " " in torch.__file__, reason="cannot compile")
+def test_the_compiled_loss_is_right_without_a_scatter(device):
+    logits, ids = torch.randn(16, 128, device=device), torch.arange(16, device=device)
+    expected = loss._loss_and_gradient(logits.clone(), ids, 101, 0.1)
+    found, [code] = run_and_get_code(torch.compile(loss._loss_and_gradient), logits, ids, 101, 0.1)
+    torch.testing.assert_close(found, expected)
+    assert "scatter_add" not in code

@@ -49,7 +49,7 @@ def test_micro_batches_give_the_whole_batchs_gradient(experts, tmp_path):
         trainer.optimizer.step = lambda: None  # so that the gradients stay those of these weights
         trainer.advance()
         found.append(
-            (torch.tensor(trainer.metrics["loss"]), [p.grad for p in trainer.model.parameters()])
+            (torch.tensor(trainer.measure()["loss"]), [p.grad for p in trainer.model.parameters()])
         )
     torch.testing.assert_close(found[0], found[1])
     torch.testing.assert_close(found[0], found[2])
@@ -73,7 +73,7 @@ def test_a_step_without_targets_is_finite(corpus):
     )
     trainer = trainer_for(settings, data)
     trainer.advance()
-    assert (trainer.metrics["loss"], trainer.metrics["grad_norm"]) == (0, 0)
+    assert (trainer.measure()["loss"], trainer.measure()["grad_norm"]) == (0, 0)
 
 
 def test_validation_is_free_of_dropout_and_smoothing(corpus):
@@ -91,7 +91,7 @@ def test_fp16_skips_an_overflow_and_remembers_the_scale(corpus, tmp_path):
     exact = trainer_for(small_settings(corpus))
     trainer.advance()
     exact.advance()
-    assert trainer.metrics["grad_norm"] == pytest.approx(exact.metrics["grad_norm"], rel=0.01)
+    assert trainer.measure()["grad_norm"] == pytest.approx(exact.measure()["grad_norm"], rel=0.01)
     before = {name: p.clone() for name, p in trainer.model.state_dict().items()}
     trainer.model.ln_f.bias.register_hook(lambda grad: grad + math.inf)
     trainer.advance()
