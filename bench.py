@@ -24,7 +24,7 @@ import torch
 from benchmarks import sides
 from benchmarks.sides import SIDES, Job
 from devices import choose_machine
-from kernels import rate
+from speedups import rate
 from support.console import columns, say, size
 from support.files import FORMAT, check_writable, write_json
 from support.flags import Parser, given_flags, warn_unused

@@ -17,7 +17,7 @@ from data import Notes
 from errors import UserError, need, summary
 from hf import hub, layouts, probe
 from hf.vocabulary import has_tokenizer, load_tokenizer, save_tokenizer
-from kernels.install import use_fast_kernels
+from speedups.install import use_fast_kernels
 from model import GPT, GPTConfig
 from support.console import warn
 from support.files import FORMAT, read_json, read_versioned, write_json

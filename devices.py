@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from config import RULES
 from errors import UserError
-from kernels.cast_once import cast_once, has_native_bf16
+from speedups.cast_once import cast_once, has_native_bf16
 from model import GPT
 from support.failures import use_card, warn_of_unseen_card
 from support.ranks import process_group

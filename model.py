@@ -52,7 +52,7 @@ class Linear(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(n_in, n_out))  # filled by GPT._initialise
         self.bias = nn.Parameter(torch.zeros(n_out))
-        self.addmm = torch.addmm  # an attribute, so that kernels/ can put a faster one here
+        self.addmm = torch.addmm  # an attribute, so that speedups/ can put a faster one here
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.addmm(self.bias, x.reshape(-1, x.shape[-1]), self.weight)

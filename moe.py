@@ -38,7 +38,7 @@ def grouped(x: Tensor, weight: Tensor, bias: Tensor, experts: Tensor) -> Tensor:
 class MixtureOfExperts(nn.Module):
     def __init__(self, width: int, inner: int, experts: int, per_token: int) -> None:
         super().__init__()
-        self.per_token, self.grouped = per_token, grouped  # kernels/ has a faster `grouped`
+        self.per_token, self.grouped = per_token, grouped  # speedups/ has a faster `grouped`
         self.router = nn.Linear(width, experts, bias=False)
         self.c_fc = ExpertLinear(experts, width, inner)
         self.c_proj = ExpertLinear(experts, inner, width)

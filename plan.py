@@ -22,8 +22,8 @@ from hf.finetune import take_weights
 from hf.vocabulary import load_tokenizer
 from ingest import prepare, sources
 from ingest.corpora import open_data
-from kernels.install import use_fast_kernels
-from kernels.rate import forward_flops, matmul_rate
+from speedups.install import use_fast_kernels
+from speedups.rate import forward_flops, matmul_rate
 from model import GPT, GPTConfig
 from support.console import say
 from support.failures import explain_failures

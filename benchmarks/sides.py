@@ -29,8 +29,8 @@ from errors import UserError, need
 from generate import Sampling, next_tokens
 from ingest import prepare, sources
 from ingest.store import Corpus
-from kernels.install import use_fast_kernels
-from kernels.rate import forward_flops, median_seconds
+from speedups.install import use_fast_kernels
+from speedups.rate import forward_flops, median_seconds
 from model import GPT, GPTConfig
 from runs import read_metrics
 from scoring import scores

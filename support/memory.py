@@ -40,7 +40,7 @@ def bytes_per_token(model: GPT, device: torch.device, dtype: torch.dtype) -> flo
         widths += config.experts_per_token * (2 * config.n_inner + 4 * config.n_embd)
     if config.dropout and device.type != "cuda":  # then attention is spelled out in full
         widths += 3 * config.n_head * config.context
-    elif device.type == "cpu" and dtype == torch.bfloat16:  # kernels/attention.py keeps a half
+    elif device.type == "cpu" and dtype == torch.bfloat16:  # speedups/attention.py keeps a half
         widths += config.n_head * config.context // 2
     if model.activation_checkpointing:  # a block, its gradients, and each block's float32 input
         return 2 * widths * dtype.itemsize + 4 * config.n_layer * config.n_embd

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from batches import Batch
-from kernels.install import use_fast_kernels
+from speedups.install import use_fast_kernels
 from model import GPT
 from optim import Optimizer, orthogonalise
 

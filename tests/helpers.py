@@ -26,7 +26,7 @@ from tokenizer import Tokenizer
 from train import set_up, train
 
 ROOT = Path(__file__).parent.parent
-_FOLDERS = ["kernels", "support", "hf", "ingest", "scoring", "benchmarks", "recipes", "examples"]
+_FOLDERS = ["speedups", "support", "hf", "ingest", "scoring", "benchmarks", "recipes", "examples"]
 SOURCES = [*ROOT.glob("*.py"), *(path for name in _FOLDERS for path in (ROOT / name).rglob("*.py"))]
 CPU = torch.device("cpu")
 BYTES = Tokenizer.from_merges()

@@ -13,7 +13,7 @@ NETWORK = ["loss", "cache", "moe", "model"]
 LESSON = [*NETWORK, "bpe", "tokenizer", "data", "batches", "curriculum", "optim", "generate"]
 # A file imports only from its own folder, and from what stands before it here.
 ORDER = [
-    "errors", "config", *LESSON, "kernels", "support", "devices", "hf", "checkpoint", "ingest",
+    "errors", "config", *LESSON, "speedups", "support", "devices", "hf", "checkpoint", "ingest",
     "plan", "runs", "scoring", "sample", "train", "benchmarks", "bench", "sweep", "eval_revisions",
     "recipes", "examples", "__main__",
 ]  # fmt: skip

@@ -50,7 +50,7 @@ def test_routing_stays_in_fp32_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         y, logits = layer(x)
     assert torch.equal(logits, layer(x)[1])
-    torch.testing.assert_close(y, layer(x)[0], atol=0.05, rtol=0.05)
+    torch.testing.assert_close(y.float(), layer(x)[0], atol=0.05, rtol=0.05)
 
 
 def test_layers_that_collapse_onto_different_experts_do_not_cancel():

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from kernels.matmul import linear
+from speedups.matmul import linear
 from model import GPTConfig
 
 

@@ -7,8 +7,8 @@ from helpers import IDS, random_model
 
 import moe
 from devices import Machine
-from kernels import attention, experts, matmul
-from kernels.install import use_fast_kernels
+from speedups import attention, experts, matmul
+from speedups.install import use_fast_kernels
 
 
 def with_gradients(function, *inputs):

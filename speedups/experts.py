@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernels import matmul
+from speedups import matmul
 from moe import grouped as plain
 
 STEP = 32  # a CPU builds a kernel for each size of product, so groups grow to multiples of this

@@ -27,7 +27,7 @@ def addmm(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight + bias"""
-    flat = x.reshape(-1, x.shape[-1])
+    flat = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if SLOW_MKL and plain and x.numel() and weight.numel() * max(1, len(flat) // 64) >= _LARGE:
         y = _product(flat, weight, bias)

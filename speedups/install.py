@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from kernels import attention, experts, matmul
+from speedups import attention, experts, matmul
 from model import GPT, CrossAttention, Linear, SelfAttention
 from moe import MixtureOfExperts
 
