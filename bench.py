@@ -30,10 +30,13 @@ from support.files import FORMAT, check_writable, write_json
 from support.flags import Parser, given_flags, warn_unused
 
 Result = dict[str, Any]
+USUAL = ["train", "generate", "score", "prepare"]
 USED_BY = {  # the works that each flag applies to
-    **dict.fromkeys(["preset", "steps", "compile"], ["train"]),
-    **dict.fromkeys(["batch_size", "micro_batch"], ["train", "score", "padding"]),
-    "model": ["generate", "score"],
+    "preset": ["train"],
+    **dict.fromkeys(["steps", "compile"], ["train", "finetune"]),
+    "batch_size": ["train", "finetune", "score", "padding"],
+    "micro_batch": ["train", "score", "padding"],
+    "model": ["finetune", "generate", "score"],
     "new_tokens": ["generate"],
     "tokenizer": ["prepare"],
     "data": ["prepare", "padding"],
@@ -93,7 +96,12 @@ def table(results: dict[str, list[Result]], matmul_rate: float) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     add = parser.add_argument
-    add("works", nargs="*", metavar="WORK", help=f"{', '.join(SIDES)} (the default), padding")
+    add(
+        "works",
+        nargs="*",
+        metavar="WORK",
+        help=f"{', '.join(USUAL)} (the default), finetune, padding",
+    )
     add("--rounds", type=int, default=3, metavar="N", help="turns of each side (default: 3)")
     add("--peer", nargs=2, action="append", metavar=("NAME", "COMMAND"), help="one more side")
     add("--out", type=Path, metavar="FILE", help="also write every measurement there, as JSON")
@@ -108,7 +116,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError("--rounds must be at least 1")
     if args.out:
         check_writable(args.out)
-    works, flags = args.works or list(SIDES), given_flags(args, Job)
+    works, flags = args.works or USUAL, given_flags(args, Job)
     for name, users in USED_BY.items():
         if not set(users) & set(works):
             warn_unused(flags, f"without {' or '.join(users)}", name)

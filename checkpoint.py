@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from data import Notes
+from config import Notes
 from errors import UserError, need, summary
 from hf import hub, layouts, probe
 from hf.vocabulary import has_tokenizer, load_tokenizer, save_tokenizer
-from speedups.install import use_fast_kernels
 from model import GPT, GPTConfig
+from speedups.install import use_fast_kernels
 from support.console import warn
 from support.files import FORMAT, read_json, read_versioned, write_json
 from tokenizer import Tokenizer

@@ -1,4 +1,4 @@
-"""Every setting of a run, once: the flags and `--help` are made from these fields.
+"""Every setting, once: the flags and `--help` are made from these fields.
 
 A value comes from the first of: the user, the run being resumed, the model given to `--init`, the
 preset, the default written here. A default of None leaves it open, for a rule in plan.py.
@@ -10,7 +10,7 @@ import codecs
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, TypedDict
 
 from errors import UserError
 
@@ -265,6 +265,27 @@ class Plan(Settings):
     val_tokens: int
     save_every: int
     compile: bool
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = flag(200, "the most tokens to write", group="sampling")
+    temperature: float = flag(0.8, "0 always takes the likeliest token; 1 follows the model")
+    top_k: int = flag(0, "choose among this many likeliest tokens (0: all)")
+    top_p: float = flag(1.0, "choose among the fewest tokens with this much probability", most=1)
+    seed: int = flag(0, "the same seed gives the same text", below=2**63)
+
+    def __post_init__(self) -> None:
+        check_flags(self)
+
+
+class Notes(TypedDict, total=False):
+    """How to use a model, kept as JSON in its checkpoints. A recipe adds keys of its own."""
+
+    start_token: bool  # whether a prompt should open with the start token
+    one_vector: bool  # whether every condition in training was a single vector
+    encoder: str  # what made the conditions
+    recipe: str
 
 
 def make_settings(presets: Presets = PRESETS, **flags: Any) -> Settings:

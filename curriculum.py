@@ -7,14 +7,13 @@ loss depends on earlier steps, so a checkpoint needs to keep no more than that.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from data import Dataset, Example, Joined, draw
 
-Tick = Callable[[float], None]  # is told the share of some work that is done
 STAGES = 10
 # Each stage's pool, as a range of percentiles of difficulty.
 POOLS = {
@@ -32,7 +31,7 @@ class Order:
     seed: int = 0
     weights: Sequence[float] = ()  # each source's share of the draws
     curriculum: str = "noop"
-    difficulty: str = "rarity"
+    by_loss: bool = False  # the model learns, so each stage needs a new ranking
     paced_steps: int = 0  # how many steps the curriculum's stages take together
 
     def __post_init__(self) -> None:
@@ -71,17 +70,11 @@ class Order:
 
     def needs_ranking(self, step: int) -> bool:
         stage = self.stage(step)
-        stale = self.difficulty == "loss" and stage != self.ranked_stage  # the model has learnt
+        stale = self.by_loss and stage != self.ranked_stage
         return stage is not None and (stale or len(self.ranking) != len(self.dataset))
 
-    def make_ranking(
-        self,
-        step: int,
-        model_losses: Callable[[Dataset], np.ndarray],
-        tick: Tick = lambda done: None,
-    ) -> None:
-        measure = {"rarity": rarity, "entropy": entropy}.get(self.difficulty)
-        scores = measure(self.dataset, tick) if measure else model_losses(self.dataset)
+    def make_ranking(self, step: int, scores: np.ndarray) -> None:
+        """From each example's difficulty: how rare its tokens are, say, or the model's loss."""
         sources = np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
         self.ranking = np.lexsort((scores, sources))  # by source, then difficulty
         self.ranked_stage = self.stage(step) or 0
@@ -110,43 +103,3 @@ class Mix:
         """For each draw: its source, and how many draws that source has had before."""
         rounds, turns = np.divmod(numbers, len(self.owners))
         return self.owners[turns], rounds * self.turns[self.owners[turns]] + self.earlier[turns]
-
-
-def rarity(dataset: Dataset, tick: Tick) -> np.ndarray:
-    """For each example, the median over its tokens of 1 / (the token's share of the dataset)."""
-    counts = np.zeros(0, np.int64)
-    for _, ids, _ in _flat_chunks(dataset, lambda done: tick(done / 4)):
-        found = np.bincount(ids, minlength=len(counts))
-        counts = found + np.pad(counts, (0, len(found) - len(counts)))
-    medians = []
-    for owners, ids, lengths in _flat_chunks(dataset, lambda done: tick((1 + 3 * done) / 4)):
-        values = counts.sum() / counts[ids]
-        values = values[np.lexsort((values, owners))]  # sorted within each example
-        starts = np.cumsum(lengths) - lengths
-        medians.append((values[starts + (lengths - 1) // 2] + values[starts + lengths // 2]) / 2)
-    return np.concatenate(medians)
-
-
-def entropy(dataset: Dataset, tick: Tick) -> np.ndarray:
-    """For each example, the entropy of its tokens: 1 if all are equally frequent, 0 if all one."""
-    scores = []
-    for owners, ids, lengths in _flat_chunks(dataset, tick):
-        pairs, counts = np.unique(owners << 32 | ids, return_counts=True)  # (example, token) pairs
-        pair_owners = pairs >> 32
-        p = counts / lengths[pair_owners]
-        distinct = np.bincount(pair_owners)
-        scores.append(np.bincount(pair_owners, -p * np.log(p)) / np.log(np.maximum(distinct, 2)))
-    return np.concatenate(scores)
-
-
-def _flat_chunks(dataset: Dataset, tick: Tick) -> Iterator[tuple[np.ndarray, ...]]:
-    """A thousand examples at a time: each token's example, the tokens, the examples' lengths.
-
-    An example's first token is left out: it is the start token, or the window before's last.
-    """
-    for start in range(0, len(dataset), 1000):
-        tick(start / len(dataset))
-        examples = dataset.examples(np.arange(start, min(start + 1000, len(dataset))))
-        lengths = np.array([len(example) for example in examples])
-        owners = np.repeat(np.arange(len(examples)), lengths)
-        yield owners, np.concatenate([example.ids[1:] for example in examples]), lengths

@@ -17,10 +17,11 @@ from errors import run_command
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypedDict
+from typing import Protocol
 
 import numpy as np
 
+from config import Notes
 from tokenizer import Tokenizer
 
 
@@ -46,15 +47,6 @@ class Dataset(Protocol):
 
     def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
         """The examples at `indices`. Training gives a seed for each, for any augmentation."""
-
-
-class Notes(TypedDict, total=False):
-    """How to use a model, kept as JSON in its checkpoints. A recipe adds keys of its own."""
-
-    start_token: bool  # whether a prompt should open with the start token
-    one_vector: bool  # whether every condition in training was a single vector
-    encoder: str  # what made the conditions
-    recipe: str
 
 
 @dataclass(frozen=True)

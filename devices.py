@@ -21,8 +21,8 @@ import torch.distributed as dist
 
 from config import RULES
 from errors import UserError
-from speedups.cast_once import cast_once, has_native_bf16
 from model import GPT
+from speedups.cast_once import cast_once, has_native_bf16
 from support.failures import use_card, warn_of_unseen_card
 from support.ranks import process_group
 

@@ -5,7 +5,6 @@ Shapes: B sequences, V tokens in the vocabulary.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,24 +12,12 @@ from torch import Tensor
 
 from batches import pad_conditions, padded
 from cache import Cache
-from config import check_flags, flag
+from config import Sampling
 from model import GPT
 from tokenizer import Tokenizer
 
 # Changes the logits (B, V) before each choice, given what each sequence has written so far.
 Steer = Callable[[Tensor, list[list[int]]], Tensor]
-
-
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int = flag(200, "the most tokens to write", group="sampling")
-    temperature: float = flag(0.8, "0 always takes the likeliest token; 1 follows the model")
-    top_k: int = flag(0, "choose among this many likeliest tokens (0: all)")
-    top_p: float = flag(1.0, "choose among the fewest tokens with this much probability", most=1)
-    seed: int = flag(0, "the same seed gives the same text", below=2**63)
-
-    def __post_init__(self) -> None:
-        check_flags(self)
 
 
 def choose(logits: Tensor, sampling: Sampling, random: torch.Generator) -> Tensor:

@@ -130,12 +130,5 @@ class _Chunked(torch.autograd.Function):
         # `scale` is the incoming gradient, such as 1 / the number of targets. Applied before the
         # products above, it would flush small float16 gradients to zero.
         grad_x, grad_weight = ctx.saved_tensors
-        return (
-            grad_x.mul_(scale),
-            grad_weight.to(grad_x.dtype).mul_(scale),
-            None,
-            None,
-            None,
-            None,
-            None,
-        )
+        grad_weight = grad_weight.to(grad_x.dtype)
+        return grad_x.mul_(scale), grad_weight.mul_(scale), *[None] * 5  # one for each argument

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from model import CrossAttention, Linear, SelfAttention
+from model import Linear
 from moe import ExpertLinear
 
 MUON_MOMENTUM = 0.9
@@ -91,13 +91,9 @@ class Optimizer(torch.optim.Optimizer):
         for weight in matrices + vectors:
             self.state[weight]["square"] = torch.zeros_like(weight)
             self.state[weight]["count"] = torch.zeros((), device=weight.device)
-        self.key_masks = _key_masks(model)
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for bias, mask in self.key_masks.items():
-            if bias.grad is not None:
-                bias.grad *= mask
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
             update = self._muon if group["muon"] else self._adamw
@@ -145,21 +141,3 @@ class Optimizer(torch.optim.Optimizer):
             for name, weight in self.named.items()
             for key, tensor in self.state[weight].items()
         }
-
-
-def _key_masks(model: nn.Module) -> dict[Tensor, Tensor]:
-    """A detail to skip: for each attention bias, a mask that is 0 where it belongs to the keys.
-
-    That part adds the same to all of a query's scores, which softmax ignores. So its gradient is
-    only rounding noise, which AdamW would scale up until two equal runs drift apart.
-    """
-    masks: dict[Tensor, Tensor] = {}
-    for layer in model.modules():
-        parts = {SelfAttention: "qkv", CrossAttention: "kv"}.get(type(layer))
-        own = dict(layer.named_parameters()) if parts else {}
-        if parts and (bias := own.get("c_attn.bias")) is not None:
-            width = min(own["c_attn.weight"].shape)
-            mask = torch.tensor([float(part != "k") for part in parts], device=bias.device)
-            if len(bias) == len(parts) * width:  # else the layer has been changed
-                masks[bias] = mask.repeat_interleave(width)
-    return masks

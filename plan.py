@@ -22,9 +22,9 @@ from hf.finetune import take_weights
 from hf.vocabulary import load_tokenizer
 from ingest import prepare, sources
 from ingest.corpora import open_data
+from model import GPT, GPTConfig
 from speedups.install import use_fast_kernels
 from speedups.rate import forward_flops, matmul_rate
-from model import GPT, GPTConfig
 from support.console import say
 from support.failures import explain_failures
 from support.files import read_json, read_versioned

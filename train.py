@@ -44,6 +44,7 @@ from support import parallel
 from support.announce import announce
 from support.failures import explain_training, halving_the_micro_batch
 from support.flags import Parser, given_flags
+from support.key_bias import freeze_key_bias
 from support.progress import Stopped, Watch
 from support.samples import sample_lengths
 
@@ -131,7 +132,7 @@ class Trainer:
         """Take the next step. A GPU only queues it, and we go on to load the one after."""
         began = time.perf_counter()
         if self.order.needs_ranking(self.step):  # a curriculum's order, from easy to hard
-            self.order.make_ranking(self.step, self.validator.example_losses, self.watch.ranking)
+            self.order.make_ranking(self.step, self.validator.difficulties(self.order.dataset))
         work = self.load(self.step)
         self.unread = train_step(
             self.step, work, self.wrapped, self.optimizer, self.scaler, self.plan, self.machine,
@@ -235,7 +236,7 @@ def set_up(
 ) -> Trainer:
     order = Order(
         sources_to_rank(plan, data), plan.batch_size, plan.seed, plan.weights,
-        plan.curriculum, plan.difficulty, plan.paced_steps,
+        plan.curriculum, plan.difficulty == "loss", plan.paced_steps,
     )  # fmt: skip
     validator = Validator(model, data, plan, machine, watch, evaluation)
 
@@ -243,10 +244,7 @@ def set_up(
     if machine.device.type == "cuda":  # TF32: float32 products on tensor cores, in fewer bits
         torch.backends.cuda.matmul.allow_tf32 = machine.precision == "fp32"
     batcher = Batcher(plan.micro_batch, plan.context, machine.device)
-    wrapped: GPT | DDP = model
-    if machine.world > 1:
-        nothing = batcher.collate([blank(data.condition_width)])
-        wrapped = parallel.wrap(model, machine.device, plan.shard, nothing)
+    wrapped = parallel.wrap(model, batcher, plan.shard) if machine.world > 1 else model
     if plan.compile:
         model.compile_blocks(any_shape=len(set(sample_lengths(order.dataset))) > 1)
 
@@ -259,6 +257,7 @@ def set_up(
         muon_dtype=torch.bfloat16 if machine.precision == "bf16" else torch.float32,
         even=plan.rules > 1,
     )
+    freeze_key_bias(model, optimizer)
     scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
     return Trainer(
         model, wrapped, optimizer, scaler, order, batcher, validator, plan, machine, watch

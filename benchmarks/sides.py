@@ -11,6 +11,7 @@ import platform
 import statistics
 import sys
 import tempfile
+import time
 from dataclasses import dataclass, replace
 from itertools import islice, product
 from pathlib import Path
@@ -23,29 +24,30 @@ import plan
 from batches import Batcher
 from config import PRESETS, Reading, check_flags, flag, make_settings
 from curriculum import Order
-from data import Data, Stream, Windows
+from data import Data, Dataset, Example, Listed, Stream, Windows
 from devices import Machine, can_compile, choose_machine, cores
 from errors import UserError, need
 from generate import Sampling, next_tokens
 from ingest import prepare, sources
 from ingest.store import Corpus
+from model import GPT, GPTConfig
+from runs import Metrics, read_metrics
+from scoring import scores
 from speedups.install import use_fast_kernels
 from speedups.rate import forward_flops, median_seconds
-from model import GPT, GPTConfig
-from runs import read_metrics
-from scoring import scores
 from support.memory import fitting_micro_batch
 from tokenizer import Tokenizer
 from train import train
 
 PROMPT = list(range(16))
+_SIZES = ("n_layer", "n_head", "n_embd", "n_inner")
 _SHAPES = [name for name, preset in PRESETS.items() if "n_embd" in preset]
 
 
 @dataclass(frozen=True)
 class Job:
     preset: str = flag("gpt2_94m", "the model that is trained", choices=_SHAPES)
-    model: str = flag("gpt2_124m", "the one that generates and scores", choices=_SHAPES)
+    model: str = flag("gpt2_124m", "the one for finetune, generate and score", choices=_SHAPES)
     batch_size: int = flag(4, "sequences in a step (default: 4; 64 on CUDA)", least=1)
     micro_batch: int = flag(0, "sequences that the peer computes at once (0: all; 16 on CUDA)")
     steps: int = flag(2, "timed steps (default: 2; 20 on CUDA)", least=1)
@@ -70,17 +72,21 @@ def make_job(machine: Machine, **flags: Any) -> Job:
 
 
 def _our_training(job: Job, machine: Machine) -> dict[str, float]:
-    """`train` itself, timed by its own log. The first step warms up."""
     config = _shape(job.preset)
-    windows = _windows(config, job.batch_size * (job.steps + 1))
-    data = Data(pair_tokenizer(config.vocab_size), [windows], windows, "random")
-    with tempfile.TemporaryDirectory() as out:
-        flags = {key: getattr(job, key) for key in ("preset", "batch_size", "compile", "precision")}
-        flags |= dict(steps=job.steps + 1, log_every=1, eval_every=0, val_tokens=16, out=out)
-        run = train(make_settings(optimizer="adamw", device=job.device, **flags), data)
-        seconds = np.diff([metrics["seconds"] for metrics in read_metrics(run)])
-    rate = job.batch_size * config.context / statistics.median(seconds)
+    log = _train(job, config, _windows(config, job.batch_size * (job.steps + 1)))
+    seconds = statistics.median(np.diff([metrics["seconds"] for metrics in log]))
+    rate = job.batch_size * config.context / seconds
     return {"rate": rate, "flops_per_token": 3 * forward_flops(config)}
+
+
+def _train(job: Job, config: GPTConfig, dataset: Dataset) -> list[Metrics]:
+    """`train` itself, timed by its own log. The first step warms up."""
+    data = Data(pair_tokenizer(config.vocab_size), [dataset], dataset, "random")
+    flags = {key: getattr(job, key) for key in ("batch_size", "compile", "precision", "device")}
+    flags |= {key: getattr(config, key) for key in (*_SIZES, "context")}
+    flags |= dict(steps=job.steps + 1, log_every=1, eval_every=0, val_tokens=config.context)
+    with tempfile.TemporaryDirectory() as out:
+        return read_metrics(train(make_settings(optimizer="adamw", out=out, **flags), data))
 
 
 def _peer_training(job: Job, machine: Machine) -> dict[str, float]:
@@ -104,6 +110,48 @@ def _peer_training(job: Job, machine: Machine) -> dict[str, float]:
         optimizer.zero_grad()
 
     return {"rate": ids.numel() / median_seconds(step, machine.device, job.steps)}
+
+
+def _uneven_rows(job: Job) -> tuple[GPTConfig, list[Example]]:
+    """Half of --model's layers, which makes DistilGPT-2 of GPT-2, and rows of an instruction
+    file's lengths, half prompt and half answer. Consecutive ones are as alike as Trainer's length
+    grouping makes them: it sorts 50 batches at a time."""
+    config, rng = _shape(job.model), np.random.default_rng(0)
+    lengths = np.sort(rng.lognormal(np.log(70), 0.7, 50 * job.batch_size)).reshape(50, -1)
+    chosen = lengths[((np.arange(job.steps + 1) + 0.5) * 50 / (job.steps + 1)).astype(int)]
+    sizes = chosen.clip(4, config.context).astype(int).flatten()
+    rows = [Example.of(rng.integers(config.vocab_size, size=n), n // 2) for n in sizes]
+    return replace(config, n_layer=config.n_layer // 2), rows
+
+
+def _our_finetuning(job: Job, machine: Machine) -> dict[str, float]:
+    config, rows = _uneven_rows(job)
+    first, *_, last = _train(job, config, Listed(rows))  # which shuffles them
+    return {"rate": (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])}
+
+
+def _peer_finetuning(job: Job, machine: Machine) -> dict[str, float]:
+    transformers, (config, rows), marks = need("transformers", "bench"), _uneven_rows(job), []
+    need("accelerate", "bench")
+
+    def collate(batch: list[Example]) -> dict[str, torch.Tensor]:  # padded on the right: no mask
+        pad = torch.nn.utils.rnn.pad_sequence
+        ids = [torch.tensor(row.ids) for row in batch]
+        labels = [torch.tensor(np.where(row.is_target, row.ids, -100)) for row in batch]
+        return {"input_ids": pad(ids, True), "labels": pad(labels, True, -100)}
+
+    clock = transformers.TrainerCallback()
+    clock.on_step_end = lambda *_, **__: marks.append(time.perf_counter())
+    with tempfile.TemporaryDirectory() as out:
+        arguments = transformers.TrainingArguments(
+            out, per_device_train_batch_size=job.batch_size, num_train_epochs=1, save_strategy="no",
+            train_sampling_strategy="sequential", remove_unused_columns=False,
+            use_cpu=machine.device.type == "cpu", torch_compile=job.compile,
+            bf16=job.precision == "bf16", fp16=job.precision == "fp16",
+        )  # fmt: skip
+        model = _peer(config, machine)
+        transformers.Trainer(model, arguments, collate, rows, callbacks=[clock]).train()
+    return {"rate": sum(map(len, rows[job.batch_size :])) / (marks[-1] - marks[0])}
 
 
 def _our_generation(job: Job, machine: Machine) -> dict[str, float]:
@@ -182,6 +230,7 @@ def _peer_preparing(job: Job, machine: Machine) -> dict[str, float]:
 
 SIDES = {
     "train": {"flatgpt": _our_training, "transformers": _peer_training},
+    "finetune": {"flatgpt": _our_finetuning, "transformers": _peer_finetuning},
     "generate": {"flatgpt": _our_generation, "transformers": _peer_generation},
     "score": {"flatgpt": _our_scoring, "transformers": _peer_scoring},
     "prepare": {"flatgpt": _our_preparing, "tiktoken": _peer_preparing},
@@ -246,7 +295,7 @@ def _ours(config: GPTConfig, machine: Machine) -> GPT:
 
 def _peer(config: GPTConfig, machine: Machine) -> Any:
     transformers = need("transformers", "bench")
-    shape = {key: getattr(config, key) for key in ("n_layer", "n_head", "n_embd", "n_inner")}
+    shape = {key: getattr(config, key) for key in _SIZES}
     described = transformers.GPT2Config(
         vocab_size=config.vocab_size,
         n_positions=config.context,

@@ -20,7 +20,8 @@ from typing import Any
 
 import numpy as np
 
-from data import Dataset, Example, Joined, Notes, Stream, Windows, permute
+from config import Notes
+from data import Dataset, Example, Joined, Stream, Windows, permute
 from errors import UserError
 from hf.vocabulary import save_tokenizer
 from ingest.file_array import FileArray

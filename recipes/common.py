@@ -16,8 +16,7 @@ from typing import Any, TypeVar
 
 import checkpoint
 from checkpoint import Checkpoint
-from config import Presets, Settings, flag_name, make_settings
-from data import Notes
+from config import Notes, Presets, Settings, flag_name, make_settings
 from devices import Machine, choose_machine, cores
 from errors import UserError, command
 from ingest.prepare import warn_unused_reading

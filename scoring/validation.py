@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from config import Plan
-from curriculum import Tick
 from data import Data, Dataset
 from devices import Machine
 from errors import Diverged, UserError
 from model import GPT
 from scoring import scores
+from scoring.difficulty import Tick, entropy, rarity
 from support import parallel
 from support.console import say
 from support.progress import Watch
@@ -56,7 +56,9 @@ class Validator:
         say(f"step {step}  " + "  ".join(f"{name} {x:.4g}" for name, x in found.items()))
         return found
 
-    def example_losses(self, dataset: Dataset) -> np.ndarray:
+    def difficulties(self, dataset: Dataset) -> np.ndarray:
+        if measure := {"rarity": rarity, "entropy": entropy}.get(self.plan.difficulty):
+            return measure(dataset, self.watch.ranking)
         model = parallel.unsharded(self.model, self.machine.device)
         sums = self._sums(model, dataset, len(dataset), self.watch.ranking)
         return sums[:, scores.LOSS] / sums[:, scores.TOKENS].clip(min=1)

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from speedups import matmul
 from moe import grouped as plain
+from speedups import matmul
 
 STEP = 32  # a CPU builds a kernel for each size of product, so groups grow to multiples of this
 

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from speedups import attention, experts, matmul
 from model import GPT, CrossAttention, Linear, SelfAttention
 from moe import MixtureOfExperts
+from speedups import attention, experts, matmul
 
 
 def use_fast_kernels(model: GPT) -> GPT:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from speedups.matmul import linear
 from model import GPTConfig
+from speedups.matmul import linear
 
 
 def forward_flops(config: GPTConfig, length: float = 0) -> float:

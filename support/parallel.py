@@ -16,19 +16,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from batches import Batch
-from speedups.install import use_fast_kernels
+from batches import Batcher, blank
 from model import GPT
 from optim import Optimizer, orthogonalise
+from speedups.install import use_fast_kernels
 
 
-def wrap(model: GPT, device: torch.device, sharded: bool, blank: Batch) -> GPT | DDP:
+def wrap(model: GPT, batcher: Batcher, sharded: bool) -> GPT | DDP:
     """The model, such that a backward pass averages the ranks' gradients."""
     if sharded:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        mesh = init_device_mesh(batcher.device.type, (dist.get_world_size(),))
         for block in model.h:
             fully_shard(block, mesh=mesh)
         fully_shard(model, mesh=mesh)  # the embedding is needed first and last, so it stays here
@@ -39,16 +39,12 @@ def wrap(model: GPT, device: torch.device, sharded: bool, blank: Batch) -> GPT |
     ddp = DDP(model)
     # DDP regroups the gradients after its first pass, which reorders its additions. Get that over
     # with, or the first step after resuming would round differently.
-    ddp(*blank).objective().backward()
+    ddp(*batcher.collate([blank(model.config.condition_width)])).objective().backward()
     return ddp
 
 
 class SharedOptimizer(Optimizer):
     """Each rank orthogonalises its share of Muon's matrices. AdamW works on slices as they are."""
-
-    def __init__(self, model: GPT, **options: Any) -> None:
-        super().__init__(model, **options)
-        self.key_masks = {bias: shard_like(mask, bias) for bias, mask in self.key_masks.items()}
 
     def orthogonalised(self, directions: list[Tensor]) -> list[Tensor]:
         stack = torch.stack([gather(direction).to(self.muon_dtype) for direction in directions])

@@ -16,9 +16,10 @@ from helpers import (
     uneven_rows,
 )
 
-from curriculum import Order, entropy, rarity
+from curriculum import Order
 from data import Data, Example, Listed
 from model import GPT
+from scoring.difficulty import entropy, rarity
 from tokenizer import Tokenizer
 from train import train
 
@@ -62,7 +63,7 @@ def test_the_model_receives_each_stages_pool(curriculum, tmp_path, monkeypatch):
 def test_a_run_of_any_length_has_equal_stages(steps):
     dataset = Listed([Example.of([0, 1])] * 3)
     order = Order([dataset], batch_size=2, curriculum="sequential", paced_steps=steps)
-    order.make_ranking(0, None)
+    order.make_ranking(0, np.zeros(3))
     lengths = np.bincount([order.stage(step) for step in range(steps)], minlength=10)
     assert lengths.max() - lengths.min() <= 1
     assert all(len(order.indices(step)) == 2 for step in range(steps))

@@ -5,6 +5,7 @@ import torch
 from helpers import random_model
 
 from optim import MUON_MOMENTUM, Optimizer, lr_factor, orthogonalise
+from support.key_bias import freeze_key_bias
 
 
 def step_both(ours, theirs, step_ours, step_theirs):
@@ -29,6 +30,7 @@ def test_adamw_equals_torchs_and_decays_only_matrices(device):
         betas=(0.9, 0.95),
     )
     optimizer = Optimizer(ours, lr=0.05, weight_decay=0.5)
+    freeze_key_bias(ours, optimizer)
     step_both(ours, theirs, optimizer.step, reference.step)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 

@@ -17,8 +17,8 @@ import numpy as np
 
 import plan
 import train as loop
-from config import Presets
-from data import Example, Listed, Notes
+from config import Notes, Presets
+from data import Example, Listed
 from devices import Machine
 from generate import Sampling
 from generate import generate as generate_ids

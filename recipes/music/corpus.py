@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from config import check_flags, flag, flag_values
-from data import Example, Notes
+from config import Notes, check_flags, flag, flag_values
+from data import Example
 from errors import UserError
 from ingest import readers, sources
 from ingest.documents import fields_of

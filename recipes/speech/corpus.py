@@ -17,8 +17,8 @@ from typing import Any, cast
 import numpy as np
 
 import checkpoint
-from config import Reading, check_flags, flag, flag_values
-from data import Notes, permute
+from config import Notes, Reading, check_flags, flag, flag_values
+from data import permute
 from errors import UserError, need
 from ingest import readers, sources
 from ingest.documents import fields_of
