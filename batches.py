@@ -19,7 +19,7 @@ from loss import Targets
 from model import Condition
 
 # What one more forward and backward pass costs, as the number of tokens that would take as long.
-PASS_COST = {"cpu": 128, "mps": 1024, "cuda": 4096}
+PASS_COST = {"cpu": 256, "mps": 1024, "cuda": 4096}
 
 
 class Batch(NamedTuple):

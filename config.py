@@ -27,7 +27,7 @@ PRESETS: Presets = {
     ),
     "shakespeare": dict(
         n_layer=2, n_head=2, n_embd=128, n_inner=256, context=64, tokenizer="bytes",
-        batch_size=24, steps=280, muon_lr=0.03, eval_every=0, val_tokens=2**17,
+        batch_size=24, steps=300, muon_lr=0.03, eval_every=0, val_tokens=2**17,
     ),
     "code": dict(
         n_layer=4, n_head=4, n_embd=256, context=256, tokenizer="bpe:8192", label_smoothing=0.1
@@ -161,7 +161,7 @@ class Settings(Reading):
     betas: tuple[float, float] | None = flag(
         None,
         "AdamW's decay rates for the gradient's mean and its square "
-        "(default: 0.8 0.95 beside Muon, else 0.9 0.95)",
+        "(default: 0.9 0.95; beside Muon 0.8, and 0.99 for small steps)",
         below=1,
     )
     weight_decay: float = flag(0.1, "decoupled weight decay, on matrices only")

@@ -11,7 +11,6 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
@@ -35,21 +34,20 @@ def lr_factor(step: int, steps: int, warmup: int, schedule: str, floor: float = 
     return floor + (1 - floor) * height
 
 
-def orthogonalise(matrices: Tensor, even: bool = False) -> Tensor:
+def orthogonalise(matrices: Tensor) -> Tensor:
     """Each matrix of a stack with its singular values set to about 1, by Newton-Schulz iteration.
 
     Each round applies the polynomial a s + b s^3 + c s^5 to every singular value s. A large `a`
     makes small values grow fast: five rounds bring all but the tiniest to between 0.7 and 1.2.
     """
     if matrices.shape[1] > matrices.shape[2]:  # the Gram matrix of the short side is smaller
-        return orthogonalise(matrices.mT, even).mT
+        return orthogonalise(matrices.mT).mT
     a, b, c = 3.4445, -4.7750, 2.0315
     x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)  # now every s is at most 1
     for _ in range(5):
         gram = x @ x.mT  # baddbmm makes the next line a * x + (b * gram + c * gram @ gram) @ x
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    # `even`: every neuron of the long side moves equally far (as in NorMuon, Li et al. 2025).
-    return F.normalize(x, dim=1, eps=1e-6) * (x.shape[1] / x.shape[2]) ** 0.5 if even else x
+    return x
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -63,9 +61,7 @@ class Optimizer(torch.optim.Optimizer):
         betas: tuple[float, float] = (0.9, 0.95),
         weight_decay: float = 0.1,
         muon_dtype: torch.dtype = torch.float32,
-        even: bool = True,  # see `orthogonalise`
     ) -> None:
-        self.even = even
         self.named, self.betas, self.muon_dtype = dict(model.named_parameters()), betas, muon_dtype
         self.widening: dict[Tensor, float] = {}  # Muon's matrices, each with its outputs / inputs
         matrices, vectors = [], []
@@ -132,7 +128,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def orthogonalised(self, directions: list[Tensor]) -> list[Tensor]:
         stack = torch.stack(directions).to(self.muon_dtype)
-        return list(orthogonalise(stack.flatten(0, -3), self.even).reshape(stack.shape))
+        return list(orthogonalise(stack.flatten(0, -3)).reshape(stack.shape))
 
     def tensors(self) -> dict[str, Tensor]:
         """The live state under its parameters' names, for a checkpoint to read or fill."""

@@ -170,6 +170,7 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> P
 
     # The usual 6e-4 at GPT-2's width. Beside Muon, AdamW has no hidden matrices and can go faster.
     lr = s.lr or (6e-4 if s.optimizer == "adamw" else 4e-3) * 768 / max(s.n_embd, 128)
+    betas = 0.8, 0.99 if step_tokens < 2**16 else 0.95  # small steps seldom meet a rare token
     if s.min_lr > lr:
         raise UserError(f"--min-lr {s.min_lr} is above --lr {lr:g}")
 
@@ -180,7 +181,7 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> P
     s = s.derive(
         n_inner=model.config.n_inner, batch_size=batch_size, lr=lr, warmup_steps=steps // 20,
         val_tokens=val_tokens, save_every=s.eval_every, compile=can_compile(machine),
-        betas=(0.8 if s.optimizer == "muon" else 0.9, 0.95),
+        betas=betas if s.optimizer == "muon" else (0.9, 0.95),
     )  # fmt: skip
     shards = machine.world if s.shard else 1
     fitting = s.micro_batch or fitting_micro_batch(

@@ -255,7 +255,6 @@ def set_up(
         betas=plan.betas,
         weight_decay=plan.weight_decay,
         muon_dtype=torch.bfloat16 if machine.precision == "bf16" else torch.float32,
-        even=plan.rules > 1,
     )
     freeze_key_bias(model, optimizer)
     scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")

@@ -50,7 +50,7 @@ class SharedOptimizer(Optimizer):
         stack = torch.stack([gather(direction).to(self.muon_dtype) for direction in directions])
         matrices, world = stack.flatten(0, -3), dist.get_world_size()
         shares = F.pad(matrices, (0, 0, 0, 0, 0, -len(matrices) % world)).unflatten(0, (world, -1))
-        own = orthogonalise(shares[dist.get_rank()], self.even).contiguous()
+        own = orthogonalise(shares[dist.get_rank()]).contiguous()
         dist.all_gather(list(shares), own)
         updates = shares.flatten(0, 1)[: len(matrices)].view_as(stack)
         return [shard_like(u.float(), d) for u, d in zip(updates, directions, strict=True)]

@@ -111,7 +111,7 @@ def test_micro_batches_have_few_shapes_and_are_cut_only_where_that_pays():
         shapes |= {b.ids.shape for b in batches}
         passes += len(batches)
         assert len(Batcher(16, 300, torch.device("cuda")).groups(examples)) == 1
-    assert len(shapes) < 70 and max(T for _, T in shapes) == 300 and passes < 5 * 200
+    assert len(shapes) < 70 and max(T for _, T in shapes) == 300 and passes < 4 * 200
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -47,7 +47,7 @@ def test_muon_moves_as_torchs_does():
             weight.grad = theirs.get_parameter(name).grad.T
         reference.step()
 
-    optimizer = Optimizer(ours, lr=0.01, muon_lr=0.02, even=False)
+    optimizer = Optimizer(ours, lr=0.01, muon_lr=0.02)
     step_both(ours, theirs, optimizer.step, step_reference)
     for name in names:
         moved = ours.get_parameter(name) - before.get_parameter(name)
@@ -63,9 +63,7 @@ def test_orthogonalise_keeps_directions_and_levels_their_sizes(shape):
     sizes = inner.diagonal(dim1=1, dim2=2)
     assert sizes.min() > 0.65 and sizes.max() < 1.25
     torch.testing.assert_close(inner, sizes.diag_embed(), atol=1e-4, rtol=0)
-    assert not orthogonalise(torch.zeros(shape), even=True).any()
-    neurons = orthogonalise(matrices, even=True).norm(dim=shape.index(8))
-    torch.testing.assert_close(neurons, torch.full((3, 20), (8 / 20) ** 0.5))
+    assert not orthogonalise(torch.zeros(shape)).any()
 
 
 @pytest.mark.parametrize(
