@@ -23,7 +23,7 @@ RULES = 2
 FINE_TUNING = {"optimizer": "adamw", "lr": 1e-4, "muon_lr": 5e-4}
 PRESETS: Presets = {
     "tiny": dict(
-        n_layer=4, n_head=4, n_embd=128, context=128, tokenizer="bpe:2048", tokens_per_parameter=1.7
+        n_layer=4, n_head=4, n_embd=128, context=128, tokenizer="bpe:2048", tokens_per_parameter=1.5
     ),
     "shakespeare": dict(
         n_layer=2, n_head=2, n_embd=128, n_inner=256, context=64, tokenizer="bytes",

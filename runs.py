@@ -86,7 +86,8 @@ def open_run(plan: Plan, data: Data, model: GPT, machine: Machine) -> Iterator["
                 raise UserError(f"--out {run.folder} must be a folder of the run's own")
             check_writable(run.folder / "run.json")
             stack.enter_context(locked(run.folder / ".lock", refusal))
-            stack.enter_context(run._writer)  # whatever ends the run waits for a write to end
+            # Whatever ends the run waits for a write to end.
+            stack.callback(lambda: run._writing and run._writing.exception())
             saved = run._begin()
             step = saved.metrics["step"] if saved else 0
             run._track = stack.enter_context(open_tracker(run.plan, run._id, step))
@@ -103,7 +104,6 @@ class Run:
         self._saved: Saved | None = None
         self._track: Any = None
         self._id = secrets.token_hex(8)  # tells this run from any other that was in its folder
-        self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._saver: checkpoint.Saver | None = None
         self._logged = 0  # the last step in the log
@@ -141,7 +141,9 @@ class Run:
             self._finish_writing()
             self._saver = self._saver or checkpoint.Saver(self.config, self.data.tokenizer)
             live = self.machine.device.type == "cpu" and not wait  # else it is a copy already
-            self._writing = self._writer.submit(self._write, deepcopy(saved) if live else saved)
+            writer = ThreadPoolExecutor(1)
+            self._writing = writer.submit(self._write, deepcopy(saved) if live else saved)
+            writer.shutdown(wait=False)  # a thread that stayed would slow torch's own by a third
             if wait:
                 self._finish_writing()
 

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from threading import Event
+from threading import Event, current_thread
 from types import SimpleNamespace
 
 import numpy as np
@@ -60,6 +60,15 @@ def test_training_goes_on_while_a_checkpoint_is_written(corpus, tmp_path, monkey
         torch.testing.assert_close(
             *(torch.load(run / "step-000003" / file) for run in (whole, slow)), rtol=0, atol=0
         )
+
+
+def test_no_writing_thread_outlives_its_checkpoint(corpus, tmp_path, monkeypatch):
+    threads, save = [], Saver.save
+    monkeypatch.setattr(
+        Saver, "save", lambda *a, **k: (threads.append(current_thread()), save(*a, **k))
+    )
+    run_training(corpus, tmp_path / "run", save_every=2)
+    assert len(set(threads)) == len(threads) == 3
 
 
 def test_generation_meets_few_shapes():
