@@ -51,10 +51,11 @@ class Batcher:
         return [self.collate([examples[i] for i in group]) for group in self.groups(examples)]
 
     def groups(self, examples: Sequence[Example]) -> list[list[int]]:
-        """The examples' indices, longest first, cut so that passes and padding cost the least."""
+        """The examples' indices, longest first, cut so that passes and padding cost the least. This
+        is dynamic programming: the best way to cut each tail follows from those of shorter ones."""
         order = sorted(range(len(examples)), key=lambda index: -len(examples[index]))
         sizes = {self._sequences(2**power) for power in range(self.most.bit_length() + 1)}
-        best: dict[int, tuple[int, int]] = defaultdict(lambda: (0, 0))
+        best: dict[int, tuple[int, int]] = defaultdict(lambda: (0, 0))  # an empty tail is free
         for start in reversed(range(len(order))):  # (cost, first group's size) of order[start:]
             T, fixed = self._tokens(len(examples[order[start]])), PASS_COST[self.device.type]
             best[start] = min((fixed + B * T + best[start + B][0], B) for B in sizes)

@@ -16,7 +16,7 @@ from torch import Tensor
 from config import Notes
 from errors import UserError, need, summary
 from hf import hub, layouts, probe
-from hf.vocabulary import has_tokenizer, load_tokenizer, save_tokenizer
+from hf.vocabulary import has_tokenizer, load_tokenizer, save_tokenizer, within
 from model import GPT, GPTConfig
 from speedups.install import use_fast_kernels
 from support.console import warn
@@ -50,7 +50,7 @@ class Saver:
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "config.json", self.described)
         save_tensors({f"transformer.{name}": t for name, t in weights.items()}, folder / WEIGHTS)
-        save_tokenizer(self.tokenizer, folder)
+        save_tokenizer(self.tokenizer, folder, info.get("notes"), self.model.config.context)
         self.model.load_state_dict(weights, assign=True)
         write_json(folder / INFO, {"format": FORMAT, **info, "probe": probe.answer(self.model)})
 
@@ -76,6 +76,7 @@ def load(name: str | Path, cache: Path | None = None) -> Checkpoint:
 
 def _load(folder: Path, name: str, cache_dir: Path | None = None) -> Checkpoint:
     model, tokenizer = load_model(folder, name), tokenizer_of(name, cache_dir)
+    tokenizer = within(tokenizer, model.config.vocab_size)
     if len(tokenizer) > model.config.vocab_size:
         raise UserError(
             f"{name} has {len(tokenizer)} tokens but only {model.config.vocab_size} embeddings"
@@ -188,6 +189,21 @@ def best_first(run: Path) -> list[Path]:
     return [folders[step] for step in sorted(folders, key=badness)]
 
 
+def keeps_state(folder: Path) -> bool:
+    try:
+        return read_json(folder / INFO).get("keeps_state", False)
+    except (UserError, OSError):
+        return False
+
+
+def in_run(name: str) -> Path:
+    """The checkpoint that a name means, if its run is still around it."""
+    folder = _local(name).resolve()
+    if not (folder.parent / "run.json").is_file() or not (folder / INFO).is_file():
+        raise UserError(f"{name} is not a checkpoint in its run's folder; --init takes any weights")
+    return folder
+
+
 def _read_local(name: str, read: Callable[[Path], T]) -> T:
     """A run that is still training may prune the checkpoint meanwhile. Then read its next best."""
     while True:
@@ -205,6 +221,7 @@ def _local(name: str) -> Path:
     folder = Path(name)
     if (folder / "config.json").is_file():
         return folder
+    refuse_nanogpts(folder)
     if not folder.is_dir():
         raise UserError(
             f"{name} is not a folder; give a run, a checkpoint or a Hub id (OWNER/NAME)"
@@ -217,3 +234,11 @@ def _local(name: str) -> Path:
             return _local(name)
         warn(f"passing over {candidate}, which is damaged")
     raise UserError(f"{name} holds no checkpoint; give a run that has saved one")
+
+
+def refuse_nanogpts(path: Path) -> None:
+    if (path / "ckpt.pt").is_file() or (path.is_file() and path.name.lower().endswith("ckpt.pt")):
+        raise UserError(
+            f"{path} is nanoGPT's own kind of checkpoint (ckpt.pt), which has no tokenizer, and by "
+            "default no biases and another GELU than GPT-2; flatgpt reads `transformers` folders"
+        )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import codecs
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any, TypedDict
 
 from errors import UserError
@@ -80,13 +80,26 @@ def check_flags(settings: Any) -> None:
 class Reading:
     """How sources are read, the same for training, preparing and evaluating."""
 
-    encoding: str = flag("utf-8", "the encoding of text and JSONL files", group="reading sources")
+    encoding: str = flag("utf-8", "the encoding of text files and tables", group="reading sources")
     include: tuple[str, ...] = flag((), "in folders, read only files like these, as in '*.py'")
     text_field: str = flag("text", "the field or column that holds a row's text")
     max_tokens: int = flag(0, "use at most this many tokens of each source (0: all)")
     skip_documents: int = flag(0, "pass over each source's first documents")
 
-    rules: int = field(default=RULES, kw_only=True)  # not a flag; a run keeps those it began with
+    _: KW_ONLY
+    separator: str = flag("", "cut text files into documents at this text; \\n is a line break")
+
+    # Not flags.
+    rules: int = RULES  # a run keeps those that it began with
+    from_field: bool = False  # --text-field was given, though perhaps as its default
+
+    @property
+    def names_field(self) -> bool:
+        return self.from_field or self.text_field != "text"
+
+    def key(self) -> dict[str, Any]:
+        """For fingerprints, which a flag must not change until it is used."""
+        return {n: v for n, v in flag_values(self, Reading).items() if v or n != "separator"}
 
     def __post_init__(self) -> None:
         check_flags(self)
@@ -106,7 +119,9 @@ class Settings(Reading):
     seed: int = flag(0, "fixes the initial weights, the order of the data and dropout")
 
     data: tuple[str, ...] = flag(
-        ("stdlib",), "files, folders, prepared folders, hf:OWNER/NAME or stdlib", group="data"
+        ("stdlib",),
+        "files, folders, prepared folders, hf:OWNER/NAME, stdlib or fineweb",
+        group="data",
     )
     weights: tuple[float, ...] = flag(
         (), "each source's share of the draws (else by size)", above=0
@@ -219,14 +234,30 @@ class Settings(Reading):
 
     # Not flags.
     paced_steps: int = 0  # the steps before --extra-epochs
-    resumed_steps: int = field(default=0, kw_only=True)  # the whole length of the run in --out
     from_flags: frozenset[str] = frozenset()  # chosen by the user, even if equal to a default
     from_preset: frozenset[tuple[str, Any]] = frozenset()  # (name, value) filled in for the user
+
+    _: KW_ONLY
+    branch: str = flag(
+        "", "go on from this checkpoint as its run would have, in a new --out", group="branches"
+    )
+    keep_state: int = flag(0, "keep every Nth checkpoint with its optimizer state, to branch from")
+    fineweb_shards: int | None = flag(
+        None,
+        "how many to take, of 100M tokens each (default: what the job needs)",
+        group="--data fineweb",
+        least=1,
+    )
+    resumed_steps: int = 0  # not a flag: the whole length of the run in --out
+    second_warmup: range = range(
+        0
+    )  # nor this: a branch's steps that rebuild a lost optimizer state
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.out:
             object.__setattr__(self, "out", f"runs/{self.preset}")  # the class is frozen
+        object.__setattr__(self, "from_field", "text_field" in self.from_flags)
         if self.weights and len(self.weights) != len(self.data):
             raise UserError(f"--weights needs one number for each of the {len(self.data)} sources")
 
@@ -266,6 +297,10 @@ class Plan(Settings):
     save_every: int
     compile: bool
 
+    def warming_again(self, step: int) -> float:
+        steps = self.second_warmup
+        return (step + 1 - steps.start) / len(steps) if step in steps else 1.0
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -283,6 +318,7 @@ class Notes(TypedDict, total=False):
     """How to use a model, kept as JSON in its checkpoints. A recipe adds keys of its own."""
 
     start_token: bool  # whether a prompt should open with the start token
+    chat: bool  # whether it was trained on conversations, in the template of hf/chat.py
     one_vector: bool  # whether every condition in training was a single vector
     encoder: str  # what made the conditions
     recipe: str

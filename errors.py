@@ -99,7 +99,8 @@ def _stop_importing(*_: object) -> None:
 
 def _is_our_command() -> bool:
     script = Path(getattr(sys.modules["__main__"], "__file__", None) or "").resolve()
-    root, commands = Path(__file__).resolve().parent, "train sample data sweep bench eval_revisions"
+    root = Path(__file__).resolve().parent
+    commands = "train sample data sweep bench eval_revisions publish"
     if script.name == "__main__.py":
         return root == script.parent or script.is_relative_to(root / "recipes")
     return root == script.parent and script.stem in commands.split()

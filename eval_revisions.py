@@ -7,7 +7,6 @@ done only while all of that still holds, so calling again costs only what is new
 from errors import UserError, run_command
 
 # isort: split
-import hashlib
 import math
 import re
 import sys
@@ -19,13 +18,12 @@ from pathlib import Path
 from typing import Any
 
 import checkpoint
-from config import Reading, flag
+from config import Reading, flag, flag_values
 from devices import PRECISIONS, Machine, choose_machine
 from hf import hub, vocabulary
 from ingest.prepare import warn_unused_reading
-from model import GPT
 from scoring import plots, scores
-from scoring.results import Curve, Record, Results, natural_order, table
+from scoring.results import Curve, Record, Results, comparison, hash_weights, natural_order, table
 from scoring.texts import EvalText, RunValidation, Sources
 from support.cache_folder import digest_files, lock_for
 from support.console import StatusLine, say, warn
@@ -47,6 +45,8 @@ class Scoring(Reading):
     seed: int = flag(0, "picks that sample")
     context: int = flag(0, "tokens in a window (0: the model's context)")
     stride: int = flag(0, "start a window every N tokens, so that they overlap (0: the context)")
+    start_token: bool = flag(True, "open each row, and the text, with the start token")
+    end_token: bool = flag(True, "score the end token of each row and document")
     revisions: tuple[str, ...] = flag((), "score only these", group="revisions")
     every: int = flag(1, "score every Nth revision, and the last", least=1)
     device: str = flag("auto", "cuda, mps or cpu", group="machine")
@@ -68,6 +68,7 @@ def _find_revisions(model: str, scoring: Scoring) -> tuple[str, dict[str, str]]:
         elif folder.is_dir() and (steps := checkpoint.checkpoints(folder)):
             found = {str(step): str(path) for step, path in steps.items()}
         else:
+            checkpoint.refuse_nanogpts(folder)
             raise UserError(f"{model} is not a run, a checkpoint or a Hub id (OWNER/NAME)")
     if unknown := set(scoring.revisions) - found.keys():
         raise UserError(f"{model} has no revision {min(unknown)}; it has {', '.join(found)}")
@@ -95,16 +96,19 @@ def score(
         raise UserError(f"--context {context} is beyond the model's {model.config.context}")
     if scoring.stride > context:
         raise UserError(f"--stride {scoring.stride} would skip text; the context is {context}")
-    dataset, all_completions = text.dataset(loaded, context, scoring.stride)
-    weights = _hash_weights(model)
+    dataset, all_completions = text.dataset(loaded, context, scoring.stride, scoring.start_token)
+    weights = hash_weights(model)
     size = scoring.micro_batch or fitting_micro_batch(model, machine.device, machine.dtype)
     with StatusLine() as status, explain_failures(f"try a --micro-batch below {size}"):
         sums = scores.block_sums(
             model.to(machine.device), loaded.tokenizer, dataset, machine, size,
             blocks=min(BLOCKS, len(dataset)),
             tick=lambda done: status.show(f"{location}  {done:.0%}", done),
+            end_token=scoring.end_token,
         )  # fmt: skip
     losses, tokens, total = sums[:, scores.LOSS], sums[:, scores.TOKENS], sums.sum(axis=0)
+    if not tokens.sum():
+        raise UserError("no target is left to score without the start or end token")
     if not math.isfinite(losses.sum()):
         raise UserError("its loss is not finite")
     record = {
@@ -125,18 +129,10 @@ def score(
     return record
 
 
-def _hash_weights(model: GPT) -> str:
-    """Of the numbers themselves, so that it does not matter how a file spelled them."""
-    content = hashlib.sha256()
-    for tensor in model.state_dict().values():
-        content.update(tensor.numpy().data)
-    return content.hexdigest()
-
-
 def update(
     model: str, text: EvalText, scoring: Scoring, results: Results, machine: Machine
-) -> bool:
-    """Score what is new of one model and print its table. False if a revision was broken."""
+) -> tuple[Curve, bool]:
+    """Score what is new of one model and print its table. Also says if all revisions were whole."""
     name, revisions = _find_revisions(model, scoring)
     protocol = {
         "data": text.fingerprint,
@@ -148,6 +144,7 @@ def update(
     }
     if scoring.stride and scoring.max_tokens:
         protocol["max_tokens_counts"] = "targets"
+    protocol |= {n: False for n in ("start_token", "end_token") if not getattr(scoring, n)}
     text.passages = text.passages or results.passages(protocol)
     set_name = scoring.name or " ".join(scoring.data) or "validation"
     current: Curve = {}
@@ -182,7 +179,7 @@ def update(
         return update(model, text, scoring, results, machine)
     if current:
         print(f"{name} on {set_name}\n{table(current)}\n", flush=True)
-    return len(current) + pruned == len(revisions)
+    return current, len(current) + pruned == len(revisions)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -199,7 +196,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_flags(Scoring)
     args = parser.parse_args(argv)
-    scoring = Scoring(**given_flags(args, Scoring))
+    scoring = Scoring(**given_flags(args, Scoring), from_field="text_field" in args)
     logs = [Path(model) for model in args.models if model.lower().endswith(".jsonl")]
     models = [model for model in args.models if Path(model) not in logs]
     if not args.plot and (logs or not models):
@@ -210,7 +207,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif scoring.data:
         warn_unused_reading(scoring.data, scoring)
     else:
-        warn_unused(given, "without --data", "encoding", "include", "text_field", "skip_documents")
+        warn_unused(given, "without --data", *flag_values(Reading()).keys() - {"max_tokens"})
     if models and not scoring.max_tokens:
         warn_unused(given, "without --max-tokens", "seed")
     if args.plot:
@@ -220,15 +217,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     machine, failed = choose_machine(scoring.device, scoring.precision), []
     shared = Sources(scoring.data, scoring, scoring.seed) if scoring.data else None
     with locked(lock_for(args.out), f"another process is writing {args.out}; choose another --out"):
-        results = Results(args.out)
+        results, curves = Results(args.out), {}
         for model in models:
             try:
                 text = shared or RunValidation(model, scoring.max_tokens, scoring.seed)
-                if not update(model, text, scoring, results, machine):
+                curves[model], whole = update(model, text, scoring, results, machine)
+                if not whole:
                     failed.append(model)
             except UserError as error:
                 say(f"error: {error}")
                 failed.append(model)
+    scored = [model for model in curves if curves[model]]
+    for model in scored[1:]:
+        print(f"{model} minus {scored[0]}\n{comparison(curves[scored[0]], curves[model])}\n")
     if args.plot and (results.models or logs or not failed):
         plots.revisions(results, logs, args.plot)
     if failed:

@@ -64,15 +64,15 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         self.named, self.betas, self.muon_dtype = dict(model.named_parameters()), betas, muon_dtype
         self.widening: dict[Tensor, float] = {}  # Muon's matrices, each with its outputs / inputs
-        matrices, vectors = [], []
+        matrices, vectors = [], []  # AdamW's
         for name, weight in self.named.items():
             layer = model.get_submodule(name.rpartition(".")[0])
-            hidden = muon_lr is not None and name.startswith("h.") and "router" not in name
+            for_muon = muon_lr is not None and name.startswith("h.") and "router" not in name
             if weight.ndim < 2 or name.endswith("bias"):
                 vectors.append(weight)
-            elif hidden and isinstance(layer, Linear | ExpertLinear):  # stored (in, out)
+            elif for_muon and isinstance(layer, Linear | ExpertLinear):  # stored (in, out)
                 self.widening[weight] = weight.shape[-1] / weight.shape[-2]
-            elif hidden and weight.ndim == 2 and not isinstance(layer, nn.Embedding):  # (out, in)
+            elif for_muon and weight.ndim == 2 and not isinstance(layer, nn.Embedding):  # (out, in)
                 self.widening[weight] = weight.shape[0] / weight.shape[1]
             else:
                 matrices.append(weight)

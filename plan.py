@@ -10,8 +10,11 @@ import os
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import torch
 
 import checkpoint
 from config import Plan, Settings, flag_name, flag_values
@@ -19,8 +22,8 @@ from data import Data, Dataset, Joined
 from devices import Machine, can_compile
 from errors import UserError
 from hf.finetune import take_weights
-from hf.vocabulary import load_tokenizer
-from ingest import prepare, sources
+from hf.vocabulary import load_tokenizer, same_ids
+from ingest import fineweb, prepare, sources
 from ingest.corpora import open_data
 from model import GPT, GPTConfig
 from speedups.install import use_fast_kernels
@@ -29,7 +32,7 @@ from support.console import say
 from support.failures import explain_failures
 from support.files import read_json, read_versioned
 from support.memory import fitting_micro_batch, parameter_counts
-from support.samples import Subset, sample_lengths
+from support.samples import Subset, sample_lengths, shuffled
 from tokenizer import Tokenizer
 
 # Repeated text is almost as good as new for about four passes (Muennighoff et al. 2023).
@@ -47,48 +50,69 @@ def load_data(settings: Settings) -> Data:
 
 def _choose_tokenizer(settings: Settings) -> Tokenizer:
     """--tokenizer; else that of --init; else the one that made the data; else the preset's."""
-    name = settings.tokenizer
+    name, origin = settings.tokenizer, origin_of(settings)
+    if settings.branch or (settings.init and "tokenizer" not in settings.given()):
+        return checkpoint.tokenizer_of(origin)
     if "tokenizer" not in settings.given():
-        if settings.init:
-            return checkpoint.tokenizer_of(origin_of(settings))
         for source in filter(prepare.is_prepared, settings.data):
             return load_tokenizer(Path(sources.parse(source)[0]))
         if any(map(prepare.is_tokenized, settings.data)):
             name = "gpt2"
-    return prepare.make_tokenizer(name, settings.data, settings)
+    made = prepare.make_tokenizer(name, settings.data, settings)
+    if settings.rules == 1 and made.roles and origin:  # no text spelled a special token then
+        stored = checkpoint.tokenizer_of(origin)
+        return stored if same_ids(stored, made.with_tokens(settings.add_tokens)) else made
+    return made
 
 
 def origin_of(settings: Settings) -> str:
-    """Where the shape and the tokenizer come from. Once saved, a run needs no --init."""
+    """Where the shape and the tokenizer come from. Once saved, a run needs no other."""
     out = Path(settings.out)
-    return os.path.join(".", out) if out.is_dir() and checkpoint.checkpoints(out) else settings.init
+    saved = out.is_dir() and checkpoint.checkpoints(out)
+    return os.path.join(".", out) if saved else settings.branch or settings.init
 
 
-def recall(settings: Settings) -> Settings:
-    """On resuming, whatever the user does not give is as the run's run.json has it."""
+def _run_to_follow(settings: Settings) -> Path | None:
+    """The run.json of the run that these settings resume, or branch from."""
     out, given = Path(settings.out), settings.given()
+    if settings.branch and origin_of(settings) == settings.branch:
+        if "out" not in given:
+            raise UserError("--branch needs --out, a new folder for the branch")
+        return checkpoint.in_run(settings.branch).parent / "run.json"
     if not (out / "run.json").is_file() or "settings" not in read_json(out / "run.json"):
-        return settings
-    before = read_versioned(out / "run.json")
-    old, flags = before["settings"], set(before["flags"])
-    changed = {n for n in given & old.keys() if _as_stored(settings, n) != old[n]}
+        return None
+    changed = _changed(settings, read_versioned(out / "run.json")["settings"])
     only_named = "out" in given and not given & {"data", "preset", "init"}
     began = checkpoint.checkpoints(out) or (out / "finished.json").exists() or only_named
     if not began or "preset" in changed or ("data" in changed and "out" not in given):
-        return (
-            settings  # this is a new run, which runs.py lets in only if the old one saved nothing
-        )
+        return None  # this is a new run, which runs.py lets in only if the old one saved nothing
+    return out / "run.json"
+
+
+def _changed(settings: Settings, old: dict[str, Any]) -> set[str]:
+    return {n for n in settings.given() & old.keys() if _as_stored(settings, n) != old[n]}
+
+
+def recall(settings: Settings) -> Settings:
+    """On resuming or branching, whatever the user does not give is as in the run's run.json."""
+    if not (path := _run_to_follow(settings)):
+        return settings
+    before, given = read_versioned(path), settings.given()
+    old, flags = before["settings"], set(before["flags"])
+    changed = _changed(settings, old)
     # What was derived from the hardware is derived again, and so is a length that is given anew.
     anew = {"out", "steps"} | ({"micro_batch", "compile"} - flags)
     if new_length := "steps" in given or bool(changed & _LENGTH):
         anew |= _LENGTH
+    if settings.branch and "data" in changed and len(settings.data) != len(old["data"]):
+        anew.add("weights")
     kept = {n: old[n] for n in (flag_values(settings).keys() & old.keys()) - anew}
     if recalled := sorted(flags & kept.keys() - given):
-        _say_once(f"as in {out / 'run.json'}: {' '.join(_spelled(n, old[n]) for n in recalled)}")
+        _say_once(f"as in {path}: {' '.join(_spelled(n, old[n]) for n in recalled)}")
     return replace(
         settings.inherit(**kept),
         from_flags=settings.from_flags | (flags & kept.keys()) - _LENGTH,
-        resumed_steps=0 if new_length else old["steps"],
+        resumed_steps=0 if new_length else settings.resumed_steps or old["steps"],
         rules=before.get("rules", 1),
     )
 
@@ -105,11 +129,31 @@ def _as_stored(settings: Settings, name: str) -> Any:
 
 
 def inherit(settings: Settings) -> Settings:
-    """The settings with what they take from the run that they resume, and from --init, whose model
-    decides its own shape. That may get a shorter context, and experts."""
+    """The settings with what they take from the run that they go on from, and from --init."""
     settings = recall(settings)
-    if not settings.init:
-        return settings
+    if settings.init:
+        settings = _shaped_by_init(settings)
+    if any(map(fineweb.is_named, settings.data)) and not settings.fineweb_shards:
+        settings = settings.derive(fineweb_shards=fineweb.shards_for(_fineweb_tokens(settings)))
+    return settings
+
+
+def _fineweb_tokens(s: Settings) -> float:
+    """How many the job will draw. Passes over the data need all that --max-tokens allows."""
+    with torch.device("meta"):  # shapes without memory
+        tokens = s.tokens_per_parameter * parameter_counts(GPT(model_config(s, 50257)))[1]
+    if steps := s.resumed_steps or (s.steps if "steps" in s.given() or not s.epochs else 0):
+        tokens = steps * _batch_size(s, tokens, s.context) * s.context
+    elif s.epochs:
+        tokens = math.inf
+    if s.weights:
+        own = [w for w, name in zip(s.weights, s.data, strict=True) if fineweb.is_named(name)]
+        tokens *= sum(own) / sum(s.weights)
+    return min(tokens, s.max_tokens or math.inf)
+
+
+def _shaped_by_init(settings: Settings) -> Settings:
+    """Its model decides its own shape, but may get a shorter context, and experts."""
     origin = checkpoint.config_of(origin_of(settings))
     settings = settings.inherit(**{n: getattr(origin, n) for n in _SHAPE if n != "dropout"})
     fixed = ["n_layer", "n_head", "n_embd", "n_inner", "context"]
@@ -157,10 +201,7 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> P
         raise UserError(f"an example has {longest} tokens to read, and --context is {s.context}")
     active = parameter_counts(model)[1]
     budget = min(s.tokens_per_parameter * active, MAX_PASSES * examples * length)  # in tokens
-    # A longer job can use larger steps. This rule passes through 2,000 tokens a step for two
-    # million in all, and GPT-2's half a million for 2.5 billion.
-    wanted = min(budget**0.75 / 25, 2**19)
-    batch_size = s.batch_size or 2 ** round(math.log2(max(4, wanted / length)))
+    batch_size = _batch_size(s, budget, length)
     step_tokens = batch_size * length
     paced_steps = s.steps or math.ceil(budget / step_tokens)
     if s.epochs and "steps" not in s.given():
@@ -193,6 +234,13 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> P
     return Plan(**vars(replace(s.inherit(**final), **final, paced_steps=steps - extra_steps)))
 
 
+def _batch_size(s: Settings, budget: float, length: float) -> int:
+    """A longer job can use larger steps. This rule passes through 2,000 tokens a step for two
+    million in all, and GPT-2's half a million for 2.5 billion."""
+    wanted = min(budget**0.75 / 25, 2**19)
+    return s.batch_size or 2 ** round(math.log2(max(4, wanted / length)))
+
+
 def sources_to_rank(plan: Plan, data: Data) -> Sequence[Dataset]:
     """What training draws from. A curriculum must rank all of that first, so a short job on a
     large corpus gets a random part: ten times what it will draw, and at least 10,000 examples."""
@@ -205,7 +253,9 @@ def sources_to_rank(plan: Plan, data: Data) -> Sequence[Dataset]:
 
 def peak_speed(model: GPT, data: Data, machine: Machine) -> Callable[[], float]:
     """The tokens a second if training went at the devices' matrix-product rate, timed on demand."""
-    flops = 3 * forward_flops(model.config, sample_lengths(Joined(data.train)).mean())
+    some = list(islice(shuffled(Joined(data.train)), 128))
+    tokens, targets = sum(map(len, some)), sum(example.is_target.sum() for example in some)
+    flops = 3 * forward_flops(model.config, tokens / len(some), targets / tokens)
     return functools.cache(
         lambda: machine.world * matmul_rate(machine.device, machine.dtype, quick=True) / flops
     )

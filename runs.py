@@ -6,7 +6,6 @@ newest checkpoint, and is cut back to it on resuming. Only the first rank touche
 
 import json
 import math
-import platform
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -14,21 +13,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import checkpoint
-from config import Plan, Reading, flag_name, flag_values
+from config import Plan, flag_name
 from data import Data
 from devices import Machine
 from errors import UserError
-from ingest import sources
 from model import GPT, GPTConfig
-from support import code
+from support import code, continuing
 from support.console import say, warn
 from support.files import (
     FORMAT,
@@ -40,21 +38,15 @@ from support.files import (
     read_json,
     read_versioned,
     write_json,
+    write_text,
 )
 from support.trackers import open_tracker
 
 Metrics = dict[str, Any]  # one step's numbers: a line of metrics.jsonl
 
 RESUME = "resume.pt"
-# Settings that may change on resuming: they decide how the run is computed, not what it computes.
-FREE = {
-    "device", "precision", "micro_batch", "compile", "shard", "activation_checkpointing",
-    "track", "keep", "eval_every", "save_every", "log_every", "out",
-}  # fmt: skip
-# Settings that are compared by their outcome, so that files may move and a length be respelled.
-_OF_DATA = {"data", "val", "tokenizer", "add_tokens", *flag_values(Reading())}
-_BY_OUTCOME = _OF_DATA | {"preset", "epochs", "tokens_per_parameter"}
-_OF_NODE = {"data", "val", "tokenizer", "init", "encoder", "out", "device", "micro_batch"}
+_OF_TRAINING = ("step", "tokens", "loss", "lr", "grad_norm", "seconds")
+_OF_NODE = {"branch", "data", "val", "tokenizer", "init", "encoder", "out", "device", "micro_batch"}
 _LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "wer", "cer")
 
 
@@ -159,6 +151,9 @@ class Run:
         folder, draft = self.folder / f"step-{step:06d}", self.folder / f"step-{step:06d}.partial"
         badness = self._badness(metrics) if self.plan.best in metrics else None
         info = {"metrics": _finite(metrics), "badness": badness, "notes": self.data.notes}
+        every, nth = self.plan.save_every, self.plan.keep_state
+        if nth == 1 or (nth and every and step % (nth * every) == 0):
+            info["keeps_state"] = True
         if not all(tensor.isfinite().all() for tensor in saved.weights.values()):
             raise UserError(f"the weights are not finite at step {step}; lower the rates")
         try:
@@ -184,11 +179,13 @@ class Run:
         """Until the end the two newest stay, so that one damaged file cannot lose the run."""
         folders = list(checkpoint.checkpoints(self.folder).values())
         for folder in folders[:-2]:
-            (folder / RESUME).unlink(missing_ok=True)
+            if (folder / RESUME).exists() and not checkpoint.keeps_state(folder):
+                (folder / RESUME).unlink()
         if keep := self.plan.keep:
             best = checkpoint.best_first(self.folder)[0]
             for folder in folders[: -keep if finished else -max(keep, 2)]:
-                if folder != best:  # renamed first, so that a half-deleted one is never read
+                if folder != best and not checkpoint.keeps_state(folder):
+                    # Renamed first, so that a half-deleted one is never read.
                     shutil.rmtree(folder.rename(folder.with_name(folder.name + ".partial")))
 
     def _begin(self) -> Saved | None:
@@ -202,71 +199,62 @@ class Run:
             raise UserError(f"{self.folder} holds another program's run; choose another --out")
         for draft in self.folder.glob("step-*.partial"):
             shutil.rmtree(draft)
-        saved, versions = None, []
+        saved, versions, now = None, [], continuing.describe(self.plan, self.data)
         if checkpoint.checkpoints(self.folder):
-            self._check_same_run()
             before = read_versioned(description)
+            continuing.check_resume(before, now, self.folder)
+            self.plan = replace(self.plan, second_warmup=range(*before.get("second_warmup", [0])))
             versions = before.get("code", [])
-            self._id = before.get("id") or digest(str(self.folder.absolute()))
+            self._id = run_id(self.folder)
             if files := code.changed(versions):
                 warn(
                     f"{self.folder} was trained by other code, kept in its code-*.zip: see {files}"
                 )
             saved = self._newest()
             say(f"resuming {self.folder} at step {saved.metrics['step']}")
+        elif self.plan.branch:
+            saved = self._branch(now)
+        if warmup := self.plan.second_warmup:
+            now["second_warmup"] = [warmup.start, warmup.stop]
         step = saved.metrics["step"] if saved else 0
         if step < self.plan.steps and (not versions or code.changed(versions[-1:])):
             versions = [*(v for v in versions if v["step"] < step), code.record(self.folder, step)]
-        write_json(description, self._description() | {"id": self._id, "code": versions})
+        write_json(description, now | {"id": self._id, "code": versions})
         cut_log(self.folder / "metrics.jsonl", step)  # the loop logs the checkpoint's step again
         return saved
 
-    def _description(self) -> dict[str, Any]:
-        settings = self.plan
-        places = {
-            name: tuple(map(sources.absolute, getattr(settings, name))) for name in ("data", "val")
+    def _branch(self, now: dict[str, Any]) -> Saved:
+        """A new branch begins with another run's checkpoint, and its log up to there."""
+        folder = checkpoint.in_run(self.plan.branch)
+        parent = read_versioned(folder.parent / "run.json")
+        metrics = read_versioned(folder / checkpoint.INFO)["metrics"]
+        step, plan = metrics["step"], self.plan
+        continuing.check_branch(parent, now, step)
+        state = {
+            "optimizer": {},
+            "scaler": {},
+            "ranking": torch.empty(0).long(),
+            "ranked_stage": -1,
         }
-        settings = replace(settings, data=places["data"], val=places["val"])
-        settings = replace(settings, init=sources.absolute(settings.init))
-        if settings.tokenizer not in ("gpt2", "bytes"):
-            settings = replace(settings, tokenizer=sources.absolute(settings.tokenizer))
-        libraries = {name: version(name) for name in ("torch", "numpy", "tiktoken")}
-        return {
-            "format": FORMAT,
-            "settings": json.loads(json.dumps(flag_values(settings))),
-            "flags": sorted(self.plan.given()),
-            "rules": settings.rules,
-            "data": {
-                "fingerprint": self.data.fingerprint,
-                "tokenizer": self.data.tokenizer.fingerprint,
-            },
-            "versions": {"python": platform.python_version(), **libraries},
-        }
-
-    def _check_same_run(self) -> None:
-        before = read_versioned(self.folder / "run.json")
-        old = before["settings"] | {"init": sources.absolute(before["settings"]["init"])}
-        now = self._description()
-        new = now["settings"]
-        changed = {name for name in old.keys() & new.keys() if old[name] != new[name]} - FREE
-        if longer := new["steps"] > old["steps"]:
-            changed.remove("steps")
-        same_data = before["data"] == now["data"]
-        changed -= _BY_OUTCOME if same_data else _BY_OUTCOME - _OF_DATA
-        differences = [
-            f"{flag_name(n)} was {old[n] if old[n] != '' else 'not given'} and is now {new[n]}"
-            for n in new
-            if n in changed
-        ]
-        if not same_data:
-            differences.insert(0, "the data or its tokens have changed")
-        if differences:
-            raise UserError(
-                f"{self.folder} holds a different run: {'; '.join(differences)}. "
-                "Choose another --out, with --init to start from its weights"
+        warmup = range(*parent.get("second_warmup", [0]))
+        if (folder / RESUME).exists():
+            found = checkpoint.load_tensors(folder / RESUME)
+            same_data = parent["data"] == now["data"]
+            state |= {n: found[n] for n in (state if same_data else ["optimizer", "scaler"])}
+        else:
+            warmup = range(step, step + max(1, min(plan.warmup_steps, (plan.steps - step) // 4)))
+            warn(
+                f"{folder} has no optimizer state, so the branch warms up again for "
+                f"{len(warmup)} steps; --keep-state N keeps it in every Nth checkpoint"
             )
-        if longer:
-            warn(f"going on to step {new['steps']} on the new schedule, so the learning rate jumps")
+        self.plan = replace(plan, second_warmup=warmup)
+        if parent["data"] != now["data"]:  # its scores are of other text
+            metrics = {n: value for n, value in metrics.items() if n in _OF_TRAINING}
+        say(f"branching from {folder}")
+        write_json(self.folder / "run.json", now)  # first, so that the log is known as ours
+        earlier = [json.dumps(m) + "\n" for m in read_metrics(folder.parent) if m["step"] < step]
+        write_text(self.folder / "metrics.jsonl", "".join(earlier))
+        return Saved(metrics, checkpoint.load(folder).model.state_dict(), state)
 
     def _newest(self) -> Saved:
         damaged: list[Path] = []
@@ -290,6 +278,10 @@ class Run:
             f"no checkpoint in {self.folder} can be resumed; "
             "choose another --out, with --init to start from weights that are whole"
         )
+
+
+def run_id(run: Path) -> str:
+    return read_versioned(run / "run.json").get("id") or digest(str(run.absolute()))
 
 
 def read_metrics(run: Path) -> list[Metrics]:

@@ -1,13 +1,18 @@
-"""Print a prompt and a model's continuation of it."""
+"""Let a model continue a prompt, answer a file of them, or hold a conversation."""
 
 from errors import UserError, command, run_command
 
 # isort: split
 import argparse
+import itertools
+import json
 import os
 import shlex
+import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,34 +21,39 @@ import checkpoint
 from data import Dataset
 from devices import PRECISIONS, choose_machine
 from generate import Sampling, generate, next_tokens
+from hf import chat
+from hf.chat import Turn
+from hf.hub import is_hub_id
 from ingest.documents import as_condition, load_array
-from support.console import is_first_rank, say, warn
+from ingest.prompts import Prompt, read_prompts
+from support.console import StatusLine, is_first_rank, say, warn
 from support.failures import explain_failures
 from support.flags import Parser, given_flags, warn_unused
 from support.samples import shuffled
 from support.text_stream import TextStream
 
 SEPARATOR = "-" * 40
+Conditions = list[np.ndarray]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
-    add = parser.add_argument
+    add, yes_or_no = parser.add_argument, argparse.BooleanOptionalAction
     add("model", metavar="MODEL", help="a run, a checkpoint or a Hub id")
     add("--prompt", action="extend", nargs="+", help="the text to continue; several make a batch")
+    add("--prompts", type=Path, metavar="FILE", help="answer each line or row of a file, as JSONL")
+    add(
+        "--chat", action=yes_or_no,
+        help="hold a conversation, one line a turn; --no-chat gives a chat model plain text",
+    )  # fmt: skip
+    add("--system", default="", metavar="TEXT", help="a system turn to open conversations with")
     add("--samples", type=int, default=1, metavar="N", help="continuations of each prompt")
     add("--stop", action="extend", nargs="+", default=[], help="end before any of these texts")
+    add("--condition", type=Path, metavar="FILE.npy", help="a vector, a matrix, or several")
     add(
-        "--condition",
-        type=Path,
-        metavar="FILE.npy",
-        help="a vector, a matrix, or a stack of matrices",
-    )
-    add(
-        "--start-token",
-        action=argparse.BooleanOptionalAction,
+        "--start-token", action=yes_or_no,
         help="put the start token before the prompt (default: if the model was trained on rows)",
-    )
+    )  # fmt: skip
     add("--device", default="auto", help="cuda, mps or cpu")
     add("--precision", default="fp32", choices=list(PRECISIONS), help="(default: fp32)")
     parser.add_flags(Sampling)
@@ -53,41 +63,128 @@ def main(argv: Sequence[str] | None = None) -> None:
         warn_unused(given_flags(args, Sampling), "with --temperature 0", "top_k", "top_p", "seed")
     if args.samples < 1:
         raise UserError("--samples must be at least 1")
+    if args.prompt and args.prompts:
+        raise UserError("give --prompt or --prompts, not both")
+    asked = list(read_prompts(args.prompts)) if args.prompts else []
     machine = choose_machine(args.device, args.precision)
     loaded = checkpoint.load(args.model)
-    model, tokenizer = loaded.model.to(machine.device), loaded.tokenizer
-
+    say(f"using {args.model if is_hub_id(args.model) else loaded.folder}")
     conditions = _read_conditions(args.condition, loaded)
-    texts = [os.fsencode(text).decode(errors="replace") for text in args.prompt or [""]]
-    texts = [text for text in texts for _ in range(args.samples * max(1, len(conditions)))]
-    conditions = [c for c in conditions for _ in range(args.samples)] * len(args.prompt or [""])
-    if args.start_token is None:
-        args.start_token = loaded.notes.get(
-            "start_token", tokenizer.start != tokenizer.end or bool(conditions)
+    writer = _Writer(loaded, sampling, args)
+    if args.chat and not loaded.notes.get("chat"):
+        warn("this model was not trained on conversations, so it may not answer or stop")
+    if not writer.chats and all(isinstance(prompt, str) for _, prompt in asked):
+        warn_unused(parser.changed(args), "without a conversation", "system")
+    converses = args.chat and not (args.prompt or args.prompts)
+    if len(conditions) > 1 and (converses or args.prompts):
+        raise UserError("with --chat or --prompts, --condition should hold a single condition")
+
+    with machine.evaluating(loaded.model.to(machine.device)):
+        if args.prompts:
+            _answer_all(writer, [a for a in asked for _ in range(args.samples)], conditions)
+        elif converses:
+            warn_unused(parser.changed(args), "in a conversation", "samples")
+            _converse(writer, conditions)
+        else:
+            texts = [_typed(text) for text in args.prompt or [""]]
+            conditions = [c for c in conditions for _ in range(args.samples)]
+            repeated = [text for text in texts for _ in range(len(conditions) or args.samples)]
+            _continue_all(writer, repeated, conditions * len(texts))
+
+
+class _Writer:
+    """A model, and how the command line says to prompt it."""
+
+    def __init__(self, loaded: checkpoint.Checkpoint, sampling: Sampling, args: Any) -> None:
+        self.model, self.tokenizer, self.sampling = loaded.model, loaded.tokenizer, sampling
+        self.stops, self.system = (
+            args.stop,
+            [Turn("system", _typed(args.system))] * bool(args.system),
         )
-    prompts = [
-        [tokenizer.start] * (args.start_token or not text) + tokenizer.encode(text)
-        for text in texts
-    ]
-    if max(map(len, prompts)) > model.config.context:
-        warn(f"the model sees only the last {model.config.context} tokens of the prompt")
+        self.chats = loaded.notes.get("chat", False) if args.chat is None else args.chat
+        usual = self.tokenizer.start != self.tokenizer.end or bool(args.condition)
+        self.opens = args.start_token
+        if self.opens is None:
+            self.opens = loaded.notes.get("start_token", usual)
+        self.seeds = itertools.count(sampling.seed)  # so that no two batches draw alike
 
-    # The first continuation is shown as it is written, and the others when all are done.
-    streams = [TextStream(tokenizer, args.stop) for _ in prompts]
-    print(texts[0], end="", flush=True)
-    with machine.evaluating(model), explain_failures("ask for fewer --samples at a time"):
-        for tokens in next_tokens(model, tokenizer, prompts, sampling, conditions):
-            pieces = [stream.add(token) for stream, token in zip(streams, tokens, strict=True)]
-            print(pieces[0], end="", flush=True)
-            texts = [text + piece for text, piece in zip(texts, pieces, strict=True)]
-            if all(stream.done for stream in streams):
-                break
-    print(streams[0].finish())
-    for text, stream in zip(texts[1:], streams[1:], strict=True):
-        print(SEPARATOR, text + stream.finish(), sep="\n")
+    def ids(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str) and not self.chats:
+            return [self.tokenizer.start] * (self.opens or not prompt) + self.tokenizer.encode(
+                prompt
+            )
+        turns = [Turn("user", prompt)] if isinstance(prompt, str) else prompt
+        system = [] if turns[0].role == "system" else self.system
+        return chat.encode(system + turns, self.tokenizer, cue=True).ids.tolist()
+
+    def write(self, prompts: Sequence[Prompt], conditions: Conditions, show: bool) -> list[str]:
+        """Each prompt's continuation. The first can be shown as it is written."""
+        ids, context = [self.ids(prompt) for prompt in prompts], self.model.config.context
+        if max(map(len, ids)) > context:
+            warn(f"the model sees only the last {context} tokens of the prompt")
+        streams, texts = [TextStream(self.tokenizer, self.stops) for _ in ids], [""] * len(ids)
+
+        def add(pieces: list[str]) -> None:
+            print(pieces[0] * show, end="", flush=True)
+            texts[:] = [text + piece for text, piece in zip(texts, pieces, strict=True)]
+
+        sampling = replace(self.sampling, seed=next(self.seeds) % 2**63)
+        with explain_failures("ask for fewer --samples at a time"):
+            for tokens in next_tokens(self.model, self.tokenizer, ids, sampling, conditions):
+                add([stream.add(token) for stream, token in zip(streams, tokens, strict=True)])
+                if all(stream.done for stream in streams):
+                    break
+        add([stream.finish() for stream in streams])
+        return texts
 
 
-def _read_conditions(path: Path | None, loaded: checkpoint.Checkpoint) -> list[np.ndarray]:
+def _continue_all(writer: _Writer, prompts: list[str], conditions: Conditions) -> None:
+    shown = [""] * len(prompts) if writer.chats else prompts  # an answer stands alone
+    print(shown[0], end="", flush=True)
+    written = writer.write(prompts, conditions, show=True)
+    print()
+    for prompt, text in zip(shown[1:], written[1:], strict=True):
+        print(SEPARATOR, prompt + text, sep="\n")
+
+
+def _answer_all(
+    writer: _Writer, asked: list[tuple[dict[str, Any], Prompt]], conditions: Conditions
+) -> None:
+    size = max(1, min(256, 2**15 // writer.model.config.context))  # keeps the KV cache small
+    name = "answer"
+    while any(name in row for row, _ in asked):
+        name = f"model_{name}"
+    with StatusLine(silent=sys.stdout.isatty()) as status:
+        for start in range(0, len(asked), size):
+            status.show(f"answered {start:,} of {len(asked):,}", start / len(asked))
+            rows, prompts = zip(*asked[start : start + size], strict=True)
+            answers = writer.write(prompts, conditions * len(rows), show=False)
+            for row, answer in zip(rows, answers, strict=True):
+                print(json.dumps(row | {name: answer}, ensure_ascii=False, default=str), flush=True)
+
+
+def _converse(writer: _Writer, conditions: Conditions) -> None:
+    context, turns = writer.model.config.context, list[Turn]()
+    room = context - min(writer.sampling.max_tokens, context // 4)
+    if on_terminal := sys.stdin.isatty():
+        say("type a line and press Enter; Ctrl-D ends the conversation")
+    while True:
+        print("> " * on_terminal, end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if text := _typed(line).lstrip("\ufeff").rstrip("\r\n"):
+            turns.append(Turn("user", text))
+            while len(turns) > 1 and len(writer.ids(turns)) > room:
+                del turns[:2]  # the oldest question and its answer
+            turns.append(Turn("assistant", writer.write([turns], conditions, show=True)[0]))
+            print(flush=True)
+
+
+def _typed(text: str) -> str:
+    return os.fsencode(text).decode(errors="replace")
+
+
+def _read_conditions(path: Path | None, loaded: checkpoint.Checkpoint) -> Conditions:
     width = loaded.model.config.condition_width
     if path is None:
         if width:
@@ -119,7 +216,8 @@ def show_sample(run: Path, val: Dataset, device: torch.device) -> None:
     print(
         tokenizer.decode(id for id in prompt + written if id not in tokenizer.control), flush=True
     )
-    more = "--condition FILE.npy" if conditions else '--prompt "TEXT"'
+    more = "--chat" if loaded.notes.get("chat") else '--prompt "TEXT"'
+    more = "--condition FILE.npy" if conditions else more
     say(f"next: {command('sample')} {shlex.quote(str(run))} {more}")
 
 

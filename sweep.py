@@ -25,10 +25,11 @@ from config import PRESETS, Settings, flag_name, flag_values, make_settings
 from curriculum import POOLS
 from devices import Machine, choose_machine, join_ranks
 from ingest.prepare import warn_unused_reading
-from runs import FREE, Metrics, read_metrics
+from runs import Metrics, read_metrics
 from scoring import plots
 from support import code
 from support.console import columns, say, warn
+from support.continuing import FREE
 from support.files import FORMAT, digest, read_versioned, write_json, write_text
 from support.flags import Parser, given_flags, warn_unused
 from train import train

@@ -11,7 +11,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -35,6 +35,7 @@ class Tokenizer:
     control: frozenset[int]
     added: frozenset[int] = frozenset()
     prefix_space: bool = False  # some of RoBERTa's kind put a space before every text
+    roles: tuple[tuple[str, int], ...] = field(default=(), compare=False)  # as in ("pad", 50257)
 
     @staticmethod
     def from_merges(merges: Sequence[Pair] = ()) -> Tokenizer:

@@ -86,7 +86,7 @@ def train_step(
     grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), plan.clip or math.inf)
     factor = lr_factor(step, plan.steps, plan.warmup_steps, plan.schedule, plan.min_lr / plan.lr)
     for group in optimizer.param_groups:  # the learning rates of Muon and of AdamW
-        group["lr"] = factor * group["peak_lr"]
+        group["lr"] = factor * group["peak_lr"] * plan.warming_again(step)  # 1, except in a branch
     scaler.step(optimizer)  # optimizer.step(), unless an fp16 gradient overflowed
     scaler.update()  # halves the scale after an overflow, and doubles it after many good steps
     return sums, grad_norm
@@ -192,7 +192,8 @@ class Trainer:
 
     def restore(self, saved: Saved) -> None:
         parallel.fill(self.model.state_dict(), saved.weights)
-        parallel.fill(self.optimizer.tensors(), saved.state["optimizer"])
+        if saved.state["optimizer"]:  # a branch may have to do without
+            parallel.fill(self.optimizer.tensors(), saved.state["optimizer"])
         if saved.state["scaler"]:  # empty unless the run was in fp16
             self.scaler.load_state_dict(saved.state["scaler"])
         self.order.ranking = saved.state["ranking"].numpy()

@@ -5,13 +5,12 @@ import os
 from pathlib import Path
 
 from errors import UserError, summary
+from hf import download
 from hf.vocabulary import load_tokenizer
 from support.cache_folder import cache_folder
 from support.files import locked
 from tokenizer import Tokenizer
 
-TIMEOUT = 30  # seconds without an answer
-_HUB = "https://huggingface.co"
 _GPT2_SHA256 = {
     "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
@@ -39,18 +38,8 @@ def gpt2_tokenizer() -> Tokenizer:
 
 
 def _download(place: str) -> bytes:
-    """Without the Hub's own client, which the core does not depend on, but by its variables."""
-    kept = os.environ.get("TIKTOKEN_CACHE_DIR")
-    if kept and (copy := Path(kept, hashlib.sha1(f"{_HUB}{place}".encode()).hexdigest())).is_file():
+    kept, url = os.environ.get("TIKTOKEN_CACHE_DIR"), download.HUB + place
+    if kept and (copy := Path(kept, hashlib.sha1(url.encode()).hexdigest())).is_file():
         return copy.read_bytes()
-    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
-        raise OSError("HF_HUB_OFFLINE is set")
-    import requests  # comes with tiktoken
-
-    url = os.environ.get("HF_ENDPOINT", _HUB).rstrip("/") + place
-    retry = requests.adapters.Retry(5, connect=0, read=0, status_forcelist=[429], backoff_factor=2)
-    with requests.Session() as session:
-        session.mount(url, requests.adapters.HTTPAdapter(max_retries=retry))
-        response = session.get(url, timeout=TIMEOUT)
-        response.raise_for_status()
+    with download.request(place) as response:
         return response.content

@@ -38,11 +38,11 @@ def parse(name: str) -> tuple[str, str]:
 def revisions(repo: str) -> list[str]:
     """Tags and branches, in no order. `main` mostly repeats one, so it counts only when alone."""
     hub = need("huggingface_hub", "hub")
-    with _explained(f"cannot list the revisions of {repo} (one can be named, as in {repo}@main)"):
+    with explained(f"cannot list the revisions of {repo} (one can be named, as in {repo}@main)"):
         try:
             refs = _patiently(lambda: hub.list_repo_refs(repo))
         except Exception as error:
-            if _status(error) or not (cached := _cached_revisions(repo)):
+            if status_of(error) or not (cached := _cached_revisions(repo)):
                 raise
             warn(f"the Hub is out of reach; taking the revisions of {repo} that are cached")
             return cached
@@ -66,8 +66,8 @@ def is_cached(name: str, cache_dir: Path | None = None) -> bool:
 
 def commit_of(name: str) -> str:
     """The commit that a revision points to now or, offline, did when it was downloaded."""
-    with _explained(f"cannot find {name}"):
-        if config := _fetch(*parse(name), "config.json", None):
+    with explained(f"cannot find {name}"):
+        if config := fetch(*parse(name), "config.json", None):
             return config.parent.name
     raise UserError(f"cannot find {name}: the Hub has no config.json by that name")
 
@@ -75,9 +75,9 @@ def commit_of(name: str) -> str:
 def download(name: str, weights: bool = True, cache_dir: Path | None = None) -> Path:
     """A folder with the config and the weights, or else the tokenizer's files, of one commit."""
     repo, revision = parse(name)
-    with _explained(f"{name} is not a folder here, and the Hub did not give it"):
+    with explained(f"{name} is not a folder here, and the Hub did not give it"):
         if not weights:
-            found = [_fetch(repo, revision, file, cache_dir) for file in vocabulary.FILES]
+            found = [fetch(repo, revision, file, cache_dir) for file in vocabulary.FILES]
             folders = [path.parent for path in found if path]
             if folders and vocabulary.has_tokenizer(folders[0]):
                 return folders[0]
@@ -91,17 +91,17 @@ def download(name: str, weights: bool = True, cache_dir: Path | None = None) -> 
         folder = download_config(name, cache_dir)
         commit = folder.name  # the revision may move while its files are fetched; a commit cannot
         for file in WEIGHT_FILES:
-            if path := _fetch(repo, commit, file, cache_dir):
+            if path := fetch(repo, commit, file, cache_dir):
                 for shard in shards(path):
-                    _fetch(repo, commit, shard.name, cache_dir)
+                    fetch(repo, commit, shard.name, cache_dir)
                 break
         return folder
 
 
 def download_config(name: str, cache_dir: Path | None = None) -> Path:
-    with _explained(f"{name} is not a folder here, and the Hub did not give it"):
-        if config := _fetch(*parse(name), "config.json", cache_dir):
-            _fetch(parse(name)[0], config.parent.name, "flatgpt.json", cache_dir)
+    with explained(f"{name} is not a folder here, and the Hub did not give it"):
+        if config := fetch(*parse(name), "config.json", cache_dir):
+            fetch(parse(name)[0], config.parent.name, "flatgpt.json", cache_dir)
             return config.parent
     raise UserError(f"{name} is not a folder here, and the Hub has no config.json by that name")
 
@@ -113,16 +113,16 @@ def shards(path: Path) -> Sequence[Path]:
     return [path.parent / Path(name).name for name in sorted(names)]
 
 
-def _fetch(repo: str, revision: str, file: str, cache_dir: Path | None) -> Path | None:
+def fetch(repo: str, revision: str, file: str, cache_dir: Path | None) -> Path | None:
     hub = need("huggingface_hub", "hub")
-    fetch = partial(hub.hf_hub_download, repo, file, revision=revision, cache_dir=cache_dir)
+    request = partial(hub.hf_hub_download, repo, file, revision=revision, cache_dir=cache_dir)
     try:
-        return Path(_patiently(fetch))
+        return Path(_patiently(request))
     except hub.errors.LocalEntryNotFoundError as error:
         # Not reaching the Hub does not show that there is no such file. A mirror's plain 404 does,
         # and so does an earlier download of the model that did not bring it.
-        if _status(error) == 404 or (
-            not _status(error) and is_cached(f"{repo}@{revision}", cache_dir)
+        if status_of(error) == 404 or (
+            not status_of(error) and is_cached(f"{repo}@{revision}", cache_dir)
         ):
             return None
         if hub.try_to_load_from_cache(repo, file, cache_dir, revision) is None:
@@ -138,21 +138,21 @@ def _patiently(request: Callable[[], Any]) -> Any:
         try:
             return request()
         except Exception as error:
-            if _status(error) != 429:
+            if status_of(error) != 429:
                 raise
         warn(f"the Hub asks for fewer requests; trying again in {seconds} s")
         time.sleep(seconds)
     return request()
 
 
-def _status(error: BaseException) -> int | None:
+def status_of(error: BaseException) -> int | None:
     """The HTTP status behind an error; None if no answer came."""
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
     return getattr(response, "status_code", None)
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def explained(what: str) -> Iterator[None]:
     try:
         yield
     except UserError:

@@ -37,6 +37,7 @@ def config_to_json(config: GPTConfig, start: int, end: int, is_gpt2: bool) -> di
         "architectures": ["GPT2LMHeadModel"],
         "vocab_size": config.vocab_size,
         "n_positions": config.context,
+        "n_ctx": config.context,  # for llama.cpp's converter
         "n_layer": config.n_layer,
         "n_head": config.n_head,
         "n_embd": config.n_embd,

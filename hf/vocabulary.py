@@ -2,10 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from config import Notes
 from errors import UserError, summary
+from hf import chat
 from support.files import read_json, write_json, write_text
 from tokenizer import END_OF_TEXT, Tokenizer
 
@@ -17,7 +20,7 @@ FILES = [
     "vocab.json",
     "merges.txt",
 ]
-_CONTROL_ROLES = ["bos", "eos", "unk", "pad", "sep", "cls", "mask"]
+_ROLES = ["bos", "eos", "unk", "pad", "sep", "cls", "mask"]
 
 # These files spell each byte as one visible character: as itself if it is visible in Latin-1, and
 # otherwise as the next free character from U+0100. That is why a space looks like Ġ.
@@ -38,7 +41,17 @@ def has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer.json").is_file() or (folder / "merges.txt").is_file()
 
 
-def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+def same_ids(one: Tokenizer, other: Tokenizer) -> bool:
+    """Whether they differ at most in which special tokens a text can spell."""
+    a, b = (replace(t, control=t.control | t.added, added=frozenset()) for t in (one, other))
+    return a == b
+
+
+def save_tokenizer(
+    tokenizer: Tokenizer, folder: Path, notes: Notes | None = None, context: int = 0
+) -> None:
+    """A model's tokenizer also gets what its `notes` say of prompts, and its context."""
+    notes, special = notes or {}, tokenizer.control | {id for _, id in tokenizer.roles}
     literal = tokenizer.control | tokenizer.added
     names = [t.decode() if i in literal else _spell(t) for i, t in enumerate(tokenizer.tokens)]
     vocab = {name: id for id, name in enumerate(names)}
@@ -55,7 +68,7 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     description = {
         "version": "1.0",
         "added_tokens": [
-            {"id": id, "content": names[id], "special": id in tokenizer.control, **flags}
+            {"id": id, "content": names[id], "special": id in special, **flags}
             for id in sorted(literal)
         ],
         "pre_tokenizer": byte_level,
@@ -66,16 +79,38 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
             "merges": [[_spell(left), _spell(right)] for left, right in tokenizer.merges],
         },
     }
-    write_text(folder / "tokenizer.json", json.dumps(description, ensure_ascii=False))
-    config = {
+    start, end = names[tokenizer.start], names[tokenizer.end]
+    config: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": names[tokenizer.start],
-        "eos_token": names[tokenizer.end],
-        "split_special_tokens": True,  # a literal <|endoftext|> stays text there as it does here
+        **dict.fromkeys(["unk_token", "pad_token"], end),
+        **{f"{role}_token": names[id] for role, id in tokenizer.roles if role in _ROLES},
+        "bos_token": start,
+        "eos_token": end,
+        "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         "control_tokens": [names[id] for id in sorted(tokenizer.control)],
     }
+    if others := [names[id] for role, id in tokenizer.roles if role not in _ROLES]:
+        config["additional_special_tokens"] = others
+    if context:
+        config["model_max_length"] = context
+    if notes.get("chat"):  # the template has the start token, which must not come twice
+        config["chat_template"] = chat.TEMPLATE
+    elif notes.get("start_token"):
+        description["post_processor"] = _opening_with(start, tokenizer.start)
+    write_text(folder / "tokenizer.json", json.dumps(description, ensure_ascii=False))
     write_json(folder / "tokenizer_config.json", config)
+
+
+def _opening_with(token: str, id: int) -> dict[str, Any]:
+    start = {"SpecialToken": {"id": token, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [start, first],
+        "pair": [start, first, second],
+        "special_tokens": {token: {"id": token, "ids": [id], "tokens": [token]}},
+    }
 
 
 def load_tokenizer(folder: Path, name: str = "") -> Tokenizer:
@@ -92,6 +127,9 @@ def load_tokenizer(folder: Path, name: str = "") -> Tokenizer:
         _check_kind(name, description)
         vocab, merges = description["model"]["vocab"], description["model"]["merges"]
         added = {token["content"]: token["id"] for token in description.get("added_tokens", [])}
+        config["special"] = [
+            t["content"] for t in description.get("added_tokens", []) if t.get("special")
+        ]
         config["add_prefix_space"] = description["pre_tokenizer"].get("add_prefix_space", False)
     else:
         vocab = read_json(folder / "vocab.json")
@@ -132,11 +170,15 @@ def _assemble(
         roles = {"bos": END_OF_TEXT, "eos": END_OF_TEXT}
     else:
         roles = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"}
-    for role in _CONTROL_ROLES:
+    for role in _ROLES:
         if token := config.get(f"{role}_token"):
             roles[role] = token["content"] if isinstance(token, dict) else token
-    control = {ids[t] for t in config.get("control_tokens", roles.values()) if t in ids}
-    literal = control | set(added.values())
+    # Text never spells a start or an end token. Other special ones it does, as in `transformers`.
+    ends = [roles["bos"], roles["eos"]]
+    control = {ids[t] for t in config.get("control_tokens", ends) if t in ids}
+    others = [("other", t) for t in config.get("special", []) if t not in roles.values()]
+    special = tuple((role, ids[t]) for role, t in [*roles.items(), *others] if t in ids)
+    literal = control | set(added.values()) | {id for _, id in special}
     try:
         by_id = {id: t.encode() if id in literal else _unspell(t) for t, id in ids.items()}
         tokens = tuple(by_id[id] for id in range(len(by_id)))
@@ -150,6 +192,7 @@ def _assemble(
             control=frozenset(control),
             added=frozenset(literal - control),
             prefix_space=bool(config.get("add_prefix_space")),
+            roles=special,
         )
         tokenizer.encode("a")  # fails unless every byte and every merge has an id
     except (KeyError, ValueError) as error:
@@ -157,3 +200,17 @@ def _assemble(
             f"{name} is not a whole byte-level BPE with an end token (stopped at {summary(error)})"
         ) from error
     return tokenizer
+
+
+def within(tokenizer: Tokenizer, n_embeddings: int) -> Tokenizer:
+    """Without a last token for padding, which people add and then give no embedding."""
+    last = len(tokenizer) - 1
+    if last != n_embeddings or ("pad", last) not in tokenizer.roles or last == tokenizer.end:
+        return tokenizer
+    return replace(
+        tokenizer,
+        tokens=tokenizer.tokens[:last],
+        control=tokenizer.control - {last},
+        added=tokenizer.added - {last},
+        roles=tuple(role for role in tokenizer.roles if role[1] != last),
+    )

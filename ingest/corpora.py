@@ -8,7 +8,7 @@ from pathlib import Path
 from config import Settings
 from data import Data, Joined
 from errors import UserError
-from ingest import prepare
+from ingest import prepare, sources
 from ingest.store import Corpus
 from support.console import warn
 from support.files import digest
@@ -17,13 +17,20 @@ from tokenizer import Tokenizer
 
 def open_splits(settings: Settings, tokenizer: Tokenizer) -> tuple[list[Corpus], list[Corpus]]:
     """The corpora to train on, and those to validate on."""
-    corpora = prepare.open_sources(settings.data, tokenizer, settings, apart=bool(settings.weights))
+    raw = [name for name in settings.data if not prepare.is_tokenized(name)]
+    own_val = {name: split for name in raw if (split := sources.held_out(name, settings))}
+    apart = bool(settings.weights or (own_val and not settings.val))
+    corpora = prepare.open_sources(settings.data, tokenizer, settings, apart)
+    reading = replace(settings, skip_documents=0, fineweb_shards=None)
     if settings.val:
         for val, source in product(settings.val, settings.data):
             if Path(val).exists() and Path(val).resolve().is_relative_to(Path(source).resolve()):
                 warn(f"--val {val} is part of --data {source}, so it is also trained on")
-        reading = replace(settings, skip_documents=0)
         return corpora, prepare.open_sources(settings.val, tokenizer, reading)
+    for number, name in enumerate(settings.data):
+        if name in own_val:
+            [val_corpus] = prepare.open_sources([own_val[name]], tokenizer, reading)
+            corpora[number] = replace(corpora[number], val=val_corpus)
     splits = [corpus.split() for corpus in corpora]
     return [train for train, _ in splits], [val for _, val in splits]
 
@@ -56,6 +63,8 @@ def open_data(settings: Settings, tokenizer: Tokenizer) -> Data:
     # Rows always open with the start token, so prompts must too. Windows of text seldom do.
     notes = train[0].notes.copy()
     notes["start_token"] = any(len(corpus.rows) for corpus in train)
+    if any(corpus.notes.get("chat") for corpus in train):
+        notes["chat"] = True
     if conditions := [corpus.rows for corpus in train if len(corpus.rows.conditions)]:
         notes["one_vector"] = all(
             len(rows.conditions) == len(rows.index) - 1 for rows in conditions

@@ -1,12 +1,16 @@
-"""The three kinds of document, and which of them a table's row is."""
+"""The four kinds of document, and which of them a table's row is."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from config import Reading
 from errors import UserError, summary
+from hf.chat import Turn
+from ingest.conversations import NULL, Unusable, as_text, is_conversation, turns_of
+from ingest.tables import fields_of, lowered, nested
 
 
 class Text(NamedTuple):
@@ -20,52 +24,73 @@ class Completion(NamedTuple):
     where: str = ""
 
 
-class Ids(NamedTuple):
-    ids: np.ndarray
+class Conversation(NamedTuple):
+    turns: list[Turn]
     condition: np.ndarray | None = None
     where: str = ""
 
 
-Document = Text | Completion | Ids
+class Ids(NamedTuple):
+    ids: np.ndarray
+    is_target: np.ndarray
+    condition: np.ndarray | None = None
+    where: str = ""
 
 
-def fields_of(row: Any) -> dict[str, Any]:
-    """The fields that a table's row really has, however their names were typed."""
-    fields = row.items() if isinstance(row, dict) else []
-    return {name.strip().lower(): value for name, value in fields if value is not None}
+Row = Completion | Conversation | Ids  # each becomes an example of its own
+Document = Text | Row
+_EMPTY = "empty rows"
 
 
-def from_row(row: Any, where: str, text_field: str) -> Document | None:
-    """None for a row that holds nothing to learn from."""
-    if isinstance(row, list):
-        raise UserError(f"{where} is a JSON array; save it as JSONL, with one object on each line")
+def has_our_fields(reading: Reading, names: Collection[str]) -> bool:
+    if reading.text_field.lower() in names or reading.text_field != "text":
+        return reading.text_field.lower() in names
+    return "input_ids" in names or {"prompt", "completion"} <= {*names} or is_conversation(names)
+
+
+def from_row(row: Any, where: str, reading: Reading) -> Document:
+    """Raises Unusable for a row that holds nothing to learn from."""
+    field, names, given = reading.text_field.lower(), lowered(row), fields_of(row)
+    if row is None or row == {}:
+        raise Unusable(_EMPTY)
     if not isinstance(row, dict):
-        raise UserError(f'{where} should be an object, such as {{"{text_field}": "..."}}')
-    names = {name.strip().lower() for name in row}
-    given = fields_of(row)
-    text_field = text_field.lower()
+        raise UserError(f'{where} should be an object, such as {{"{field}": "..."}}')
+    if not has_our_fields(reading, names):
+        texts = [name for name in row if isinstance(row[name], str) and "role" not in names]
+        longest = max(texts, key=lambda name: len(row[name]), default="")
+        hint = f"; rename them, or learn one alone, as with --text-field {longest}" * bool(texts)
+        kinds = ", or prompt and completion, or messages, or instruction and output, or input_ids"
+        needs = field + kinds * (reading.text_field == "text")
+        raise UserError(f"{where} has the fields {', '.join(row)}, but needs {needs}{hint}")
     condition = None
-    if "encoder_hidden_states" in given:
-        condition = as_condition(given["encoder_hidden_states"], f"{where}: encoder_hidden_states")
+    if (vectors := nested(given.get("encoder_hidden_states"))) is not None:
+        condition = as_condition(vectors, f"{where}: encoder_hidden_states")
 
-    if text_field == "text":  # a field that the user names wins over these
-        if "input_ids" in given:
-            ids = _ids(given["input_ids"], given.get("attention_mask"), where)
-            return Ids(ids, condition, where) if len(ids) > 1 else None
-        if "completion" in given and "prompt" in names:
-            prompt, completion = (_text(given, name, where) for name in ("prompt", "completion"))
-            return (
-                Completion(prompt, completion, condition, where) if prompt or completion else None
-            )
-    if text := _text(given, text_field, where):
-        return Text([text]) if condition is None else Completion("", text, condition, where)
-    kinds = {text_field}, {"input_ids"}, {"prompt", "completion"}
-    if not row or any(kind <= names for kind in kinds):
-        return None
-    raise UserError(
-        f"{where} has the fields {', '.join(row)}, but needs {text_field}, or prompt and "
-        "completion, or input_ids; --text-field names another field for the text"
-    )
+    if reading.text_field == "text":  # another field that the user names wins over these
+        if nested(given.get("input_ids")) is not None:
+            return Ids(*_ids(given, where), condition, where)
+        if {"prompt", "completion"} <= given.keys():
+            pair = [as_text(given[n], f"{where}: {n}") for n in ("prompt", "completion")]
+            if not any(pair):
+                raise Unusable(_EMPTY)
+            return Completion(pair[0], pair[1], condition, where)
+        # Alpaca also has each row spelled out as text, which runs under the first rules took.
+        as_spelled = field in given and (reading.names_field or reading.rules == 1)
+        if is_conversation(given) and not as_spelled:
+            return Conversation(_answered(turns_of(given, where)), condition, where)
+    if field not in given:
+        raise Unusable(NULL)
+    if not (text := as_text(given[field], f"{where}: {field}")):
+        raise Unusable(_EMPTY)
+    return Text([text]) if condition is None else Completion("", text, condition, where)
+
+
+def _answered(turns: list[Turn]) -> list[Turn]:
+    """Up to the last answer: nothing is learnt from what follows it."""
+    answers = [n for n, t in enumerate(turns) if t.role == "assistant" and t.learnt and t.content]
+    if not answers:
+        raise Unusable("conversations without an answer")
+    return turns[: answers[-1] + 1]
 
 
 def as_condition(value: Any, where: str) -> np.ndarray:
@@ -89,21 +114,21 @@ def load_array(path: Path) -> np.ndarray:
         raise UserError(f"{path} is not a .npy file of numbers: {summary(error)}") from error
 
 
-def _text(given: dict[str, Any], name: str, where: str) -> str:
-    text = given.get(name, "")
-    if not isinstance(text, str):
-        raise UserError(f"{where}: {name} should be a string, not {type(text).__name__}")
-    if text.isascii():
-        return text
-    # JSON can spell half of a surrogate pair, which no encoding can: that becomes U+FFFD.
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def _ids(ids: Any, mask: Any, where: str) -> np.ndarray:
+def _ids(given: dict[str, Any], where: str) -> tuple[np.ndarray, np.ndarray]:
+    """The ids that the mask shows, and which of them are targets."""
+    ids, mask, labels = (nested(given.get(n)) for n in ("input_ids", "attention_mask", "labels"))
     if not isinstance(ids, list) or not all(type(id) is int and 0 <= id < 2**32 for id in ids):
         raise UserError(f"{where}: input_ids should be a list of token ids")
-    if mask is None:
-        return np.array(ids, np.int64)
+    mask = [1] * len(ids) if mask is None else mask
     if not isinstance(mask, list) or len(mask) != len(ids) or any(m not in (0, 1) for m in mask):
         raise UserError(f"{where}: attention_mask should hold a 0 or a 1 for each of the input_ids")
-    return np.array(ids, np.int64)[np.array(mask, bool)]
+    if isinstance(labels, str) and labels.lstrip().startswith("["):
+        raise UserError(f"{where}: labels should be a list in JSON, with commas")
+    labels = labels if isinstance(labels, list) else ids  # a single label is a classifier's
+    shown = [(id, label) for id, label, m in zip(ids, labels, mask, strict=False) if m]
+    if len(labels) != len(ids) or any(label not in (id, -100) for id, label in shown):
+        raise UserError(f"{where}: labels should repeat the input_ids, unshifted, or be -100")
+    is_target = np.array([n > 0 and label != -100 for n, (_, label) in enumerate(shown)])
+    if not is_target.any():
+        raise Unusable("rows without a target" if len(shown) > 1 else _EMPTY)
+    return np.array([id for id, _ in shown], np.int64), is_target

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from errors import UserError
-from ingest.store import META
+from ingest.store import META, read_meta
 from support.cache_folder import lock_for
 from support.console import say
-from support.files import flush, locked, read_versioned
+from support.files import flush, locked
 
 Write = Callable[[Path], None]
 
@@ -27,7 +27,7 @@ def make_folder(out: Path, key: str, write: Write) -> None:
     """Let `write` fill a draft that becomes `out`; unless `out` was made with this key before."""
     out = out.resolve()
     with locked(lock_for(out)):
-        if (out / META).exists() and read_versioned(out / META).get("key") == key:
+        if (out / META).exists() and read_meta(out).get("key") == key:
             say(f"{out} is prepared from these sources already; delete it to prepare it again")
             return
         if (out / META).exists():

@@ -16,14 +16,14 @@ from config import Reading, flag_values
 from errors import UserError
 from hf.gpt2_vocabulary import gpt2_tokenizer
 from hf.vocabulary import load_tokenizer, save_tokenizer
-from ingest import readers, sources, token_files
-from ingest.documents import Completion, Ids, Text
+from ingest import fineweb, readers, sources, token_files
+from ingest.documents import Completion, Conversation, Ids, Text
 from ingest.folders import make_folder, make_once
-from ingest.store import META, Corpus
+from ingest.store import META, Corpus, read_meta
 from ingest.tokenize_corpus import write_corpus
 from support.cache_folder import cache_folder, drop_outdated
 from support.console import Skipped, count, say, warn
-from support.files import FORMAT, digest, read_versioned
+from support.files import FORMAT, digest
 from support.flags import Parser, given_flags, warn_unused
 from tokenizer import Tokenizer
 
@@ -35,7 +35,7 @@ def is_prepared(source: str) -> bool:
 
 
 def is_tokenized(source: str) -> bool:
-    return is_prepared(source) or bool(token_files.find(source))
+    return is_prepared(source) or fineweb.is_named(source) or bool(token_files.find(source))
 
 
 def warn_unused_reading(names: Sequence[str], reading: Reading) -> None:
@@ -45,10 +45,11 @@ def warn_unused_reading(names: Sequence[str], reading: Reading) -> None:
     ]
     raw = [name for name in names if not is_tokenized(name)]
     if not raw:
-        warn_unused(given, "when no source has text to read", "encoding", "include", "text_field")
+        of_text = "encoding", "include", "text_field", "separator"
+        warn_unused(given, "when no source has text to read", *of_text)
         return
     if all(name.startswith("hf:") for name in raw):
-        warn_unused(given, "for a Hub data set", "encoding")
+        warn_unused(given, "for a Hub data set", "encoding", "separator")
     if not any(Path(sources.parse(name)[0]).is_dir() for name in raw):
         warn_unused(given, "when no source is a folder", "include")
 
@@ -118,6 +119,8 @@ def _open_tokenized(source: str, tokenizer: Tokenizer, reading: Reading) -> Corp
                 name, dict(zip(("train", "val"), corpus.split(), strict=True)), split
             )
             corpus = replace(part, val=None, fingerprint=digest([part.fingerprint, split]))
+    elif fineweb.is_named(source):
+        corpus = fineweb.open_fineweb(split, tokenizer, reading)
     else:
         # Under the first rules, the fingerprint is of the whole files even where little is read.
         limit = reading.max_tokens if reading.rules > 1 else 0
@@ -128,14 +131,15 @@ def _open_tokenized(source: str, tokenizer: Tokenizer, reading: Reading) -> Corp
 def _entry(kind: str, names: Sequence[str], reading: Reading, tokenizer: str) -> Path:
     """The cache's folder for these sources as they are now. Those for their past states go."""
     state = [sources.identity(name, reading) for name in names]
-    entry = cache_folder() / f"{kind}-{_key(state, reading, tokenizer)}"
+    how = digest([tokenizer, reading.rules, reading.from_field]) if reading.rules > 1 else tokenizer
+    entry = cache_folder() / f"{kind}-{_key(state, reading, how)}"
     library = sysconfig.get_path("stdlib") if "stdlib" in names else ""
     drop_outdated(entry, [*map(sources.absolute, names), library, reading.include], state)
     return entry
 
 
 def _key(state: list[Any], reading: Reading, tokenizer: str) -> str:
-    return digest([FORMAT, state, flag_values(reading, Reading), tokenizer])
+    return digest([FORMAT, state, reading.key(), tokenizer])
 
 
 def _describe(names: Sequence[str]) -> str:
@@ -161,6 +165,10 @@ def _pieces(name: str, reading: Reading) -> Iterator[str]:
         elif isinstance(document, Completion):
             yield from cutter.pieces([document.prompt])
             yield from cutter.pieces([document.completion])
+        elif isinstance(document, Conversation):
+            yield from cutter.pieces(
+                f"{t.role.capitalize()}:\n{t.content}\n" for t in document.turns
+            )
         elif isinstance(document, Ids):
             raise UserError(
                 f"{document.where} holds input_ids; give the --tokenizer that made them"
@@ -174,6 +182,7 @@ def prepare(
         raise UserError(f"{tokenized[0]} is tokenized already; train on it as it is")
     states = [[sources.identity(name, reading) for name in part] for part in (names, val)]
     key = digest([_key(state, reading, tokenizer.fingerprint) for state in states])
+    val = val or [split for name in names if (split := sources.held_out(name, reading))]
 
     def write(draft: Path) -> None:
         if not (draft / META).exists():
@@ -199,11 +208,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_flags(Reading)
     args = parser.parse_args(argv)
-    reading = Reading(**given_flags(args, Reading))
+    reading = Reading(**given_flags(args, Reading), from_field="text_field" in args)
     warn_unused_reading(args.sources + args.val, reading)
     tokenizer = make_tokenizer(args.tokenizer, args.sources, reading).with_tokens(args.add_tokens)
     prepare(args.sources, args.out, tokenizer, reading, args.val)
-    counts = read_versioned(args.out / META)["counts"]
+    counts = read_meta(args.out)["counts"]
     tokens = counts["tokens"] + counts["row_tokens"]
     documents = counts["documents"] + counts["rows"] - 2  # each index opens with zeros
     print(f"{args.out}: {count(tokens)} tokens in {documents:,} documents")

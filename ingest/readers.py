@@ -1,23 +1,25 @@
 """From a source's files to documents.
 
-Nothing here holds a whole file. A text arrives in blocks, and a table one row at a time.
+A text arrives in blocks and a table one row at a time, so only a JSON array is ever held whole.
 """
 
-import gzip
 import hashlib
-import json
-import zlib
+import re
+from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from config import Reading
 from errors import UserError, need, summary
-from ingest import sources
-from ingest.documents import Document, Text, from_row
-from support.console import Skipped
+from ingest import sources, tables, text_files
+from ingest.documents import Document, Text, Unusable, from_row, has_our_fields
+from ingest.text_files import NotText, suffix
+from support.console import Skipped, size
+from tokenizer import END_OF_TEXT
 
-MAX_LINE = 64 * 2**20  # characters in one line of JSONL
+_END_ALONE = re.compile(rf"^ *{re.escape(END_OF_TEXT)} *$", re.MULTILINE)
 
 
 class Bookmark(NamedTuple):
@@ -31,144 +33,126 @@ def read(
 ) -> Iterator[Document | Bookmark]:
     """The source's documents. `seen` holds the hashes of text files that were already read."""
     to_skip = 0 if bookmark else reading.skip_documents
-    for item in _read_all(source, reading, skipped, seen, bookmark):
+    if source.startswith("hf:"):
+        numbered = enumerate(_hub_rows(source, bookmark), 1)
+        items = _documents(((f"{source} row {n}", row) for n, row in numbered), reading, skipped)
+    else:
+        items = _read_files(source, reading, skipped, seen)
+    for item in items:
         if not to_skip:
             yield item
         elif not isinstance(item, Bookmark):
             to_skip -= 1
 
 
-def _read_all(
-    source: str, reading: Reading, skipped: Skipped, seen: set[bytes], bookmark: Any
+def _documents(
+    rows: tables.Rows, reading: Reading, skipped: Skipped
 ) -> Iterator[Document | Bookmark]:
-    def documents(row: Any, where: str) -> Iterator[Document]:
-        if document := from_row(row, where, reading.text_field):
-            yield document
-        else:
-            skipped.add("empty rows", where)
+    for where, row in rows:
+        try:
+            yield row if isinstance(row, Bookmark) else from_row(row, where, reading)
+        except Unusable as reason:
+            skipped.add(str(reason), where)
 
-    if source.startswith("hf:"):
-        for number, row in enumerate(_hub_rows(source, bookmark), 1):
-            if isinstance(row, Bookmark):
-                yield row
-            else:
-                yield from documents(row, f"{source} row {number}")
-        return
+
+def is_table(path: Path, reading: Reading, named: bool) -> bool:
+    """Some files are by their names. Others may be text, such as a repository's package.json."""
+    if path.is_dir() or suffix(path) in tables.ALWAYS:
+        return True
+    if suffix(path) == ".json" and (named or path.suffix.lower() != ".json"):
+        return True
+    could_be = suffix(path) in (".json", *tables.SHEETS) or reading.names_field
+    return could_be and tables.holds(path, reading.encoding, partial(has_our_fields, reading))
+
+
+def _read_files(
+    source: str, reading: Reading, skipped: Skipped, seen: set[bytes]
+) -> Iterator[Document | Bookmark]:
     named = sources.is_file(source)  # what is named must be read; a folder may hold junk
-    for path in sources.find(source, reading, skipped):
-        if sources.is_table(path, named):
-            try:
-                for where, row in table_rows(path, reading.encoding):
-                    yield from documents(row, where)
-            except UserError as error:
-                hint = "" if named else "; --include picks which of a folder's files are read"
-                raise UserError(f"{error}{hint}") from error
-            continue
+    paths, lost = sources.find(source, reading, skipped), Counter[str]()
+    for path in paths:
+        try:
+            if is_table(path, reading, named):
+                rows = tables.rows(path, reading.encoding, partial(has_our_fields, reading))
+                yield from _documents(rows, reading, skipped)
+            else:
+                yield from _texts(path, reading, named, skipped, seen)
+        except Unusable as reason:
+            skipped.add(str(reason), path)
+            lost[str(reason)] += path.stat().st_size
+        except UserError as error:
+            hint = "" if named else "; --include picks which of a folder's files are read"
+            raise UserError(f"{error}{hint}") from error
+    if lost and 2 * lost.total() > (total := sum(path.stat().st_size for path in paths)):
+        why = f"most of a folder ({size(lost.total())} of {size(total)}) is passed over, as "
+        skipped.doubt(why + lost.most_common(1)[0][0], source)
+
+
+def _texts(
+    path: Path, reading: Reading, named: bool, skipped: Skipped, seen: set[bytes]
+) -> Iterator[Text]:
+    """A text file's documents: itself, or what lies between its separators."""
+    try:
+        start = next(text_files.blocks(path, reading.encoding), "")
         if reading.text_field != "text":
             if named:
-                raise UserError(
-                    f"--text-field needs JSONL, Parquet or a datasets folder, not {path}"
-                )
-            skipped.add("files that have no --text-field", path)
-            continue
-        try:
-            content = _hash_text(path, reading)
-        except UserError:
-            if named:
-                raise
-            skipped.add(f"files that are binary or not {reading.encoding} (see --encoding)", path)
-            continue
-        if content is None:
-            skipped.add("empty files", path)
-        elif content in seen:
-            skipped.add("exact duplicates", path)
-        else:
-            seen.add(content)
-            yield Text(_blocks(path, reading.encoding))
-
-
-def _open_text(path: Path, encoding: str) -> IO[str]:
-    """Without a byte-order mark, and with every kind of line end read as \\n."""
-    encoding = "utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, "rt", encoding=encoding)
-
-
-def _blocks(path: Path, encoding: str, lines: bool = False) -> Iterator[str]:
-    try:
-        with _open_text(path, encoding) as file:
-            while block := file.readline(MAX_LINE + 1) if lines else file.read(2**18):
-                if "\0" in block:
-                    raise UnicodeError
-                yield block
-    except UnicodeError:
-        raise UserError(
-            f"{path} is not {encoding} text; save it as UTF-8 or, where the command has "
-            "--encoding, name one such as utf-16 or cp1252"
+                raise UserError(f"{path} is not a table with the field {reading.text_field}")
+            raise Unusable("files that have no --text-field")
+        content, ends = _survey(path, reading)
+    except NotText:
+        if named:
+            raise
+        raise Unusable(
+            f"files that are binary or not {reading.encoding} (see --encoding)"
         ) from None
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise UserError(f"{path} is a damaged gzip file ({error}); fetch it again") from error
+    if not start or content in seen:
+        raise Unusable("exact duplicates" if start else "empty files")
+    seen.add(content)
+    if tables.looks_like_one(path, start):
+        what = "tables are read as plain text, with their syntax, unless --text-field names a field"
+        if tables.holds(path, reading.encoding, partial(has_our_fields, reading)):
+            what = "rows are read as plain text, unless named .jsonl or under --text-field text"
+        skipped.doubt(what, path)
+    if reading.separator:
+        yield from _separated(path, reading, skipped)
+        return
+    if ends >= 5:
+        what = f"lines of {END_OF_TEXT} stay text, unless --separator '{END_OF_TEXT}' cuts at them"
+        skipped.doubt(what, path)
+    yield Text(text_files.blocks(path, reading.encoding))
 
 
-def lines(path: Path, encoding: str) -> Iterator[tuple[str, str]]:
-    """Each line that is not blank, after its place in the words that an error would use."""
-    for number, line in enumerate(_blocks(path, encoding, lines=True), 1):
-        if len(line) > MAX_LINE:
-            raise UserError(f"{path} line {number} is over {MAX_LINE:,} characters; split it")
-        if not line.isspace():
-            yield f"{path} line {number}", line
-
-
-def _hash_text(path: Path, reading: Reading) -> bytes | None:
-    """Of the text or, if it goes on far beyond --max-tokens, of its opening and its size."""
-    content, length = hashlib.sha256(), 0
-    for block in _blocks(path, reading.encoding):
+def _survey(path: Path, reading: Reading) -> tuple[bytes, int]:
+    """The text's hash, and how many of its lines spell the end token. Of a text that goes on far
+    beyond --max-tokens, only the opening and the size count."""
+    content, length, ends = hashlib.sha256(), 0, 0
+    for block in text_files.blocks(path, reading.encoding):
         content.update(block.encode())
         length += len(block)
+        ends += len(_END_ALONE.findall(block)) if END_OF_TEXT in block else 0
         if reading.max_tokens and length > 2**22 + 64 * reading.max_tokens:
             content.update(b"%d" % path.stat().st_size)
             break
-    return content.digest() if length else None
+    return content.digest(), ends
 
 
-def table_rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
-    """The rows of JSONL, Parquet or a `datasets` folder, each after its place."""
-    if not path.is_dir() and sources.suffix(path) != ".parquet":
-        for where, line in lines(path, encoding):
-            try:
-                yield where, json.loads(line.lstrip("\ufeff"))  # joined files keep their marks
-            except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", "nested too deeply")
-                raise UserError(
-                    f"{where} is not JSON ({reason}); JSONL has one object a line"
-                ) from error
-        return
-    try:
-        if path.is_dir():
-            batches = (
-                need("datasets", "data").load_from_disk(str(path)).with_format("arrow").iter(64)
-            )
-        else:
-            table = need("pyarrow.parquet", "data").ParquetFile(path, pre_buffer=False)
-            batches = table.iter_batches(64)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield f"{path} row {number}", row
-    except (ValueError, OSError) as error:
-        raise UserError(f"cannot read {path}: {summary(error)}") from error
+def _separated(path: Path, reading: Reading, skipped: Skipped) -> Iterator[Text]:
+    separator, rest, found = reading.separator.replace("\\n", "\n"), "", False
+    for block in text_files.blocks(path, reading.encoding):
+        *whole, rest = (rest + block).split(separator)
+        yield from (Text([text.strip("\n")]) for text in whole if text.strip())
+        found |= bool(whole)
+        if len(rest) > text_files.MAX_LINE:
+            raise UserError(f"{path} has no --separator in {text_files.MAX_LINE:,} characters")
+    if not found:
+        skipped.doubt("--separator does not occur in", path)
+    if rest.strip():
+        yield Text([rest.strip("\n")])
 
 
 def count_rows(source: str, reading: Reading) -> int:
-    """The rows in a source's tables, without parsing them. A Hub stream counts as none."""
-
-    def count(path: Path) -> int:
-        if path.is_dir():
-            return len(need("datasets", "data").load_from_disk(str(path)))
-        if sources.suffix(path) == ".parquet":
-            return need("pyarrow.parquet", "data").read_metadata(path).num_rows
-        return sum(1 for _ in lines(path, reading.encoding))
-
     paths = [] if source.startswith("hf:") else sources.find(source, reading, Skipped())
-    return sum(map(count, filter(sources.is_table, paths)))
+    return sum(tables.count_rows(path, reading.encoding) for path in paths)
 
 
 def _hub_rows(source: str, bookmark: Any) -> Iterator[Any]:

@@ -4,32 +4,24 @@ import fnmatch
 import os
 import re
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from config import Reading
 from errors import UserError
+from ingest import tables
+from ingest.text_files import plain_name
 from support.console import Skipped
-from support.files import read_json
+from support.files import absolute, read_json
+from support.files import parse_source as parse
 
 _NOT_TEXT = ("__pycache__", "node_modules", "site-packages")
 _STDLIB_TESTS = ("test", "tests", "idle_test", "dist-packages", "lib-dynload")
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test)(?![a-z])")
-
-
-def parse(source: str) -> tuple[str, str]:
-    """`SOURCE#SPLIT` as its two parts. A file that really has a # in its name is left whole."""
-    name, mark, split = source.rpartition("#")
-    return (name, split) if mark and not os.path.exists(source) else (source, "")
-
-
-def absolute(source: str) -> str:
-    """The same source, named so that it can be found from any folder."""
-    name, split = parse(source)
-    if not os.path.exists(name):
-        return source
-    return os.path.abspath(name) + (f"#{split}" if split else "")
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|eval|test)(?:ing)?(?![a-z])")
+_PROSE = (".txt", ".text", ".md", ".raw", ".tokens")
+VALIDATION = ("val", "validation", "valid", "dev", "eval")
+Splits = dict[str, list[Path]]
 
 
 def identity(source: str, reading: Reading) -> list[Any]:
@@ -52,17 +44,41 @@ def stamp(path: Path) -> list[Any]:
 def find(source: str, reading: Reading, skipped: Skipped) -> list[Path]:
     """The files and `datasets` folders of a source, in an order that is the same everywhere."""
     name, split = parse(source)
-    root = Path(name)
     if source == "stdlib":
         root = Path(sysconfig.get_path("stdlib"))
         return [path for path in walk(root, Skipped(), _STDLIB_TESTS) if path.suffix == ".py"]
+    paths, splits = _survey(name, reading, skipped)
+    if not split and not _is_split_up(paths, splits):
+        loosely = by_split(paths, Path(name)) if len(paths) > 1 else {}
+        loosely.pop("", None)
+        if _is_split_up(paths, loosely):
+            what = "files that may be held out are read too, unless --include leaves them out"
+            skipped.doubt(what, next(loosely[word][0] for word in loosely if word != "train"))
+        return paths
+    chosen = choose_split(name, splits, split or "train" * ("train" in splits))
+    for path in [] if split else sorted(set(paths) - set(chosen)):
+        skipped.add("files outside the training split", path)
+    return chosen
+
+
+def held_out(source: str, reading: Reading, words: Sequence[str] = VALIDATION) -> str | None:
+    """`SOURCE#SPLIT` for the first of these splits that comes with a source's training split."""
+    if parse(source)[1] or not Path(source).is_dir():
+        return None
+    paths, splits = _survey(source, reading, Skipped())
+    found = [word for word in words if word in splits and "train" in splits]
+    return f"{source}#{found[0]}" if found and _is_split_up(paths, splits) else None
+
+
+def _survey(name: str, reading: Reading, skipped: Skipped) -> tuple[list[Path], Splits]:
+    root = Path(name)
     if not name or not root.exists():
         raise UserError(f"{name}: no such file or folder")
     if (root / "dataset_dict.json").is_file():
-        splits = {s: [root / s] for s in read_json(root / "dataset_dict.json")["splits"]}
-        return choose_split(name, splits, split)
+        names = read_json(root / "dataset_dict.json")["splits"]
+        return [root / split for split in names], {split: [root / split] for split in names}
     if root.is_file() or _is_dataset(root):
-        return choose_split(name, {"": [root]}, split)
+        return [root], {}
     paths = []
     for path in walk(root, skipped):
         names = path.name.lower(), path.relative_to(root).as_posix().lower()
@@ -70,23 +86,40 @@ def find(source: str, reading: Reading, skipped: Skipped) -> list[Path]:
             paths.append(path)
         else:
             skipped.add("files outside --include", path)
-    splits = by_split([path for path in paths if is_table(path)], root)
-    if not split and not ("train" in splits and splits.keys() - {"train", ""}):
-        return paths
-    if not split and sum(map(len, splits.values())) < len(paths) / 2:
-        return paths  # a folder of text, in which some tables happen to have such names
-    chosen = choose_split(name, splits, split)
-    for path in sorted(set(paths) - set(chosen)):
-        skipped.add(f"files outside the split {split}", path)
-    return chosen
+    splits = by_split([path for path in paths if _may_name_a_split(path, root)], root)
+    splits.pop("", None)
+    return paths, splits
 
 
-def by_split(paths: list[Path], root: Path) -> dict[str, list[Path]]:
+def _may_name_a_split(path: Path, root: Path) -> bool:
+    """Tables may, and so may wiki.train.raw; train.py and train-journey.txt may not."""
+    if tables.has_suffix(path):
+        return True
+    name = plain_name(path.relative_to(root))
+    name = name.with_suffix("") if name.suffix in _PROSE else name
+    return bool(
+        re.search(rf"{_SPLIT_WORD.pattern}([\d_-]|of|data|set)*(/[^.]*)?$", name.as_posix())
+    )
+
+
+def _is_split_up(paths: list[Path], splits: Splits) -> bool:
+    """A folder of text, in which a few files happen to have such names, is not."""
+    if len(splits) < 2:
+        return False
+    named = [path for part in splits.values() for path in part]
+    if "train" not in splits:
+        return all(path.with_name("dataset_dict.json").exists() for path in named)
+    own, everything = (sum(path.stat().st_size for path in part) for part in (named, paths))
+    return 2 * len(named) >= len(paths) or 2 * own >= everything
+
+
+def by_split(paths: list[Path], root: Path) -> Splits:
     """Files grouped by the split that their path names, as in data/train-00001.parquet."""
-    splits: dict[str, list[Path]] = {}
+    splits: Splits = {}
     for path in paths:
-        word = _SPLIT_WORD.search(path.relative_to(root).as_posix().lower())
-        splits.setdefault(word[1] if word else "", []).append(path)
+        *folders, name = path.relative_to(root).as_posix().lower().split("/")
+        found = [*map(_SPLIT_WORD.fullmatch, folders), *map(_SPLIT_WORD.search, [name, *folders])]
+        splits.setdefault(next((word[1] for word in found if word), ""), []).append(path)
     return splits
 
 
@@ -133,21 +166,5 @@ def _is_dataset(path: Path) -> bool:
     return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
 
 
-def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
 def is_file(source: str) -> bool:
     return Path(parse(source)[0]).is_file()
-
-
-def is_table(path: Path, named: bool = False) -> bool:
-    """A .json file that the user has `named` is JSONL. One found in a folder is only text."""
-    if suffix(path) == ".json":
-        return named or path.suffix.lower() == ".gz"
-    return suffix(path) in (".jsonl", ".ndjson", ".parquet") or path.is_dir()
-
-
-def tables(source: str) -> list[Path]:
-    """A source's JSONL and Parquet files and `datasets` folders."""
-    return [path for path in find(source, Reading(), Skipped()) if is_table(path, is_file(source))]

@@ -6,8 +6,10 @@
     row_tokens.bin   the rows: examples that stand alone, such as a prompt with its completion
     rows.bin         for each, where it ends, its first target, and where its condition ends
     conditions.bin   their conditions' vectors, in float16
+    gaps.bin         where runs of row tokens begin and end that follow a target and are none
 
 The two indices are int64 and open with an entry of zeros, so item i lies between entries i, i + 1.
+A folder with gaps has format 2. Most have none, and so no such file.
 """
 
 from __future__ import annotations
@@ -23,15 +25,15 @@ import numpy as np
 from config import Notes
 from data import Dataset, Example, Joined, Stream, Windows, permute
 from errors import UserError
-from hf.vocabulary import save_tokenizer
+from hf.vocabulary import load_tokenizer, same_ids, save_tokenizer
 from ingest.file_array import FileArray
 from support.cache_folder import digest_files
 from support.console import warn
-from support.files import FORMAT, digest, read_json, read_versioned, write_json
+from support.files import FORMAT, check_format, digest, read_json, write_json
 from tokenizer import Tokenizer
 
 META = "prepared.json"
-ARRAYS = ["tokens", "documents", "row_tokens", "rows", "conditions"]
+ARRAYS = ["tokens", "documents", "row_tokens", "rows", "conditions", "gaps"]
 # Validation takes a tenth of a corpus, but no more than is of use.
 VAL_DOCUMENTS = 2000
 VAL_TAIL = 5_000_000
@@ -47,9 +49,10 @@ class Writer:
         self._progress = folder / "progress.json"
         progress = read_json(self._progress) if self._progress.exists() else {}
         self.place = progress.get("place")
-        self.counts = progress.get("counts", dict.fromkeys(ARRAYS, 0))  # entries in each array
+        self.counts = dict.fromkeys(ARRAYS, 0) | progress.get("counts", {})  # each array's entries
         self.width = progress.get("width")  # of conditions: 0 for none, None before any document
         self.completions = progress.get("completions", 0)
+        self.chat = progress.get("chat", False)
         self._open = ExitStack()
         self._files = {
             n: self._open.enter_context((folder / f"{n}.bin").open("ab")) for n in ARRAYS
@@ -72,14 +75,19 @@ class Writer:
         self._append("documents", index)
 
     def add_row(
-        self, ids: np.ndarray, first: int, condition: np.ndarray | None, where: str
+        self, ids: np.ndarray, targets: int | np.ndarray, condition: np.ndarray | None, where: str
     ) -> None:
+        """`targets` is a mask, or the place of the first target if all later ids are too."""
         self._check_width(0 if condition is None else condition.shape[1], where)
         if ids.max() >= len(self.tokenizer):
             raise UserError(
                 f"{where} has the id {ids.max()}, but the tokenizer has {len(self.tokenizer)} "
                 "tokens; give the --tokenizer that made these ids"
             )
+        first = targets
+        if isinstance(targets, np.ndarray):
+            first = int(targets.argmax())
+            self._append("gaps", self.counts["row_tokens"] + _gaps(targets))
         self._append("row_tokens", ids.astype(self.dtype, copy=False))
         if condition is not None:
             self._append("conditions", condition.astype("<f2"))
@@ -92,7 +100,7 @@ class Writer:
             file.flush()
         sizes = {name: (self.folder / f"{name}.bin").stat().st_size for name in ARRAYS}
         state = {"counts": self.counts, "width": self.width, "completions": self.completions}
-        write_json(self._progress, {"place": place, "sizes": sizes, **state})
+        write_json(self._progress, {"place": place, "sizes": sizes, "chat": self.chat, **state})
 
     def close(self) -> None:
         self._open.close()
@@ -100,14 +108,18 @@ class Writer:
     def finish(self, **more: Any) -> None:
         self.close()
         save_tokenizer(self.tokenizer, self.folder)
+        if not self.counts["gaps"]:
+            del self.counts["gaps"]
+            (self.folder / "gaps.bin").unlink()
         meta = {
-            "format": FORMAT,
+            "format": _format(self.counts),
             "dtype": self.dtype.str,
             "counts": self.counts,
             "condition_width": self.width or 0,
             "completions": self.completions,
             "tokenizer": self.tokenizer.fingerprint,
-            "fingerprint": _fingerprint(self.folder),
+            "fingerprint": _fingerprint(self.folder, self.counts),
+            **({"notes": {"chat": True}} if self.chat else {}),
         }
         write_json(self.folder / META, meta | more)
         self._progress.unlink(missing_ok=True)
@@ -133,20 +145,22 @@ class Rows:
     index: np.ndarray = field(default_factory=lambda: np.zeros((1, 3), np.int64))
     conditions: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
     numbers: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    gaps: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     context: int = 2**62
+    without: int = -1  # an id to leave out where a row opens with it
 
     @staticmethod
     def of(examples: Sequence[Example]) -> Rows:
-        """Rows in memory, from examples whose targets are all at the end."""
+        """Rows in memory, from examples that each have a target."""
         conditions = [e.condition for e in examples if e.condition is not None]
         index = np.zeros((1 + len(examples), 3), np.int64)
         index[1:, 0] = np.cumsum([len(e.ids) for e in examples])
         index[1:, 1] = [e.is_target.argmax() for e in examples]
         index[1:, 2] = np.cumsum([len(c) for c in conditions]) if conditions else 0
         vectors = np.concatenate(conditions) if conditions else np.empty((0, 0))
-        return Rows(
-            np.concatenate([e.ids for e in examples]), index, vectors, np.arange(len(examples))
-        )
+        gaps = [at + _gaps(e.is_target) for at, e in zip(index[:, 0], examples, strict=False)]
+        tokens = np.concatenate([e.ids for e in examples])
+        return Rows(tokens, index, vectors, np.arange(len(examples)), np.concatenate(gaps))
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -156,9 +170,14 @@ class Rows:
         for number in self.numbers[indices]:
             start, _, first_vector = self.index[number]
             end, first_target, end_vector = self.index[number + 1]
+            if self.without >= 0 and np.asarray(self.tokens[start : start + 1])[0] == self.without:
+                start, first_target = start + 1, max(1, first_target - 1)
             ids = self.tokens[start:end][: self.context + 1]
             condition = np.asarray(self.conditions[first_vector:end_vector])
             found.append(Example.of(ids, first_target, condition if len(self.conditions) else None))
+            if len(self.gaps):  # inside a gap, an odd number of their edges has been passed
+                passed = np.searchsorted(self.gaps, start + np.arange(len(ids)), "right")
+                found[-1].is_target[passed % 2 == 1] = False
         return found
 
     def lengths(self) -> np.ndarray:
@@ -182,8 +201,10 @@ class Corpus:
 
     @staticmethod
     def open(folder: Path, tokenizer: Tokenizer, name: str = "") -> Corpus:
-        meta = read_versioned(folder / META)
-        if meta["tokenizer"] != tokenizer.fingerprint:
+        meta = read_meta(folder)
+        if meta["tokenizer"] != tokenizer.fingerprint and not same_ids(
+            load_tokenizer(folder), tokenizer
+        ):
             raise UserError(
                 f"{folder} was prepared with another tokenizer; "
                 "prepare it again, with --tokenizer naming the model or the other data"
@@ -192,16 +213,18 @@ class Corpus:
         def array(name: str, dtype: str, *width: int) -> np.ndarray:
             return FileArray.open(folder / f"{name}.bin", dtype, (meta["counts"][name], *width))
 
-        if _fingerprint(folder) != meta["fingerprint"]:
+        if _fingerprint(folder, meta["counts"]) != meta["fingerprint"]:
             raise UserError(f"the arrays in {folder} are damaged; delete it and prepare it again")
         index = np.asarray(array("rows", "<i8", 3))
         conditions = array("conditions", "<f2", meta["condition_width"])
+        gaps = np.asarray(array("gaps", "<i8") if "gaps" in meta["counts"] else [], np.int64)
+        tokens, numbers = array("row_tokens", meta["dtype"]), np.arange(len(index) - 1)
         return Corpus(
             name or str(folder),
             meta["fingerprint"],
             Stream([array("tokens", meta["dtype"])]),
             array("documents", "<i8", 2),
-            Rows(array("row_tokens", meta["dtype"]), index, conditions, np.arange(len(index) - 1)),
+            Rows(tokens, index, conditions, numbers, gaps),
             shared_end=tokenizer.start == tokenizer.end,
             all_completions=meta["completions"] == len(index) - 1 and not meta["counts"]["tokens"],
             notes=meta.get("notes", {}),
@@ -219,6 +242,11 @@ class Corpus:
         if cut := (rows.lengths() > context + 1).sum():
             warn(f"{self.name}: cut {cut:,} of {len(no_room):,} rows at the context of {context}")
         return Joined([Windows(self.text, context, stride, tail), rows])
+
+    def without_start(self, start: int) -> Corpus:
+        opens = len(self.text) and np.asarray(self.text.slice(0, 1)[0])[0] == start
+        text = Stream(self.text.slice(int(opens), len(self.text)))
+        return replace(self, text=text, rows=replace(self.rows, without=start))
 
     def capped(self, max_tokens: int) -> Corpus:
         """The first `max_tokens` tokens, if that is not 0."""
@@ -256,8 +284,24 @@ class Corpus:
         )
 
 
-def _fingerprint(folder: Path) -> str:
-    return digest_files(folder / f"{name}.bin" for name in ARRAYS)
+def read_meta(folder: Path) -> dict[str, Any]:
+    meta = read_json(folder / META)
+    if meta.get("format") != _format(meta.get("counts", {})):
+        check_format(meta, folder / META)
+    return meta
+
+
+def _format(counts: dict[str, int]) -> int:
+    return 2 if "gaps" in counts else FORMAT  # code that knows no gaps would train on them
+
+
+def _gaps(is_target: np.ndarray) -> np.ndarray:
+    """After the first target, the places where targets stop and resume, in turn."""
+    return np.flatnonzero(np.diff(is_target, prepend=False, append=True))[1:].astype("<i8")
+
+
+def _fingerprint(folder: Path, counts: dict[str, int]) -> str:
+    return digest_files(folder / f"{name}.bin" for name in ARRAYS if name in counts)
 
 
 def _held_out(sizes: np.ndarray) -> list[int]:

@@ -39,12 +39,14 @@ def open_token_files(source: str, tokenizer: Tokenizer, max_tokens: int = 0) -> 
     splits = find(source)
     val = splits.get("val") or splits.get("validation") or splits.get("valid")
     if not split and val and "train" in splits:
-        train = _open(name, splits["train"], tokenizer, max_tokens)
-        return replace(train, val=_open(name, val, tokenizer))
-    return _open(name, sources.choose_split(name, splits, split), tokenizer, max_tokens)
+        train = open_shards(name, splits["train"], tokenizer, max_tokens)
+        return replace(train, val=open_shards(name, val, tokenizer))
+    return open_shards(name, sources.choose_split(name, splits, split), tokenizer, max_tokens)
 
 
-def _open(name: str, paths: Sequence[Path], tokenizer: Tokenizer, max_tokens: int = 0) -> Corpus:
+def open_shards(
+    name: str, paths: Sequence[Path], tokenizer: Tokenizer, max_tokens: int = 0
+) -> Corpus:
     shards: list[Any] = [_tokens(path) for path in paths]
     if max_tokens:
         shards = Stream(shards).slice(0, max_tokens)
@@ -75,11 +77,35 @@ def _tokens(path: Path) -> FileArray:
             f"{path} has a vocabulary of its own in meta.pkl, which is not read; "
             "give the text itself, with --tokenizer bytes"
         )
-    size, header = path.stat().st_size, np.fromfile(path, "<i4", count=256)
-    if len(header) == 256 and header[0] in _LLMC_TYPES:
-        dtype, offset, n = np.dtype(_LLMC_TYPES[header[0]]), 1024, int(header[2])
-    else:
-        dtype, offset, n = np.dtype("<u2"), 0, size // 2
-    if size != offset + n * dtype.itemsize:
+    dtype, offset, n = _layout(path)
+    if (size := path.stat().st_size) != offset + n * dtype.itemsize:
         raise UserError(f"{path} is cut short or is not a token file: its size is {size} bytes")
+    if not offset and (bits := _wider_ids(path)):
+        raise UserError(
+            f"{path} holds {bits}-bit ids, and a .bin without a header must hold 16-bit ones; "
+            f"for ids below 65,536, np.fromfile(FILE, 'int{bits}').astype('uint16').tofile(NEW) "
+            "converts it"
+        )
     return FileArray.open(path, dtype, (n,), offset)
+
+
+def _layout(path: Path) -> tuple[np.dtype, int, int]:
+    """The ids' type, the byte at which they begin, and how many there should be."""
+    header = np.fromfile(path, "<i4", count=256)
+    if len(header) == 256 and header[0] in _LLMC_TYPES:
+        return np.dtype(_LLMC_TYPES[header[0]]), 1024, int(header[2])
+    return np.dtype("<u2"), 0, path.stat().st_size // 2
+
+
+def is_whole_shard(path: Path) -> bool:
+    dtype, offset, n = _layout(path)
+    return offset > 0 and path.stat().st_size == offset + n * dtype.itemsize
+
+
+def _wider_ids(path: Path) -> int:
+    """Read as 16 bits, wider ids have a high half that is 0, or below 4 in a large vocabulary."""
+    halves = np.fromfile(path, "<u2", count=2**20)
+    low, high = halves[::2], halves[1::2]
+    if len(high) < 8 or not low.any() or high.max() > min(3, low.max() // 256):
+        return 0
+    return 32 if low[1::2].any() else 64

@@ -18,8 +18,9 @@ import numpy as np
 from config import Reading
 from devices import cores
 from errors import UserError
+from hf import chat
 from ingest import readers
-from ingest.documents import Completion, Document, Ids, Text
+from ingest.documents import Completion, Conversation, Document, Ids, Row, Text
 from ingest.readers import Bookmark
 from ingest.store import Writer
 from support.console import Skipped, StatusLine, count, say, size
@@ -32,7 +33,7 @@ JOB_SIZE = 2**18  # characters, or numbers
 class _Job:
     text: list[str | int] = field(default_factory=list)  # pieces to encode, and control tokens
     ends: dict[int, int] = field(default_factory=dict)  # place in `text` -> its document's length
-    rows: list[Completion | Ids] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
     bookmark: Bookmark | None = None
     size: int = 0
 
@@ -102,6 +103,8 @@ def _gather(
             job.rows.append(document)
             if isinstance(document, Completion):
                 job.size += len(document.prompt) + len(document.completion)
+            elif isinstance(document, Conversation):
+                job.size += sum(len(turn.content) for turn in document.turns)
             else:
                 job.size += len(document.ids)
             job.size += 0 if document.condition is None else document.condition.size
@@ -115,14 +118,18 @@ def _encode(job: _Job, tokenizer: Tokenizer) -> tuple[Any, ...]:
     parts = [tokenizer.encode_piece(item) if isinstance(item, str) else [item] for item in job.text]
     stops = np.cumsum([len(part) for part in parts])
     ends = [(stops[place], length) for place, length in job.ends.items()]
-    rows, dtype = [], np.min_scalar_type(len(tokenizer))
+    rows: list[tuple[np.ndarray, int | np.ndarray]] = []
+    dtype = np.min_scalar_type(len(tokenizer))
 
     def encoded(text: str) -> list[np.ndarray]:  # as a list of numbers it would take 20 times more
         return [tokenizer.encode_piece(piece).astype(dtype) for piece in tokenizer.pieces([text])]
 
     for row in job.rows:
         if isinstance(row, Ids):
-            rows.append((row.ids, 1))
+            rows.append((row.ids, row.is_target))
+        elif isinstance(row, Conversation):
+            example = chat.encode(row.turns, tokenizer)
+            rows.append((example.ids, example.is_target))
         else:  # encoded apart, so that the prompt has the ids that it will have in generation
             prompt = [np.array([tokenizer.start], dtype), *encoded(row.prompt)]
             ids = [*prompt, *encoded(row.completion), np.array([tokenizer.end], dtype)]
@@ -135,7 +142,7 @@ def _write(
     job: _Job,
     text: np.ndarray,
     ends: list[tuple[int, int]],
-    rows: list[tuple[np.ndarray, int]],
+    rows: list[tuple[np.ndarray, int | np.ndarray]],
     limit: int,
 ) -> bool:
     """Write as much of a job as stays within `limit` tokens, and say whether there is room left."""
@@ -147,11 +154,12 @@ def _write(
         return False
     if len(text):
         writer.add_text(text, ends)
-    for row, (ids, first_target) in zip(job.rows, rows, strict=True):
+    for row, (ids, targets) in zip(job.rows, rows, strict=True):
         if writer.n_tokens + len(ids) > limit:
             return False
-        writer.add_row(ids, first_target, row.condition, row.where)
-        writer.completions += isinstance(row, Completion)
+        writer.add_row(ids, targets, row.condition, row.where)
+        writer.completions += not isinstance(row, Ids)
+        writer.chat |= isinstance(row, Conversation)
     return writer.n_tokens < limit
 
 

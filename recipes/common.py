@@ -20,11 +20,10 @@ from config import Notes, Presets, Settings, flag_name, make_settings
 from devices import Machine, choose_machine, cores
 from errors import UserError, command
 from ingest.prepare import warn_unused_reading
-from ingest.store import META
+from ingest.store import META, read_meta
 from model import GPT
 from plan import recall
 from support.console import Skipped, say
-from support.files import read_versioned
 from support.flags import Parser, given_flags
 
 Verb = Callable[[Sequence[str]], None]
@@ -89,9 +88,7 @@ def refuse_flags(settings: Settings, *names: str) -> None:
 
 
 def prepared_notes(folder: Path, recipe: str) -> Notes:
-    notes: Notes = (
-        read_versioned(folder / META).get("notes", {}) if (folder / META).exists() else {}
-    )
+    notes: Notes = read_meta(folder).get("notes", {}) if (folder / META).exists() else {}
     if notes.get("recipe") != recipe:
         raise UserError(f"{folder} is not a folder from: {spelled(recipe, 'prepare')}")
     return notes

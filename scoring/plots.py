@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from errors import UserError, need
-from runs import read_metrics
+from runs import Metrics, read_metrics
 from scoring.results import Curve, Results, natural_order
 from support.files import check_writable, digest
 
@@ -47,7 +47,9 @@ def revisions(results: Results, logs: Sequence[Path], path: Path) -> None:
     for axes, (name, curves) in zip(all_axes, sets.items(), strict=False):
         _draw_curves(axes, name, curves)
     for log in logs:
-        _draw_log(all_axes[-1], log)
+        if not (logged := read_metrics(log)):
+            raise UserError(f"{log} is missing or is empty")
+        draw_log(all_axes[-1], logged, log.absolute().parent.name)
     for axes in all_axes:
         axes.grid(alpha=0.3)
         axes.legend()
@@ -76,11 +78,7 @@ def _draw_curves(axes: Any, name: str, curves: dict[str, Curve]) -> None:
     axes.set(title=name, xlabel="revision", ylabel=f"{unit} ± standard error")
 
 
-def _draw_log(axes: Any, log: Path) -> None:
-    if not (logged := read_metrics(log)):
-        raise UserError(f"{log} is missing or is empty")
-    name = log.absolute().parent.name
-
+def draw_log(axes: Any, logged: Sequence[Metrics], name: str) -> None:
     def points(key: str) -> np.ndarray:
         found = [(m["step"], m[key]) for m in logged if m.get(key) is not None]
         return np.array(found).reshape(-1, 2).T

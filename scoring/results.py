@@ -1,5 +1,6 @@
 """results.json: a record for each model, evaluation set and revision, and its table."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from errors import UserError
+from model import GPT
 from scoring.scores import standard_error
 from support.console import columns
 from support.files import check_format, read_json, write_text
@@ -115,19 +117,25 @@ def change(before: Record, after: Record) -> tuple[float, float | None] | None:
     return after["loss"] - before["loss"], error
 
 
-def table(curve: Curve) -> str:
-    def with_error(text: str, error: float | None) -> str:
-        return text if error is None else f"{text} ± {error:.4f}"
+def _with_error(text: str, error: float | None) -> str:
+    return text if error is None else f"{text} ± {error:.4f}"
 
+
+def _verdict(before: Record, after: Record) -> tuple[str, str] | None:
+    if not (paired := change(before, after)):
+        return None
+    difference, error = paired
+    clear = error is not None and abs(difference) > 2 * error
+    return _with_error(f"{difference:+.4f}", error), clear * (
+        "worse" if difference > 0 else "better"
+    )
+
+
+def table(curve: Curve) -> str:
     rows, before = [], None
     for revision, record in curve.items():
-        row = {"revision": revision, "loss": with_error(f"{record['loss']:.4f}", record["stderr"])}
-        row["change"] = row[""] = ""
-        if before and (paired := change(before, record)):
-            difference, error = paired
-            row["change"] = with_error(f"{difference:+.4f}", error)
-            if error is not None and abs(difference) > 2 * error:
-                row[""] = "worse" if difference > 0 else "better"
+        row = {"revision": revision, "loss": _with_error(f"{record['loss']:.4f}", record["stderr"])}
+        row["change"], row[""] = (_verdict(before, record) if before else None) or ("", "")
         row["perplexity"] = f"{record['perplexity']:.5g}"
         row["bits/byte"] = f"{record['bits_per_byte']:.4f}"
         row |= {
@@ -136,3 +144,25 @@ def table(curve: Curve) -> str:
         rows.append(row | {"tokens": f"{record['tokens']:,}"})
         before = record
     return columns(rows)
+
+
+def comparison(first: Curve, other: Curve) -> str:
+    """Another model minus the first: at each revision that both have, and at the last of each."""
+    pairs = [(r, r) for r in other if r in first] + [(list(first)[-1], list(other)[-1])]
+    rows = []
+    for one, two in dict.fromkeys(pairs):
+        before, after = first[one], other[two]
+        by_bytes = f"{after['bits_per_byte'] - before['bits_per_byte']:+.4f}"
+        loss, verdict = _verdict(before, after) or ("not paired: other tokens or text", "")
+        by_bytes *= before["protocol"] == after["protocol"]
+        revisions = two if one == two else f"{two} - {one}"
+        rows.append({"revision": revisions, "loss": loss, "": verdict, "bits/byte": by_bytes})
+    return columns(rows)
+
+
+def hash_weights(model: GPT) -> str:
+    """Of the numbers themselves, so that it does not matter how a file spelled them."""
+    content = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        content.update(tensor.numpy().data)
+    return content.hexdigest()

@@ -33,6 +33,7 @@ def block_sums(
     micro_batch: int,
     blocks: int = 1,
     tick: Callable[[float], None] = lambda done: None,
+    end_token: bool = True,  # whether it counts as a target
 ) -> np.ndarray:
     """Sums (blocks, 7) over equal runs of the dataset. Every rank calls `tick` equally often."""
     sums = np.zeros((blocks, 7))
@@ -47,11 +48,12 @@ def block_sums(
             for group in batcher.groups(examples):
                 batch = batcher.collate([examples[member] for member in group])
                 block = indices[group] * blocks // len(dataset)
-                np.add.at(sums, block, _sequence_sums(model, tokenizer, batch)[: len(group)])
+                found = _sequence_sums(model, tokenizer, batch, end_token)
+                np.add.at(sums, block, found[: len(group)])
     return machine.sum(sums)
 
 
-def _sequence_sums(model: GPT, tokenizer: Tokenizer, batch: Batch) -> np.ndarray:
+def _sequence_sums(model: GPT, tokenizer: Tokenizer, batch: Batch, end_token: bool) -> np.ndarray:
     x = batch.targets.select(model.transform(batch.ids, batch.condition)[0])
     size = chunk_size(model.config.vocab_size, x.device)
     losses, rivals = [], []
@@ -78,7 +80,8 @@ def _sequence_sums(model: GPT, tokenizer: Tokenizer, batch: Batch) -> np.ndarray
     closing = ids == tokenizer.end
     exact = (by_sequence((above > 0) & ~closing) == 0) & (by_sequence(closing) > 0)
     columns = loss, np.ones(len(ids)), tokenizer.byte_lengths[ids], above < 1, above < 5
-    return np.stack([*map(by_sequence, columns), np.ones(B), exact], axis=1)
+    counted = ~closing | end_token
+    return np.stack([*(by_sequence(c * counted) for c in columns), np.ones(B), exact], axis=1)
 
 
 def means(sums: np.ndarray) -> dict[str, float]:

@@ -11,12 +11,13 @@ from checkpoint import Checkpoint
 from config import Reading, flag_values, make_settings
 from data import Dataset, Example, Joined, Stream, Windows
 from errors import UserError
-from ingest import prepare, readers, sources
+from ingest import fineweb, prepare, readers, sources, tables
 from ingest.corpora import fingerprint, open_splits
-from ingest.documents import Ids
+from ingest.documents import Conversation, Ids
 from ingest.store import META, Corpus, Rows
+from ingest.text_files import suffix
 from support.cache_folder import digest_files
-from support.console import Skipped
+from support.console import Skipped, say
 from support.files import digest, read_versioned
 from support.samples import fixed_sample, shuffled
 from tokenizer import Tokenizer
@@ -31,12 +32,16 @@ class EvalText:
         self.passages: int | None = None  # how many a sample of text has, once that is settled
         self._latest: tuple[object, tuple[Dataset, bool]] | None = None
 
-    def dataset(self, loaded: Checkpoint, context: int, stride: int) -> tuple[Dataset, bool]:
+    def dataset(
+        self, loaded: Checkpoint, context: int, stride: int, start_token: bool
+    ) -> tuple[Dataset, bool]:
         """The examples, and whether all of them are completions of prompts."""
         width = loaded.model.config.condition_width
         key = loaded.tokenizer.fingerprint, context, stride, width
         if self._latest is None or self._latest[0] != key:  # revisions seldom differ in these
             corpora = self.corpora(loaded.tokenizer)
+            if not start_token:
+                corpora = [corpus.without_start(loaded.tokenizer.start) for corpus in corpora]
             if wrong := {corpus.rows.conditions.shape[1] for corpus in corpora} - {width}:
                 raise UserError(
                     f"the model takes conditions of width {width}, and the data's have {min(wrong)}"
@@ -66,11 +71,10 @@ class RunValidation(EvalText):
             raise UserError(f"{model} is not a run with validation data of its own; give --data")
         described = read_versioned(runs[0] / "run.json")
         super().__init__(described["data"]["fingerprint"], max_tokens, seed)
-        wanted = ["data", "val", "weights", *flag_values(Reading())]
-        self.settings = make_settings(
-            rules=described.get("rules", 1),
-            **{name: described["settings"][name] for name in wanted},
-        )
+        wanted = ["data", "val", "weights", "fineweb_shards", *flag_values(Reading())]
+        stored = {name: value for name, value in described["settings"].items() if name in wanted}
+        settings = make_settings(rules=described.get("rules", 1), **stored)
+        self.settings = replace(settings, from_flags=frozenset(described["flags"]))
 
     def corpora(self, tokenizer: Tokenizer) -> list[Corpus]:
         train, val = open_splits(self.settings, tokenizer)
@@ -83,10 +87,36 @@ class Sources(EvalText):
     """`--data`. A sample of it is drawn as text, so that every tokenizer is given the same."""
 
     def __init__(self, names: Sequence[str], reading: Reading, seed: int) -> None:
-        self.names = names
-        self.reading = replace(Reading(**flag_values(reading, Reading)), max_tokens=0)
-        contents = [self._content(name) for name in names]
-        super().__init__(digest([contents, flag_values(self.reading)]), reading.max_tokens, seed)
+        own = Reading(**flag_values(reading, Reading), from_field=reading.from_field)
+        self.reading = replace(own, max_tokens=0)
+        self.names = [self._split_to_score(name) for name in names]
+        whole = [[self._content(name) for name in self.names], self.reading.key()]
+        whole += ["as rows"] * any(map(self._was_misread, self.names))
+        super().__init__(digest(whole), reading.max_tokens, seed)
+
+    def _split_to_score(self, name: str) -> str:
+        if prepare.is_tokenized(name):
+            return name
+        if split := sources.held_out(name, self.reading, ["test", *sources.VALIDATION]):
+            say(f"{name} has several splits; scoring {split}")
+        return split or name
+
+    def _was_misread(self, name: str) -> bool:
+        """By the first rules, whose scores of the same files must not be taken for ours."""
+        if name.startswith("hf:") or prepare.is_tokenized(name):
+            return False
+        first, named = self._first(name), sources.is_file(name)
+        if isinstance(first, Ids):
+            return not first.is_target[1:].all()
+        paths = sources.find(name, self.reading, Skipped())
+        others = [p for p in paths if p.is_file() and suffix(p) not in tables.ALWAYS]
+        others = [] if named and suffix(paths[0]) == ".json" else others
+        return isinstance(first, Conversation) or any(
+            readers.is_table(path, self.reading, named) for path in others
+        )
+
+    def _first(self, name: str) -> object:
+        return next(readers.read(name, self.reading, Skipped(), set()), None)
 
     def corpora(self, tokenizer: Tokenizer) -> list[Corpus]:
         reading = self.reading
@@ -121,14 +151,14 @@ class Sources(EvalText):
         ]
 
     def _holds_ids(self, name: str) -> bool:
-        if prepare.is_tokenized(name):
-            return True
-        return isinstance(next(readers.read(name, self.reading, Skipped(), set()), None), Ids)
+        return prepare.is_tokenized(name) or isinstance(self._first(name), Ids)
 
     def _content(self, name: str) -> object:
         path, split = sources.parse(name)
         if prepare.is_prepared(name):
             return [digest_files(sorted(Path(path).rglob(META))), split]
+        if fineweb.is_named(name):
+            return name
         if name.startswith("hf:") or prepare.is_tokenized(name):  # too large to read for a hash
             return sources.identity(name, self.reading)
         return digest_files(sources.files(name, self.reading))
@@ -145,8 +175,10 @@ def _retokenize(unit: Example, tokenizer: Tokenizer) -> Example:
             encoded += [tokenizer.end] * (_BYTES.end in part)
         return encoded
 
-    first = int(unit.is_target.argmax())
-    prompt = [tokenizer.start, *encode(unit.ids[1:first])]
-    return Example.of(
-        prompt + (encode(unit.ids[first:]) or [tokenizer.end]), len(prompt), unit.condition
-    )
+    ids, is_target = [tokenizer.start], [False]
+    turns = np.flatnonzero(np.diff(unit.is_target[1:])) + 1  # where targets begin or stop
+    for places in np.split(np.arange(1, len(unit.ids)), turns):
+        counts = bool(unit.is_target[places[0]])
+        encoded = encode(unit.ids[places]) or [tokenizer.end] * counts
+        ids, is_target = ids + encoded, is_target + [counts] * len(encoded)
+    return Example(np.array(ids), np.array(is_target), unit.condition)

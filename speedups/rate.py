@@ -11,12 +11,14 @@ from model import GPTConfig
 from speedups.matmul import linear
 
 
-def forward_flops(config: GPTConfig, length: float = 0) -> float:
+def forward_flops(config: GPTConfig, length: float = 0, targets: float = 1) -> float:
     """For a token: a multiplication and an addition for each weight that it uses, and attention
-    over half of its sequence. Training takes three times as many."""
+    over half of its sequence. Only a share of the tokens, the `targets`, need logits. Training
+    takes three times as many."""
     C, mlps = config.n_embd, config.experts_per_token if config.experts else 1
     block = (6 if config.condition_width else 4) * C * C + mlps * 2 * C * config.n_inner
-    return 2 * (config.n_layer * (block + C * (length or config.context)) + C * config.vocab_size)
+    blocks = config.n_layer * (block + C * (length or config.context))
+    return 2 * (blocks + targets * C * config.vocab_size)
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, quick: bool = False) -> float:

@@ -42,6 +42,15 @@ def announce(
         f"machine  {', '.join(how)}, micro-batch {p.micro_batch}\n"
         f"folder   {p.out}"
     )
+    # Four passes are about as good as new text; 20 tokens a parameter make a good model.
+    offered = 4 * len(train) * length / active
+    pretrains = not (p.init or p.branch or data.notes.get("recipe") or data.condition_width)
+    if pretrains and offered < 1:
+        warn(
+            f"this corpus is far too small for this model: four passes give {offered:.2g} tokens "
+            "a parameter, and 20 are usual. Give more text, as with --data fineweb, or choose a "
+            "smaller model"
+        )
     needed = p.micro_batch * length * bytes_per_token(model, device, dtype)
     if device.type == "cpu" and needed > 8e9:  # the system kills a process without a word
         warn(f"--micro-batch {p.micro_batch} needs about {needed / 1e9:.0f} GB; less is as fast")
@@ -57,6 +66,10 @@ def _warn_unused(plan: Plan, data: Data, world: int) -> None:
     given = plan.given()
     if not data.condition_width:
         warn_unused(given, "without conditions in the data", "slots", "encoder")
+    if not any(name.startswith("fineweb") for name in plan.data):
+        warn_unused(given, "without --data fineweb", "fineweb_shards")
+    if not plan.save_every and plan.keep_state > 1:
+        warn_unused(given, "with --save-every 0", "keep_state")
     if not plan.experts:
         warn_unused(given, "without --experts", "experts_per_token")
     if plan.curriculum == "noop" and "curriculum" not in given:  # a sweep's baseline names it

@@ -15,9 +15,9 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def say(message: str) -> None:
-    """One line, from the first rank only."""
-    if is_first_rank():
+def say(message: str, any_rank: bool = False) -> None:
+    """One line, usually from the first rank only."""
+    if any_rank or is_first_rank():
         _write(_CLEAR_LINE * sys.stderr.isatty() + message + "\n")
 
 
@@ -99,13 +99,21 @@ class Skipped:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.names: dict[str, list[str]] = {}
+        self.doubts: dict[str, list[str]] = {}
 
     def add(self, reason: str, name: object) -> None:
         self.counts[reason] += 1
         if self.counts[reason] <= _NAMES_SHOWN:
             self.names.setdefault(reason, []).append(str(name))
 
+    def doubt(self, warning: str, name: object) -> None:
+        """For what was read, but perhaps not as the user meant."""
+        self.doubts.setdefault(warning, []).append(str(name))
+
     def report(self) -> None:
         for reason, number in self.counts.items():
             names = ", ".join(self.names[reason]) + (", ..." if number > _NAMES_SHOWN else "")
             _write(f"passed over {number:,} {reason}: {names}\n")
+        for warning, all_names in self.doubts.items():
+            more = f" and {len(all_names) - 1:,} more" * (len(all_names) > 1)
+            _write(f"warning: {warning}: {all_names[0]}{more}\n")

@@ -107,3 +107,17 @@ def locked(path: Path, refusal: str = "") -> Iterator[None]:
 def digest(value: Any) -> str:
     """A short fingerprint of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def parse_source(source: str) -> tuple[str, str]:
+    """`SOURCE#SPLIT` as its two parts. A file that really has a # in its name is left whole."""
+    name, mark, split = source.rpartition("#")
+    return (name, split) if mark and not os.path.exists(source) else (source, "")
+
+
+def absolute(source: str) -> str:
+    """The same source, named so that it can be found from any folder."""
+    name, split = parse_source(source)
+    if not os.path.exists(name):
+        return source
+    return os.path.abspath(name) + (f"#{split}" if split else "")

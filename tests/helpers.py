@@ -148,8 +148,10 @@ def column(run, name):
     return [metrics[name] for metrics in read_metrics(run) if name in metrics]
 
 
-def assert_same_run(one, other, tolerance=0.0):
-    torch.testing.assert_close(last_weights(one), last_weights(other), rtol=0, atol=tolerance)
+def assert_same_run(one, other, tolerance=0.0, idle=()):
+    """`idle` weights have no effect, so their gradient is rounding, which Muon scales up."""
+    a, b = ({n: w for n, w in last_weights(run).items() if n not in idle} for run in (one, other))
+    torch.testing.assert_close(a, b, rtol=0, atol=tolerance)
     assert column(one, "step") == column(other, "step")
     # Adam and Muon hide a gradient of the wrong size; its logged norm does not.
     for name in "loss", "grad_norm", "val_loss", "tokens":

@@ -232,3 +232,27 @@ def test_a_checkpoint_may_be_pruned_while_it_is_read(
     doomed.append(run / "step-000006")
     loaded = checkpoint.load(run)
     assert loaded.folder.name == "step-000004" and "start_token" in loaded.notes
+
+
+def test_two_models_get_their_paired_difference(corpus, tmp_path, capsys):
+    runs = [run_training(corpus, tmp_path / str(steps), steps=steps) for steps in (2, 30)]
+    eval_revisions.main([*map(str, runs), "--out", str(tmp_path / "r.json")])
+    a, b = (list(curve.values())[-1] for _, _, curve in Results(tmp_path / "r.json").curves())
+    line = capsys.readouterr().out.split(f"{runs[1]} minus {runs[0]}\n")[1].splitlines()[1]
+    assert line.startswith("30 - 2") and f"{b['loss'] - a['loss']:+.4f} ± " in line
+    assert "better" in line
+
+
+@pytest.mark.parametrize("sampled", [[], ["--max-tokens", "30"]])
+@pytest.mark.parametrize("start, end", [(True, False), (False, True), (False, False)])
+def test_rows_without_their_start_or_end_token(start, end, sampled, tmp_path):
+    model, turns = saved(tmp_path / "model"), [{"prompt": "abc", "completion": "de"}] * 9
+    words = [str(tmp_path / "model"), "--data", str(write_rows(tmp_path / "a.jsonl", turns))]
+    words += ["--out", str(tmp_path / "r.json"), *sampled]
+    eval_revisions.main(words)  # this record must not be taken for the next one
+    eval_revisions.main(words + ["--no-start-token"] * (not start) + ["--no-end-token"] * (not end))
+    ids = torch.tensor([256] * start + list(b"abcde") + [256] * end)
+    logits = model(ids[None, :-1])[0]
+    expected = torch.nn.functional.cross_entropy(logits[-2 - end :], ids[-2 - end :]).item()
+    [(_, _, curve)] = Results(tmp_path / "r.json").curves()
+    assert curve["main"]["loss"] == pytest.approx(expected, rel=1e-5)

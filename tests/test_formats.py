@@ -79,7 +79,8 @@ def test_a_recipes_run_resumes_on_its_prepared_folder_and_is_scored(name, capsys
     shutil.rmtree(f"{name}/step-000004")
     recipe.main(f"train --data {name}-data --out {name} {COMMON} --n-embd 4 {flags}".split())
     assert f"resuming {name} at step 2" in capsys.readouterr().err
-    assert_same_run(Path(name), STORED / name, 1e-4)
+    one_vector = ["h.0.crossattention.q_attn.weight"] * (name == "molecules")  # nothing to choose
+    assert_same_run(Path(name), STORED / name, 1e-4, idle=one_vector)
     recipe.main(f"train --out {name} --steps 5".split())
     assert f"resuming {name} at step 4" in capsys.readouterr().err
 

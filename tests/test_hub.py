@@ -24,7 +24,7 @@ import checkpoint
 import eval_revisions
 import sample
 from errors import UserError
-from hf import gpt2_vocabulary
+from hf import download, gpt2_vocabulary
 from hf.vocabulary import save_tokenizer
 from scoring.results import Results
 
@@ -84,7 +84,7 @@ def test_gpt2s_vocabulary_is_fetched_once_and_within_a_time(server, tmp_path, mo
     monkeypatch.setenv("FLATGPT_CACHE", str(tmp_path))
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.delenv("TIKTOKEN_CACHE_DIR", raising=False)
-    monkeypatch.setattr(gpt2_vocabulary, "TIMEOUT", 0.2)
+    monkeypatch.setattr(download, "TIMEOUT", 0.2)
     monkeypatch.setattr(gpt2_vocabulary, "_GPT2_SHA256", {"a": hashlib.sha256(b"it").hexdigest()})
     monkeypatch.setattr(gpt2_vocabulary, "load_tokenizer", lambda f, _: (f / "a").read_bytes())
     for offline, server.gpt2, reason in [

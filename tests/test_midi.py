@@ -8,7 +8,7 @@ from helpers import random_model, write_midi, write_rows
 
 from errors import UserError
 from recipes.music import __main__ as music
-from recipes.music import composer, midi
+from recipes.music import composer, files, midi
 from recipes.music.corpus import Excerpts
 
 mido, symusic = pytest.importorskip("mido"), pytest.importorskip("symusic")
@@ -25,7 +25,7 @@ def notes(score):
 
 
 def test_tracks_drums_tempo_and_metre_survive_the_tokens(codec, tmp_path):
-    score = midi.read_score(write_midi(tmp_path / "a.mid", tonic=62, channels=(0, 1, 9)))
+    score = files.read_score(write_midi(tmp_path / "a.mid", tonic=62, channels=(0, 1, 9)))
     again = codec.decode(codec.encode(score))
     assert notes(again) == notes(score)
     assert midi.facts_of(again) == (100, 2, False, "3/4", [-1, 40, 41])
@@ -84,7 +84,7 @@ def test_junk_is_listed_and_captions_stay_with_their_files(codec, tmp_path):
             )
     assert len(heard) == 5 and ("test", "1.mid") in heard
     for (_, name), pitches in heard.items():
-        assert pitches == [note[3] for note in notes(midi.read_score(good[name]))]
+        assert pitches == [note[3] for note in notes(files.read_score(good[name]))]
 
     music.prepare(words)  # nothing has changed
     write_midi(root / "gone.mid")
@@ -95,10 +95,10 @@ def test_junk_is_listed_and_captions_stay_with_their_files(codec, tmp_path):
 @pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_NOTES", "MAX_BEATS"])
 def test_a_piece_past_a_limit_is_refused(limit, tmp_path, monkeypatch):
     path = write_midi(tmp_path / "a.mid")
-    assert midi.read_score(path).note_num() > 3
-    monkeypatch.setattr(midi, limit, 3)
+    assert files.read_score(path).note_num() > 3
+    monkeypatch.setattr(files, limit, 3)
     with pytest.raises(ValueError, match=" 3 (bytes|notes|beats)"):
-        midi.read_score(path)
+        files.read_score(path)
 
 
 def test_abc_tunes_bring_their_key_and_metre(tmp_path):
@@ -119,7 +119,7 @@ def changing(tmp_path, metres, tempos):
     score.time_signatures = [symusic.TimeSignature(int(96 * beat), *m) for beat, *m in metres]
     score.tempos = [symusic.Tempo(96 * beat, bpm) for beat, bpm in tempos]
     score.dump_midi(tmp_path / "a.mid")
-    return midi.read_score(tmp_path / "a.mid")
+    return files.read_score(tmp_path / "a.mid")
 
 
 @pytest.mark.parametrize(

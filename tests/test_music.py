@@ -11,7 +11,7 @@ import checkpoint
 from errors import UserError
 from recipes import common
 from recipes.music import __main__ as music
-from recipes.music import captions, midi
+from recipes.music import captions, files, midi
 from recipes.music.corpus import Excerpts
 
 mido, symusic = pytest.importorskip("mido"), pytest.importorskip("symusic")
@@ -57,7 +57,7 @@ def test_varied_music_matches_its_varied_caption(data, codec):
 
 
 def test_near_misses_count_only_where_they_should(tmp_path):
-    c_major_at_100 = midi.read_score(write_midi(tmp_path / "a.mid"))
+    c_major_at_100 = files.read_score(write_midi(tmp_path / "a.mid"))
     sums = music.judge([c_major_at_100], [midi.Facts(110, 9, True, "6/8", [0])])
     assert [name for name in sums if sums[name]] == [
         "readable",

@@ -27,7 +27,8 @@ from errors import UserError
 @pytest.mark.parametrize(
     "ranks, flags",
     [
-        (2, dict(batch_size=7, experts=8, curriculum="hybrid", difficulty="loss")),
+        # Where an expert's gradient is as small as AdamW's eps, rounding counts lr / eps times.
+        (2, dict(batch_size=7, experts=8, lr=0.002, curriculum="hybrid", difficulty="loss")),
         (3, dict(batch_size=2, optimizer="adamw", val_tokens=14)),  # fewer rows than ranks
     ],
 )

@@ -17,7 +17,7 @@ from helpers import (
 
 from config import Reading
 from errors import UserError
-from ingest import prepare, readers, sources
+from ingest import prepare, sources, text_files
 from support.console import Skipped
 
 CLEAN = '{"text": "één\\ntwee"}\n{"text": "drie"}\n'
@@ -62,16 +62,25 @@ def test_a_literal_end_token_and_half_a_surrogate_stay_text(tmp_path):
         ("a.jsonl", b'{"body": "a"}', "line 1 has the fields body.*--text-field"),
         ("a.jsonl", b'{"prompt": "a"}', "needs text, or prompt and completion"),
         ("a.jsonl", b'{"text": 3}', "should be a string"),
-        ("a.json", b'[{"text": "a"}]', "is a JSON array"),
+        ("a.json", b'[{"text": "a"},\n{]', "line 2 is not JSON"),
+        ("a.json", b'["a"]', "row 1 should be an object"),
+        ("a.jsonl", b'{"n": 1}', "has the fields n, but needs .* input_ids$"),
+        ("a.jsonl", b'{"input_ids": [1, 2], "labels": [2, -100]}', "labels should repeat"),
+        ("a.jsonl", b'{"messages": [{"role": "bob", "content": ""}]}', "the role bob"),
+        ("a.csv", b"prompt,completion\na,b,c\n", "line 2 has more cells"),
+        ("a.csv", b'prompt,completion\n\na,"b\nc,d\n', "line 3 is not CSV"),
+        ("a.pt", b"PK\3\4\0\0\0", "is a binary file"),
+        ("a.xlsx", b"PK\3\4\0\0\0", "save it as CSV"),
+        ("a.txt.xz", b"junk" * 9, "is damaged"),
         ("a.jsonl", b'{"input_ids": [1, 257]}', "line 1 has the id 257"),
         ("a.jsonl", b'{"input_ids": [1, 2.5]}', "list of token ids"),
-        ("a.jsonl.gz", gzip.compress(CLEAN.encode())[:-9], "damaged gzip"),
+        ("a.jsonl.gz", gzip.compress(CLEAN.encode())[:-9], "is damaged"),
         ("a.jsonl", b'{"text": "%s"}' % (b"x" * 200), "line 1 is over 100 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_input_is_named_and_leaves_nothing(name, content, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_LINE", 100)
+    monkeypatch.setattr(text_files, "MAX_LINE", 100)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         prepare.main([str(tmp_path / name), "--out", str(tmp_path / "out"), "--tokenizer", "bytes"])
@@ -103,7 +112,7 @@ def test_a_folder_of_code_ignores_our_outputs_and_the_names_of_its_tables(corpus
     assert opened(folder).fingerprint == before.fingerprint
     with pytest.raises(UserError, match="new or an empty folder"):
         prepare.prepare([str(folder)], folder, BYTES, Reading())
-    with pytest.raises(UserError, match="--text-field needs JSONL"):
+    with pytest.raises(UserError, match="not a table with the field body"):
         opened(folder / "00.txt", text_field="body")
 
 
@@ -130,8 +139,9 @@ def test_parquet_and_datasets_folders(tmp_path):
     for name in "saved", "tables":
         assert documents(opened(f"{tmp_path / name}#train", text_field="body")) == ["a", "b", "c"]
         assert documents(opened(f"{tmp_path / name}#test", text_field="body")) == ["d"]
+        assert documents(opened(tmp_path / name, text_field="body")) == ["a", "b", "c"]
         with pytest.raises(UserError, match="has the splits"):
-            opened(tmp_path / name, text_field="body")
+            opened(f"{tmp_path / name}#dev", text_field="body")
     (tmp_path / "bad.parquet").write_bytes(b"junk")
     with pytest.raises(UserError, match="cannot read .*bad.parquet"):
         opened(tmp_path / "bad.parquet")

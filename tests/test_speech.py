@@ -14,7 +14,8 @@ import checkpoint
 from errors import UserError
 from recipes.speech import __main__ as speech
 from recipes.speech import voices
-from recipes.speech.corpus import Prepared, Utterance
+from recipes.speech.corpus import Prepared
+from recipes.speech.manifests import Utterance
 from recipes.speech.tasks import END, Prompter, Tasks, Utterances
 
 TINY = dict(n_layer=1, n_head=2, n_embd=32, context=48, batch_size=8, device="cpu", eval_every=0)

@@ -12,7 +12,7 @@ from helpers import BYTES, documents, flat, opened, prose, write_rows
 
 from config import Reading
 from errors import UserError
-from ingest import prepare, readers, token_files
+from ingest import prepare, text_files, token_files
 from support import cache_folder
 from support.files import write_text
 
@@ -73,9 +73,9 @@ def test_a_token_file_is_never_in_memory_nor_read_past_max_tokens(tmp_path, monk
 
 def test_a_text_is_not_read_far_past_max_tokens(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("the cat " * 5_000_000)
-    sizes, blocks = [], readers._blocks
+    sizes, blocks = [], text_files.blocks
     monkeypatch.setattr(
-        readers, "_blocks", lambda *a: (sizes.append(len(b)) or b for b in blocks(*a))
+        text_files, "blocks", lambda *a: (sizes.append(len(b)) or b for b in blocks(*a))
     )
     monkeypatch.setattr("ingest.tokenize_corpus.cores", lambda: 1)
     assert len(opened(tmp_path / "a.txt", max_tokens=1000).text) == 1000

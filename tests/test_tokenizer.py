@@ -1,17 +1,21 @@
 import json
 import random
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 import regex
-from helpers import ROOT, prose
+from helpers import ROOT, opened, prose, random_model, run_training
 
+import checkpoint
 import tokenizer as tokenizer_module
 from bpe import WORD, learn_merges
+from config import Reading
 from errors import UserError
 from hf.gpt2_vocabulary import gpt2_tokenizer
 from hf.vocabulary import load_tokenizer, save_tokenizer
+from ingest import prepare
 from tokenizer import Tokenizer
 
 CODE = (ROOT / "model.py").read_text(encoding="utf-8")
@@ -71,7 +75,8 @@ def test_transformers_gives_our_ids(kind, learnt, tmp_path):
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert (len(theirs), theirs.eos_token_id) == (len(ours), ours.end)
     for text in [CODE, AWKWARD, *random_texts(100)]:
-        assert theirs(text).input_ids == ours.encode(text)
+        assert theirs(text, split_special_tokens=True).input_ids == ours.encode(text)
+    assert theirs("Hi" + theirs.eos_token).input_ids == [*ours.encode("Hi"), ours.end]
 
 
 @pytest.mark.hub
@@ -116,6 +121,43 @@ def test_robertas_kind_keeps_its_ids_and_its_start_and_end(tmp_path):
     assert 2 not in ours.encode("</s>")
     save_tokenizer(ours, tmp_path)
     assert load_tokenizer(tmp_path) == ours
+
+
+def with_special_tokens(folder, embeddings, **tokens):
+    """A model whose tokenizer `transformers` has given more special tokens, and saved."""
+    model = random_model(vocab_size=embeddings)
+    checkpoint.save(folder, model.config, model.state_dict(), Tokenizer.from_merges())
+    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
+    theirs.add_special_tokens(tokens)
+    theirs.save_pretrained(folder)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config.pop("control_tokens")
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return theirs
+
+
+def test_special_tokens_stay_whole_and_keep_their_roles(corpus, tmp_path):
+    more = dict(sep_token="<|sep|>", pad_token="<|pad|>", additional_special_tokens=["<x>"])
+    theirs, text = with_special_tokens(tmp_path / "base", 260, **more), "Hi<|sep|><x><|pad|>"
+    ours = checkpoint.load(tmp_path / "base").tokenizer
+    assert ours.encode(text) == theirs(text).input_ids and len(ours.encode(text)) == 5
+    tuned = checkpoint.load(run_training(corpus, tmp_path / "run", init=str(tmp_path / "base")))
+    again = type(theirs).from_pretrained(tuned.folder)
+    assert (again.sep_token, again.pad_token) == ("<|sep|>", "<|pad|>")
+    assert again.decode(ours.encode(text), skip_special_tokens=True) == "Hi"
+
+    # A folder that was prepared when no text could spell such a token still fits this model.
+    earlier = replace(ours, control=ours.control | ours.added, added=frozenset())
+    prepare.prepare([str(corpus)], tmp_path / "data", earlier, Reading())
+    assert len(opened(tmp_path / "data", ours).text)
+
+
+def test_a_pad_token_needs_no_embedding_but_any_other_does(tmp_path):
+    with_special_tokens(tmp_path / "pad", 257, pad_token="[PAD]")
+    assert checkpoint.load(tmp_path / "pad").tokenizer == Tokenizer.from_merges()
+    with_special_tokens(tmp_path / "sep", 257, sep_token="[SEP]")
+    with pytest.raises(UserError, match="258 tokens but only 257"):
+        checkpoint.load(tmp_path / "sep")
 
 
 @pytest.mark.parametrize(

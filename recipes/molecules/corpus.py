@@ -20,6 +20,7 @@ from ingest.folders import make_folder
 from ingest.store import Writer
 from recipes.common import Rejects, chunks, encoder_name, in_workers
 from recipes.molecules import chemistry
+from recipes.molecules.files import read_smiles
 from support.console import Skipped, StatusLine, say, size
 from support.files import digest
 from tokenizer import Tokenizer
@@ -52,7 +53,7 @@ def read_molecules(
     chemistry.rdkit()
 
     def rows() -> Iterator[tuple[int, tuple[str, str]]]:
-        files = (chemistry.read_smiles(path, options.encoding, options.column) for path in paths)
+        files = (read_smiles(path, options.encoding, options.column) for path in paths)
         return enumerate(chain.from_iterable(files))
 
     # Files are often sorted, so their first rows are no fair sample of them.
@@ -62,7 +63,9 @@ def read_molecules(
     with StatusLine() as status:
         chosen = (row for row in rows() if wanted[row[0]])
         for (number, (where, text)), smiles in in_workers(_canonical, chosen, 2000):
-            if not isinstance(smiles, str):
+            if len(text) > chemistry.MAX_SMILES:
+                skipped.add(f"molecules too long (over {chemistry.MAX_SMILES:,} characters)", where)
+            elif not isinstance(smiles, str):
                 skipped.add("invalid molecules", f"{where} ({text[:60]})")
             elif molecules.setdefault(smiles, number) != number:
                 skipped.add("duplicates", where)

@@ -6,7 +6,7 @@ split between training, validation and test there, before anything is cut or tra
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -19,12 +19,12 @@ import numpy as np
 from config import Notes, check_flags, flag, flag_values
 from data import Example
 from errors import UserError
-from ingest import readers, sources
-from ingest.documents import fields_of
+from ingest import sources, tables
 from ingest.folders import make_folder
 from ingest.store import Corpus, Writer
+from ingest.tables import fields_of
 from recipes.common import Rejects, in_workers, prepared_notes
-from recipes.music import midi
+from recipes.music import files, midi, versions
 from recipes.music.captions import (
     TEMPO_EDGES,
     CaptionEncoder,
@@ -37,13 +37,13 @@ from support.console import Skipped, StatusLine, say, warn
 from support.files import digest, write_text
 
 PIECES = "pieces.jsonl"
-MIDI_SUFFIXES = (".mid", ".midi", ".kar")
+MIDI_SUFFIXES = (".mid", ".midi", ".kar", ".rmi")
 
 
 @dataclass(frozen=True)
 class Options:
     midi_root: str = flag(
-        "", "the folder that a JSONL's locations start from (default: its own)", group="options"
+        "", "the folder that a table's locations start from (default: its own)", group="options"
     )
     velocities: int = flag(8, "levels of loudness (0: none, for music without dynamics)", most=127)
 
@@ -66,19 +66,26 @@ def is_manifest(source: Path) -> bool:
     return source.is_file() and source.suffix.lower() not in (*MIDI_SUFFIXES, ".abc")
 
 
+def _has_our_fields(names: Collection[str]) -> bool:
+    return "caption" in names and "location" in names
+
+
 def _entries(source: Path, options: Options, skipped: Skipped) -> Iterator[Entry]:
     if not source.exists():
         raise UserError(f"{source}: no such file or folder")
     if is_manifest(source):
-        for where, row in readers.table_rows(source, "utf-8"):
-            row = fields_of(row)
-            if not all(isinstance(row.get(key), str) for key in ("caption", "location")):
+        for where, row in tables.rows(source, "utf-8", _has_our_fields):
+            names, row = tables.lowered(row), fields_of(row)
+            caption, location = row.get("caption", ""), row.get("location", "")
+            if not (
+                _has_our_fields(names) and isinstance(caption, str) and isinstance(location, str)
+            ):
                 raise UserError(f"{where} needs the fields caption and location")
-            if row["caption"].strip():
+            if caption.strip() and location:
                 root = Path(options.midi_root or source.parent)
                 yield Entry(row["location"], root / row["location"].replace("\\", "/"), row=row)
             else:
-                skipped.add("rows without a caption", where)
+                skipped.add("rows without a caption or a location", where)
         return
     for path in sources.walk(source, skipped) if source.is_dir() else [source]:
         if path.suffix.lower() in MIDI_SUFFIXES:
@@ -86,25 +93,26 @@ def _entries(source: Path, options: Options, skipped: Skipped) -> Iterator[Entry
         elif path.suffix.lower() != ".abc":
             skipped.add("files that are not MIDI or ABC", path)
         # The notes are ASCII; only titles differ between encodings.
-        elif tunes := midi.abc_tunes(path.read_text(encoding="utf-8-sig", errors="replace")):
+        elif tunes := files.abc_tunes(path.read_text(encoding="utf-8-sig", errors="replace")):
             yield from (Entry(f"{path} tune {n}", path, tune) for n, tune in enumerate(tunes, 1))
         else:
             skipped.add("ABC files without a tune", path)
 
 
-def _tokenize(description: str, entry: Entry) -> tuple[np.ndarray, Facts, str]:
+def _tokenize(description: str, entry: Entry) -> tuple[np.ndarray, Facts, versions.Sketch]:
     if not entry.path.is_file():
         raise ValueError("is missing; see --midi-root")
-    codec, score = midi.open_codec(description), midi.read_score(entry.path, entry.abc)
+    codec, score = midi.open_codec(description), files.read_score(entry.path, entry.abc)
     ids, row = codec.encode(score), entry.row or {}
     facts = codec.heard_in(ids, midi.facts_of(score))
     # What a caption was written from, or the score itself says, beats what we can hear.
-    if key := parse_key(str(row.get("key"))) or midi.written_key(score):
+    written = midi.written_key(score)
+    if key := parse_key(str(row.get("key"))) or (written and files.abc_key(entry.abc)) or written:
         facts = facts._replace(tonic=key[0], minor=key[1])
-    if isinstance(tempo := row.get("tempo"), int | float) and 0 < tempo < 1000:
+    if isinstance(tempo := tables.nested(row.get("tempo")), int | float) and 0 < tempo < 1000:
         facts = facts._replace(tempo=round(tempo))
     facts = facts._replace(metre=row.get("time_signature") or facts.metre)
-    return ids, facts, midi.melody_of(score)
+    return ids, facts, versions.sketch(score)
 
 
 def prepare_music(paths: Sequence[Path], out: Path, options: Options) -> None:
@@ -113,13 +121,13 @@ def prepare_music(paths: Sequence[Path], out: Path, options: Options) -> None:
         codec = midi.open_codec(description)
         entries = (entry for path in paths for entry in _entries(path, options, skipped))
         pieces: dict[bytes, dict[str, Any]] = {}  # by the hash of their tokens and caption
-        melodies: dict[bytes, str] = {}
+        sketches: dict[bytes, versions.Sketch] = {}
         with closing(Writer(folder, codec.tokenizer)) as writer, StatusLine() as status:
             for entry, result in in_workers(partial(_tokenize, description), entries, 64):
                 if isinstance(result, ValueError):
                     skipped.add(f"pieces (each {result})", entry.name)
                     continue
-                (ids, facts, melody), row = result, entry.row or {}
+                (ids, facts, sketch), row = result, entry.row or {}
                 caption = row.get("caption", "").encode(errors="replace")
                 content = hashlib.sha256(ids.tobytes() + caption).digest()
                 if content in pieces:
@@ -127,24 +135,32 @@ def prepare_music(paths: Sequence[Path], out: Path, options: Options) -> None:
                 else:
                     writer.add_row(ids, 1, None, entry.name)
                     pieces[content] = dict(name=entry.name, caption=row.get("caption"), facts=facts)
-                    melodies[content] = melody
+                    sketches[content] = sketch
                 if str(row.get("test_set")).lower() in ("true", "1"):
                     pieces[content]["split"] = "test"
                 status.show(f"{len(pieces):,} pieces")
             skipped.report()
-            tunes: dict[str, list[dict[str, Any]]] = {}
-            for content in sorted(pieces):  # hashes are in as good as random order
-                tunes.setdefault(melodies[content], []).append(pieces[content])
-            _split(list(tunes.values()))
+            _warn_of_metres([piece["facts"] for piece in pieces.values()])
+            order = sorted(pieces)  # hashes are in as good as random order
+            tunes = versions.tunes([sketches[content] for content in order])
+            _split([[pieces[order[number]] for number in tune] for tune in tunes])
             lines = "".join(json.dumps(piece) + "\n" for piece in pieces.values())
             write_text(folder / PIECES, lines)
             writer.finish(key=key, notes={"recipe": "music", "remi": codec.description})
         say(f"prepared {len(pieces):,} pieces in {out}; what was left out is listed in skipped.tsv")
 
     entries = (entry for path in paths for entry in _entries(path, options, Skipped()))
-    files = sorted(filter(Path.is_file, {*paths, *(entry.path for entry in entries)}))
-    key = digest([list(map(sources.stamp, files)), flag_values(options)])
+    read = sorted(filter(Path.is_file, {*paths, *(entry.path for entry in entries)}))
+    key = digest([list(map(sources.stamp, read)), flag_values(options)])
     make_folder(out, key, write)
+
+
+def _warn_of_metres(pieces: Sequence[Facts]) -> None:
+    if n := sum(facts.metre in ("1/4", "1/2") for facts in pieces):
+        warn(
+            f"{n:,} of {len(pieces):,} pieces have one beat to a bar, as in 1/4 time, and are "
+            "captioned so. That mostly means that their files were saved without the real metre"
+        )
 
 
 def _split(tunes: list[list[dict[str, Any]]]) -> None:
@@ -174,7 +190,7 @@ class Excerpts:
         self.notes, self.encoder = cast(MusicNotes, prepared_notes(folder, "music")), encoder
         self.codec: Codec = midi.open_codec(json.dumps(self.notes["remi"]))
         self.corpus = Corpus.open(folder, self.codec.tokenizer)
-        self.pieces = [row for _, row in readers.table_rows(folder / PIECES, "utf-8")]
+        self.pieces = [row for _, row in tables.rows(folder / PIECES, "utf-8")]
         self.room = context - 3  # the start token, a restated tempo and the end token come on top
         if self.room < 8:
             raise UserError(f"--context {context} is too short for a bar of music")

@@ -1,4 +1,4 @@
-"""Music as tokens: MIDI and ABC files to REMI+ (von Rütte et al. 2023) and back, through MidiTok.
+"""Music as tokens: scores to REMI+ (von Rütte et al. 2023) and back, through MidiTok.
 
 REMI+ reads like a score. `Bar TimeSig_3/4` opens a bar, `Position_12` moves within it, `Tempo_120`
 sets the pace, and a note is `Program_0 Pitch_60 Velocity_95 Duration_1.0.12`. All tracks share one
@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import json
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -22,9 +21,6 @@ from errors import need
 from scoring import plots
 from tokenizer import Tokenizer
 
-MAX_BYTES = 2**22
-MAX_NOTES = 200_000
-MAX_BEATS = 20_000
 TEMPOS = range(30, 251, 5)
 DRUMS = -1  # REMI+ gives the drum kit this program
 METRES = {2: [1, 2, 3, 4], 4: [1, 2, 3, 4, 5, 6, 7], 8: [3, 4, 5, 6, 7, 9, 12]}
@@ -145,52 +141,6 @@ class Codec:
         return scaled
 
 
-def read_score(path: Path, abc: str = "") -> Any:
-    """A MIDI file, or one tune of an ABC file. Whatever cannot be used raises ValueError."""
-    symusic = need("symusic", "music")
-    if not abc and not 0 < path.stat().st_size <= MAX_BYTES:
-        raise ValueError(f"is over {MAX_BYTES:,} bytes" if path.stat().st_size else "is empty")
-    try:
-        score = symusic.Score.from_abc(abc) if abc else symusic.Score.from_midi(path.read_bytes())
-    except (RuntimeError, ValueError, IndexError, MemoryError) as error:
-        raise ValueError("cannot be parsed") from error
-    if not score.note_num():
-        raise ValueError("has no notes")
-    if score.note_num() > MAX_NOTES or not 0 < score.end() <= MAX_BEATS * score.ticks_per_quarter:
-        raise ValueError(f"has over {MAX_NOTES:,} notes or {MAX_BEATS:,} beats")
-    return _open_on_a_full_bar(score)
-
-
-def _open_on_a_full_bar(score: Any) -> Any:
-    """Drop what is set before the first note and replaced, and pad a pickup bar to a whole one."""
-    symusic = need("symusic", "music")
-    first_note = min(
-        track.notes.numpy()["time"].min() for track in score.tracks if len(track.notes)
-    )
-
-    def from_the_first_note(events: Any, default: Any) -> list[Any]:
-        listed = [default, *(event.copy() for event in events)]
-        return listed[sum(event.time <= first_note for event in listed) - 1 :]
-
-    def bar(metre: Any) -> int:
-        return 4 * score.ticks_per_quarter * metre.numerator // metre.denominator
-
-    metres = from_the_first_note(score.time_signatures, symusic.TimeSignature(0, 4, 4))
-    tempos = from_the_first_note(score.tempos, symusic.Tempo(0, 120))
-    origin = metres[0].time
-    if len(metres) > 1 and metres[1].time - origin == bar(metres[0]) < bar(metres[1]):
-        metres, origin = metres[1:], metres[1].time - bar(metres[1])
-    if metres[0].numerator not in METRES.get(metres[0].denominator, []):
-        raise ValueError("has a metre that the tokens cannot spell")
-    metres[0].time = tempos[0].time = origin
-    score.time_signatures, score.tempos = metres, tempos
-    return score.shift_time(-origin)
-
-
-def abc_tunes(text: str) -> list[str]:
-    return [tune for tune in re.split(r"(?m)^(?=X:)", text) if tune.startswith("X:")]
-
-
 def facts_of(score: Any) -> Facts:
     """The tempo and the metre of most of a piece's notes, and the key that they suggest."""
     profiles = [np.roll(profile, tonic) for profile in (_MAJOR, _MINOR) for tonic in range(12)]
@@ -213,13 +163,6 @@ def _prevailing(changes: Any, values: Sequence[Any], notes: np.ndarray, default:
     for value, n in zip([default, *values], in_force.tolist(), strict=True):
         totals[value] += n
     return totals.most_common(1)[0][0]
-
-
-def melody_of(score: Any) -> str:
-    """The first track's opening intervals: the same for a tune in any key, tempo or file format."""
-    track = min((track for track in score.tracks if len(track.notes)), key=lambda t: t.is_drum)
-    notes = track.notes.numpy()
-    return str(np.diff(notes["pitch"][np.lexsort((notes["pitch"], notes["time"]))][:40]).tolist())
 
 
 def written_key(score: Any) -> tuple[int, bool] | None:

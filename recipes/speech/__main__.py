@@ -25,11 +25,13 @@ from config import Presets, Settings, flag_values
 from data import Data, Joined
 from devices import Machine
 from ingest.prepare import is_prepared, make_tokenizer, merges_wanted
+from ingest.sources import VALIDATION
 from model import GPT
 from plan import inherit, origin_of
 from recipes import common
-from recipes.speech import corpus, voices, wer
-from recipes.speech.corpus import UTTERANCES, Options, Prepared, SpeechNotes, Utterance
+from recipes.speech import corpus, manifests, voices, wer
+from recipes.speech.corpus import UTTERANCES, Options, Prepared, SpeechNotes
+from recipes.speech.manifests import Utterance, read_utterances
 from recipes.speech.tasks import Prompter, Tasks, Utterances, unmark
 from support.cache_folder import digest_files
 from support.console import Skipped, is_first_rank, say, warn
@@ -91,7 +93,7 @@ def train(argv: Sequence[str]) -> None:
     settings, flags = common.parse_training(train.__doc__, argv, PRESETS, "speech", Tasks)
     common.refuse_flags(settings, "encoder", "max_tokens", "skip_documents")
     settings = inherit(settings)
-    tasks = Tasks(**_tasks_so_far(Path(settings.out)) | flags)
+    tasks = Tasks(**_tasks_so_far(settings) | flags)
     folders = {name: Prepared(Path(name)) for name in settings.data + settings.val}
     sources = [folders[name] for name in settings.data]
     earlier = cast(SpeechNotes, checkpoint.notes_of(origin_of(settings)) if settings.init else {})
@@ -166,7 +168,7 @@ def _report(settings: Settings, too_long: Sequence[str]) -> None:
 
 
 def _text_tokenizer(settings: Settings, folders: Sequence[Prepared]) -> Tokenizer:
-    if settings.init and "tokenizer" not in settings.given():
+    if settings.branch or (settings.init and "tokenizer" not in settings.given()):
         return checkpoint.tokenizer_of(origin_of(settings))
     if settings.tokenizer.startswith("bpe:"):
         texts = (folder.lines[n]["text"] for folder in folders for n in folder.numbers("train"))
@@ -214,11 +216,11 @@ def generate(argv: Sequence[str]) -> None:
         sys.exit(1)
 
 
-def _tasks_so_far(run: Path) -> dict[str, Any]:
-    """This recipe's own flags, as a run that is being resumed had them."""
-    if not run.is_dir() or not checkpoint.checkpoints(run):
+def _tasks_so_far(settings: Settings) -> dict[str, Any]:
+    """This recipe's own flags, as a run that is being resumed or branched from had them."""
+    if (origin := origin_of(settings)) == settings.init:
         return {}
-    stored = cast(SpeechNotes, checkpoint.notes_of(os.path.abspath(run))).get("tasks", {})
+    stored = cast(SpeechNotes, checkpoint.notes_of(origin)).get("tasks", {})
     return {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
 
 
@@ -272,9 +274,10 @@ def _score_model(args: Any) -> Counter[str]:
             raise UserError(f"{args.data} has other audio tokens than the model; give its manifest")
         utterances = [folder[number] for number in folder.numbers("val")]
     else:
-        utterances = list(
-            corpus.with_audio(corpus.read_utterances(args.data, skipped), notes, skipped)
-        )
+        if split := manifests.held_out(args.data, ["test", *VALIDATION]):
+            say(f"{args.data} has several splits; scoring {split}")
+        listed = read_utterances(split or args.data, skipped)
+        utterances = list(corpus.with_audio(listed, notes, skipped))
     own_rare = sorted({word for utterance in utterances for word in prompter.rare_words(utterance)})
     prompter.distractors = corpus.read_words(args.rare_words) if args.rare_words else own_rare
     utterances = [utterance for utterance in utterances if _fits(utterance, model, skipped)]
@@ -297,7 +300,7 @@ def _load(args: Any) -> tuple[GPT, Prompter, SpeechNotes]:
 def _recordings(name: str, skipped: Skipped) -> Iterable[Utterance]:
     if Path(name).suffix.lower() in (".wav", ".flac", ".ogg", ".mp3"):
         return [Utterance(name, "", path=Path(name))]
-    return corpus.read_utterances(name, skipped, need_text=False)
+    return read_utterances(name, skipped, need_text=False)
 
 
 def _listed_words(given: Sequence[str]) -> list[str]:

@@ -10,7 +10,7 @@ import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,16 +23,32 @@ MFCC = "mfcc"
 _WINDOW, _HOP, _FFT, _BANDS, _CEPSTRA = 400, 160, 512, 40, 13  # 25 ms of sound every 10 ms
 
 
-def read_clip(path: Path) -> np.ndarray:
+class Segment(NamedTuple):
+    """A part of a recording, in seconds."""
+
+    offset: float = 0.0
+    duration: float = math.inf
+
+
+WHOLE = Segment()
+
+
+def read_clip(path: Path, segment: Segment = WHOLE) -> np.ndarray:
     """Mono, at 16 kHz. Whatever cannot be used raises ValueError."""
     soundfile = need("soundfile", "speech")
     if not path.is_file():
         raise ValueError("is missing")
     try:
         with soundfile.SoundFile(path) as file:
-            if file.frames > MAX_SECONDS * file.samplerate:
+            rate, start = file.samplerate, round(segment.offset * file.samplerate)
+            rest = (file.frames - start) / rate
+            if start and (rest <= 0 or rest + 0.5 < segment.duration < math.inf):
+                raise ValueError("ends before its segment does")
+            seconds = segment.duration if segment.duration < rest - 0.05 else rest  # it is rounded
+            if seconds > MAX_SECONDS:
                 raise ValueError(f"is over {MAX_SECONDS} seconds")
-            samples, rate = file.read(dtype="float32", always_2d=True).mean(axis=1), file.samplerate
+            file.seek(start)
+            samples = file.read(round(seconds * rate), "float32", always_2d=True).mean(axis=1)
     except soundfile.LibsndfileError as error:
         raise ValueError("cannot be read as audio") from error
     if len(samples) * RATE < _WINDOW * rate or not np.isfinite(samples).all():
@@ -69,14 +85,17 @@ class Features:
     layer: int = 6  # of a Hub encoder
     per_second: int = 50
 
-    def of(self, path: Path) -> np.ndarray:
-        samples = read_clip(path)
+    def of(self, path: Path, segment: Segment = WHOLE) -> np.ndarray:
+        samples = read_clip(path, segment)
         if self.encoder == MFCC:
             return cepstra(samples, RATE // _HOP // self.per_second)
         extractor, model = _hub_encoder(self.encoder, self.layer)
-        inputs = extractor(samples, sampling_rate=RATE, return_tensors="pt")
-        with torch.no_grad():
-            hidden = model(**inputs, output_hidden_states=True).hidden_states[self.layer][0]
+        most, parts = getattr(extractor, "n_samples", len(samples)), []  # Whisper drops the rest
+        for start in range(0, len(samples), most):
+            inputs = extractor(samples[start:][:most], sampling_rate=RATE, return_tensors="pt")
+            with torch.no_grad():
+                parts += model(**inputs, output_hidden_states=True).hidden_states[self.layer]
+        hidden = torch.cat(parts)
         # These encoders give 50 vectors a second; Whisper's also for its padding to 30 seconds.
         return hidden[: math.ceil(50 * len(samples) / RATE) : 50 // self.per_second].numpy()
 

@@ -1,4 +1,4 @@
-"""Recordings and their transcripts, from a user's files to a prepared folder.
+"""Recordings and their transcripts, from utterances to a prepared folder.
 
 The folder has a row of audio tokens for each utterance, and a line for it in utterances.jsonl.
 """
@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -20,21 +20,19 @@ import checkpoint
 from config import Notes, Reading, check_flags, flag, flag_values
 from data import permute
 from errors import UserError, need
-from ingest import readers, sources
-from ingest.documents import fields_of
+from ingest import sources, tables, text_files
 from ingest.folders import make_folder
 from ingest.store import Corpus, Writer
 from recipes.common import Rejects, encoder_name, in_workers, prepared_notes, spelled
 from recipes.speech.audio import MFCC, Codebook, Features, read_clip
-from recipes.speech.wer import Entity, normalise
+from recipes.speech.manifests import MAX_AUDIO_TOKEN, Utterance, held_out, read_utterances
+from recipes.speech.wer import normalise
 from support.console import Skipped, StatusLine, say, warn
 from support.files import digest, write_text
 from support.flags import warn_unused
 from tokenizer import Tokenizer
 
 UTTERANCES = "utterances.jsonl"
-ENTITY_TYPES = ["PER", "LOC", "ORG"]
-MAX_AUDIO_TOKEN = 2**17
 KMEANS_VECTORS = 100_000
 
 
@@ -62,75 +60,6 @@ class SpeechNotes(Notes, total=False):
     codebook: dict[str, Any] | None  # None: they come from the user's own codec
     common_words: list[str]  # of a model: those that were not rare in training
     tasks: dict[str, Any]  # of a model: the recipe's own flags, for resuming
-
-
-@dataclass(frozen=True)
-class Utterance:
-    name: str
-    text: str
-    rare: list[str] | None = None  # b_words
-    entities: list[Entity] | None = None  # None: not labelled
-    path: Path | None = None
-    audio: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-
-
-def read_utterances(source: str, skipped: Skipped, need_text: bool = True) -> Iterator[Utterance]:
-    """From a manifest, a table of audio_tokens, or a LibriSpeech folder."""
-    root = Path(sources.parse(source)[0])
-    if root.is_dir() and (transcripts := sorted(root.rglob("*.trans.txt"))):
-        for path in transcripts:
-            for _, line in readers.lines(path, "utf-8"):
-                name, _, text = line.strip().partition(" ")
-                yield Utterance(name, normalise(text), path=path.with_name(f"{name}.flac"))
-        return
-    tables = sources.tables(source)
-    if not tables:
-        raise UserError(
-            f"{source} is not a WAV or FLAC file, a manifest, a table or a LibriSpeech folder"
-        )
-    for path in tables:
-        for where, row in readers.table_rows(path, "utf-8"):
-            yield _from_row(row, where, path.parent, need_text, skipped)
-
-
-def _from_row(row: Any, where: str, folder: Path, need_text: bool, skipped: Skipped) -> Utterance:
-    row = fields_of(row)
-    text = row.get("text", None if need_text else "")
-    path, tokens = row.get("audio_filepath"), row.get("audio_tokens")
-    if not isinstance(text, str) or not (isinstance(path, str) or isinstance(tokens, list)):
-        raise UserError(f"{where} needs text, and audio_filepath or audio_tokens")
-    if row.get("offset"):
-        raise UserError(f"{where} has an offset; cut its recording into one file for each row")
-    text, (rare, entities) = normalise(text), _labels(row, where)
-    found = (kind in ENTITY_TYPES and f" {words} " in f" {text} " for words, kind in entities or [])
-    if not all(found):
-        # Kept with some of its labels lost, the row would teach that they are not entities.
-        skipped.add("rows' entities, for one that is not in the text or not PER, LOC or ORG", where)
-        entities = None
-    utterance = Utterance(path or where, text, rare, entities)
-    if tokens is None:
-        return replace(utterance, path=folder / str(path).replace("\\", "/"))
-    if not tokens or not all(type(id) is int and 0 <= id < MAX_AUDIO_TOKEN for id in tokens):
-        raise UserError(
-            f"{where}: audio_tokens should be a flat list of ids below {MAX_AUDIO_TOKEN}"
-        )
-    return replace(utterance, audio=np.array(tokens))
-
-
-def _labels(row: dict[str, Any], where: str) -> tuple[list[str] | None, list[Entity] | None]:
-    """A row's rare words and its entities. Each is None where the row does not say."""
-    rare, entities = row.get("b_words"), row.get("entities")
-    try:
-        if rare is not None:
-            rare = normalise(rare if isinstance(rare, str) else " ".join(rare)).split()
-        if entities is not None:
-            labelled = [(normalise(e["text"]), e["type"].strip().upper()) for e in entities]
-            entities = [(words, kind) for words, kind in labelled if kind != "MISC"]
-    except (TypeError, KeyError, AttributeError) as error:
-        raise UserError(
-            f"{where}: b_words should list words, and entities objects with text and type"
-        ) from error
-    return rare, entities
 
 
 def with_audio(
@@ -174,7 +103,7 @@ def _vectors(
 def _features(features: Features, utterance: Utterance) -> np.ndarray:
     if utterance.path is None:
         raise UserError(f"{utterance.name} has audio_tokens, but recordings are needed")
-    return features.of(utterance.path)
+    return features.of(utterance.path, utterance.segment)
 
 
 def _audio_notes(
@@ -223,7 +152,7 @@ def prepare_speech(names: Sequence[str], val: Sequence[str], out: Path, options:
         train, held = read(names, skipped), read(val, skipped)
         if len(train) < (1 if held else 2):
             raise UserError(f"found {len(train)} utterances, too few to train and validate on")
-        if both := _paths(train) & _paths(held):
+        if both := _clips(train) & _clips(held):
             warn(f"{len(both):,} recordings are in --val too, so validation will flatter the model")
         if not held:
             order = permute(np.arange(len(train)), len(train), [0])
@@ -249,20 +178,22 @@ def prepare_speech(names: Sequence[str], val: Sequence[str], out: Path, options:
         say(f"prepared {len(lines):,} utterances in {out}; skipped.tsv lists what was left out")
 
     files = [[sources.identity(name, Reading()) for name in part] for part in (names, val)]
-    recordings = sorted(filter(Path.is_file, _paths(read([*names, *val], Skipped()))))
+    val = val or [split for name in names if (split := held_out(name))]
+    paths = {path for path, _ in _clips(read([*names, *val], Skipped()))}
+    recordings = sorted(filter(Path.is_file, paths))
     key = digest([files, list(map(sources.stamp, recordings)), flag_values(options)])
     make_folder(out, key, write)
 
 
 def _can_be_heard(utterance: Utterance) -> bool:
     try:
-        return utterance.path is None or len(read_clip(utterance.path)) > 0
+        return utterance.path is None or len(read_clip(utterance.path, utterance.segment)) > 0
     except ValueError:
         return False
 
 
-def _paths(utterances: Iterable[Utterance]) -> set[Path]:
-    return {utterance.path.resolve() for utterance in utterances if utterance.path}
+def _clips(utterances: Iterable[Utterance]) -> set[tuple[Path, float]]:
+    return {(u.path.resolve(), u.segment.offset) for u in utterances if u.path}
 
 
 _FIRST_AUDIO_ID = len(Tokenizer.from_merges())
@@ -278,7 +209,7 @@ class Prepared:
     def __init__(self, folder: Path) -> None:
         self.notes = cast(SpeechNotes, prepared_notes(folder, "speech"))
         self.corpus = Corpus.open(folder, _storage_tokenizer(self.notes))
-        self.lines = [line for _, line in readers.table_rows(folder / UTTERANCES, "utf-8")]
+        self.lines = [line for _, line in tables.rows(folder / UTTERANCES, "utf-8")]
 
     def numbers(self, split: str) -> list[int]:
         return [number for number, line in enumerate(self.lines) if split in ("all", line["split"])]
@@ -305,7 +236,7 @@ def word_lists(folders: Sequence[Prepared], rare_file: str) -> tuple[list[str], 
 
 
 def read_words(path: Path) -> list[str]:
-    text = " ".join(line for _, line in readers.lines(path, "utf-8"))
+    text = " ".join(line for _, line in text_files.lines(path, "utf-8"))
     return split_words(text)
 
 

@@ -21,7 +21,8 @@ from generate import Sampling, generate
 from model import GPT
 from recipes.common import chunks, generation_batch
 from recipes.speech.audio import Codebook
-from recipes.speech.corpus import ENTITY_TYPES, Prepared, Utterance, audio_names
+from recipes.speech.corpus import Prepared, audio_names
+from recipes.speech.manifests import ENTITY_TYPES, Utterance
 from recipes.speech.wer import Entity, normalise
 from scoring.scores import LOSS, block_sums
 from support.console import warn

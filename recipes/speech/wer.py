@@ -6,6 +6,7 @@ reference's rare words, and an insertion counts under the word that was inserted
 """
 
 import json
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -15,13 +16,14 @@ from typing import Any
 import numpy as np
 
 from errors import UserError
-from ingest import readers
+from ingest import text_files
 
 Entity = tuple[str, str]  # its words, and its type
 
 # What a substitution costs, and what an insertion or a deletion does.
 FEWEST_EDITS = (1, 1)
 BENCHMARK = (4, 3)  # of the LibriSpeech biasing benchmark
+_TAG = re.compile(r"\[{0}\]|<{0}>|\{{{0}\}}".format(r"[\w/][\w /-]*"))  # [noise], <unk>, {breath}
 _EDITS = ["substitutions", "insertions", "deletions"]
 COUNTS = [
     *("utterances", "skipped"),
@@ -31,8 +33,8 @@ COUNTS = [
 
 
 def normalise(text: str) -> str:
-    """Lower case, and no punctuation but the apostrophe. Accents and vowel marks stay."""
-    kept = []
+    """Lower case, no tags, and no punctuation but the apostrophe. Accents and vowel marks stay."""
+    kept, text = [], _TAG.sub(" ", text)
     for character in unicodedata.normalize("NFC", text.lower().replace("’", "'")):
         category = unicodedata.category(character)
         if category == "Pd" or character == "/" or character.isspace():  # these part two words
@@ -136,7 +138,7 @@ def count_files(references: Path, hypotheses: Path, encoding: str = "utf-8") -> 
 
 def _by_id(path: Path, encoding: str) -> dict[str, tuple[str, str, str]]:
     rows: dict[str, tuple[str, str, str]] = {}
-    for where, line in readers.lines(path, encoding):
+    for where, line in text_files.lines(path, encoding):
         id, text, listed, *_ = [*(cell.strip() for cell in line.split("\t")), "", ""]
         if "\t" not in line and " " in id:
             raise UserError(f"{where} has no tab between its id and its text")

@@ -1,0 +1,148 @@
+"""MIDI files and ABC tunes as scores whose bars and instruments are those that were written."""
+
+import io
+import re
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from errors import need
+from recipes.music.captions import parse_key
+from recipes.music.midi import METRES
+
+MAX_BYTES = 2**22
+MAX_NOTES = 200_000
+MAX_BEATS = 20_000
+# What in an ABC tune is no note: fields, comments, chord names and decorations.
+_NO_NOTES = re.compile(
+    r'^[A-Za-z+]:.*|%.*|"[^"\n]*"|![\w<>().+]+!|\[[A-Za-z]:[^\]]*\]', re.MULTILINE
+)
+
+
+def read_score(path: Path, abc: str = "") -> Any:
+    """A MIDI file, or one tune of an ABC file. Whatever cannot be used raises ValueError."""
+    if not abc and not 0 < path.stat().st_size <= MAX_BYTES:
+        raise ValueError(f"is over {MAX_BYTES:,} bytes" if path.stat().st_size else "is empty")
+    try:
+        score = _from_abc(abc) if abc else _from_midi(path.read_bytes())
+    except (RuntimeError, ValueError, IndexError, MemoryError) as error:
+        raise ValueError("cannot be parsed") from error
+    if not score.note_num():
+        raise ValueError("has no notes")
+    if score.note_num() > MAX_NOTES or not 0 < score.end() <= MAX_BEATS * score.ticks_per_quarter:
+        raise ValueError(f"has over {MAX_NOTES:,} notes or {MAX_BEATS:,} beats")
+    return _open_on_a_full_bar(score)
+
+
+def _from_midi(content: bytes) -> Any:
+    read = need("symusic", "music").Score.from_midi
+    if content[:4] == b"RIFF" and content[8:16] == b"RMIDdata":  # Windows' wrapping
+        content = content[20 : 20 + int.from_bytes(content[16:20], "little")]
+    score = read(content)
+    unset = any(track.program == 0 and not track.is_drum for track in score.tracks)
+    shared = _with_shared_programs(content) if unset and content.count(b"MTrk") > 1 else None
+    return read(shared) if shared else score
+
+
+def _with_shared_programs(content: bytes) -> bytes | None:
+    """A program belongs to a channel, whichever track sets it, but symusic looks only in the notes'
+    own track. So copy it there. None if there is nothing to copy."""
+    mido, changed = need("mido", "music"), False
+    try:
+        file = mido.MidiFile(file=io.BytesIO(content), clip=True)
+    except Exception:  # symusic has read it, and is more forgiving
+        return None
+    programs = []
+    for track in file.tracks:
+        times = accumulate(message.time for message in track)
+        timed = zip(times, track, strict=True)
+        programs += [m.copy(time=time) for time, m in timed if m.type == "program_change"]
+    for number, track in enumerate(file.tracks):
+        played, own = (
+            {m.channel for m in track if m.type == t} for t in ("note_on", "program_change")
+        )
+        if borrowed := [[message] for message in programs if message.channel in played - own]:
+            file.tracks[number], changed = mido.merge_tracks([*borrowed, track]), True
+    if not changed:
+        return None
+    file.save(file=(saved := io.BytesIO()))
+    return saved.getvalue()
+
+
+def _from_abc(tune: str) -> Any:
+    """symusic starts at the first note as if that were a downbeat, so a pickup needs padding."""
+    score = need("symusic", "music").Score.from_abc(tune)
+    if not len(score.time_signatures):
+        return score
+    metre = [
+        metre for metre in score.time_signatures if metre.time == score.time_signatures[0].time
+    ][-1]
+    bar, pickup = 4 * metre.numerator / metre.denominator, _first_bar(tune)
+    if 0 < pickup < bar:
+        shift = round((bar - pickup) * score.ticks_per_quarter)
+        score = score.shift_time(shift)
+        for sign in score.time_signatures:  # the opening metre stays at the bar's start
+            sign.time -= shift * (sign.time == metre.time + shift)
+    return score
+
+
+def _first_bar(tune: str) -> float:
+    """Its length in quarter notes: play the tune up to there, and then one very high note."""
+    notes = _NO_NOTES.sub(lambda found: " " * len(found[0]), tune)
+    body = re.search(r"(?m)^K:", tune)
+    bar = body and re.compile(r"[A-Ga-gzx][^|:]*").search(notes, body.end())
+    if not bar or bar.end() == len(tune):
+        return 0
+    opening = re.sub(r'(?m)^P:.*\n|"[^"\n]*"', "", tune[: bar.end()])  # no parts, and no chords
+    try:
+        score = need("symusic", "music").Score.from_abc(f"{opening}|=c'''|\n")
+        highest = max(
+            (note for track in score.tracks for note in track.notes), key=lambda n: n.pitch
+        )
+    except (RuntimeError, ValueError):
+        return 0
+    return round(48 * highest.time / score.ticks_per_quarter) / 48
+
+
+def _open_on_a_full_bar(score: Any) -> Any:
+    """Drop what is set before the first note and replaced, and pad a pickup bar to a whole one."""
+    symusic = need("symusic", "music")
+    first_note = min(
+        track.notes.numpy()["time"].min() for track in score.tracks if len(track.notes)
+    )
+
+    def from_the_first_note(events: Any, default: Any) -> list[Any]:
+        listed = [default, *(event.copy() for event in events)]
+        return listed[sum(event.time <= first_note for event in listed) - 1 :]
+
+    def bar(metre: Any) -> int:
+        return 4 * score.ticks_per_quarter * metre.numerator // metre.denominator
+
+    metres = from_the_first_note(score.time_signatures, symusic.TimeSignature(0, 4, 4))
+    tempos = from_the_first_note(score.tempos, symusic.Tempo(0, 120))
+    origin = metres[0].time
+    if len(metres) > 1 and metres[1].time - origin == bar(metres[0]) < bar(metres[1]):
+        metres, origin = metres[1:], metres[1].time - bar(metres[1])
+    if metres[0].numerator not in METRES.get(metres[0].denominator, []):
+        raise ValueError("has a metre that the tokens cannot spell")
+    metres[0].time = tempos[0].time = origin
+    score.time_signatures, score.tempos = metres, tempos
+    return score.shift_time(-origin)
+
+
+def abc_tunes(text: str) -> list[str]:
+    """Each with the metre and the note length of the file's header, unless it has its own."""
+    header, *tunes = re.split(r"(?m)^(?=X:)", text)
+    for field in re.findall(r"(?m)^[ML]:.*\n", header):
+        own = re.compile(rf"(?ms)^{field[:2]}.*^K:")
+        tunes = [t if own.search(t) else t.replace("\n", f"\n{field}", 1) for t in tunes]
+    return tunes
+
+
+def abc_key(tune: str) -> tuple[int, bool] | None:
+    """The tonic, and whether the mode has a minor third. MIDI's key signature has lost the mode."""
+    if not (key := re.search(r"(?m)^K: *([A-G][#b]?) *([A-Za-z]*)(=?)", tune)):
+        return None
+    mode = "" if key[3] else key[2].lower()[:3]
+    minor = mode in ("m", "min", "aeo", "dor", "phr", "loc")
+    return parse_key(f"{key[1]} {'minor' if minor else 'major'}")

@@ -1,0 +1,68 @@
+"""Which pieces are versions of one tune: in another key, tempo or format, or after a new intro.
+
+A phrase is a run of intervals in a track's top line. Each piece keeps the few phrases whose hashes
+are least, so two pieces that share much of their music keep many of the same (Broder's MinHash).
+"""
+
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+PHRASE = 12  # intervals
+TRACKS = 3  # the melody is not always the first
+KEPT = 32  # phrases of a track
+SHARED = 10  # kept phrases that make two pieces one tune
+COMMON = 100  # a phrase that more pieces have is a scale or a pattern, and shows nothing
+
+
+class Sketch(NamedTuple):
+    opening: bytes  # the first 39 intervals, which also serve a tune too plain for phrases
+    phrases: np.ndarray  # their hashes
+
+
+def sketch(score: Any) -> Sketch:
+    tracks = sorted((t for t in score.tracks if len(t.notes)), key=lambda track: track.is_drum)
+    lines = [_in_order(track.notes.numpy()) for track in tracks[:TRACKS]]
+    phrases = {phrase for pitches, is_top in lines for phrase in _least_phrases(pitches[is_top])}
+    return Sketch(np.diff(lines[0][0][:40]).tobytes(), np.array(sorted(phrases), np.uint32))
+
+
+def _in_order(notes: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The pitches, and which of them are the highest of those that begin together."""
+    order = np.lexsort((notes["pitch"], notes["time"]))
+    return notes["pitch"][order], np.append(np.diff(notes["time"][order]) > 0, True)
+
+
+def _least_phrases(pitches: np.ndarray) -> list[int]:
+    line = np.diff(pitches).astype(np.int8).tobytes()
+    phrases = {line[at : at + PHRASE] for at in range(len(line) - PHRASE + 1)}
+    hashes = sorted(zlib.crc32(phrase) for phrase in phrases if len(set(phrase)) > 3)
+    return hashes[:KEPT] if len(hashes) > PHRASE else []  # else it is a loop, and no tune
+
+
+def tunes(sketches: Sequence[Sketch]) -> list[list[int]]:
+    """The pieces' numbers, grouped. A version of a version is in the same group."""
+    leader = list(range(len(sketches)))
+
+    def find(piece: int) -> int:
+        while leader[piece] != piece:
+            leader[piece] = piece = leader[leader[piece]]
+        return piece
+
+    openings: dict[bytes, int] = {}
+    holders: dict[int, list[int]] = defaultdict(list)
+    for piece, (opening, hashes) in enumerate(sketches):
+        phrases = hashes.tolist()
+        shared = Counter(o for p in phrases if len(holders[p]) < COMMON for o in holders[p])
+        alike = [other for other, n in shared.items() if n >= SHARED]
+        for other in [openings.setdefault(opening, piece), *alike]:
+            leader[find(other)] = find(piece)
+        for phrase in phrases:
+            holders[phrase].append(piece)
+    groups: dict[int, list[int]] = defaultdict(list)
+    for piece in range(len(sketches)):
+        groups[find(piece)].append(piece)
+    return list(groups.values())

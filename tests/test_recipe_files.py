@@ -1,0 +1,169 @@
+"""The recipes' inputs as they are published."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+from helpers import write_midi, write_rows, write_tones
+
+from recipes.molecules.corpus import Options, read_molecules
+from recipes.music import corpus as music
+from recipes.music import files, versions
+from recipes.speech import audio, manifests, wer
+from support.console import Skipped
+
+MOLECULES = ["CCO", "CC(=O)O", "ClCCl", "C[C@H](N)CO"]
+SPACED = ["C C O", "C C ( = O ) O", "Cl C C l", "C [C@H] ( N ) C O"]
+LISTS = {
+    "spaced.txt": "\n".join(SPACED),
+    "spaced with names.smi": "\r\n".join(f"{s} name{n}" for n, s in enumerate(SPACED)),
+    "spaced.csv": "id;SMILES\n" + "\n".join(f"{n};{s}" for n, s in enumerate(SPACED)),
+    "id first.txt": "\n\n".join(f"{n}\t{s}" for n, s in enumerate(MOLECULES)),
+    "CID-SMILES": "\n".join(f"Z{n} {s}" for n, s in enumerate(MOLECULES)),
+    "names first.txt": "\n".join(f"{'vitamin C ' * n}a {s}" for n, s in enumerate(MOLECULES)),
+    "commas.txt": "# a title\n" + "\n".join(f"{n},{s}" for n, s in enumerate(MOLECULES)),
+    "real.cxsmiles": "smiles\tid\n" + "\n".join(f"{s} |&1:1,3|\tZ" for s in MOLECULES),
+    "bare.cxsmiles": "\n".join(f"{s} |r| name" for s in MOLECULES),
+    "rows.jsonl": "\n".join(json.dumps({"SMILES": s}) for s in MOLECULES),
+}
+
+
+@pytest.mark.parametrize("name", [*LISTS, "a.SDF.gz"])
+def test_molecules_in_every_form(name, tmp_path):
+    chem, skipped = pytest.importorskip("rdkit.Chem"), Skipped()
+    blocks = "".join(chem.MolToMolBlock(chem.MolFromSmiles(s)) + "$$$$\n" for s in MOLECULES)
+    sdf = gzip.compress(blocks.replace("\n", "\r\n").encode())
+    (tmp_path / name).write_bytes(LISTS[name].encode() if name in LISTS else sdf)
+    assert list(read_molecules([tmp_path / name], Options(), skipped)[0]) == MOLECULES
+    assert not skipped.counts
+
+
+def test_a_long_molecule_is_not_invalid_and_a_broken_one_is_not_its_first_atom(tmp_path):
+    pytest.importorskip("rdkit")
+    (tmp_path / "a.smi").write_text("CCO\n" + "C" * 1001 + "\nC C ( O\nN 7\n")
+    skipped = Skipped()
+    assert list(read_molecules([tmp_path / "a.smi"], Options(), skipped)[0]) == ["CCO", "N"]
+    assert [reason[:18] for reason in skipped.counts] == ["molecules too long", "invalid molecules"]
+
+
+@pytest.mark.parametrize(
+    "metre, opening, first_note",
+    [
+        ("6/8", "A|", 2.5),
+        ("6/8", '|:"A7"(3ABc | ', 2),
+        ("6/8", "% a pickup | with a rest\nzA|:", 2.5),
+        ("3/4", "P:A\n!p!A>B|\\\n", 2),
+        ("6/8", "[|ABc def|", 0),
+    ],
+)
+def test_an_abc_pickup_leaves_the_bar_lines_in_place(metre, opening, first_note, tmp_path, codec):
+    tune = f"X:1\nT:A tune\nM:{metre}\nL:1/8\nK:D\n{opening}g6|a6|b6|]\n"
+    score = files.read_score(tmp_path, tune)
+    onsets = [note.time / score.ticks_per_quarter for note in score.tracks[0].notes]
+    assert [onsets[0], *onsets[-3:]] == pytest.approx([first_note, 3, 6, 9], abs=0.02)
+    names = [codec.names[id] for id in codec.encode(score)]
+    assert {name for name in names if name.startswith("TimeSig")} == {f"TimeSig_{metre}"}
+
+
+@pytest.mark.parametrize(
+    "key, expected",
+    [("Edor", (4, True)), (" E Dorian", (4, True)), ("AMix", (9, False)), ("Bm", (11, True))]
+    + [("D clef=treble", (2, False)), ("F#phr", (6, True))],
+)
+def test_an_abc_mode_keeps_its_tonic(key, expected, tmp_path, codec):
+    (path := tmp_path / "a.abc").write_text(tune := f"X:1\nM:4/4\nL:1/4\nK:{key}\nDEFG|ABcd|\n")
+    facts = music._tokenize(json.dumps(codec.description), music.Entry("", path, tune))[1]
+    assert (facts.tonic, facts.minor) == expected
+
+
+def test_an_abc_files_header_holds_for_its_tunes(tmp_path, codec):
+    tunes = files.abc_tunes("%abc\nM:3/4\nL:1/4\n\nX:1\nK:G\nGAB|cde|\n\nX:2\nM:2/4\nK:G\nGA|Bc|\n")
+    scores = [files.read_score(tmp_path, tune) for tune in tunes]
+    found = [(s.time_signatures[0].numerator, round(s.end() / s.ticks_per_quarter)) for s in scores]
+    assert found == [(3, 6), (2, 4)]
+
+
+def test_a_program_from_another_track_and_a_riff_wrapping(tmp_path, codec):
+    mido, path = pytest.importorskip("mido"), write_midi(tmp_path / "a.mid", channels=(0, 1))
+    expected, file = codec.encode(files.read_score(path)).tolist(), mido.MidiFile(path)
+    file.tracks[0] += [file.tracks[1].pop(0), file.tracks[2].pop(0)]
+    file.save(path)
+    assert [track.program for track in files.read_score(path).tracks] == [40, 41]
+    inner = b"RMIDdata" + path.stat().st_size.to_bytes(4, "little") + path.read_bytes() + b"LIST"
+    path.write_bytes(b"RIFF" + len(inner).to_bytes(4, "little") + inner)
+    assert codec.encode(files.read_score(path)).tolist() == expected
+
+
+def test_versions_of_a_tune_are_grouped_whatever_their_introductions():
+    symusic, rng = pytest.importorskip("symusic"), np.random.default_rng(0)
+
+    def sketch(*parts):
+        score, track = symusic.Score(), symusic.Track()
+        track.notes = [symusic.Note(99 * n, 99, p, 64) for n, p in enumerate(np.concatenate(parts))]
+        score.tracks.append(track)
+        return versions.sketch(score)
+
+    tunes = rng.integers(50, 70, (30, 80))
+    intros = [sketch(rng.integers(50, 70, 9 + n), tune + 3) for n, tune in enumerate(tunes)]
+    assert versions.tunes([*map(sketch, tunes), *intros]) == [[n, 30 + n] for n in range(30)]
+
+
+def test_one_beat_to_a_bar_gets_a_warning_and_a_sheet_is_a_manifest(tmp_path, capsys, codec):
+    for n in range(4):
+        write_midi(tmp_path / f"{n}.mid", metre=(1, 4) if n else (3, 4), seed=n, bars=2)
+    rows = "".join(f"{n}.mid;A tune, no. {n}\n" for n in range(4))
+    (tmp_path / "a.csv").write_text(f"My tunes\nLocation;Caption\n{rows}")
+    music.prepare_music([tmp_path / "a.csv"], tmp_path / "out", music.Options())
+    assert "3 of 4 pieces have one beat to a bar" in capsys.readouterr().err
+
+
+def test_offset_and_duration_select_a_segment(tmp_path):
+    whole = audio.read_clip(write_tones(tmp_path / "a.wav", ["low", "mid", "top"] * 4))
+    segments = [dict(offset=0, duration=0.3), dict(start=0.5, end=0.7), dict(offset=1)]
+    segments += [dict(duration=1.19), dict(offset=1, duration=2)]
+    rows = [dict(audio_filepath="a.wav", text="x") | segment for segment in segments]
+    *good, bad = manifests.read_utterances(str(write_rows(tmp_path / "a.json", rows)), Skipped())
+    for u, (start, stop) in zip(good, [(0, 3), (5, 7), (10, 12), (0, 12)], strict=True):
+        clip = audio.read_clip(u.path, u.segment)
+        np.testing.assert_allclose(clip, whole[1600 * start : 1600 * stop], atol=1e-5)
+    with pytest.raises(ValueError, match="ends before its segment"):
+        audio.read_clip(bad.path, bad.segment)
+
+
+def test_common_voice_and_audio_folders(tmp_path):
+    for n in range(9):
+        write_tones(tmp_path / f"cv/clips/{n}.wav", ["low"])
+    for n, name in enumerate(["train", "dev", "test", "validated"]):
+        text = f'client_id\tpath\tsentence\na\t{n}.wav\t"{name}, he said\nb\t8.wav\tend"\n'
+        (tmp_path / f"cv/{name}.tsv").write_text(text)
+    (tmp_path / "cv/clip_durations.tsv").write_text("clip\tduration[ms]\n0.wav\t100\n")
+    (tmp_path / "af").mkdir()
+    (tmp_path / "af/metadata.csv").write_bytes(
+        b'\xef\xbb\xbfFile_Name,Transcription\r\n0.wav,"A, b"\r\n'
+    )
+
+    def read(name):
+        found = manifests.read_utterances(str(tmp_path / name), Skipped())
+        return [(u.path.relative_to(tmp_path).as_posix(), u.text) for u in found]
+
+    expected = [("cv/clips/0.wav", "train he said"), ("cv/clips/8.wav", "end")]
+    assert read("cv") == read("cv/train.tsv") == expected
+    assert read(manifests.held_out(str(tmp_path / "cv")))[0][1] == "dev he said"
+    (tmp_path / "af/again.tsv").write_text("path\ttext\n0.wav\ta b")
+    assert read("af") == read("af/metadata.csv") == [("af/0.wav", "a b")]
+
+
+def test_tags_are_no_words():
+    text = "[noise] Well<COMMA> it <unk> {breath} [background speech] rained <PERIOD>"
+    assert wer.normalise(text) == "well it rained"
+    assert wer.normalise('a < b and c > d ["e", "f"]') == "a b and c d e f"
+
+
+@pytest.mark.hub
+def test_whisper_hears_all_of_a_long_clip(tmp_path):
+    pytest.importorskip("transformers")
+    features = audio.Features("openai/whisper-tiny", 1)
+    vectors = features.of(path := write_tones(tmp_path / "a.wav", ["low"] * 300 + ["top"] * 20))
+    assert len(vectors) == 32 * 50
+    np.testing.assert_allclose(vectors[1500:], features.of(path, audio.Segment(30)), atol=1e-2)
