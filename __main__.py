@@ -6,9 +6,10 @@ from pathlib import Path
 
 COMMANDS = {
     "train": ("train", "train or fine-tune a model"),
-    "sample": ("sample", "continue a prompt"),
+    "sample": ("sample", "continue a prompt, or hold a conversation"),
     "prepare": ("ingest.prepare", "tokenize a corpus into a folder"),
     "eval-revisions": ("eval_revisions", "score every checkpoint of a run or a Hub repository"),
+    "publish": ("publish", "upload a run's checkpoints to the Hub"),
     "sweep": ("sweep", "compare settings over seeds"),
     "bench": ("bench", "measure speed beside transformers"),
     "molecules": ("recipes.molecules.__main__", "an embedding back to its molecule"),

@@ -15,7 +15,7 @@ LESSON = [*NETWORK, "bpe", "tokenizer", "data", "batches", "curriculum", "optim"
 ORDER = [
     "errors", "config", *LESSON, "speedups", "support", "devices", "hf", "checkpoint", "ingest",
     "plan", "runs", "scoring", "sample", "train", "benchmarks", "bench", "sweep", "eval_revisions",
-    "recipes", "examples", "__main__",
+    "publish", "recipes", "examples", "__main__",
 ]  # fmt: skip
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}
 
