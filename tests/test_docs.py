@@ -62,6 +62,7 @@ SUBJECTS = {
     "studies.md": ["sweep"],
     "tour.md": ["train", "sample"],
     "training.md": ["train", "sample"],
+    "using.md": ["sample", "publish"],
     **{
         f"{r}.md": [f"{r} {verb}" for verb in RECIPE_VERBS]
         for r in ("molecules", "music", "speech")
