@@ -22,7 +22,7 @@ LISTS = {
     "id first.txt": "\n\n".join(f"{n}\t{s}" for n, s in enumerate(MOLECULES)),
     "CID-SMILES": "\n".join(f"Z{n} {s}" for n, s in enumerate(MOLECULES)),
     "names first.txt": "\n".join(f"{'vitamin C ' * n}a {s}" for n, s in enumerate(MOLECULES)),
-    "commas.txt": "# a title\n" + "\n".join(f"{n},{s}" for n, s in enumerate(MOLECULES)),
+    "commas.txt": "# a title\n" + "\n".join(f'"{n}","{s}"' for n, s in enumerate(MOLECULES)),
     "real.cxsmiles": "smiles\tid\n" + "\n".join(f"{s} |&1:1,3|\tZ" for s in MOLECULES),
     "bare.cxsmiles": "\n".join(f"{s} |r| name" for s in MOLECULES),
     "rows.jsonl": "\n".join(json.dumps({"SMILES": s}) for s in MOLECULES),
@@ -150,7 +150,7 @@ def test_common_voice_and_audio_folders(tmp_path):
     expected = [("cv/clips/0.wav", "train he said"), ("cv/clips/8.wav", "end")]
     assert read("cv") == read("cv/train.tsv") == expected
     assert read(manifests.held_out(str(tmp_path / "cv")))[0][1] == "dev he said"
-    (tmp_path / "af/again.tsv").write_text("path\ttext\n0.wav\ta b")
+    (tmp_path / "af/again.tsv").write_text("path\ttext\n0.wav\ta b\n1.wav\t")
     assert read("af") == read("af/metadata.csv") == [("af/0.wav", "a b")]
 
 

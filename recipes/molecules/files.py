@@ -88,7 +88,7 @@ def _cell(cells: list[str], index: int) -> str:
 
 def _cells(line: str) -> list[str]:
     cells = []
-    for part in re.split("[\t,;]", _EXTENSION.sub("", line)):
+    for part in re.split("[\t,;]", _EXTENSION.sub("", line).replace('"', "")):
         words = part.split()
         for start, stop in (0, len(words)), (0, len(words) - 1), (1, len(words)):  # beside a name?
             if (smiles := _joined(words[start:stop])) and chemistry.canonical(smiles):

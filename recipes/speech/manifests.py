@@ -62,7 +62,10 @@ def read_utterances(source: str, skipped: Skipped, need_text: bool = True) -> It
         for where, row in tables.rows(path, "utf-8", usable):
             if not usable(tables.lowered(row)):
                 raise UserError(f"{where} needs text, and audio_filepath or audio_tokens")
-            if not usable(given := fields_of(row)):
+            given = fields_of(row)
+            if text_files.suffix(path) in tables.SHEETS:  # an empty cell is its null
+                given = {name: cell for name, cell in given.items() if cell.strip()}
+            if not usable(given):
                 skipped.add(NULL, where)
                 continue
             utterance = _from_row(given, where, path.parent, skipped)
