@@ -45,7 +45,15 @@ _SHAPE = [f.name for f in fields(GPTConfig) if hasattr(Settings, f.name)]  # tho
 def load_data(settings: Settings) -> Data:
     """The settings' sources as datasets, in the tokens and the context that the model will have."""
     settings = inherit(settings)
-    return open_data(settings, _choose_tokenizer(settings).with_tokens(settings.add_tokens))
+    try:
+        return open_data(settings, _choose_tokenizer(settings).with_tokens(settings.add_tokens))
+    except UserError as error:
+        if settings.rules > 1:
+            raise
+        raise UserError(
+            f"{error}. If the release that began this run accepted that data, it misread it; "
+            f"--init {settings.out} with another --out starts from the run's weights"
+        ) from error
 
 
 def _choose_tokenizer(settings: Settings) -> Tokenizer:

@@ -191,4 +191,7 @@ def test_a_run_on_a_misread_file_is_refused_with_the_reason_and_a_way_on(tmp_pat
     shutil.move(tmp_path / "a.txt", tmp_path / "a.csv")  # which the first rules read as text too
     with pytest.raises(UserError, match=f"misread these files.*--init {run}"):
         train.main(["--out", str(run), "--data", str(tmp_path / "a.csv")])
+    np.arange(99, dtype="<i4").tofile(tmp_path / "a.bin")
+    with pytest.raises(UserError, match=f"32-bit ids.*--init {run}"):
+        train.main(["--out", str(run), "--data", str(tmp_path / "a.bin")])
     run_training(tmp_path / "a.csv", tmp_path / "on", init=str(run))
