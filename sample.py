@@ -29,6 +29,7 @@ from ingest.prompts import Prompt, read_prompts
 from support.console import StatusLine, is_first_rank, say, warn
 from support.failures import explain_failures
 from support.flags import Parser, given_flags, warn_unused
+from support.memory import generation_batch
 from support.samples import shuffled
 from support.text_stream import TextStream
 
@@ -150,7 +151,7 @@ def _continue_all(writer: _Writer, prompts: list[str], conditions: Conditions) -
 def _answer_all(
     writer: _Writer, asked: list[tuple[dict[str, Any], Prompt]], conditions: Conditions
 ) -> None:
-    size = max(1, min(256, 2**15 // writer.model.config.context))  # keeps the KV cache small
+    size = generation_batch(writer.model)
     name = "answer"
     while any(name in row for row, _ in asked):
         name = f"model_{name}"

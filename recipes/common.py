@@ -21,7 +21,6 @@ from devices import Machine, choose_machine, cores
 from errors import UserError, command
 from ingest.prepare import warn_unused_reading
 from ingest.store import META, read_meta
-from model import GPT
 from plan import recall
 from support.console import Skipped, say
 from support.flags import Parser, given_flags
@@ -111,11 +110,6 @@ def load_model(args: Any) -> tuple[Checkpoint, Machine]:
     machine, loaded = choose_machine(args.device, "fp32"), checkpoint.load(args.model)
     loaded.model.to(machine.device)
     return loaded, machine
-
-
-def generation_batch(model: GPT) -> int:
-    """How many sequences to generate at once, so that their KV caches stay small."""
-    return max(1, min(256, 2**15 // model.config.context))
 
 
 def pooled(machine: Machine, sums: Mapping[str, float], n: int) -> dict[str, float]:

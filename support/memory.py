@@ -45,3 +45,8 @@ def bytes_per_token(model: GPT, device: torch.device, dtype: torch.dtype) -> flo
     if model.activation_checkpointing:  # a block, its gradients, and each block's float32 input
         return 2 * widths * dtype.itemsize + 4 * config.n_layer * config.n_embd
     return config.n_layer * widths * dtype.itemsize
+
+
+def generation_batch(model: GPT) -> int:
+    """How many sequences to generate at once, so that their KV caches stay small."""
+    return max(1, min(256, 2**15 // model.config.context))

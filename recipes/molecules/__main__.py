@@ -33,6 +33,7 @@ from recipes.molecules.corpus import Options, own_vectors, prepare_molecules, re
 from scoring import scores
 from support.console import Skipped, StatusLine, say, warn
 from support.flags import Parser, given_flags, warn_unused
+from support.memory import generation_batch
 from support.samples import shuffled
 from tokenizer import Tokenizer
 
@@ -59,7 +60,7 @@ def decode(
     seed: int = 0,
 ) -> list[str]:
     """The text that the model writes for each embedding. It need not be a molecule."""
-    size, written = common.generation_batch(model), []
+    size, written = generation_batch(model), []
     with StatusLine() as status:
         for start in range(0, len(embeddings), size):
             status.show(f"generating {start:,} of {len(embeddings):,}", start / len(embeddings))

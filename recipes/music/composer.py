@@ -14,9 +14,10 @@ import torch
 
 from generate import Sampling, generate
 from model import GPT
-from recipes.common import chunks, generation_batch
+from recipes.common import chunks
 from recipes.music.midi import Codec
 from support.console import StatusLine
+from support.memory import generation_batch
 
 
 def compose(

@@ -19,13 +19,14 @@ from devices import Machine
 from errors import UserError
 from generate import Sampling, generate
 from model import GPT
-from recipes.common import chunks, generation_batch
+from recipes.common import chunks
 from recipes.speech.audio import Codebook
 from recipes.speech.corpus import Prepared, audio_names
 from recipes.speech.manifests import ENTITY_TYPES, Utterance
 from recipes.speech.wer import Entity, normalise
 from scoring.scores import LOSS, block_sums
 from support.console import warn
+from support.memory import generation_batch
 from tokenizer import Tokenizer
 
 START, END = "<|startoftranscript|>", "<|endoftranscript|>"
