@@ -120,7 +120,7 @@ def recall(settings: Settings) -> Settings:
     return replace(
         settings.inherit(**kept),
         from_flags=settings.from_flags | (flags & kept.keys()) - _LENGTH,
-        resumed_steps=0 if new_length else settings.resumed_steps or old["steps"],
+        resumed_steps=0 if new_length else old["steps"],
         rules=before.get("rules", 1),
     )
 

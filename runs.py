@@ -228,7 +228,7 @@ class Run:
         folder = checkpoint.in_run(self.plan.branch)
         parent = read_versioned(folder.parent / "run.json")
         metrics = read_versioned(folder / checkpoint.INFO)["metrics"]
-        step, plan = metrics["step"], self.plan
+        step, plan, same_data = metrics["step"], self.plan, parent["data"] == now["data"]
         continuing.check_branch(parent, now, step)
         state = {
             "optimizer": {},
@@ -239,7 +239,6 @@ class Run:
         warmup = range(*parent.get("second_warmup", [0]))
         if (folder / RESUME).exists():
             found = checkpoint.load_tensors(folder / RESUME)
-            same_data = parent["data"] == now["data"]
             state |= {n: found[n] for n in (state if same_data else ["optimizer", "scaler"])}
         else:
             warmup = range(step, step + max(1, min(plan.warmup_steps, (plan.steps - step) // 4)))
@@ -248,7 +247,7 @@ class Run:
                 f"{len(warmup)} steps; --keep-state N keeps it in every Nth checkpoint"
             )
         self.plan = replace(plan, second_warmup=warmup)
-        if parent["data"] != now["data"]:  # its scores are of other text
+        if not same_data:  # its scores are of other text
             metrics = {n: value for n, value in metrics.items() if n in _OF_TRAINING}
         say(f"branching from {folder}")
         write_json(self.folder / "run.json", now)  # first, so that the log is known as ours

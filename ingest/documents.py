@@ -1,6 +1,7 @@
 """The four kinds of document, and which of them a table's row is."""
 
 from collections.abc import Collection, Iterable
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -124,11 +125,14 @@ def _ids(given: dict[str, Any], where: str) -> tuple[np.ndarray, np.ndarray]:
         raise UserError(f"{where}: attention_mask should hold a 0 or a 1 for each of the input_ids")
     if isinstance(labels, str) and labels.lstrip().startswith("["):
         raise UserError(f"{where}: labels should be a list in JSON, with commas")
-    labels = labels if isinstance(labels, list) else ids  # a single label is a classifier's
-    shown = [(id, label) for id, label, m in zip(ids, labels, mask, strict=False) if m]
-    if len(labels) != len(ids) or any(label not in (id, -100) for id, label in shown):
-        raise UserError(f"{where}: labels should repeat the input_ids, unshifted, or be -100")
-    is_target = np.array([n > 0 and label != -100 for n, (_, label) in enumerate(shown)])
+    shown = np.array(mask, bool)
+    is_target = np.ones(shown.sum(), bool)
+    if isinstance(labels, list):  # a single label is a classifier's
+        pairs = zip(compress(ids, mask), compress(labels, mask), strict=True)
+        if len(labels) != len(ids) or any(label not in (id, -100) for id, label in pairs):
+            raise UserError(f"{where}: labels should repeat the input_ids, unshifted, or be -100")
+        is_target = np.array([label != -100 for label in compress(labels, mask)], bool)
+    is_target[:1] = False
     if not is_target.any():
-        raise Unusable("rows without a target" if len(shown) > 1 else _EMPTY)
-    return np.array([id for id, _ in shown], np.int64), is_target
+        raise Unusable("rows without a target" if len(is_target) > 1 else _EMPTY)
+    return np.array(ids, np.int64)[shown], is_target

@@ -80,7 +80,7 @@ def rows(path: Path, encoding: str = "utf-8", usable: Usable = bool) -> Rows:
 
 def _json_rows(path: Path, encoding: str, usable: Usable) -> Rows:
     values = text_files.lines(path, encoding)
-    if re.match(r'\s*(\[|\{\s*\n|\{.*[\[,]\s*\n\s*"?)', text_files.opening(path, encoding)):
+    if re.match(r"\s*(\[|\{\s*\n|\{.*[\[,]\s*\n)", text_files.opening(path, encoding)):
         values = iter([(str(path), _whole(path, encoding))])
     for where, text in values:
         try:
