@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,20 +13,25 @@ from hf import hub
 MAX_TOKENS = 512
 
 
+def load_pretrained(kind: str, name: str, extra: str, **options: Any) -> Any:
+    """One of `transformers`' Auto classes, from a folder or the Hub. It brings no code."""
+    transformers = need("transformers", extra)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    repo, revision = (name, "main") if Path(name).exists() else hub.parse(name)
+    options |= {"revision": revision, "trust_remote_code": False}
+    try:
+        return getattr(transformers, kind).from_pretrained(repo, **options)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot load the encoder {name}: {summary(error)}") from error
+
+
 class FrozenEncoder:
     """It is never trained, never in dropout mode and never saved: a checkpoint keeps its name."""
 
     def __init__(self, name: str, device: torch.device, extra: str) -> None:
-        transformers = need("transformers", extra)
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        repo, revision = (name, "main") if Path(name).exists() else hub.parse(name)
-        options = {"revision": revision, "trust_remote_code": False}
-        try:
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(repo, **options)
-            model = transformers.AutoModel.from_pretrained(repo, dtype=torch.float32, **options)
-        except (OSError, ValueError) as error:
-            raise UserError(f"cannot load the encoder {name}: {summary(error)}") from error
+        self.tokenizer = load_pretrained("AutoTokenizer", name, extra)
+        model = load_pretrained("AutoModel", name, extra, dtype=torch.float32)
         # Without its files, `transformers` makes a tokenizer that gives every text the same ids.
         if self.tokenizer("C").input_ids == self.tokenizer("O").input_ids:
             raise UserError(f"the encoder {name} has no tokenizer files")

@@ -200,14 +200,29 @@ def documents(corpus):
     return text.split("<|endoftext|>")[1:-1]
 
 
-def write_tones(path, words, rate=16000, channels=1, volume=0.5, seed=0):
-    """Each word is a tenth of a second of its own pitch."""
+def write_tones(path, words, rate=16000, channels=1, volume=0.5, seed=0, pause=0):
+    """Each word is a tenth of a second of its own pitch. Each end has up to `pause` seconds."""
     time, rng = np.arange(rate // 10) / rate, np.random.default_rng(seed)
     tones = [np.sin(2 * np.pi * PITCHES[word] * rng.uniform(0.97, 1.03) * time) for word in words]
     samples = volume * np.concatenate([tone * np.hanning(len(time)) for tone in tones])
+    samples = np.pad(samples, rng.integers(1 + int(pause * rate), size=2))
     path.parent.mkdir(parents=True, exist_ok=True)
     pytest.importorskip("soundfile").write(path, np.tile(samples[:, None], channels), rate)
     return path
+
+
+def tiny_wav2vec2(folder, kind="Wav2Vec2Model", **more):
+    """A random speech encoder, saved there. Its CTC head, if it has one, knows two letters."""
+    transformers = pytest.importorskip("transformers")
+    sizes = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8)
+    torch.manual_seed(0)
+    config = transformers.Wav2Vec2Config(conv_dim=[4] * 7, vocab_size=4, **sizes, **more)
+    model = getattr(transformers, kind)(config).eval()
+    model.save_pretrained(folder)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    (folder / "vocab.json").write_text(json.dumps({"<pad>": 0, "|": 1, "A": 2, "B": 3}))
+    transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
+    return model
 
 
 def write_midi(path, tonic=60, bars=4, bpm=100, metre=(3, 4), channels=(0,), seed=0):

@@ -4,18 +4,24 @@ import json
 
 import numpy as np
 import pytest
-from helpers import write_tones
+import torch
+from helpers import CPU, tiny_wav2vec2, write_tones
 
-from recipes.speech import audio
+from devices import Machine
+from errors import UserError
+from recipes.speech import audio, listening
+from recipes.speech.manifests import Utterance
 
 
 def test_rate_channels_format_and_volume_do_not_matter(tmp_path):
     words = ["low", "top", "mid"]
-    plain = audio.read_clip(write_tones(tmp_path / "a.wav", words))
+    [plain] = audio.read_parts(write_tones(tmp_path / "a.wav", words))
     for name, rate in ("b.flac", 44100), ("c.wav", 8000):
-        other = audio.read_clip(write_tones(tmp_path / name, words, rate, channels=2, volume=0.25))
+        [other] = audio.read_parts(
+            write_tones(tmp_path / name, words, rate, channels=2, volume=0.25)
+        )
         assert 2 * other == pytest.approx(plain, abs=5e-3)
-    assert audio.cepstra(plain / 8, 2) == pytest.approx(audio.cepstra(plain, 2), abs=1e-3)
+    assert audio.cepstra(plain / 8, 50) == pytest.approx(audio.cepstra(plain, 50), abs=1e-3)
 
 
 def test_kmeans_ends_with_each_centre_at_the_mean_of_its_vectors():
@@ -32,17 +38,60 @@ def test_kmeans_ends_with_each_centre_at_the_mean_of_its_vectors():
     )
 
 
-def test_a_hub_encoders_layer_can_take_the_features_place(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    sizes = dict(
-        hidden_size=16,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        intermediate_size=8,
-        conv_dim=[4] * 7,
-    )
-    transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes)).save_pretrained(tmp_path)
-    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
-    path = write_tones(tmp_path / "a.wav", ["low"] * 10)
-    one, again, other = (audio.Features(str(tmp_path), layer, 25).of(path) for layer in (1, 1, 2))
-    assert one.shape == (25, 16) and np.array_equal(one, again) and not np.array_equal(one, other)
+def test_a_rare_sound_gets_a_token_of_its_own():
+    vectors = np.random.default_rng(0).normal(size=(160, 2)).astype(np.float32)
+    vectors[:3] += [[300, 0], [0, 300], [-300, -300]]
+    tokens = audio.Codebook.fit(audio.Features(), vectors, 4).tokens(vectors)
+    assert len(set(tokens[:4])) == 4 and len(set(tokens[3:])) == 1
+
+
+def test_a_long_recording_is_cut_where_it_is_quiet_and_loses_nothing(tmp_path):
+    samples = np.random.default_rng(0).uniform(-1, 1, 70 * audio.RATE).astype(np.float32)
+    for second in 22, 47:
+        samples[second * audio.RATE :][: audio.RATE // 4] = 0
+    pytest.importorskip("soundfile").write(tmp_path / "a.wav", samples, audio.RATE, "FLOAT")
+    parts = list(audio.read_parts(tmp_path / "a.wav"))
+    assert np.array_equal(np.concatenate(parts), samples)
+    assert [len(part) / audio.RATE for part in parts] == pytest.approx([22.1, 25, 22.9], abs=0.1)
+
+
+@pytest.mark.parametrize("stable", [False, True])
+def test_a_batch_gives_each_clip_the_librarys_own_layer_and_stops_there(stable, tmp_path, device):
+    model = tiny_wav2vec2(tmp_path, do_stable_layer_norm=stable)
+    features = listening.choose_features(str(tmp_path), 1, 25)
+    encoder = listening.Encoder(features, Machine(device))
+    encoder.model.encoder.layers[1].forward = None
+    clips = [np.random.default_rng(n).normal(size=n).astype(np.float32) for n in (9000, 4000, 6500)]
+    for clip, heard in zip(clips, encoder.hear_at_once(clips), strict=True):
+        wave = torch.tensor((clip - clip.mean()) / clip.std())[None]
+        alone = model(wave, output_hidden_states=True).hidden_states[1][0, ::2].detach()
+        np.testing.assert_allclose(heard.vectors, alone, atol=1e-4)
+    for clip, heard in zip(clips, encoder.hear(clips), strict=True):
+        assert len(heard.vectors) == len(heard.letters) == pytest.approx(len(clip) / 640, abs=1)
+    with pytest.raises(UserError, match="--layer 3 is beyond the 2"):
+        listening.choose_features(str(tmp_path), 3, 25)
+
+
+def test_a_ctc_head_keeps_one_vector_for_each_letter_that_the_library_decodes(tmp_path, device):
+    model = tiny_wav2vec2(tmp_path, "Wav2Vec2ForCTC")
+    features = listening.choose_features(str(tmp_path), None, 50)
+    assert (features.ctc, features.layer) == (True, 2)
+    clips = [np.random.default_rng(n).normal(size=n).astype(np.float32) for n in (19000, 9000)]
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
+    found = listening.Encoder(features, Machine(device)).hear_at_once(clips)
+    for clip, heard in zip(clips, found, strict=True):
+        ids = model(torch.tensor((clip - clip.mean()) / clip.std())[None]).logits[0].argmax(dim=1)
+        assert heard.letters.split() == tokenizer.decode(ids).lower().split()
+        assert " " in heard.letters.strip() and len(heard.letters) < len(ids)
+        again = model.lm_head(torch.tensor(heard.vectors)).argmax(dim=1)
+        assert "".join("_ ab"[id] for id in again) == heard.letters
+
+
+@pytest.mark.hub
+def test_whisper_hears_all_of_a_long_clip(tmp_path):
+    features = listening.choose_features("openai/whisper-tiny", 1, 50)
+    path = write_tones(tmp_path / "a.wav", ["low"] * 300 + ["top"] * 20)
+    [(_, heard)] = listening.listen([Utterance("", "", path=path)], features, Machine(CPU), None)
+    assert len(heard.vectors) == pytest.approx(32 * 50, abs=1)
+    early, later, last = (heard.vectors[at : at + 50].mean(axis=0) for at in (200, 400, 1540))
+    assert np.linalg.norm(last - later) > np.linalg.norm(early - later)

@@ -119,16 +119,16 @@ def test_one_beat_to_a_bar_gets_a_warning_and_a_sheet_is_a_manifest(tmp_path, ca
 
 
 def test_offset_and_duration_select_a_segment(tmp_path):
-    whole = audio.read_clip(write_tones(tmp_path / "a.wav", ["low", "mid", "top"] * 4))
+    [whole] = audio.read_parts(write_tones(tmp_path / "a.wav", ["low", "mid", "top"] * 4))
     segments = [dict(offset=0, duration=0.3), dict(start=0.5, end=0.7), dict(offset=1)]
     segments += [dict(duration=1.19), dict(offset=1, duration=2)]
     rows = [dict(audio_filepath="a.wav", text="x") | segment for segment in segments]
     *good, bad = manifests.read_utterances(str(write_rows(tmp_path / "a.json", rows)), Skipped())
     for u, (start, stop) in zip(good, [(0, 3), (5, 7), (10, 12), (0, 12)], strict=True):
-        clip = audio.read_clip(u.path, u.segment)
+        [clip] = audio.read_parts(u.path, u.segment)
         np.testing.assert_allclose(clip, whole[1600 * start : 1600 * stop], atol=1e-5)
     with pytest.raises(ValueError, match="ends before its segment"):
-        audio.read_clip(bad.path, bad.segment)
+        list(audio.read_parts(bad.path, bad.segment))
 
 
 def test_common_voice_and_audio_folders(tmp_path):
@@ -158,12 +158,3 @@ def test_tags_are_no_words():
     text = "[noise] Well<COMMA> it <unk> {breath} [background speech] rained <PERIOD>"
     assert wer.normalise(text) == "well it rained"
     assert wer.normalise('a < b and c > d ["e", "f"]') == "a b and c d e f"
-
-
-@pytest.mark.hub
-def test_whisper_hears_all_of_a_long_clip(tmp_path):
-    pytest.importorskip("transformers")
-    features = audio.Features("openai/whisper-tiny", 1)
-    vectors = features.of(path := write_tones(tmp_path / "a.wav", ["low"] * 300 + ["top"] * 20))
-    assert len(vectors) == 32 * 50
-    np.testing.assert_allclose(vectors[1500:], features.of(path, audio.Segment(30)), atol=1e-2)

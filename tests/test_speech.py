@@ -8,17 +8,32 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import BYTES, PITCHES, arguments, column, random_model, write_rows, write_tones
+from helpers import (
+    BYTES,
+    CPU,
+    PITCHES,
+    arguments,
+    column,
+    random_model,
+    tiny_wav2vec2,
+    write_rows,
+    write_tones,
+)
 
 import checkpoint
+from devices import Machine
 from errors import UserError
 from recipes.speech import __main__ as speech
-from recipes.speech import voices
+from recipes.speech import corpus, listening, voices
 from recipes.speech.corpus import Prepared
+from recipes.speech.decoding import Transcriber, pieces
 from recipes.speech.manifests import Utterance
-from recipes.speech.tasks import END, Prompter, Tasks, Utterances
+from recipes.speech.rows import OFF, Rows, Tasks
+from recipes.speech.tagger import Tagger
+from recipes.speech.tasks import END, Prompter
 
 TINY = dict(n_layer=1, n_head=2, n_embd=32, context=48, batch_size=8, device="cpu", eval_every=0)
+CODEC = {"codebook": None}
 
 
 @pytest.fixture
@@ -41,7 +56,8 @@ def codec_rows(tmp_path):
 
 def test_the_three_tasks_are_spelled_and_mixed_as_documented(codec_rows):
     prompter = Prompter(BYTES, 7, ["hi"], [f"n{n}" for n in range(40)])
-    dataset = Utterances(Prepared(codec_rows), "train", prompter, Tasks(), 128)
+    tasks = Tasks((2, 1, 1), without_true_words=0.2, **OFF)
+    dataset = Rows(Prepared(codec_rows), "train", prompter, tasks, 128)
     assert [name[-7:] for name in dataset.too_long] == ["line 41"]
     name, decode = dataset.folder[dataset.numbers[0]].text[3:], prompter.tokenizer.decode
     kinds, lists = Counter(), []
@@ -60,7 +76,7 @@ def test_the_three_tasks_are_spelled_and_mixed_as_documented(codec_rows):
     assert 0.65 < np.mean([name in words for words in lists]) < 0.92
     assert len({words.index(name) for words in lists if name in words}) > 15
 
-    tight = Utterances(dataset.folder, "train", prompter, Tasks((0, 1, 0), loss_on="all"), 24)
+    tight = Rows(dataset.folder, "train", prompter, Tasks((0, 1, 0), loss_on="all", **OFF), 24)
     [example] = tight.examples(np.array([0]), np.array([0]))
     assert len(example) <= 24 and example.is_target[:5].tolist() == [False, True, True, True, False]
     assert decode(example.ids).endswith(f"hi {name}<|endoftranscript|>")
@@ -70,7 +86,8 @@ def test_no_audio_token_is_ever_written():
     prompter = Prompter(BYTES, 500, ["call"], [])
     model = random_model(vocab_size=len(prompter.tokenizer))
     model.wte.weight.data[257:757] *= 3  # left alone, it would write nothing else
-    texts = prompter.transcribe(model, [np.arange(n) for n in range(1, 9)], [["long"] * 99] * 8)
+    utterances = [Utterance("", "", audio=np.arange(n)) for n in range(1, 9)]
+    texts = Transcriber(model, prompter, CODEC).transcribe(utterances, [["long"] * 99] * 8)
     assert all(texts) and "<|" not in "".join(texts)
     assert prompter.rare_words(Utterance("", "call ada")) == ["ada"]
 
@@ -83,9 +100,79 @@ def test_favouring_takes_the_likeliest_listed_word_and_spares_common_ones(monkey
         ids = torch.tensor([*prompter.prompt(sound), *f"hi {word}".encode(), prompter.ids[END]])
         return -model(ids[None, :-1])[0].log_softmax(1)[range(len(ids) - 1), ids[1:]].sum().item()
 
-    assert prompter.favour(model, sound, "hi zzz", words) == f"hi {min(words, key=loss)}"
-    monkeypatch.setattr("recipes.speech.tasks.BONUS", -99)
-    assert prompter.favour(model, sound, "hi zzz", words) == "hi zzz"
+    favour = Transcriber(model, prompter, CODEC).favour
+    assert favour(sound, "hi zzz", words) == f"hi {min(words, key=loss)}"
+    monkeypatch.setattr("recipes.speech.decoding.BONUS", -99)
+    assert favour(sound, "hi zzz", words) == "hi zzz"
+
+
+def test_pieces_fit_and_keep_every_word_whole():
+    rng = random.Random(0)
+    for _ in range(200):
+        words = ["x" * rng.randint(1, 11) for _ in range(rng.randint(0, 30))]
+        letters = "".join(word + " " * rng.choice([1, 1, 1, 30]) for word in words)
+        found = [letters[piece] for piece in pieces(letters, 12)]
+        assert " ".join(found).split() == words and all(0 < len(piece) <= 12 for piece in found)
+    assert pieces("x" * 20, 12) == [slice(0, 10), slice(10, 20)]
+    assert pieces("xxxx xxx    xxxx xx", 12) == [slice(0, 12), slice(12, 19)]  # the longer pause
+
+
+def test_prompts_hold_what_the_model_was_trained_on():
+    prompter, asked = Prompter(BYTES, 5, [], []), []
+    model = random_model(vocab_size=len(prompter.tokenizer), context=128)
+    utterance, words = Utterance("", "", audio=np.arange(3)), ["bob", "lovelace", "cyd", "babbage"]
+    for tasks, task in [
+        (dict(list_size=2, vary_lists=True), "lovelace<|sepofprompt|>babbage<|endofprompt|><|det"),
+        (dict(list_size=4), "<|audio:2|><|detectentities|>"),  # it never saw the two together
+    ]:
+        transcriber = Transcriber(model, prompter, CODEC | {"tasks": tasks})
+        transcriber._write = lambda prompts, *_: asked.extend(prompts) or [b"babige luvlace"]
+        transcriber.transcribe([utterance], [words], entities=True)
+        assert task in prompter.tokenizer.decode(asked[-1])
+
+
+def test_an_interrupted_prepare_goes_on_to_the_same_folder(tmp_path, monkeypatch, capsys):
+    tiny_wav2vec2(tmp_path / "encoder", "Wav2Vec2ForCTC")
+    rows = [{"audio_filepath": f"{n}.wav", "text": "a b"} for n in range(30)]
+    for n in range(1, 30):
+        write_tones(tmp_path / f"{n}.wav", random.Random(n).choices(list(PITCHES), k=9), seed=n)
+    flags = dict(encoder=tmp_path / "encoder", clusters=2, device="cpu")
+    words = [str(write_rows(tmp_path / "a.jsonl", rows)), *arguments(flags), "--out"]
+    monkeypatch.setattr(corpus, "KMEANS_VECTORS", 1)
+    monkeypatch.setattr(corpus, "COMMIT_SECONDS", 0)
+    speech.prepare([*words, str(tmp_path / "whole")])
+    hear, heard = listening.Encoder.hear, []
+
+    def hear_until_ctrl_c(encoder, clips):
+        heard.extend(clips)
+        if clips and len(heard) == 21:
+            raise KeyboardInterrupt
+        return hear(encoder, clips)
+
+    monkeypatch.setattr(listening.Encoder, "hear", hear_until_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        speech.prepare([*words, str(tmp_path / "broken")])
+    speech.prepare([*words, str(tmp_path / "broken")])
+    assert "going on after 20 utterances" in capsys.readouterr().err and len(heard) == 29 + 1
+    whole, broken = (
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()}
+        for name in ("whole", "broken")
+    )
+    assert whole == broken and b"0.wav" in whole["skipped.tsv"]
+
+    run = dict(data=tmp_path / "whole", out=tmp_path / "run", steps=2, context=128)
+    speech.train(arguments(TINY | run))
+    speech.score([str(tmp_path / "run"), "--data", str(tmp_path / "whole")])
+    folder = Prepared(tmp_path / "whole")
+    letters = [folder[number].letters for number in folder.numbers("val")]
+    expected = 100 * pytest.importorskip("jiwer").wer(["a b"] * len(letters), letters)
+    assert json.loads(capsys.readouterr().out)["ctc_wer"] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.hub
+def test_a_tagger_finds_names_that_have_lost_their_capitals():
+    found = Tagger("dslim/bert-base-NER", Machine(CPU)).entities("we met mary's son in france")
+    assert found == [("mary's", "PER"), ("france", "LOC")]
 
 
 def test_a_long_clip_is_listed_and_a_changed_one_noticed(tmp_path):
@@ -105,7 +192,7 @@ def test_from_recordings_to_transcripts_in_two_stages(tmp_path, capsys):
     rng, chapter, lines = random.Random(0), tmp_path / "libri speech" / "1" / "2", []
     for number in range(60):
         word = rng.choice(list(PITCHES))
-        write_tones(chapter / f"1-2-{number}.flac", [word], seed=number)
+        write_tones(chapter / f"1-2-{number}.flac", [word], seed=number, pause=0.04)
         lines.append(f"1-2-{number} {word.upper()}\n")
     (chapter / "1-2-60.flac").write_text("junk")
     (chapter / "1-2.trans.txt").write_text("".join(lines) + "1-2-60 LOW\n1-2-61 LOW\n")
@@ -121,6 +208,11 @@ def test_from_recordings_to_transcripts_in_two_stages(tmp_path, capsys):
     capsys.readouterr()
     speech.generate([run, str(clip)])
     assert capsys.readouterr().out == f"{clip}\tmid\n"
+    soundfile, said = pytest.importorskip("soundfile"), rng.choices(list(PITCHES), k=130)
+    tones = [soundfile.read(write_tones(tmp_path / "one.wav", [word]))[0] for word in said]
+    soundfile.write(clip, np.concatenate([np.pad(tone, (0, 16000)) for tone in tones]), 16000)
+    speech.generate([run, str(clip)])  # 143 seconds, for a model that has heard only tenths
+    assert capsys.readouterr().out.split()[1:] == said
     speech.score([run, "--data", source])
     found = json.loads(capsys.readouterr().out)
     assert (found["wer"], found["words"], found["b_wer"]) == (0, 60, None)

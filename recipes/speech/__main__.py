@@ -22,8 +22,8 @@ import checkpoint
 import train as loop
 from bpe import learn_merges
 from config import Presets, Settings, flag_values
-from data import Data, Joined
-from devices import Machine
+from data import Data, Joined, Listed
+from devices import Machine, choose_machine
 from ingest.prepare import is_prepared, make_tokenizer, merges_wanted
 from ingest.sources import VALIDATION
 from model import GPT
@@ -31,8 +31,11 @@ from plan import inherit, origin_of
 from recipes import common
 from recipes.speech import corpus, manifests, voices, wer
 from recipes.speech.corpus import UTTERANCES, Options, Prepared, SpeechNotes
+from recipes.speech.decoding import Transcriber
 from recipes.speech.manifests import Utterance, read_utterances
-from recipes.speech.tasks import Prompter, Tasks, Utterances, unmark
+from recipes.speech.rows import OFF, Rows, Tasks
+from recipes.speech.tasks import Prompter
+from scoring import scores
 from support.cache_folder import digest_files
 from support.console import Skipped, is_first_rank, say, warn
 from support.files import digest
@@ -41,35 +44,13 @@ from tokenizer import Tokenizer
 
 PRESETS: Presets = {
     "cpu": dict(
-        n_layer=3, n_head=4, n_embd=128, context=384, tokenizer="bytes",
-        batch_size=32, steps=2000, lr=0.01, best="wer",
+        n_layer=4, n_head=4, n_embd=128, n_inner=256, context=384, tokenizer="bytes",
+        batch_size=32, steps=4000, lr=0.01, schedule="wsd", best="wer",
     ),
     "full": dict(n_layer=16, n_head=16, n_embd=1024, context=2048, best="wer"),
 }  # fmt: skip
 TRAINING_SAMPLE = 100  # utterances scored at each validation
 SCORES = ["wer", "cer", "u_wer", "b_wer", "entity_precision", "entity_recall", "entity_f1"]
-
-
-def measure(
-    model: GPT,
-    prompter: Prompter,
-    utterances: Sequence[Utterance],
-    lists: Sequence[Sequence[str]],
-    favour: bool = False,
-) -> Counter[str]:
-    """Errors of words, from transcribing with the lists, and of entities, from a second pass."""
-    counts: Counter[str] = Counter()
-    texts = prompter.transcribe(model, [utterance.audio for utterance in utterances], lists)
-    for utterance, words, text in zip(utterances, lists, texts, strict=True):
-        if favour:
-            text = prompter.favour(model, utterance.audio, text, words)
-        heard = wer.normalise(text)
-        counts.update(wer.count_errors(utterance.text, heard, prompter.rare_words(utterance)))
-    labelled = [utterance for utterance in utterances if utterance.entities is not None]
-    texts = prompter.transcribe(model, [u.audio for u in labelled], [[]] * len(labelled), True)
-    for utterance, text in zip(labelled, texts, strict=True):
-        counts.update(wer.count_entities(utterance.entities or [], unmark(text)[1]))
-    return counts
 
 
 def prepare(argv: Sequence[str]) -> None:
@@ -78,14 +59,15 @@ def prepare(argv: Sequence[str]) -> None:
     parser = common.prepare_parser(prepare.__doc__, kinds, Options)
     add = parser.add_argument
     add("--val", nargs="+", default=[], metavar="SOURCE", help="(default: a twentieth, held out)")
+    add("--device", default="auto", help="for a Hub encoder: cuda, mps or cpu")
     args = parser.parse_args(argv)
     given = given_flags(args, Options)
     options = Options(**given)
     if options.audio_like:
-        warn_unused(given, "with --audio-like", *sorted(given.keys() - {"audio_like"}))
+        warn_unused(given, "with --audio-like", *sorted(given.keys() - {"audio_like", "tagger"}))
     elif options.encoder == Options.encoder:
         warn_unused(given, "without a Hub --encoder", "layer")
-    corpus.prepare_speech(args.sources, args.val, args.out, options)
+    corpus.prepare_speech(args.sources, args.val, args.out, options, choose_machine(args.device))
 
 
 def train(argv: Sequence[str]) -> None:
@@ -101,14 +83,15 @@ def train(argv: Sequence[str]) -> None:
     if not notes["codebook"]:
         warn_unused(flags, "with a codec's audio_tokens", "blur")
     if not tasks.task_weights[1]:
-        warn_unused(flags, "without the biased task", "list_size", "without_true_words")
+        of_lists = "list_size", "without_true_words", "drill", "respell", "vary_lists"
+        warn_unused(flags, "without the biased task", *of_lists)
     common_words, rare_words = corpus.word_lists(sources, tasks.rare_words)
     common_words = sorted({*common_words, *earlier.get("common_words", [])} - set(rare_words))
     tokenizer = _text_tokenizer(settings, sources).with_tokens(settings.add_tokens)
     prompter = Prompter(tokenizer, notes["audio_tokens"], common_words, rare_words)
 
-    def dataset(name: str, split: str) -> Utterances:
-        return Utterances(folders[name], split, prompter, tasks, settings.context)
+    def dataset(name: str, split: str) -> Rows:
+        return Rows(folders[name], split, prompter, tasks, settings.context)
 
     training = [dataset(name, "train") for name in settings.data]
     # A folder that is only validated on counts whole.
@@ -127,24 +110,30 @@ def train(argv: Sequence[str]) -> None:
     pool = [(part, number) for part in held_out for number in part.numbers]
     chosen = np.random.default_rng(0).permutation(len(pool))[:TRAINING_SAMPLE]
     sample = [pool[index][0].folder[pool[index][1]] for index in chosen]
+    random = np.random.default_rng(0)
+    drills = Listed([training[0].drill(random) for _ in range(32 if rare_words else 0)])
 
     def evaluate(model: GPT, machine: Machine) -> dict[str, float]:
         own = sample[machine.rank :: machine.world]
-        counts = measure(model, prompter, own, [[]] * len(own))
+        counts = Transcriber(model, prompter, notes).measure(own, [[]] * len(own))
         totals = machine.sum([counts[name] for name in wer.COUNTS]).astype(int).tolist()
         rates = wer.rates(Counter(dict(zip(wer.COUNTS, totals, strict=True))))
+        if tasks.drill and len(drills):
+            sums = scores.block_sums(model, prompter.tokenizer, drills, machine, 8)
+            rates["drill_loss"] = scores.means(sums)["loss"]
         return {name: rate for name, rate in rates.items() if rate is not None}
 
     contents = [
         digest_files([Path(name) / UTTERANCES]) + f.corpus.fingerprint
         for name, f in folders.items()
     ]
-    fingerprint = digest([contents, rare_words, flag_values(replace(tasks, rare_words=""))])
-    notes.update({"common_words": common_words, "start_token": True})
+    fingerprint = digest([contents, rare_words, tasks.key()])
+    longest = max(earlier.get("longest", 0), *(part.longest for part in training))
+    notes.update({"common_words": common_words, "start_token": True, "longest": longest})
     words_file = tasks.rare_words and os.path.abspath(tasks.rare_words)
     notes["tasks"] = flag_values(replace(tasks, rare_words=words_file))
     data = Data(prompter.tokenizer, training, Joined(held_out), fingerprint, notes=notes)
-    loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
+    loop.train(settings, data, loop.Evaluation([*SCORES, "drill_loss"], evaluate))
 
 
 def _shared_audio(all_notes: Sequence[SpeechNotes]) -> SpeechNotes:
@@ -199,17 +188,12 @@ def generate(argv: Sequence[str]) -> None:
     words = _listed_words(args.words)
     if not words:
         warn_unused(parser.changed(args), "without --words", "favour")
-    model, prompter, notes = _load(args)
-    skipped = Skipped()
-    named = (u for name in args.audio for u in _recordings(name, skipped))
-    for chunk in common.chunks(corpus.with_audio(named, notes, skipped), 256):
-        chunk = [utterance for utterance in chunk if _fits(utterance, model, skipped)]
-        # Training never has a list and entities together, so then the list is only favoured.
-        lists = [[] if args.entities else words] * len(chunk)
-        texts = prompter.transcribe(model, [u.audio for u in chunk], lists, args.entities)
+    (transcriber, notes, machine), skipped = _load(args), Skipped()
+    named = [u for name in args.audio for u in _recordings(name, skipped)]
+    for chunk in common.chunks(corpus.with_audio(named, notes, machine, skipped), 256):
+        chunk = [utterance for utterance in chunk if _fits(utterance, transcriber, skipped)]
+        texts = transcriber.transcribe(chunk, [words] * len(chunk), args.entities, args.favour)
         for utterance, text in zip(chunk, texts, strict=True):
-            if words and (args.favour or args.entities):
-                text = prompter.favour(model, utterance.audio, text, words, args.entities)
             print(utterance.name, text, sep="\t", flush=True)
     if skipped.counts:
         skipped.report()
@@ -221,7 +205,7 @@ def _tasks_so_far(settings: Settings) -> dict[str, Any]:
     if (origin := origin_of(settings)) == settings.init:
         return {}
     stored = cast(SpeechNotes, checkpoint.notes_of(origin)).get("tasks", {})
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
+    return OFF | {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
 
 
 def score(argv: Sequence[str]) -> None:
@@ -253,18 +237,23 @@ def score(argv: Sequence[str]) -> None:
     if args.refs and args.hyps and not args.model:
         unused = "data", "list_size", "rare_words", "favour", "device"
         warn_unused(parser.changed(args), "without a MODEL", *unused)
-        counts = wer.count_files(args.refs, args.hyps)
+        found = _scores(wer.count_files(args.refs, args.hyps))
     elif args.model and args.data and args.list_size >= 0 and not (args.refs or args.hyps):
         if not args.list_size:
             warn_unused(parser.changed(args), "without --list-size", "rare_words", "favour")
-        counts = _score_model(args)
+        found = _score_model(args)
     else:
         parser.error("give a MODEL with --data, or --refs with --hyps")
-    common.print_scores(wer.rates(counts) | {name: counts[name] for name in wer.COUNTS})
+    common.print_scores(found)
 
 
-def _score_model(args: Any) -> Counter[str]:
-    (model, prompter, notes), skipped = _load(args), Skipped()
+def _scores(counts: Counter[str]) -> dict[str, Any]:
+    return wer.rates(counts) | {name: counts[name] for name in wer.COUNTS}
+
+
+def _score_model(args: Any) -> dict[str, Any]:
+    (transcriber, notes, machine), skipped = _load(args), Skipped()
+    prompter = transcriber.prompter
     if is_prepared(args.data):
         folder = Prepared(Path(args.data))
         if (
@@ -276,25 +265,30 @@ def _score_model(args: Any) -> Counter[str]:
     else:
         if split := manifests.held_out(args.data, ["test", *VALIDATION]):
             say(f"{args.data} has several splits; scoring {split}")
-        listed = read_utterances(split or args.data, skipped)
-        utterances = list(corpus.with_audio(listed, notes, skipped))
+        listed = list(read_utterances(split or args.data, skipped))
+        utterances = list(corpus.with_audio(listed, notes, machine, skipped))
     own_rare = sorted({word for utterance in utterances for word in prompter.rare_words(utterance)})
     prompter.distractors = corpus.read_words(args.rare_words) if args.rare_words else own_rare
-    utterances = [utterance for utterance in utterances if _fits(utterance, model, skipped)]
+    utterances = [utterance for utterance in utterances if _fits(utterance, transcriber, skipped)]
     skipped.report()
     if not utterances:
         raise UserError(f"{args.data} has no utterance that can be scored")
     random = np.random.default_rng(0)
     lists = [prompter.draw_list(u, args.list_size, True, random) for u in utterances]
-    counts = measure(model, prompter, utterances, lists, args.favour)
-    return counts + Counter(utterances=len(utterances), skipped=skipped.counts.total())
+    counts = transcriber.measure(utterances, lists, args.favour)
+    found = _scores(counts + Counter(utterances=len(utterances), skipped=skipped.counts.total()))
+    if transcriber.ctc:  # the baseline: what the encoder's own head makes of the recordings
+        counts = transcriber.word_errors(utterances, [u.letters for u in utterances])
+        found |= {f"ctc_{name}": wer.rates(counts)[name] for name in ("wer", "u_wer", "b_wer")}
+    return found
 
 
-def _load(args: Any) -> tuple[GPT, Prompter, SpeechNotes]:
+def _load(args: Any) -> tuple[Transcriber, SpeechNotes, Machine]:
+    """With the machine for the encoder, which computes in the precision that `prepare` takes."""
     loaded, _ = common.load_model(args)
     notes = corpus.speech_notes(loaded.notes, args.model)
     prompter = Prompter(loaded.tokenizer, notes["audio_tokens"], notes["common_words"], [])
-    return loaded.model, prompter, notes
+    return Transcriber(loaded.model, prompter, notes), notes, choose_machine(args.device)
 
 
 def _recordings(name: str, skipped: Skipped) -> Iterable[Utterance]:
@@ -311,10 +305,11 @@ def _listed_words(given: Sequence[str]) -> list[str]:
     return corpus.split_words(" ".join(given))
 
 
-def _fits(utterance: Utterance, model: GPT, skipped: Skipped) -> bool:
-    fits = len(utterance.audio) + 3 < model.config.context  # with the tokens around the audio
+def _fits(utterance: Utterance, transcriber: Transcriber, skipped: Skipped) -> bool:
+    """A recording is cut to fit. A codec's tokens show no pauses to cut at."""
+    fits = bool(utterance.letters) or len(utterance.audio) + 3 < transcriber.context
     if not fits:
-        reason = f"utterances that fill the context of {model.config.context} (cut them shorter)"
+        reason = f"utterances that fill the context of {transcriber.context} (cut them shorter)"
         skipped.add(reason, utterance.name)
     return fits
 

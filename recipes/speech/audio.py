@@ -1,24 +1,24 @@
 """Sound as tokens: describe each moment by a vector, and name the nearest of some typical vectors.
 
 The vectors are mel cepstra (MFCCs), the classic outline of a sound's spectrum, or the hidden states
-of a Hub speech encoder. The typical vectors, the codebook, come from k-means on the training split.
+of an encoder (listening.py). The typical vectors, the codebook, come from k-means.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from errors import UserError, need, summary
+from errors import UserError, need
 
 RATE = 16_000
-MAX_SECONDS = 120
+PART_SECONDS = 30  # the most that an encoder hears at once
 MFCC = "mfcc"
 _WINDOW, _HOP, _FFT, _BANDS, _CEPSTRA = 400, 160, 512, 40, 13  # 25 ms of sound every 10 ms
 
@@ -33,8 +33,10 @@ class Segment(NamedTuple):
 WHOLE = Segment()
 
 
-def read_clip(path: Path, segment: Segment = WHOLE) -> np.ndarray:
-    """Mono, at 16 kHz. Whatever cannot be used raises ValueError."""
+def read_parts(
+    path: Path, segment: Segment = WHOLE, max_seconds: float = math.inf
+) -> Iterator[np.ndarray]:
+    """Mono, at 16 kHz, cut at quiet moments if it is long. What is of no use raises ValueError."""
     soundfile = need("soundfile", "speech")
     if not path.is_file():
         raise ValueError("is missing")
@@ -45,15 +47,35 @@ def read_clip(path: Path, segment: Segment = WHOLE) -> np.ndarray:
             if start and (rest <= 0 or rest + 0.5 < segment.duration < math.inf):
                 raise ValueError("ends before its segment does")
             seconds = segment.duration if segment.duration < rest - 0.05 else rest  # it is rounded
-            if seconds > MAX_SECONDS:
-                raise ValueError(f"is over {MAX_SECONDS} seconds")
-            file.seek(start)
-            samples = file.read(round(seconds * rate), "float32", always_2d=True).mean(axis=1)
+            if seconds > max_seconds:
+                raise ValueError(f"is over {max_seconds} seconds")
+            stop, most = start + round(seconds * rate), PART_SECONDS * rate
+            while True:
+                file.seek(start)
+                samples = file.read(min(stop - start, most), "float32", always_2d=True).mean(axis=1)
+                if len(samples) * RATE < _WINDOW * rate or not np.isfinite(samples).all():
+                    raise ValueError("holds no sound")
+                if stop - start <= most:
+                    break
+                cut = _quietest(samples, rate)
+                yield _resampled(samples[:cut], rate)
+                start += cut
+            yield _resampled(samples, rate)
     except soundfile.LibsndfileError as error:
         raise ValueError("cannot be read as audio") from error
-    if len(samples) * RATE < _WINDOW * rate or not np.isfinite(samples).all():
-        raise ValueError("holds no sound")
-    # Resampled by keeping the spectrum as far as it fits. Whole seconds make the transform quick.
+
+
+def _quietest(samples: np.ndarray, rate: int) -> int:
+    """The middle of the quietest fifth of a second in the second half, short of the very end."""
+    width, energy = rate // 5, np.cumsum(samples**2, dtype=float)
+    starts = np.arange(len(samples) // 2, len(samples) - 2 * width, width // 10)
+    return starts[np.argmin(energy[starts + width] - energy[starts])] + width // 2
+
+
+def _resampled(samples: np.ndarray, rate: int) -> np.ndarray:
+    """By keeping the spectrum as far as it fits. Whole seconds make the transform quick."""
+    if rate == RATE:
+        return samples
     seconds = math.ceil(len(samples) / rate)
     resampled = np.fft.irfft(np.fft.rfft(samples, seconds * rate), seconds * RATE) * RATE / rate
     return resampled[: len(samples) * RATE // rate]
@@ -67,8 +89,8 @@ def _mel_bands() -> np.ndarray:
     return np.array([np.interp(hertz, edges[band : band + 3], [0, 1, 0]) for band in range(_BANDS)])
 
 
-def cepstra(samples: np.ndarray, every: int) -> np.ndarray:
-    """A vector for each `every` frames: the spectrum's outline before, at and after that time."""
+def cepstra(samples: np.ndarray, per_second: int) -> np.ndarray:
+    """A vector for each moment: the spectrum's outline before, at and after it."""
     sharpened = np.append(samples[0], samples[1:] - 0.97 * samples[:-1])
     frames = np.lib.stride_tricks.sliding_window_view(sharpened, _WINDOW)[::_HOP]
     power = np.abs(np.fft.rfft(frames * np.hanning(_WINDOW), _FFT)) ** 2 @ _mel_bands().T
@@ -76,6 +98,7 @@ def cepstra(samples: np.ndarray, every: int) -> np.ndarray:
     loudness = np.log(power / (power.max() + 1e-20) + 1e-6)
     cosines = np.cos(np.pi / _BANDS * np.outer(np.arange(_BANDS) + 0.5, np.arange(_CEPSTRA)))
     outline = np.pad(loudness @ cosines, ((2, 2), (0, 0)), mode="edge")
+    every = RATE // _HOP // per_second
     return np.hstack([outline[:-4], outline[2:-2], outline[4:]])[::every].astype(np.float32)
 
 
@@ -84,35 +107,7 @@ class Features:
     encoder: str = MFCC
     layer: int = 6  # of a Hub encoder
     per_second: int = 50
-
-    def of(self, path: Path, segment: Segment = WHOLE) -> np.ndarray:
-        samples = read_clip(path, segment)
-        if self.encoder == MFCC:
-            return cepstra(samples, RATE // _HOP // self.per_second)
-        extractor, model = _hub_encoder(self.encoder, self.layer)
-        most, parts = getattr(extractor, "n_samples", len(samples)), []  # Whisper drops the rest
-        for start in range(0, len(samples), most):
-            inputs = extractor(samples[start:][:most], sampling_rate=RATE, return_tensors="pt")
-            with torch.no_grad():
-                parts += model(**inputs, output_hidden_states=True).hidden_states[self.layer]
-        hidden = torch.cat(parts)
-        # These encoders give 50 vectors a second; Whisper's also for its padding to 30 seconds.
-        return hidden[: math.ceil(50 * len(samples) / RATE) : 50 // self.per_second].numpy()
-
-
-@functools.cache
-def _hub_encoder(name: str, layer: int) -> tuple[Any, Any]:
-    transformers = need("transformers", "speech")
-    try:
-        extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
-        model = transformers.AutoModel.from_pretrained(
-            name, trust_remote_code=False, dtype=torch.float32
-        )
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot load the speech encoder {name}: {summary(error)}") from error
-    if layer > model.config.num_hidden_layers:
-        raise UserError(f"--layer {layer} is beyond the {model.config.num_hidden_layers} of {name}")
-    return extractor, (model.get_encoder() if model.config.is_encoder_decoder else model).eval()
+    ctc: bool = False  # only the moments at which the encoder's CTC head begins a letter
 
 
 @dataclass(frozen=True)
@@ -127,14 +122,7 @@ class Codebook:
         # Half-way to equal spreads: the broad outline should count for more than the fine detail.
         scale = np.sqrt(vectors.std(axis=0) + 1e-6)
         points = vectors / scale
-        distinct = np.unique(
-            points[np.random.default_rng(0).permutation(len(points))[: 20 * size]], axis=0
-        )
-        if len(distinct) < size:
-            raise UserError(
-                f"the training audio has only {len(distinct)} different moments; lower --clusters"
-            )
-        centres = np.random.default_rng(0).permutation(distinct)[:size]
+        centres = _spread_out(points, size)
         for _ in range(15):
             nearest = _nearest(points, centres)[:, 0]
             counts = np.bincount(nearest, minlength=size)[:, None]
@@ -152,7 +140,7 @@ class Codebook:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "features": vars(self.features),
+            "features": {n: v for n, v in vars(self.features).items() if v is not False},
             "scale": self.scale.tolist(),
             "centres": self.centres.tolist(),
         }
@@ -163,9 +151,25 @@ class Codebook:
         return Codebook(Features(**value["features"]), scale, centres)
 
 
+def _spread_out(points: np.ndarray, n: int) -> np.ndarray:
+    """k-means++: each centre is likelier to start far from the others, so a rare sound gets one."""
+    random, centres = np.random.default_rng(0), []
+    points = random.permutation(points)[: 40 * n]
+    nearest = np.full(len(points), 1e30)  # each point's squared distance from a centre
+    for number in range(n):
+        if not nearest.any():
+            raise UserError(
+                f"the training audio has only {number} different moments; lower --clusters"
+            )
+        centres.append(random.choice(points, p=nearest / nearest.sum()))
+        away = points - centres[-1]
+        nearest = np.minimum(nearest, np.einsum("ij,ij->i", away, away))
+    return np.array(centres)
+
+
 def _nearest(points: np.ndarray, centres: np.ndarray, n: int = 1) -> np.ndarray:
     """The `n` nearest centres to each point, by |p - c|^2 less the |p|^2 that all share."""
-    found = []
+    found = [np.empty((0, n), np.int64)]
     for start in range(0, len(points), 2048):
         distances = (centres**2).sum(axis=1) - 2 * points[start : start + 2048] @ centres.T
         found.append(

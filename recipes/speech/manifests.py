@@ -33,6 +33,8 @@ class Utterance:
     path: Path | None = None
     audio: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     segment: Segment = WHOLE
+    letters: str = ""  # for each audio token, as in listening.Heard; a codec's have none
+    number: int = 0  # its place among those that are being prepared
 
 
 def read_utterances(source: str, skipped: Skipped, need_text: bool = True) -> Iterator[Utterance]:

@@ -1,0 +1,179 @@
+"""Transcribe a recording of any length: cut it at pauses, and write each piece greedily."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from data import Example, Listed
+from devices import Machine
+from generate import Sampling, generate
+from model import GPT
+from recipes.common import chunks
+from recipes.speech import wer
+from recipes.speech.corpus import SpeechNotes
+from recipes.speech.manifests import Utterance
+from recipes.speech.tasks import END, MARKS, TOKENS, Prompter, unmark
+from scoring.scores import LOSS, block_sums
+from support.console import warn
+from support.memory import generation_batch
+
+BONUS = 2.5  # nats for each letter of a listed word: about the surprise in a letter of a name
+_SPECIAL = re.compile("|".join([r"<\|audio:", *map(re.escape, TOKENS)]))
+
+
+def pieces(letters: str, most: int) -> list[slice]:
+    """Where to cut audio into pieces of at most `most` tokens. A space is a moment of pause."""
+
+    def halve(start: int, stop: int) -> list[slice]:
+        if stop - start <= most:
+            return [slice(start, stop)]
+        middle = (start + stop) // 2
+        pauses = [found.span() for found in re.compile(" +").finditer(letters, start, stop)]
+        # A long pause is good, and so is one that is far from both ends.
+        worth = {end: (end - at) * min(at - start, stop - end) for at, end in pauses}
+        cut = max(worth, key=worth.__getitem__) if any(worth.values()) else middle
+        return halve(start, cut) + halve(cut, stop)
+
+    if len(letters) <= most:
+        return [slice(0, len(letters))] if letters.strip() else []
+    phrases = re.finditer(r" ?\S(?: {0,7}\S)* ?", letters)  # longer pauses are left out
+    return [piece for phrase in phrases for piece in halve(*phrase.span())]
+
+
+def closest(words: Sequence[str], text: str, n: int) -> list[str]:
+    """The `n` words that are spelled most like some word of the text."""
+
+    def likeness(word: str) -> float:
+        matchers = (difflib.SequenceMatcher(None, word, other) for other in text.split())
+        return max((m.ratio() for m in matchers if m.quick_ratio() > 0.4), default=0)
+
+    return sorted(words, key=likeness, reverse=True)[:n]
+
+
+class Transcriber:
+    def __init__(self, model: GPT, prompter: Prompter, notes: SpeechNotes) -> None:
+        self.model, self.prompter, self.context = model, prompter, model.config.context
+        tasks, features = notes.get("tasks", {}), (notes["codebook"] or {}).get("features", {})
+        self.list_size, self.ctc = tasks.get("list_size", 25), features.get("ctc", False)
+        self.combines = tasks.get("vary_lists", False)  # a list and entities, in one prompt
+        self.longest = notes.get("longest", self.context * 3 // 4)
+        self.letters_per_token = 1.2 if self.ctc else 25 / features.get("per_second", 50)  # at most
+
+    def transcribe(
+        self,
+        utterances: Sequence[Utterance],
+        lists: Sequence[Sequence[str]],
+        entities: bool = False,
+        favour: bool = False,
+    ) -> list[str]:
+        owners, clips = [], []
+        for number, u in enumerate(utterances):
+            for piece in pieces(u.letters, self.longest) if u.letters else [slice(None)]:
+                if len(u.audio):
+                    owners.append(number)
+                    clips.append(u.audio[piece])
+        lists = [lists[owner] for owner in owners]
+        if any(len(words) > self.list_size for words in lists):  # more than it ever trained on
+            drafts = self._decode(clips, [[]] * len(clips), False)
+            lists = [closest(*pair, self.list_size) for pair in zip(lists, drafts, strict=True)]
+        only_favoured = entities and not self.combines
+        texts = self._decode(clips, [[]] * len(clips) if only_favoured else lists, entities)
+        if favour or only_favoured:
+            texts = list(map(self.favour, clips, texts, lists, [entities] * len(clips)))
+        joined = [""] * len(utterances)
+        for owner, text in zip(owners, texts, strict=True):
+            joined[owner] += " " + text
+        return [" ".join(text.split()) for text in joined]
+
+    def measure(
+        self, utterances: Sequence[Utterance], lists: Sequence[Sequence[str]], favour: bool = False
+    ) -> Counter[str]:
+        """Errors of words, and from a second pass over what has labels, of entities."""
+        counts = self.word_errors(utterances, self.transcribe(utterances, lists, favour=favour))
+        labelled = [n for n, u in enumerate(utterances) if u.entities is not None]
+        utterances, lists = [utterances[n] for n in labelled], [lists[n] for n in labelled]
+        texts = self.transcribe(utterances, lists, True, favour)
+        for u, text in zip(utterances, texts, strict=True):
+            counts.update(wer.count_entities(u.entities or [], unmark(text)[1]))
+        return counts
+
+    def word_errors(self, utterances: Sequence[Utterance], texts: Sequence[str]) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for u, text in zip(utterances, map(wer.normalise, texts), strict=True):
+            counts.update(wer.count_errors(u.text, text, self.prompter.rare_words(u)))
+        return counts
+
+    def _decode(
+        self, clips: Sequence[np.ndarray], lists: Sequence[Sequence[str]], entities: bool
+    ) -> list[str]:
+        """In batches of similar length. A list that would leave no room is shortened."""
+        prompter, context, prompts, shortened = self.prompter, self.context, [], 0
+        for audio, words in zip(clips, lists, strict=True):
+            room = context - round(len(audio) * self.letters_per_token) - 8
+            kept = prompter.fitting(audio, words, entities, room)
+            prompts.append(prompter.prompt(audio, kept, entities))
+            shortened += len(kept) < len(words)
+        if shortened:
+            warn(f"{shortened:,} lists were shortened to fit in the context of {context}")
+        by_length = sorted(range(len(prompts)), key=lambda index: len(clips[index]))
+        written: dict[int, list[int]] = {}
+        for batch in chunks(by_length, min(32, generation_batch(self.model))):
+            # An untrained model rambles; no real transcript is twice as long as its audio.
+            most = 2 * max(len(clips[index]) for index in batch) + 64
+            new = self._write([prompts[index] for index in batch], entities, most)
+            written.update(zip(batch, new, strict=True))
+        if cut := sum(len(prompts[index]) + len(ids) >= context for index, ids in written.items()):
+            warn(f"{cut:,} transcripts reached the end of the context of {context}, and stop there")
+        return [prompter.tokenizer.decode(written[n]) for n in sorted(written)]
+
+    def _write(
+        self, prompts: Sequence[Sequence[int]], entities: bool, most: int
+    ) -> list[list[int]]:
+        """Only text can be written, and the marks of entities if they were asked for."""
+        tokenizer, ids = self.prompter.tokenizer, self.prompter.ids
+        allowed, end = [END, *MARKS] if entities else [END], ids[END]
+        banned = [id for text, id in ids.items() if text not in allowed and _SPECIAL.match(text)]
+        banned_ids = torch.tensor([*banned, *tokenizer.control], device=self.model.head.device)
+
+        def steer(logits: torch.Tensor, written: list[list[int]]) -> torch.Tensor:
+            logits = logits.index_fill(1, banned_ids, -torch.inf)
+            for b, (prompt, new) in enumerate(zip(prompts, written, strict=True)):
+                if len(prompt) + len(new) >= self.context:  # the audio must stay in view
+                    logits[b, end] = torch.inf
+            return logits
+
+        greedy = Sampling(most, temperature=0)
+        return generate(self.model, replace(tokenizer, end=end), prompts, greedy, steer=steer)
+
+    def favour(
+        self, audio: np.ndarray, text: str, words: Sequence[str], entities: bool = False
+    ) -> str:
+        """A second pass of decoding, in which listed words compete for each uncommon word's place.
+
+        Greedy decoding commits to a word's first letter before it knows the last. Here the model
+        scores whole transcripts, and a listed word gets a bonus: spelling a name out of thin air
+        has a cost for every letter, which the list has already paid.
+        """
+        model, prompter, tokenizer = self.model, self.prompter, self.prompter.tokenizer
+        prompt, machine = prompter.prompt(audio, entities=entities), Machine(model.head.device)
+        parts = re.split(r"(<\|[^|]*\|>| )", text)  # words, and what stands between them
+        for place in range(0, len(parts) if words else 0, 2):
+            if not parts[place] or parts[place] in prompter.common or parts[place] in words:
+                continue
+            rivals, examples = [], []
+            for word in [parts[place], *closest(words, parts[place], 8)]:
+                said = "".join([*parts[:place], word, *parts[place + 1 :]])
+                ids = [*prompt, *tokenizer.encode(said), prompter.ids[END]]
+                if len(ids) <= self.context + 1:
+                    rivals.append(word)
+                    examples.append(Example.of(ids, first_target=len(prompt)))
+            if rivals:
+                sums = block_sums(model, tokenizer, Listed(examples), machine, 32, len(examples))
+                bonuses = [BONUS * len(word) * (word in words) for word in rivals]
+                parts[place] = rivals[np.argmin(sums[:, LOSS] - bonuses)]
+        return "".join(parts)
