@@ -242,6 +242,12 @@ class Settings(Reading):
         "", "go on from this checkpoint as its run would have, in a new --out", group="branches"
     )
     keep_state: int = flag(0, "keep every Nth checkpoint with its optimizer state, to branch from")
+    positions: str = flag(
+        "random",
+        "how the position embeddings start; sinusoids make copying quicker to learn",
+        group="a new model",
+        choices=["random", "sinusoids"],
+    )
     fineweb_shards: int | None = flag(
         None,
         "how many to take, of 100M tokens each (default: what the job needs)",

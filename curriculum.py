@@ -33,6 +33,7 @@ class Order:
     curriculum: str = "noop"
     by_loss: bool = False  # the model learns, so each stage needs a new ranking
     paced_steps: int = 0  # how many steps the curriculum's stages take together
+    opening: Sequence[Example] = ()  # what the first steps take instead
 
     def __post_init__(self) -> None:
         self.dataset = Joined(self.sources)
@@ -46,6 +47,8 @@ class Order:
 
     def examples(self, step: int, rank: int = 0, world: int = 1) -> list[Example]:
         """One rank's share of the step. An example's seed goes with its place in the batch."""
+        if opening := self.opening[step * self.batch_size : (step + 1) * self.batch_size]:
+            return list(opening[rank::world])
         indices = self.indices(step)
         seeds = np.random.SeedSequence([self.seed, step]).generate_state(len(indices))
         return self.dataset.examples(indices[rank::world], seeds[rank::world])

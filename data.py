@@ -59,6 +59,7 @@ class Data:
     fingerprint: str  # a run resumes only on data with the same one
     condition_width: int = 0
     notes: Notes = field(default_factory=Notes)
+    opening: Sequence[Example] = ()  # trained on once, before all else
 
 
 class Stream:

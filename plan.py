@@ -194,11 +194,21 @@ def build_model(settings: Settings, data: Data) -> GPT:
     config = model_config(settings, len(data.tokenizer), data.condition_width)
     with explain_failures("the model's weights alone do not fit; choose a smaller one"):
         model = GPT(config, settings.seed)
+    if settings.positions == "sinusoids":
+        model.wpe.weight.data = model.wpe.weight.data.std() * _sinusoids(config)
     if settings.init and origin_of(settings) == settings.init:
         origin = checkpoint.load(settings.init)
         take_weights(model, data.tokenizer, origin.model, origin.tokenizer)
     model.activation_checkpointing = settings.activation_checkpointing
     return use_fast_kernels(model)
+
+
+def _sinusoids(config: GPTConfig) -> torch.Tensor:
+    """(T, C), of unit variance. A step back turns each pair of waves by the same angle wherever it
+    is taken, so a head that learns to look back at one position can do so at all of them."""
+    T, half = config.context, math.ceil(config.n_embd / 2)
+    angles = torch.arange(T)[:, None] * 2.3 / (2 * T) ** (torch.arange(half) / half)
+    return 2**0.5 * torch.cat([angles.sin(), angles.cos()], dim=1)[:, : config.n_embd]
 
 
 def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> Plan:

@@ -237,7 +237,7 @@ def set_up(
 ) -> Trainer:
     order = Order(
         sources_to_rank(plan, data), plan.batch_size, plan.seed, plan.weights,
-        plan.curriculum, plan.difficulty == "loss", plan.paced_steps,
+        plan.curriculum, plan.difficulty == "loss", plan.paced_steps, data.opening,
     )  # fmt: skip
     validator = Validator(model, data, plan, machine, watch, evaluation)
 

@@ -218,6 +218,10 @@ def tiny_wav2vec2(folder, kind="Wav2Vec2Model", **more):
     torch.manual_seed(0)
     config = transformers.Wav2Vec2Config(conv_dim=[4] * 7, vocab_size=4, **sizes, **more)
     model = getattr(transformers, kind)(config).eval()
+    if hasattr(model, "lm_head"):  # so that every letter gets its turn
+        logits = model(torch.randn(1, 16000)).logits[0].detach()
+        model.lm_head.weight.data /= logits.std(dim=0)[:, None]
+        model.lm_head.bias.data = -logits.mean(dim=0) / logits.std(dim=0)
     model.save_pretrained(folder)
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
     (folder / "vocab.json").write_text(json.dumps({"<pad>": 0, "|": 1, "A": 2, "B": 3}))

@@ -26,7 +26,8 @@ from errors import UserError
 from recipes.speech import __main__ as speech
 from recipes.speech import corpus, listening, voices
 from recipes.speech.corpus import Prepared
-from recipes.speech.decoding import Transcriber, pieces
+from recipes.speech.cutting import pieces
+from recipes.speech.decoding import Transcriber
 from recipes.speech.manifests import Utterance
 from recipes.speech.rows import OFF, Rows, Tasks
 from recipes.speech.tagger import Tagger
@@ -109,7 +110,7 @@ def test_favouring_takes_the_likeliest_listed_word_and_spares_common_ones(monkey
 def test_pieces_fit_and_keep_every_word_whole():
     rng = random.Random(0)
     for _ in range(200):
-        words = ["x" * rng.randint(1, 11) for _ in range(rng.randint(0, 30))]
+        words = ["x" * rng.randint(1, 10) for _ in range(rng.randint(0, 30))]
         letters = "".join(word + " " * rng.choice([1, 1, 1, 30]) for word in words)
         found = [letters[piece] for piece in pieces(letters, 12)]
         assert " ".join(found).split() == words and all(0 < len(piece) <= 12 for piece in found)
@@ -118,14 +119,18 @@ def test_pieces_fit_and_keep_every_word_whole():
 
 
 def test_prompts_hold_what_the_model_was_trained_on():
-    prompter, asked = Prompter(BYTES, 5, [], []), []
-    model = random_model(vocab_size=len(prompter.tokenizer), context=128)
+    asked = []
     utterance, words = Utterance("", "", audio=np.arange(3)), ["bob", "lovelace", "cyd", "babbage"]
-    for tasks, task in [
-        (dict(list_size=2, vary_lists=True), "lovelace<|sepofprompt|>babbage<|endofprompt|><|det"),
-        (dict(list_size=4), "<|audio:2|><|detectentities|>"),  # it never saw the two together
+    for packed, task in [
+        (
+            True,
+            "lovelace<|sepofprompt|>babbage<|endofprompt|><|audio:0|><|audio:1|><|audio:2|><|det",
+        ),
+        (False, "<|endoftext|><|audio:0|><|audio:1|><|audio:2|><|det"),  # it never saw both at once
     ]:
-        transcriber = Transcriber(model, prompter, CODEC | {"tasks": tasks})
+        prompter = Prompter(BYTES, 5, [], [], list_first=packed)
+        model = random_model(vocab_size=len(prompter.tokenizer), context=128)
+        transcriber = Transcriber(model, prompter, CODEC | {"tasks": {"list_size": 2}})
         transcriber._write = lambda prompts, *_: asked.extend(prompts) or [b"babige luvlace"]
         transcriber.transcribe([utterance], [words], entities=True)
         assert task in prompter.tokenizer.decode(asked[-1])

@@ -36,52 +36,70 @@ class Folder:
         return self.utterance
 
 
-def draw(folder, n=1500, **flags):
-    """Each row as (what was heard, its list, its transcript, its length)."""
-    prompter = Prompter(BYTES, len(ALPHABET), set(TEXT.split()) - {"ada"}, RARE)
-    rows = Rows(folder, "train", prompter, Tasks(blur=0, **flags), 384)
-    for example in rows.examples(np.zeros(n, int), np.arange(n)):
-        parts = np.split(example.ids, [example.is_target.argmax()])
-        prompt, text = map(prompter.tokenizer.decode, parts)
-        heard = "".join(ALPHABET[int(id)] for id in re.findall(r"audio:(\d+)", prompt))
-        listed = re.findall(r"(?:start|sep)ofprompt\|>(\w+)", prompt)
-        yield heard, listed, text.removesuffix("<|endoftranscript|>"), len(example)
+def rows_of(folder, **flags):
+    prompter = Prompter(BYTES, len(ALPHABET), set(TEXT.split()) - {"ada"}, RARE, list_first=True)
+    return Rows(folder, "train", prompter, Tasks(blur=0, **flags), 384)
+
+
+def read(example, rows):
+    """A row's list, and each utterance as (what was heard, its transcript)."""
+    decode = rows.prompter.tokenizer.decode
+    *texts, _ = decode(example.ids[example.is_target]).split("<|endoftranscript|>")
+    *prompts, _ = decode(example.ids[~example.is_target]).split("<|startoftranscript|>")
+    heard = ["".join(ALPHABET[int(id)] for id in re.findall(r"audio:(\d+)", p)) for p in prompts]
+    listed = re.findall(r"(?:start|sep)ofprompt\|>(\w+)", "".join(prompts))
+    return listed, list(zip(heard, texts, strict=True))
+
+
+def draw(folder, n, **flags):
+    rows = rows_of(folder, **flags)
+    return [read(example, rows) for example in rows.examples(np.zeros(n, int), np.arange(n))]
 
 
 def test_a_span_has_the_words_of_its_sound_and_whole_entities():
     folder, seen = Folder(entities=[("ada king", "PER")]), set()
-    for heard, _, text, _ in draw(folder, 300, span=24, task_weights=(0, 0, 1), drill=0):
-        plain, entities = unmark(text)
-        corrected = heard.replace("mat", "met").replace("riv er", "river").replace("all", "all of")
-        assert corrected == plain + " " and len(heard) <= 24
-        assert entities == [("ada king", "PER")] * bool({"ada", "king"} & set(plain.split()))
-        seen.add(plain)
+    for _, spoken in draw(folder, 60, task_weights=(0, 0, 1)):
+        for heard, text in spoken:
+            plain, entities = unmark(text)
+            right = heard.replace("mat", "met").replace("riv er", "river").replace("all", "all of")
+            assert right == plain + " " and len(heard) <= 24
+            assert entities == [("ada king", "PER")] * bool({"ada", "king"} & set(plain.split()))
+            seen.add(plain)
     assert len(seen) > 25 and set(" ".join(seen).split()) == set(TEXT.split())
 
 
 def test_only_the_list_can_tell_a_respelled_word_and_entities_follow_it():
     folder, counts = Folder(rare=["ada"], entities=[("ada king", "PER")]), Counter()
-    for _, listed, text, _ in draw(folder, span=0, drill=0, without_true_words=0.2):
+    for listed, spoken in draw(folder, 1000, span=0, without_true_words=0.2):
+        [text] = {text for _, text in spoken}  # one spelling in a row
         name = unmark(text)[0].split()[3]
         assert unmark(text)[0] == TEXT.replace("ada", name) and (name == "ada" or name in listed)
         assert unmark(text)[1] in ([], [(f"{name} king", "PER")])
-        counts.update(
-            lists=bool(listed), respelled=name != "ada", both=bool(listed) and "<" in text
-        )
-    assert counts["respelled"] / counts["lists"] == pytest.approx(0.8 * 0.5, abs=0.07)
-    assert counts["both"] / 1500 == pytest.approx(1 / 5 * 3 / 4, abs=0.03)
+        counts.update(lists=bool(listed), new=name != "ada", both=bool(listed) and "<" in text)
+    assert counts["new"] / counts["lists"] == pytest.approx(0.8 * 0.5, abs=0.07)
+    assert counts["both"] / 1000 == pytest.approx(1 / 5 * 3 / 4, abs=0.03)
 
 
-def test_a_drill_has_no_audio_and_copies_from_its_list():
-    drills = [row for row in draw(Folder(), drill=0.3) if not row[0]]
-    assert len(drills) / 1500 == pytest.approx(0.3, abs=0.04)
-    assert all(Counter(text.split()) <= Counter(listed) for _, listed, text, _ in drills)
-    assert np.mean([text.split()[0] == listed[0] for _, listed, text, _ in drills]) < 0.4
-    assert np.mean([word in RARE for _, listed, _, _ in drills for word in listed]) < 0.1
+def test_decoys_begin_like_a_spoken_word_and_are_not_written():
+    decoys = 0
+    for listed, spoken in draw(Folder(), 100, respell=0, task_weights=(0, 1, 0)):
+        written = " ".join(text for _, text in spoken)
+        assert not any(word[-5:] in written for word in RARE)
+        decoys += any(word.startswith("ri") and word not in written for word in listed)
+    assert decoys > 15
+
+
+def test_a_drill_has_no_audio_and_reorders_its_list():
+    rows = rows_of(Folder())
+    drills = [read(rows.drill(np.random.default_rng(n)), rows) for n in range(200)]
+    assert all(not heard and sorted(text.split()) == sorted(w) for w, [(heard, text)] in drills)
+    assert np.mean([text.split() == listed for listed, [(_, text)] in drills]) < 0.2
+    assert np.mean([word in RARE for listed, _ in drills for word in listed]) < 0.1
 
 
 def test_training_reaches_every_size_of_list_and_every_position():
-    rows = list(draw(Folder(), 3000))
-    assert {len(listed) for _, listed, _, _ in rows} == set(range(26))
-    written_at = {at for _, _, text, length in rows for at in range(length - len(text), length)}
-    assert written_at >= set(range(30, 384)) and max(written_at) == 383
+    rows = rows_of(Folder(rare=["ada"]))
+    examples = rows.examples(np.zeros(1000, int), np.arange(1000))
+    assert {len(read(example, rows)[0]) for example in examples} == set(range(26))
+    written_at = {at for example in examples for at in np.flatnonzero(example.is_target)}
+    assert written_at >= set(range(12, 385)) and max(written_at) == 384

@@ -6,6 +6,7 @@ A list of rare words before the transcript helps the model spell names that it h
 from errors import UserError, run_command
 
 # isort: split
+import math
 import os
 import re
 import sys
@@ -22,7 +23,7 @@ import checkpoint
 import train as loop
 from bpe import learn_merges
 from config import Presets, Settings, flag_values
-from data import Data, Joined, Listed
+from data import Data, Joined
 from devices import Machine, choose_machine
 from ingest.prepare import is_prepared, make_tokenizer, merges_wanted
 from ingest.sources import VALIDATION
@@ -33,9 +34,8 @@ from recipes.speech import corpus, manifests, voices, wer
 from recipes.speech.corpus import UTTERANCES, Options, Prepared, SpeechNotes
 from recipes.speech.decoding import Transcriber
 from recipes.speech.manifests import Utterance, read_utterances
-from recipes.speech.rows import OFF, Rows, Tasks
+from recipes.speech.rows import UNSTORED, Rows, Tasks
 from recipes.speech.tasks import Prompter
-from scoring import scores
 from support.cache_folder import digest_files
 from support.console import Skipped, is_first_rank, say, warn
 from support.files import digest
@@ -45,7 +45,8 @@ from tokenizer import Tokenizer
 PRESETS: Presets = {
     "cpu": dict(
         n_layer=4, n_head=4, n_embd=128, n_inner=256, context=384, tokenizer="bytes",
-        batch_size=32, steps=4000, lr=0.01, schedule="wsd", best="wer",
+        positions="sinusoids", batch_size=8, steps=9000, warmup_steps=30, lr=0.002, muon_lr=0.01,
+        weight_decay=0.03, best="wer",
     ),
     "full": dict(n_layer=16, n_head=16, n_embd=1024, context=2048, best="wer"),
 }  # fmt: skip
@@ -83,12 +84,12 @@ def train(argv: Sequence[str]) -> None:
     if not notes["codebook"]:
         warn_unused(flags, "with a codec's audio_tokens", "blur")
     if not tasks.task_weights[1]:
-        of_lists = "list_size", "without_true_words", "drill", "respell", "vary_lists"
+        of_lists = "list_size", "without_true_words", "drill", "respell"
         warn_unused(flags, "without the biased task", *of_lists)
     common_words, rare_words = corpus.word_lists(sources, tasks.rare_words)
     common_words = sorted({*common_words, *earlier.get("common_words", [])} - set(rare_words))
     tokenizer = _text_tokenizer(settings, sources).with_tokens(settings.add_tokens)
-    prompter = Prompter(tokenizer, notes["audio_tokens"], common_words, rare_words)
+    prompter = Prompter(tokenizer, notes["audio_tokens"], common_words, rare_words, tasks.pack)
 
     def dataset(name: str, split: str) -> Rows:
         return Rows(folders[name], split, prompter, tasks, settings.context)
@@ -110,17 +111,16 @@ def train(argv: Sequence[str]) -> None:
     pool = [(part, number) for part in held_out for number in part.numbers]
     chosen = np.random.default_rng(0).permutation(len(pool))[:TRAINING_SAMPLE]
     sample = [pool[index][0].folder[pool[index][1]] for index in chosen]
-    random = np.random.default_rng(0)
-    drills = Listed([training[0].drill(random) for _ in range(32 if rare_words else 0)])
+    run_rows = (settings.steps or math.inf) * (settings.batch_size or math.inf)
+    n_drills = min(tasks.drill, run_rows / 10) if rare_words and tasks.task_weights[1] else 0
+    random = np.random.default_rng(settings.seed)
+    drills = [training[0].drill(random) for _ in range(int(n_drills))]
 
     def evaluate(model: GPT, machine: Machine) -> dict[str, float]:
         own = sample[machine.rank :: machine.world]
         counts = Transcriber(model, prompter, notes).measure(own, [[]] * len(own))
         totals = machine.sum([counts[name] for name in wer.COUNTS]).astype(int).tolist()
         rates = wer.rates(Counter(dict(zip(wer.COUNTS, totals, strict=True))))
-        if tasks.drill and len(drills):
-            sums = scores.block_sums(model, prompter.tokenizer, drills, machine, 8)
-            rates["drill_loss"] = scores.means(sums)["loss"]
         return {name: rate for name, rate in rates.items() if rate is not None}
 
     contents = [
@@ -132,8 +132,8 @@ def train(argv: Sequence[str]) -> None:
     notes.update({"common_words": common_words, "start_token": True, "longest": longest})
     words_file = tasks.rare_words and os.path.abspath(tasks.rare_words)
     notes["tasks"] = flag_values(replace(tasks, rare_words=words_file))
-    data = Data(prompter.tokenizer, training, Joined(held_out), fingerprint, notes=notes)
-    loop.train(settings, data, loop.Evaluation([*SCORES, "drill_loss"], evaluate))
+    data = Data(prompter.tokenizer, training, Joined(held_out), fingerprint, 0, notes, drills)
+    loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
 
 
 def _shared_audio(all_notes: Sequence[SpeechNotes]) -> SpeechNotes:
@@ -205,7 +205,7 @@ def _tasks_so_far(settings: Settings) -> dict[str, Any]:
     if (origin := origin_of(settings)) == settings.init:
         return {}
     stored = cast(SpeechNotes, checkpoint.notes_of(origin)).get("tasks", {})
-    return OFF | {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
+    return UNSTORED | {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
 
 
 def score(argv: Sequence[str]) -> None:
@@ -287,7 +287,8 @@ def _load(args: Any) -> tuple[Transcriber, SpeechNotes, Machine]:
     """With the machine for the encoder, which computes in the precision that `prepare` takes."""
     loaded, _ = common.load_model(args)
     notes = corpus.speech_notes(loaded.notes, args.model)
-    prompter = Prompter(loaded.tokenizer, notes["audio_tokens"], notes["common_words"], [])
+    packed = notes.get("tasks", {}).get("pack", False)
+    prompter = Prompter(loaded.tokenizer, notes["audio_tokens"], notes["common_words"], [], packed)
     return Transcriber(loaded.model, prompter, notes), notes, choose_machine(args.device)
 
 
@@ -321,11 +322,10 @@ def demo(argv: Sequence[str]) -> None:
     args, flags = parser.parse_known_args(argv)
     spoken, data, run = args.out / "spoken", args.out / "data", args.out / "run"
     names = voices.labelled_names(args.names) if args.names else voices.made_up_names()
-    voices.speak_corpus(spoken, names, sentences=5000)
+    voices.speak_corpus(spoken, names, sentences=15_000)
     show = partial(common.demonstrate, "speech")
     show(prepare, spoken / "train.jsonl", "--out", data, "--per-second", "25")
-    mix = ["--steps", "1500", "--task-weights", "6", "1", "2", "--eval-every", "500"]
-    show(train, "--data", data, "--out", run, *mix, *flags)
+    show(train, "--data", data, "--out", run, *flags)
     show(generate, run, *sorted(spoken.glob("test-*.wav"))[:3], "--entities")
     for bias in [], ["--list-size", "25"], ["--list-size", "25", "--favour"]:
         show(score, run, "--data", spoken / "test.jsonl", *bias)

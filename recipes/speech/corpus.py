@@ -72,7 +72,7 @@ class SpeechNotes(Notes, total=False):
     codebook: dict[str, Any] | None  # None: they come from the user's own codec
     common_words: list[str]  # of a model: those that were not rare in training
     tasks: dict[str, Any]  # of a model: the recipe's own flags
-    longest: int  # of a model: the most audio tokens in a row of its training
+    longest: int  # of a model: the most audio tokens that it heard at once in training
 
 
 def with_audio(

@@ -16,6 +16,7 @@ from model import GPT
 from recipes.common import chunks
 from recipes.speech import wer
 from recipes.speech.corpus import SpeechNotes
+from recipes.speech.cutting import pieces
 from recipes.speech.manifests import Utterance
 from recipes.speech.tasks import END, MARKS, TOKENS, Prompter, unmark
 from scoring.scores import LOSS, block_sums
@@ -24,25 +25,6 @@ from support.memory import generation_batch
 
 BONUS = 2.5  # nats for each letter of a listed word: about the surprise in a letter of a name
 _SPECIAL = re.compile("|".join([r"<\|audio:", *map(re.escape, TOKENS)]))
-
-
-def pieces(letters: str, most: int) -> list[slice]:
-    """Where to cut audio into pieces of at most `most` tokens. A space is a moment of pause."""
-
-    def halve(start: int, stop: int) -> list[slice]:
-        if stop - start <= most:
-            return [slice(start, stop)]
-        middle = (start + stop) // 2
-        pauses = [found.span() for found in re.compile(" +").finditer(letters, start, stop)]
-        # A long pause is good, and so is one that is far from both ends.
-        worth = {end: (end - at) * min(at - start, stop - end) for at, end in pauses}
-        cut = max(worth, key=worth.__getitem__) if any(worth.values()) else middle
-        return halve(start, cut) + halve(cut, stop)
-
-    if len(letters) <= most:
-        return [slice(0, len(letters))] if letters.strip() else []
-    phrases = re.finditer(r" ?\S(?: {0,7}\S)* ?", letters)  # longer pauses are left out
-    return [piece for phrase in phrases for piece in halve(*phrase.span())]
 
 
 def closest(words: Sequence[str], text: str, n: int) -> list[str]:
@@ -60,7 +42,6 @@ class Transcriber:
         self.model, self.prompter, self.context = model, prompter, model.config.context
         tasks, features = notes.get("tasks", {}), (notes["codebook"] or {}).get("features", {})
         self.list_size, self.ctc = tasks.get("list_size", 25), features.get("ctc", False)
-        self.combines = tasks.get("vary_lists", False)  # a list and entities, in one prompt
         self.longest = notes.get("longest", self.context * 3 // 4)
         self.letters_per_token = 1.2 if self.ctc else 25 / features.get("per_second", 50)  # at most
 
@@ -81,7 +62,7 @@ class Transcriber:
         if any(len(words) > self.list_size for words in lists):  # more than it ever trained on
             drafts = self._decode(clips, [[]] * len(clips), False)
             lists = [closest(*pair, self.list_size) for pair in zip(lists, drafts, strict=True)]
-        only_favoured = entities and not self.combines
+        only_favoured = entities and not self.prompter.list_first  # it never trained on both
         texts = self._decode(clips, [[]] * len(clips) if only_favoured else lists, entities)
         if favour or only_favoured:
             texts = list(map(self.favour, clips, texts, lists, [entities] * len(clips)))

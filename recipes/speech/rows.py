@@ -1,17 +1,19 @@
 """The rows that a model trains on, drawn afresh each time that an utterance is seen.
 
 A model that is merely shown lists ignores them: it is easier to learn the training words by heart.
-Two things make it read. Listed words are respelled at random, in list and transcript alike, so that
-only the list can tell their spelling. And a drill, rows without audio whose transcript is words of
-the list, rewards copying at nearly every token, until the induction heads that do it have formed
-(Olsson et al. 2022).
+So listed words are respelled (spelling.py). And a run opens with a drill, which rewards copying at
+nearly every token, until the induction heads that do it have formed (Olsson et al. 2022).
+
+A list is long and settles only a word or two, so one list serves a whole row of utterances:
+
+    list, audio, transcript, audio, transcript ...
+
+Transcripts then stand at every position of the context, wherever a user's list may leave them.
 """
 
-import difflib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -21,13 +23,15 @@ from data import Example
 from errors import UserError
 from recipes.speech.audio import Codebook
 from recipes.speech.corpus import Prepared
+from recipes.speech.cutting import spans
 from recipes.speech.manifests import Utterance
-from recipes.speech.tasks import Prompter, mark, unmark
+from recipes.speech.spelling import Speller, any_of
+from recipes.speech.tasks import Prompter
 
-# What a run that has not stored these flags was trained with.
-OFF: dict[str, Any] = dict(span=0, drill=0.0, respell=0.0, vary_lists=False)
-VOWELS = "aeiouy"
-T = TypeVar("T")
+OFF: dict[str, Any] = dict(span=0, drill=0, respell=0.0, pack=False)
+# The defaults of a run whose checkpoints do not store these flags.
+UNSTORED = OFF | dict(task_weights=(2.0, 1.0, 1.0), without_true_words=0.2, blur=0.3)
+SILENCE = Utterance("", "", rare=[])
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,11 @@ class Tasks:
         "", "a file of rare words (default: the b_words, or all but the 5,000 commonest)"
     )
     loss_on: str = flag("transcript", "all also predicts the audio", choices=["transcript", "all"])
-    blur: float = flag(0.3, "the share of audio tokens swapped for one that sounds alike", most=1)
-    span: int = flag(48, "with a CTC head: the most audio tokens in a row (0: whole utterances)")
-    drill: float = flag(0.15, "the share of rows that only copy words from a list", most=1)
-    respell: float = flag(0.5, "the share of listed words that are respelled", most=1)
-    vary_lists: bool = flag(True, "draw each list's size, and give lists to rows with entities too")
+    blur: float = flag(0.1, "the share of audio tokens swapped for one that sounds alike", most=1)
+    span: int = flag(24, "with a CTC head: the most audio tokens in a span (0: whole utterances)")
+    drill: int = flag(3200, "rows that open the run and only copy a list (at most a tenth of it)")
+    respell: float = flag(0.5, "with --pack: the share of listed words that are respelled", most=1)
+    pack: bool = flag(True, "put the list first, and fill the row with utterances that share it")
 
     def __post_init__(self) -> None:
         check_flags(self)
@@ -72,8 +76,8 @@ class Rows:
         self.span = tasks.span if self.codebook and self.codebook.features.ctc else 0
         self.numbers, self.too_long, self.longest = [], [], 0
         for number in folder.numbers(split):
-            parts = self._spans(folder[number])
-            if all(map(self._fits, parts)):
+            parts = spans(folder[number], self.span)
+            if all(self._length(part, True) <= context + 1 for part in parts):
                 self.numbers.append(number)
                 self.longest = max(self.longest, *(len(part.audio) for part in parts))
             else:
@@ -87,139 +91,99 @@ class Rows:
 
     def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
         utterances = [self.folder[self.numbers[index]] for index in indices]
-        if seeds is None:  # validation, which is always of the plain task
-            return [self._example(self._spans(u)[0]) for u in utterances]
+        if seeds is None and not self.tasks.pack:  # validation is then of the plain task
+            return [self._example(spans(u, self.span)[:1]) for u in utterances]
+        seeds = indices if seeds is None else seeds
         return list(map(self._draw, utterances, map(np.random.default_rng, seeds)))
 
     def drill(self, random: Generator) -> Example:
-        silent = Utterance("", "", rare=[])
-        words = self.prompter.draw_list(silent, 1 + self._size(random), False, random)
-        words = [self._respelled(word, random, 1.0) for word in words[: self.tasks.list_size]]
-        words = words[: np.searchsorted(np.cumsum([len(w) + 1 for w in words]), self.context / 2)]
-        return self._example(replace(silent, text=" ".join(random.permutation(words)[:10])), words)
+        """No audio: a short list, and as the transcript its words in another order."""
+        words = self._distractors(any_of(range(2, 9), random), Speller(self.prompter, 1.0, random))
+        words = self.prompter.fitting(SILENCE.audio, words, False, self.context // 2)
+        return self._example([replace(SILENCE, text=" ".join(random.permutation(words)))], words)
 
     def _draw(self, utterance: Utterance, random: Generator) -> Example:
         tasks, words, has_lists = self.tasks, list[str](), len(self.prompter.distractors) > 0
-        if tasks.drill and tasks.task_weights[1] and has_lists and random.random() < tasks.drill:
-            return self.drill(random)
-        if self.span:
-            utterance = _any(self._spans(utterance, random), random)
         weights = np.array([1, has_lists, utterance.entities is not None]) * tasks.task_weights
         if not weights.any():
             weights = np.array([1.0, 0, 0])
         task = random.choice(["plain", "biased", "entities"], p=weights / weights.sum())
-        listed = task == "biased"
-        if task == "entities" and tasks.vary_lists:
+        listed, marked = task == "biased", task == "entities"
+        if marked and tasks.pack:
             listed = random.random() * weights[:2].sum() < weights[1]
-        if listed:
-            utterance, words = self._with_list(utterance, random)
-        if self.codebook:
-            audio, neighbours = utterance.audio, self.codebook.neighbours
-            alike = neighbours[audio, random.integers(1, neighbours.shape[1], len(audio))]
-            blurred = np.where(random.random(len(audio)) < tasks.blur, alike, audio)
-            utterance = replace(utterance, audio=blurred)
-        example = self._example(utterance, words, task == "entities")
-        example.is_target[1 : 1 + len(utterance.audio)] = tasks.loss_on == "all"
+        truthful = listed and random.random() >= tasks.without_true_words
+        size, said = self._size(random) if listed else 0, list[Utterance]()
+        if tasks.pack:
+            said, words = self._packed(utterance, size, truthful, marked, random)
+        if not said:  # no --pack, or not even one fits beside the list, which is then shortened
+            said = [next(self._spoken(utterance, random))]
+            words = self.prompter.draw_list(said[0], size, truthful, random) if size else []
+        example = self._example([self._blurred(u, random) for u in said], words, marked)
+        example.is_target[np.isin(example.ids, self.prompter.audio_ids)] = tasks.loss_on == "all"
         return example
 
-    def _with_list(self, said: Utterance, random: Generator) -> tuple[Utterance, list[str]]:
-        """A list, and the utterance as it is spelled there."""
-        tasks, truthful = self.tasks, random.random() >= self.tasks.without_true_words
-        if tasks.respell and truthful and said.rare is None:
-            said = self._with_more_rare_words(said, random)
-        words = self.prompter.draw_list(said, self._size(random), truthful, random)
-        if not tasks.respell:
-            return said, words
-        new = {word: self._respelled(word, random, tasks.respell) for word in words}
-        if tasks.vary_lists and random.random() < 0.05:  # reach every position of the context
-            others = [word for word in words if word not in said.text.split()]
-            for _ in range(random.integers(self.context // 8) if others else 0):
-                new[_any(others, random)] += _any(self.prompter.distractors, random)
-        marked = said.entities is not None
-        room = self.context + 1 - len(self.prompter.transcript(said, marked))
-        room -= sum(max(0, len(new.get(word, "")) - len(word)) for word in said.text.split())
-        kept = self.prompter.fitting(said.audio, list(new.values()), marked, room)
-        new = dict(zip(words, kept, strict=False))  # a word that is left out keeps its spelling
+    def _packed(
+        self, first: Utterance, size: int, truthful: bool, marked: bool, random: Generator
+    ) -> tuple[list[Utterance], list[str]]:
+        """As many utterances as fit, and their list: their rare words, filled up to `size`."""
+        speller = Speller(self.prompter, self.tasks.respell, random)
+        others = self._distractors(size, speller)
+        said, words, room = [], list[str](), self.context + 1
+        for u in self._spoken(first, random):
+            u = speller.respell(u) if truthful else u
+            own = list(speller.spellings.values())
+            listed = list(dict.fromkeys(own + others))[: max(size, len(own))]
+            room -= self._length(u, marked)
+            if room < len(self.prompter.listed(listed)) or len(listed) > self.tasks.list_size:
+                break
+            said.append(u)
+            words = listed
+        return said, random.permutation(words).tolist()
 
-        def spell(text: str) -> str:
-            return " ".join(new.get(word, word) for word in text.split())
+    def _spoken(self, utterance: Utterance, random: Generator) -> Iterator[Utterance]:
+        """This utterance's spans in a random order, and then those of others, without end."""
+        while True:
+            parts = spans(utterance, self.span, random)
+            yield from (parts[n] for n in (random.permutation(len(parts)) if self.span else [0]))
+            utterance = self.folder[any_of(self.numbers, random)]
 
-        entities = said.entities and [(spell(name), kind) for name, kind in said.entities]
-        respelled = replace(said, text=spell(said.text), entities=entities)
-        return (respelled, kept) if self._fits(respelled) else (said, [])
+    def _distractors(self, size: int, speller: Speller) -> list[str]:
+        words = self.prompter.draw_list(SILENCE, size, False, speller.random)
+        return list(map(speller.changed, words))
 
-    def _with_more_rare_words(self, said: Utterance, random: Generator) -> Utterance:
-        """Truly rare words are too few to learn from. So longer words often count as rare, and now
-        and then two words as one, since an unknown word is often heard as two known ones."""
-        words = said.text.split()
-        rare = [word for word in words if random.random() < (len(word) - 3) / 5]
-        if len(words) > 1 and not said.entities and random.random() < 0.1:
-            at = _any(range(len(words) - 1), random)
-            words[at : at + 2] = [words[at] + words[at + 1]]
-        rare = [word for word in words if word in rare or word not in self.prompter.common]
-        return replace(said, text=" ".join(words), rare=rare)
+    def _blurred(self, said: Utterance, random: Generator) -> Utterance:
+        if not self.codebook:
+            return said
+        audio, neighbours = said.audio, self.codebook.neighbours
+        alike = neighbours[audio, random.integers(1, neighbours.shape[1], len(audio))]
+        blurred = np.where(random.random(len(audio)) < self.tasks.blur, alike, audio)
+        return replace(said, audio=blurred)
 
     def _size(self, random: Generator) -> int:
-        """Mostly short lists, which are cheap and easier to begin with, and a fifth full ones."""
+        """Short lists are easier to begin with. A third are full."""
         most = self.tasks.list_size
-        return min(most, int((2 * most) ** random.random())) if self.tasks.vary_lists else most
+        return min(most, int((5 * most) ** random.random())) if self.tasks.pack else most
 
-    def _respelled(self, word: str, random: Generator, share: float) -> str:
-        """With up to three letters changed, added, doubled or dropped, as in a name misheard."""
-        changes = _any(range(1, 2 + min(2, len(word) // 4)), random)
-        for _ in range(changes if random.random() < share else 0):
-            at = _any(range(len(word)), random)
-            old, other = word[at], _any(_any(self.prompter.distractors, random), random)
-            alike = _any(VOWELS, random) if old in VOWELS else other
-            new = _any([alike, alike, old + other, old + old, ""], random)
-            word = word[:at] + new + word[at + 1 :] or word
-        return word
+    def _turn(
+        self, said: Utterance, words: Sequence[str], marked: bool
+    ) -> tuple[list[int], list[int]]:
+        """One utterance's prompt and transcript."""
+        marked &= said.entities is not None
+        transcript = self.prompter.transcript(said, marked)
+        room = self.context + 1 - len(transcript)
+        kept = words and self.prompter.fitting(said.audio, words, marked, room)
+        return self.prompter.prompt(said.audio, kept, marked), transcript
 
-    def _spans(self, utterance: Utterance, random: Generator | None = None) -> list[Utterance]:
-        """The utterance cut between words, into spans as long as --span allows, or at random."""
-        if not self.span:
-            return [utterance]
-        words = mark(utterance.text, utterance.entities or []).split()
-        places, spans, start = word_starts(utterance, words), [], 0
-        while start < len(places) - 1:
-            (first_token, first_word), stop = places[start], start + 1
-            most = random.integers(self.span // 4, self.span + 1) if random else self.span
-            while stop + 1 < len(places) and places[stop + 1][0] - first_token <= most:
-                stop += 1
-            text, entities = unmark(" ".join(words[first_word : places[stop][1]]))
-            rare = utterance.rare and [word for word in utterance.rare if word in text.split()]
-            audio = utterance.audio[first_token : places[stop][0]]
-            labels = None if utterance.entities is None else entities
-            spans.append(Utterance(utterance.name, text, rare, labels, audio=audio))
-            start = stop
-        return spans
-
-    def _fits(self, utterance: Utterance) -> bool:
-        marked = utterance.entities is not None
-        prompt = self.prompter.prompt(utterance.audio, (), marked)
-        return len(prompt + self.prompter.transcript(utterance, marked)) <= self.context + 1
+    def _length(self, said: Utterance, marked: bool) -> int:
+        return sum(map(len, self._turn(said, (), marked)))
 
     def _example(
-        self, utterance: Utterance, words: Sequence[str] = (), entities: bool = False
+        self, said: Sequence[Utterance], words: Sequence[str] = (), marked: bool = False
     ) -> Example:
-        transcript = self.prompter.transcript(utterance, entities)
-        room = self.context + 1 - len(transcript)
-        words = self.prompter.fitting(utterance.audio, words, entities, room)
-        prompt = self.prompter.prompt(utterance.audio, words, entities)
-        return Example.of(prompt + transcript, first_target=len(prompt))
-
-
-def _any(items: Sequence[T], random: Generator) -> T:
-    return items[int(random.random() * len(items))]  # ten times as fast as `random.choice`
-
-
-def word_starts(utterance: Utterance, marked: Sequence[str]) -> list[tuple[int, int]]:
-    """Places to cut, as (audio token, word), with both ends: before each word that the CTC head
-    heard rightly, and not inside an entity."""
-    heard, words = utterance.letters.split(" "), utterance.text.split()
-    tokens = [0, *accumulate(len(word) + 1 for word in heard)]
-    marks = [0, *accumulate(word.count("<|entity") for word in marked)]
-    matches = difflib.SequenceMatcher(None, heard, words, autojunk=False).get_matching_blocks()
-    pairs = [(i + k, j + k) for i, j, size in matches for k in range(size)]
-    inner = [(tokens[i], j) for i, j in pairs if i and j and marks[j] % 2 == 0]
-    return [(0, 0), *inner, (len(utterance.audio), len(words))]
+        """The list stands once, in the first utterance's prompt."""
+        ids, is_target = [], []
+        for number, u in enumerate(said):
+            prompt, transcript = self._turn(u, () if number else words, marked)
+            ids += prompt + transcript
+            is_target += [False] * len(prompt) + [True] * len(transcript)
+        return Example(np.array(ids), np.array(is_target))

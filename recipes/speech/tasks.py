@@ -1,8 +1,10 @@
-"""Tasks for one model, told apart by the tokens between the audio and the transcript.
+"""Tasks for one model, told apart by the tokens around the audio.
 
 plain     audio <|startoftranscript|> text <|endoftranscript|>
-biased    audio <|startofprompt|> word <|sepofprompt|> word <|endofprompt|>, then as plain
-entities  audio, perhaps a list, <|detectentities|>, then as plain, with <|entity:PER|>ada<|entity|>
+biased    <|startofprompt|> word <|sepofprompt|> word <|endofprompt|>, then as plain
+entities  perhaps a list, audio, <|detectentities|>, and text like <|entity:PER|>ada<|entity|>
+
+A model that was trained without --pack has the list after the audio.
 """
 
 import re
@@ -32,11 +34,12 @@ class Prompter:
         audio_tokens: int,
         common: Collection[str],
         distractors: Sequence[str],
+        list_first: bool = False,
     ) -> None:
         self.tokenizer = tokenizer.with_tokens([*audio_names(audio_tokens), *TOKENS])
         self.ids = self.tokenizer.added_ids
         self.audio_ids = np.array([self.ids[name] for name in audio_names(audio_tokens)])
-        self.common, self.distractors = set(common), distractors
+        self.common, self.distractors, self.list_first = set(common), distractors, list_first
 
     def rare_words(self, utterance: Utterance) -> list[str]:
         if utterance.rare is not None:
@@ -58,15 +61,16 @@ class Prompter:
         words = list(dict.fromkeys(true_words + distractors))[:size]
         return [words[index] for index in random.permutation(len(words))]
 
+    def listed(self, words: Sequence[str]) -> list[int]:
+        ids = [id for word in words for id in (self.ids[SEPARATOR], *self.tokenizer.encode(word))]
+        return [self.ids[START_LIST], *ids[1:], self.ids[END_LIST]] if words else []
+
     def prompt(
         self, audio: np.ndarray, words: Sequence[str] = (), entities: bool = False
     ) -> list[int]:
-        listed = [
-            id for word in words for id in (self.ids[SEPARATOR], *self.tokenizer.encode(word))
-        ]
-        task = [self.ids[START_LIST], *listed[1:], self.ids[END_LIST]] if words else []
-        task += [self.ids[DETECT]] * entities
-        return [self.tokenizer.start, *self.audio_ids[audio].tolist(), *task, self.ids[START]]
+        heard, listed = self.audio_ids[audio].tolist(), self.listed(words)
+        both = listed + heard if self.list_first else heard + listed
+        return [self.tokenizer.start, *both, *[self.ids[DETECT]] * entities, self.ids[START]]
 
     def fitting(
         self, audio: np.ndarray, words: Sequence[str], entities: bool, room: int

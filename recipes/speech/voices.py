@@ -65,11 +65,24 @@ def speak_corpus(folder: Path, names: Mapping[str, Sequence[str]], sentences: in
             kind: [name for i, name in enumerate(listed) if (i % 10 == 0) == (split == "test")]
             for kind, listed in names.items()
         }
+        if split == "train":  # or the model learns its few names by heart, and stops listening
+            taken = {name for listed in names.values() for name in listed}
+            own = {kind: listed + _spliced(listed, taken) for kind, listed in own.items()}
         rows = [_sentence(f"{split}-{number:05}.wav", own) for number in range(n)]
         with ThreadPoolExecutor(cores()) as pool, StatusLine() as status:
             for number, _ in enumerate(pool.map(lambda row: _speak(row, folder), rows)):
                 status.show(f"spoke {number:,} of {n:,} sentences", number / n)
         write_text(folder / f"{split}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _spliced(names: Sequence[str], taken: set[str]) -> list[str]:
+    """Ten times as many new names: each has one name's start, and another's end from a vowel on."""
+    rng, cut = random.Random(0), re.compile("(?<=[^aeiou])(?=[aeiou])")
+    parts = [cut.split(name) for name in names]
+    starts = ["".join(part[:n]) for part in parts for n in range(1, min(3, len(part) + 1))]
+    ends = ["".join(part[-n:]) for part in parts for n in (1, 2) if len(part) > n] or [""]
+    spliced = (rng.choice(starts) + rng.choice(ends) for _ in range(10 * len(names)))
+    return [name for name in spliced if len(name) > 3 and name not in taken]
 
 
 def _sentence(file: str, names: Mapping[str, Sequence[str]]) -> dict[str, Any]:

@@ -1,0 +1,66 @@
+"""Respell words at random, in list and transcript alike, so that only the list can tell how."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from numpy.random import Generator
+
+from recipes.speech.manifests import Utterance
+from recipes.speech.tasks import Prompter
+
+VOWELS = "aeiouy"
+T = TypeVar("T")
+
+
+def any_of(items: Sequence[T], random: Generator) -> T:
+    return items[int(random.random() * len(items))]  # ten times as fast as `random.choice`
+
+
+@dataclass
+class Speller:
+    """For one row."""
+
+    prompter: Prompter
+    share: float  # of the words, that are respelled
+    random: Generator
+    spellings: dict[str, str] = field(default_factory=dict)  # the words that the list must hold
+
+    def respell(self, said: Utterance) -> Utterance:
+        words, rare = said.text.split(), said.rare
+        if rare is None:
+            if len(words) > 1 and not said.entities and self.random.random() < 0.05:
+                at = any_of(range(len(words) - 1), self.random)
+                words[at : at + 2] = [words[at] + words[at + 1]]  # a new word, heard as two
+            rare = self._worth_listing(words)
+        for word in rare:
+            self.spellings.setdefault(word, self.changed(word))
+
+        def spell(words: Sequence[str]) -> str:
+            return " ".join(self.spellings.get(word, word) for word in words)
+
+        entities = said.entities and [(spell(name.split()), kind) for name, kind in said.entities]
+        return replace(said, text=spell(words), entities=entities)
+
+    def changed(self, word: str) -> str:
+        """Perhaps with up to three letters changed, added, doubled or dropped, as if misheard."""
+        random = self.random
+        changes = any_of(range(1, 2 + min(2, len(word) // 4)), random)
+        for _ in range(changes if random.random() < self.share else 0):
+            at = any_of(range(len(word)), random)
+            old, other = word[at], any_of(any_of(self.prompter.distractors, random), random)
+            alike = any_of(VOWELS, random) if old in VOWELS else other
+            new = any_of([alike, alike, old + other, old + old, ""], random)
+            word = word[:at] + new + word[at + 1 :] or word
+        return word
+
+    def _worth_listing(self, words: Sequence[str]) -> list[str]:
+        """Truly rare words are too few to learn from, so longer ones often count too. And there are
+        decoys, which only begin like a spoken word: without them, a model takes whatever does."""
+        random, common = self.random, self.prompter.common
+        found = [w for w in words if w not in common or random.random() < (len(w) - 3) / 10]
+        for word in words:
+            if random.random() < (len(word) - 2) / 10:
+                start = word[: any_of(range(1, len(word) // 2 + 2), random)]
+                found.append(start + any_of(self.prompter.distractors, random)[-5:])
+        return found
