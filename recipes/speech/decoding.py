@@ -4,15 +4,14 @@ import difflib
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 
 from data import Example, Listed
 from devices import Machine
-from generate import Sampling, generate
 from model import GPT
+from recipes.beams import beam_search
 from recipes.common import chunks
 from recipes.speech import wer
 from recipes.speech.corpus import SpeechNotes
@@ -38,7 +37,8 @@ def closest(words: Sequence[str], text: str, n: int) -> list[str]:
 
 
 class Transcriber:
-    def __init__(self, model: GPT, prompter: Prompter, notes: SpeechNotes) -> None:
+    def __init__(self, model: GPT, prompter: Prompter, notes: SpeechNotes, beams: int = 1) -> None:
+        self.beams = beams
         self.model, self.prompter, self.context = model, prompter, model.config.context
         tasks, features = notes.get("tasks", {}), (notes["codebook"] or {}).get("features", {})
         self.list_size, self.ctc = tasks.get("list_size", 25), features.get("ctc", False)
@@ -103,7 +103,7 @@ class Transcriber:
             warn(f"{shortened:,} lists were shortened to fit in the context of {context}")
         by_length = sorted(range(len(prompts)), key=lambda index: len(clips[index]))
         written: dict[int, list[int]] = {}
-        for batch in chunks(by_length, min(32, generation_batch(self.model))):
+        for batch in chunks(by_length, max(1, min(32, generation_batch(self.model)) // self.beams)):
             # An untrained model rambles; no real transcript is twice as long as its audio.
             most = 2 * max(len(clips[index]) for index in batch) + 64
             new = self._write([prompts[index] for index in batch], entities, most)
@@ -119,17 +119,9 @@ class Transcriber:
         tokenizer, ids = self.prompter.tokenizer, self.prompter.ids
         allowed, end = [END, *MARKS] if entities else [END], ids[END]
         banned = [id for text, id in ids.items() if text not in allowed and _SPECIAL.match(text)]
-        banned_ids = torch.tensor([*banned, *tokenizer.control], device=self.model.head.device)
-
-        def steer(logits: torch.Tensor, written: list[list[int]]) -> torch.Tensor:
-            logits = logits.index_fill(1, banned_ids, -torch.inf)
-            for b, (prompt, new) in enumerate(zip(prompts, written, strict=True)):
-                if len(prompt) + len(new) >= self.context:  # the audio must stay in view
-                    logits[b, end] = torch.inf
-            return logits
-
-        greedy = Sampling(most, temperature=0)
-        return generate(self.model, replace(tokenizer, end=end), prompts, greedy, steer=steer)
+        is_allowed = torch.ones(len(tokenizer), dtype=torch.bool, device=self.model.head.device)
+        is_allowed[[*banned, *tokenizer.control]] = False
+        return beam_search(self.model, prompts, self.beams, most, end, is_allowed)
 
     def favour(
         self, audio: np.ndarray, text: str, words: Sequence[str], entities: bool = False

@@ -1,0 +1,48 @@
+"""Beam search: follow the few likeliest continuations, so that a late token can undo an early one.
+
+Shapes: B prompts, K beams for each, V tokens in the vocabulary.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from batches import padded
+from cache import Cache
+from model import GPT
+
+
+@torch.no_grad()
+def beam_search(
+    model: GPT, prompts: Sequence[Sequence[int]], K: int, max_tokens: int, end: int, allowed: Tensor
+) -> list[list[int]]:
+    """Each prompt's likeliest continuation in `allowed` (V,) tokens, without its `end`. It stops at
+    the end of the context. One beam is greedy decoding."""
+    device, B, V = model.head.device, len(prompts), len(allowed)
+    T = padded(max(map(len, prompts)))
+    cache = Cache(T + max_tokens, torch.tensor([T - len(p) for p in prompts], device=device))
+    ids = torch.tensor([[0] * (T - len(p)) + list(p) for p in prompts], device=device)
+    x = model.transform(ids, cache=cache)[0][:, -1]
+
+    # A prompt is read once, and copied for its beams. At first only one of them counts.
+    owners = torch.arange(B, device=device).repeat_interleave(K)
+    cache.layers = {layer: (k[owners], v[owners]) for layer, (k, v) in cache.layers.items()}
+    cache.padding, x, written = cache.padding[owners], x[owners], ids[owners, :0]
+    scores = torch.tensor([[0.0] + [-torch.inf] * (K - 1)] * B, device=device)
+    ending = torch.where(torch.arange(V, device=device) == end, 0.0, -torch.inf)
+    done = torch.zeros(B * K, 1, dtype=torch.bool, device=device)
+    for _ in range(max_tokens):
+        log_p = model.logits(x)[:, :V].float().masked_fill(~allowed, -torch.inf).log_softmax(dim=1)
+        done |= cache.length - cache.padding >= model.config.context
+        log_p = torch.where(done, ending, log_p)  # an ended beam keeps its score
+        scores, best = (scores.view(-1, 1) + log_p).view(B, K * V).topk(K)
+        parents, tokens = owners * K + best.flatten() // V, best.view(-1, 1) % V
+        written, done = torch.cat([written[parents], tokens], dim=1), tokens == end
+        if done[::K].all():  # scores only fall, so no other beam can overtake these
+            break
+        for kept in (tensor for pair in cache.layers.values() for tensor in pair):
+            kept[:, :, T : cache.length] = kept[parents, :, T : cache.length]
+        cache.padding = cache.padding[parents] + done  # an ended beam stays at its position
+        x = model.transform(tokens, cache=cache)[0][:, -1]
+    return [row[: [*row, end].index(end)] for row in written[::K].tolist()]
