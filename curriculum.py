@@ -47,8 +47,8 @@ class Order:
 
     def examples(self, step: int, rank: int = 0, world: int = 1) -> list[Example]:
         """One rank's share of the step. An example's seed goes with its place in the batch."""
-        if opening := self.opening[step * self.batch_size : (step + 1) * self.batch_size]:
-            return list(opening[rank::world])
+        if (stop := (step + 1) * self.batch_size) <= len(self.opening):
+            return list(self.opening[stop - self.batch_size + rank : stop : world])
         indices = self.indices(step)
         seeds = np.random.SeedSequence([self.seed, step]).generate_state(len(indices))
         return self.dataset.examples(indices[rank::world], seeds[rank::world])

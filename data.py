@@ -4,9 +4,8 @@ There is one kind of example: token ids, which of them are targets, and perhaps 
 text is cut into windows in which every token is a target; a prompt and its completion make one
 example in which the prompt's tokens are not.
 
-Nothing here reads a file. The folder ingest/ reads the user's files and tokenizes them, once, into
-arrays on the disk; `plan.load_data` returns those as a `Data`. As a script, this file runs that
-first part alone (ingest/prepare.py).
+Nothing here reads a file. ingest/ tokenizes the user's files, once, into arrays on the disk, and
+`plan.load_data` returns those as a `Data`. As a script, this file runs ingest/prepare.py.
 """
 
 from __future__ import annotations
@@ -90,10 +89,9 @@ class Windows:
     def __init__(self, stream: Stream, context: int, stride: int = 0, tail: bool = False) -> None:
         self.stream, self.context, self.stride = stream, context, stride or context
         beyond_first = len(stream) - 1 - context  # the targets after the first window
+        self.count = max(0, 1 + beyond_first // self.stride)
         if tail and len(stream) > 1:
             self.count = 1 + max(0, math.ceil(beyond_first / self.stride))
-        else:
-            self.count = max(0, 1 + beyond_first // self.stride)
 
     def __len__(self) -> int:
         return self.count

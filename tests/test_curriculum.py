@@ -125,3 +125,17 @@ def test_a_short_job_ranks_only_a_part_and_shows_its_progress(tmp_path):
     assert sorted(trainer.order.ranking) == list(range(10_000))
     assert shown == sorted(shown) and shown[0] == 0 and shown[-1] > 0.9
     assert len(trainer_for(replace(settings, rules=1)).order.dataset) > 50_000
+
+
+def test_an_opening_fills_whole_steps_once_and_ranks_share_it():
+    rows, opening = (
+        [Example.of([n, n]) for n in numbers] for numbers in (range(50), range(90, 99))
+    )
+    order, usual = Order([Listed(rows)], 4, opening=opening), Order([Listed(rows)], 4)
+
+    def drawn(order, *where):
+        return [example.ids[0] for example in order.examples(*where)]
+
+    assert drawn(order, 0) + drawn(order, 1) == list(range(90, 98))
+    assert [drawn(order, 1, rank, 3) for rank in range(3)] == [[94, 97], [95], [96]]
+    assert all(drawn(order, step) == drawn(usual, step) for step in range(2, 30))

@@ -74,7 +74,7 @@ def test_the_new_kind_of_data_is_learnt(tmp_path, monkeypatch):
 def printed(tmp_path, monkeypatch, capsys):
     """Runs the tour's one experiment that has some text in it, and gives its lines."""
     monkeypatch.chdir(tmp_path)
-    assert len(BLOCKS) == 5  # each has a test below
+    assert len(BLOCKS) == 6  # each has a test below
 
     def printed(text):
         [block] = [block for block in BLOCKS if text in block]
@@ -105,6 +105,11 @@ def test_the_tours_model_sees_no_future_and_knows_self(printed):
     assert not any(changes[:7]) and all(changes[7:9]) and any(changes[9:])
     losses = [float(line[3:].split()[0]) for line in printed("zebra):")]
     assert max(losses[17:20]) < 1 < 3 < losses[22]  # "elf", and "z"
+
+
+def test_the_tours_copying_takes_two_layers(printed):
+    one, two = (float(line.split()[-1]) for line in printed('"twice"') if "losses:" in line)
+    assert two < 0.2 and one > 1
 
 
 def test_the_tours_cache_is_timed_at_each_length(printed):

@@ -135,3 +135,16 @@ def test_the_core_runs_without_any_extra(corpus, tmp_path):
     assert last_weights(tmp_path / "run")["wte.weight"].shape == (280, 16)
     _, err = finish(start("sample.py", "owner/name", env=env), status=1)
     assert err.count("\n") == 1 and "pip install '.[hub]'" in err
+
+
+def test_sinusoids_look_alike_from_every_position_and_change_nothing_else(corpus):
+    data = plan.load_data(small_settings(corpus))
+    usual, waves = (
+        plan.build_model(small_settings(corpus, positions=kind), data).state_dict()
+        for kind in ("random", "sinusoids")
+    )
+    noise, wpe = usual.pop("wpe.weight"), waves.pop("wpe.weight")
+    likeness = wpe @ wpe.T
+    torch.testing.assert_close(likeness[1:, 1:], likeness[:-1, :-1])
+    assert likeness[0].argmax() == 0 and 0.98 < wpe.norm() / noise.norm() < 1.02
+    torch.testing.assert_close(usual, waves)

@@ -39,7 +39,7 @@ from recipes.speech.tasks import Prompter
 from support.cache_folder import digest_files
 from support.console import Skipped, is_first_rank, say, warn
 from support.files import digest
-from support.flags import given_flags, warn_unused
+from support.flags import Parser, given_flags, warn_unused
 from tokenizer import Tokenizer
 
 PRESETS: Presets = {
@@ -50,7 +50,8 @@ PRESETS: Presets = {
     ),
     "full": dict(n_layer=16, n_head=16, n_embd=1024, context=2048, best="wer"),
 }  # fmt: skip
-TRAINING_SAMPLE = 100  # utterances scored at each validation
+TRAINING_SAMPLE = 100  # utterances scored at each validation, greedily
+BEAMS = 8
 SCORES = ["wer", "cer", "u_wer", "b_wer", "entity_precision", "entity_recall", "entity_f1"]
 
 
@@ -167,7 +168,7 @@ def _text_tokenizer(settings: Settings, folders: Sequence[Prepared]) -> Tokenize
 
 def generate(argv: Sequence[str]) -> None:
     """Print each recording's name and its transcript, with a tab between."""
-    parser = common.model_parser(generate.__doc__)
+    parser = _model_parser(generate.__doc__)
     add = parser.add_argument
     add(
         "audio",
@@ -182,7 +183,6 @@ def generate(argv: Sequence[str]) -> None:
         metavar="LIST",
         help="rare words to expect, or a file of them",
     )
-    add("--favour", action="store_true", help="also favour the listed words in decoding")
     add("--entities", action="store_true", help="mark people, places and organisations")
     args = parser.parse_args(argv)
     words = _listed_words(args.words)
@@ -210,7 +210,7 @@ def _tasks_so_far(settings: Settings) -> dict[str, Any]:
 
 def score(argv: Sequence[str]) -> None:
     """Print error rates in percent with their counts: of a model, or of any system's output."""
-    parser = common.model_parser(score.__doc__, optional=True)
+    parser = _model_parser(score.__doc__, optional=True)
     add = parser.add_argument
     add(
         "--data",
@@ -230,12 +230,11 @@ def score(argv: Sequence[str]) -> None:
         metavar="FILE",
         help="distractors (default: the data's rare words)",
     )
-    add("--favour", action="store_true", help="also favour the listed words in decoding")
     add("--refs", type=Path, metavar="REFS.tsv", help="the biasing benchmark's references")
     add("--hyps", type=Path, metavar="HYPS.tsv", help="a system's transcripts of them")
     args = parser.parse_args(argv)
     if args.refs and args.hyps and not args.model:
-        unused = "data", "list_size", "rare_words", "favour", "device"
+        unused = "data", "list_size", "rare_words", "favour", "beams", "device"
         warn_unused(parser.changed(args), "without a MODEL", *unused)
         found = _scores(wer.count_files(args.refs, args.hyps))
     elif args.model and args.data and args.list_size >= 0 and not (args.refs or args.hyps):
@@ -283,13 +282,27 @@ def _score_model(args: Any) -> dict[str, Any]:
     return found
 
 
+def _model_parser(description: str | None, optional: bool = False) -> Parser:
+    parser = common.model_parser(description, optional)
+    add = parser.add_argument
+    add("--beams", type=int, default=BEAMS, metavar="K", help=f"1 is greedy (default: {BEAMS})")
+    add("--favour", action="store_true", help="also favour the listed words in a second pass")
+    return parser
+
+
 def _load(args: Any) -> tuple[Transcriber, SpeechNotes, Machine]:
     """With the machine for the encoder, which computes in the precision that `prepare` takes."""
+    if not 1 <= args.beams <= 64:
+        raise UserError("--beams must be from 1 to 64")
     loaded, _ = common.load_model(args)
     notes = corpus.speech_notes(loaded.notes, args.model)
     packed = notes.get("tasks", {}).get("pack", False)
     prompter = Prompter(loaded.tokenizer, notes["audio_tokens"], notes["common_words"], [], packed)
-    return Transcriber(loaded.model, prompter, notes), notes, choose_machine(args.device)
+    return (
+        Transcriber(loaded.model, prompter, notes, args.beams),
+        notes,
+        choose_machine(args.device),
+    )
 
 
 def _recordings(name: str, skipped: Skipped) -> Iterable[Utterance]:

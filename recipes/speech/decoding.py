@@ -1,4 +1,4 @@
-"""Transcribe a recording of any length: cut it at pauses, and write each piece greedily."""
+"""Transcribe a recording of any length: cut it at pauses, and search for each piece's text."""
 
 import difflib
 import re
@@ -128,9 +128,8 @@ class Transcriber:
     ) -> str:
         """A second pass of decoding, in which listed words compete for each uncommon word's place.
 
-        Greedy decoding commits to a word's first letter before it knows the last. Here the model
-        scores whole transcripts, and a listed word gets a bonus: spelling a name out of thin air
-        has a cost for every letter, which the list has already paid.
+        The model scores whole transcripts, and a listed word gets a bonus: spelling a name out of
+        thin air has a cost for every letter, which the list has already paid.
         """
         model, prompter, tokenizer = self.model, self.prompter, self.prompter.tokenizer
         prompt, machine = prompter.prompt(audio, entities=entities), Machine(model.head.device)
