@@ -17,8 +17,8 @@ from model import GPT
 def beam_search(
     model: GPT, prompts: Sequence[Sequence[int]], K: int, max_tokens: int, end: int, allowed: Tensor
 ) -> list[list[int]]:
-    """Each prompt's likeliest continuation in `allowed` (V,) tokens, without its `end`. It stops at
-    the end of the context. One beam is greedy decoding."""
+    """The likeliest continuation found for each prompt, in `allowed` (V,) tokens and without its
+    `end`. It stops at the end of the context. One beam is greedy decoding."""
     device, B, V = model.head.device, len(prompts), len(allowed)
     T = padded(max(map(len, prompts)))
     cache = Cache(T + max_tokens, torch.tensor([T - len(p) for p in prompts], device=device))
@@ -36,13 +36,15 @@ def beam_search(
         log_p = model.logits(x)[:, :V].float().masked_fill(~allowed, -torch.inf).log_softmax(dim=1)
         done |= cache.length - cache.padding >= model.config.context
         log_p = torch.where(done, ending, log_p)  # an ended beam keeps its score
+        # Of every beam with every token, (B, K * V), the best K survive.
         scores, best = (scores.view(-1, 1) + log_p).view(B, K * V).topk(K)
         parents, tokens = owners * K + best.flatten() // V, best.view(-1, 1) % V
         written, done = torch.cat([written[parents], tokens], dim=1), tokens == end
         if done[::K].all():  # scores only fall, so no other beam can overtake these
             break
+        # Each survivor takes over its parent's keys and values.
         for kept in (tensor for pair in cache.layers.values() for tensor in pair):
             kept[:, :, T : cache.length] = kept[parents, :, T : cache.length]
-        cache.padding = cache.padding[parents] + done  # an ended beam stays at its position
+        cache.padding = cache.padding[parents] + done  # an ended beam must not outrun the context
         x = model.transform(tokens, cache=cache)[0][:, -1]
     return [row[: [*row, end].index(end)] for row in written[::K].tolist()]

@@ -136,6 +136,23 @@ def test_prompts_hold_what_the_model_was_trained_on():
         assert task in prompter.tokenizer.decode(asked[-1])
 
 
+def test_a_list_that_does_not_fit_loses_the_words_least_like_the_draft():
+    prompter, asked = Prompter(BYTES, 5, ["lives"], [], list_first=True), []
+    model = random_model(vocab_size=len(prompter.tokenizer), context=32)
+    transcriber = Transcriber(model, prompter, CODEC)
+    transcriber._write = lambda prompts, *_: asked.extend(prompts) or [b"babige lives"]
+    words = ["wolfeschlegel", "olives", "babbage"]
+    transcriber.transcribe([Utterance("", "", audio=np.arange(3))], [words])
+    assert "|>babbage<|sepofprompt|>olives<|end" in prompter.tokenizer.decode(asked[-1])
+
+
+def test_words_and_files_of_them_mix(tmp_path):
+    (tmp_path / "a.txt").write_text("Ada\nBob\n")
+    assert speech._listed_words(["Cyd", str(tmp_path / "a.txt"), "ada"]) == ["cyd", "ada", "bob"]
+    with pytest.raises(UserError, match="before --words"):
+        speech._listed_words(["ada", "b.WAV"])
+
+
 def test_an_interrupted_prepare_goes_on_to_the_same_folder(tmp_path, monkeypatch, capsys):
     tiny_wav2vec2(tmp_path / "encoder", "Wav2Vec2ForCTC")
     rows = [{"audio_filepath": f"{n}.wav", "text": "a b"} for n in range(30)]
@@ -218,6 +235,10 @@ def test_from_recordings_to_transcripts_in_two_stages(tmp_path, capsys):
     soundfile.write(clip, np.concatenate([np.pad(tone, (0, 16000)) for tone in tones]), 16000)
     speech.generate([run, str(clip)])  # 143 seconds, for a model that has heard only tenths
     assert capsys.readouterr().out.split()[1:] == said
+    soundfile.write(clip, np.random.default_rng(0).normal(0, 1e-4, 32000), 16000)  # only hiss
+    speech.generate([run, str(clip), "--entities"])
+    out, err = capsys.readouterr()
+    assert out == f"{clip}\t\n" and "not trained on the entities task" in err
     speech.score([run, "--data", source])
     found = json.loads(capsys.readouterr().out)
     assert (found["wer"], found["words"], found["b_wer"]) == (0, 60, None)

@@ -8,7 +8,6 @@ from errors import UserError, run_command
 # isort: split
 import math
 import os
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -52,6 +51,7 @@ PRESETS: Presets = {
 }  # fmt: skip
 TRAINING_SAMPLE = 100  # utterances scored at each validation, greedily
 BEAMS = 8
+RECORDINGS = (".wav", ".flac", ".ogg", ".mp3")
 SCORES = ["wer", "cer", "u_wer", "b_wer", "entity_precision", "entity_recall", "entity_f1"]
 
 
@@ -102,18 +102,13 @@ def train(argv: Sequence[str]) -> None:
         for name in settings.val or settings.data
     ]
     _report(settings, [name for part in training + held_out for name in part.too_long])
-    labelled = sum(line["entities"] is not None for folder in sources for line in folder.lines)
-    for task, weight, missing in [
-        ("biased", tasks.task_weights[1], not rare_words and "rare words; see --rare-words"),
-        ("entities", tasks.task_weights[2], not labelled and "rows with entities"),
-    ]:
-        if weight and missing:
-            warn(f"the {task} task is not trained, because there are no {missing}")
+    untrained = _untrained(tasks, sources, rare_words)
+    notes["untrained"] = [task for task in untrained if task in earlier.get("untrained", untrained)]
     pool = [(part, number) for part in held_out for number in part.numbers]
     chosen = np.random.default_rng(0).permutation(len(pool))[:TRAINING_SAMPLE]
     sample = [pool[index][0].folder[pool[index][1]] for index in chosen]
     run_rows = (settings.steps or math.inf) * (settings.batch_size or math.inf)
-    n_drills = min(tasks.drill, run_rows / 10) if rare_words and tasks.task_weights[1] else 0
+    n_drills = min(tasks.drill, run_rows / 10) * ("biased" not in untrained)
     random = np.random.default_rng(settings.seed)
     drills = [training[0].drill(random) for _ in range(int(n_drills))]
 
@@ -135,6 +130,28 @@ def train(argv: Sequence[str]) -> None:
     notes["tasks"] = flag_values(replace(tasks, rare_words=words_file))
     data = Data(prompter.tokenizer, training, Joined(held_out), fingerprint, 0, notes, drills)
     loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
+
+
+def _tasks_so_far(settings: Settings) -> dict[str, Any]:
+    """This recipe's own flags, as a run that is being resumed or branched from had them."""
+    if (origin := origin_of(settings)) == settings.init:
+        return {}
+    stored = cast(SpeechNotes, checkpoint.notes_of(origin)).get("tasks", {})
+    return UNSTORED | {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
+
+
+def _untrained(tasks: Tasks, sources: Sequence[Prepared], rare_words: Sequence[str]) -> list[str]:
+    labelled = any(line["entities"] is not None for folder in sources for line in folder.lines)
+    found = []
+    for task, weight, missing in [
+        ("biased", tasks.task_weights[1], not rare_words and "rare words; see --rare-words"),
+        ("entities", tasks.task_weights[2], not labelled and "rows with entities"),
+    ]:
+        if weight and missing:
+            warn(f"the {task} task is not trained, because there are no {missing}")
+        if missing or not weight:
+            found.append(task)
+    return found
 
 
 def _shared_audio(all_notes: Sequence[SpeechNotes]) -> SpeechNotes:
@@ -189,6 +206,9 @@ def generate(argv: Sequence[str]) -> None:
     if not words:
         warn_unused(parser.changed(args), "without --words", "favour")
     (transcriber, notes, machine), skipped = _load(args), Skipped()
+    for task, flag, asked in ("biased", "words", words), ("entities", "entities", args.entities):
+        if asked and task in notes.get("untrained", []):
+            warn(f"{args.model} was not trained on the {task} task, so --{flag} may do harm")
     named = [u for name in args.audio for u in _recordings(name, skipped)]
     for chunk in common.chunks(corpus.with_audio(named, notes, machine, skipped), 256):
         chunk = [utterance for utterance in chunk if _fits(utterance, transcriber, skipped)]
@@ -198,14 +218,6 @@ def generate(argv: Sequence[str]) -> None:
     if skipped.counts:
         skipped.report()
         sys.exit(1)
-
-
-def _tasks_so_far(settings: Settings) -> dict[str, Any]:
-    """This recipe's own flags, as a run that is being resumed or branched from had them."""
-    if (origin := origin_of(settings)) == settings.init:
-        return {}
-    stored = cast(SpeechNotes, checkpoint.notes_of(origin)).get("tasks", {})
-    return UNSTORED | {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
 
 
 def score(argv: Sequence[str]) -> None:
@@ -306,17 +318,21 @@ def _load(args: Any) -> tuple[Transcriber, SpeechNotes, Machine]:
 
 
 def _recordings(name: str, skipped: Skipped) -> Iterable[Utterance]:
-    if Path(name).suffix.lower() in (".wav", ".flac", ".ogg", ".mp3"):
+    if name.lower().endswith(RECORDINGS):
         return [Utterance(name, "", path=Path(name))]
     return read_utterances(name, skipped, need_text=False)
 
 
 def _listed_words(given: Sequence[str]) -> list[str]:
-    if len(given) == 1 and (
-        os.path.isfile(given[0]) or re.search(r"/|\.(txt|csv|tsv)$", given[0].lower())
-    ):
-        return corpus.read_words(Path(given[0]))
-    return corpus.split_words(" ".join(given))
+    """Words and files of them, in any mix. What looks like a file's name must be one."""
+    words = []
+    for text in given:
+        if text.lower().endswith(RECORDINGS):
+            raise UserError(f"{text} is a recording; give it before --words")
+        alone = len(given) == 1 and (os.path.isfile(text) or "/" in text)
+        is_file = alone or text.lower().endswith((".txt", ".csv", ".tsv"))
+        words += corpus.read_words(Path(text)) if is_file else corpus.split_words(text)
+    return list(dict.fromkeys(words))
 
 
 def _fits(utterance: Utterance, transcriber: Transcriber, skipped: Skipped) -> bool:

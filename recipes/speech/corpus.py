@@ -72,6 +72,7 @@ class SpeechNotes(Notes, total=False):
     codebook: dict[str, Any] | None  # None: they come from the user's own codec
     common_words: list[str]  # of a model: those that were not rare in training
     tasks: dict[str, Any]  # of a model: the recipe's own flags
+    untrained: list[str]  # of a model: the tasks that it has never been shown
     longest: int  # of a model: the most audio tokens that it heard at once in training
 
 

@@ -1,4 +1,4 @@
-"""Cut audio between words: to train, with the text of each span, and to transcribe, without."""
+"""Cut audio between words: into spans to train on, with their text, and pieces to transcribe."""
 
 import difflib
 import re
@@ -12,7 +12,8 @@ from recipes.speech.tasks import mark, unmark
 
 
 def spans(utterance: Utterance, longest: int, random: Generator | None = None) -> list[Utterance]:
-    """Of up to `longest` audio tokens each, or of random lengths below that. 0: the whole."""
+    """Of up to `longest` audio tokens each where there is a place to cut, or of random lengths
+    below that. 0: the whole."""
     if not longest:
         return [utterance]
     words = mark(utterance.text, utterance.entities or []).split()

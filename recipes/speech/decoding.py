@@ -1,9 +1,9 @@
 """Transcribe a recording of any length: cut it at pauses, and search for each piece's text."""
 
-import difflib
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from difflib import SequenceMatcher
 
 import numpy as np
 import torch
@@ -23,17 +23,17 @@ from support.console import warn
 from support.memory import generation_batch
 
 BONUS = 2.5  # nats for each letter of a listed word: about the surprise in a letter of a name
-_SPECIAL = re.compile("|".join([r"<\|audio:", *map(re.escape, TOKENS)]))
 
 
-def closest(words: Sequence[str], text: str, n: int) -> list[str]:
-    """The `n` words that are spelled most like some word of the text."""
+def closest(words: Sequence[str], text: str, common: Container[str] = ()) -> list[str]:
+    """First the words that are spelled most like one of the text's. Its common words count less,
+    since they were probably heard rightly."""
 
     def likeness(word: str) -> float:
-        matchers = (difflib.SequenceMatcher(None, word, other) for other in text.split())
-        return max((m.ratio() for m in matchers if m.quick_ratio() > 0.4), default=0)
+        pairs = ((SequenceMatcher(None, word, w), 0.7 if w in common else 1) for w in text.split())
+        return max((m.ratio() * weight for m, weight in pairs if m.quick_ratio() > 0.4), default=0)
 
-    return sorted(words, key=likeness, reverse=True)[:n]
+    return sorted(words, key=likeness, reverse=True)
 
 
 class Transcriber:
@@ -59,9 +59,11 @@ class Transcriber:
                     owners.append(number)
                     clips.append(u.audio[piece])
         lists = [lists[owner] for owner in owners]
-        if any(len(words) > self.list_size for words in lists):  # more than it ever trained on
-            drafts = self._decode(clips, [[]] * len(clips), False)
-            lists = [closest(*pair, self.list_size) for pair in zip(lists, drafts, strict=True)]
+        # Of a list that is too long, keep the words that are closest to a draft made without it.
+        long = [n for n, words in enumerate(lists) if self._kept(clips[n], words) != list(words)]
+        drafts = self._decode([clips[n] for n in long], [[]] * len(long), False)
+        for n, draft in zip(long, drafts, strict=True):
+            lists[n] = closest(lists[n], draft, self.prompter.common)[: self.list_size]
         only_favoured = entities and not self.prompter.list_first  # it never trained on both
         texts = self._decode(clips, [[]] * len(clips) if only_favoured else lists, entities)
         if favour or only_favoured:
@@ -89,18 +91,20 @@ class Transcriber:
             counts.update(wer.count_errors(u.text, text, self.prompter.rare_words(u)))
         return counts
 
+    def _kept(self, audio: np.ndarray, words: Sequence[str]) -> list[str]:
+        """The first words: no more than it trained on, and with room left for the transcript."""
+        room = self.context - round(len(audio) * self.letters_per_token) - 8
+        return self.prompter.fitting(audio, words[: self.list_size], True, room)
+
     def _decode(
         self, clips: Sequence[np.ndarray], lists: Sequence[Sequence[str]], entities: bool
     ) -> list[str]:
-        """In batches of similar length. A list that would leave no room is shortened."""
-        prompter, context, prompts, shortened = self.prompter, self.context, [], 0
-        for audio, words in zip(clips, lists, strict=True):
-            room = context - round(len(audio) * self.letters_per_token) - 8
-            kept = prompter.fitting(audio, words, entities, room)
-            prompts.append(prompter.prompt(audio, kept, entities))
-            shortened += len(kept) < len(words)
-        if shortened:
-            warn(f"{shortened:,} lists were shortened to fit in the context of {context}")
+        """In batches of similar length."""
+        prompter, context = self.prompter, self.context
+        prompts = [
+            prompter.prompt(audio, self._kept(audio, words), entities)
+            for audio, words in zip(clips, lists, strict=True)
+        ]
         by_length = sorted(range(len(prompts)), key=lambda index: len(clips[index]))
         written: dict[int, list[int]] = {}
         for batch in chunks(by_length, max(1, min(32, generation_batch(self.model)) // self.beams)):
@@ -116,12 +120,11 @@ class Transcriber:
         self, prompts: Sequence[Sequence[int]], entities: bool, most: int
     ) -> list[list[int]]:
         """Only text can be written, and the marks of entities if they were asked for."""
-        tokenizer, ids = self.prompter.tokenizer, self.prompter.ids
-        allowed, end = [END, *MARKS] if entities else [END], ids[END]
-        banned = [id for text, id in ids.items() if text not in allowed and _SPECIAL.match(text)]
-        is_allowed = torch.ones(len(tokenizer), dtype=torch.bool, device=self.model.head.device)
-        is_allowed[[*banned, *tokenizer.control]] = False
-        return beam_search(self.model, prompts, self.beams, most, end, is_allowed)
+        prompter, ids, tokenizer = self.prompter, self.prompter.ids, self.prompter.tokenizer
+        allowed = torch.ones(len(tokenizer), dtype=torch.bool, device=self.model.head.device)
+        allowed[[*prompter.audio_ids, *(ids[name] for name in TOKENS), *tokenizer.control]] = False
+        allowed[[ids[name] for name in [END, *MARKS * entities]]] = True
+        return beam_search(self.model, prompts, self.beams, most, ids[END], allowed)
 
     def favour(
         self, audio: np.ndarray, text: str, words: Sequence[str], entities: bool = False
@@ -138,7 +141,7 @@ class Transcriber:
             if not parts[place] or parts[place] in prompter.common or parts[place] in words:
                 continue
             rivals, examples = [], []
-            for word in [parts[place], *closest(words, parts[place], 8)]:
+            for word in [parts[place], *closest(words, parts[place])[:8]]:
                 said = "".join([*parts[:place], word, *parts[place + 1 :]])
                 ids = [*prompt, *tokenizer.encode(said), prompter.ids[END]]
                 if len(ids) <= self.context + 1:

@@ -31,7 +31,7 @@ LAYER = 6  # the default; with a CTC head, it is the last
 
 class Heard(NamedTuple):
     vectors: np.ndarray  # (n, width)
-    letters: str  # for each, a space between words; else the CTC head's letter, or a dot
+    letters: str  # one for each: a space for a pause, else the CTC head's letter, or a dot
 
 
 def choose_features(encoder: str, layer: int | None, per_second: int) -> Features:
@@ -91,10 +91,10 @@ def _read(features: Features, max_seconds: float, utterance: Utterance) -> list[
 
 
 def _with_pauses(vectors: np.ndarray, samples: np.ndarray) -> Heard:
-    """Without a CTC head, whatever is 30 dB below the loudest moment counts as between words."""
+    """Without a CTC head, a pause is 30 dB below the loudest moment, or as faint as hiss."""
     width = len(samples) // len(vectors)
     power = samples[: width * len(vectors)].reshape(-1, width).var(axis=1)
-    return Heard(vectors, "".join(np.where(power > power.max() / 1000, ".", " ")))
+    return Heard(vectors, "".join(np.where(power > max(power.max() / 1000, 1e-7), ".", " ")))
 
 
 class _Reached(Exception):

@@ -56,9 +56,8 @@ def read_utterances(source: str, skipped: Skipped, need_text: bool = True) -> It
         return tables.has_suffix(path) and (surely or tables.holds(path, "utf-8", usable))
 
     if not (paths := list(filter(is_manifest, _tables(source)))):
-        raise UserError(
-            f"{source} is not a WAV or FLAC file, a manifest, a table or a LibriSpeech folder"
-        )
+        kind = "does not hold transcripts: it is not" if need_text else "is not a WAV or FLAC file,"
+        raise UserError(f"{source} {kind} a manifest, a table or a LibriSpeech folder")
     listed_in: dict[Any, Path] = {}  # a folder's manifests may overlap
     for path in paths:
         for where, row in tables.rows(path, "utf-8", usable):

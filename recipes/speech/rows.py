@@ -8,7 +8,7 @@ A list is long and settles only a word or two, so one list serves a whole row of
 
     list, audio, transcript, audio, transcript ...
 
-Transcripts then stand at every position of the context, wherever a user's list may leave them.
+A user's longer list pushes the transcript further along, and such rows train every position.
 """
 
 from collections.abc import Iterator, Sequence
@@ -109,7 +109,7 @@ class Rows:
             weights = np.array([1.0, 0, 0])
         task = random.choice(["plain", "biased", "entities"], p=weights / weights.sum())
         listed, marked = task == "biased", task == "entities"
-        if marked and tasks.pack:
+        if marked and tasks.pack:  # it gets a list as often as the other rows do
             listed = random.random() * weights[:2].sum() < weights[1]
         truthful = listed and random.random() >= tasks.without_true_words
         size, said = self._size(random) if listed else 0, list[Utterance]()
@@ -160,7 +160,7 @@ class Rows:
         return replace(said, audio=blurred)
 
     def _size(self, random: Generator) -> int:
-        """Short lists are easier to begin with. A third are full."""
+        """Log-uniform, since short lists are easier to learn from. The top third are full."""
         most = self.tasks.list_size
         return min(most, int((5 * most) ** random.random())) if self.tasks.pack else most
 

@@ -27,6 +27,7 @@ class Speller:
     spellings: dict[str, str] = field(default_factory=dict)  # the words that the list must hold
 
     def respell(self, said: Utterance) -> Utterance:
+        """With its words as the list will spell them. Now and then two are joined into one."""
         words, rare = said.text.split(), said.rare
         if rare is None:
             if len(words) > 1 and not said.entities and self.random.random() < 0.05:
