@@ -7,7 +7,7 @@ loss depends on earlier steps, so a checkpoint needs to keep no more than that.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,6 +34,7 @@ class Order:
     by_loss: bool = False  # the model learns, so each stage needs a new ranking
     paced_steps: int = 0  # how many steps the curriculum's stages take together
     opening: Sequence[Example] = ()  # what the first steps take instead
+    ranks_all: bool = False  # else a stage ranks only as many as its narrowest pool needs
 
     def __post_init__(self) -> None:
         self.dataset = Joined(self.sources)
@@ -42,7 +43,11 @@ class Order:
         self.mix = Mix(self.weights or [1.0])
         if self.curriculum == "noop":
             self.paced_steps = 0
-        self.ranking = np.empty(0, np.int64)  # each source's indices, from easy to hard
+        self.sizes = self.n_ranked = np.diff(self.starts)  # for each source
+        if not self.ranks_all:
+            enough = 5 * math.ceil(self.paced_steps / STAGES) * self.batch_size
+            self.n_ranked = (enough * self.mix.turns // self.mix.turns.sum()).clip(1, self.sizes)
+        self.ranking = np.empty(0, np.int64)  # each source's candidates, from easy to hard
         self.ranked_stage = -1
 
     def examples(self, step: int, rank: int = 0, world: int = 1) -> list[Example]:
@@ -72,19 +77,27 @@ class Order:
         return step * STAGES // self.paced_steps if step < self.paced_steps else None
 
     def needs_ranking(self, step: int) -> bool:
-        stage = self.stage(step)
-        stale = self.by_loss and stage != self.ranked_stage
-        return stage is not None and (stale or len(self.ranking) != len(self.dataset))
+        stage, n = self.stage(step), self.n_ranked.sum()
+        stale = stage != self.ranked_stage and (self.by_loss or n < len(self.dataset))
+        return stage is not None and (stale or len(self.ranking) != n)
 
-    def make_ranking(self, step: int, scores: np.ndarray) -> None:
-        """From each example's difficulty: how rare its tokens are, say, or the model's loss."""
-        sources = np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
-        self.ranking = np.lexsort((scores, sources))  # by source, then difficulty
-        self.ranked_stage = self.stage(step) or 0
+    def rank(self, step: int, difficulty: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Sort the stage's candidates. They are the next of a shuffle, so on a large corpus no two
+        stages share an example. `difficulty` scores indices: by the model's loss, say."""
+        stage, parts = self.stage(step) or 0, []
+        for start, size, n in zip(self.starts, self.sizes, self.n_ranked, strict=False):
+            parts.append(start + draw(stage * n + np.arange(n), int(size), [self.seed, start]))
+        candidates = np.sort(np.concatenate(parts))
+        sources = np.repeat(np.arange(len(parts)), self.n_ranked)
+        self.ranking = candidates[np.lexsort((difficulty(candidates), sources))]  # by source first
+        self.ranked_stage = stage
 
     def _pool(self, stage: int | None, source: int) -> range:
-        start, n = self.starts[source], self.starts[source + 1] - self.starts[source]
-        low, high = (0, 100) if stage is None else POOLS[self.curriculum][stage]
+        """Places in the ranking, or without a stage in the dataset."""
+        if stage is None:
+            return range(self.starts[source], self.starts[source + 1])
+        start, n = self.n_ranked[:source].sum(), self.n_ranked[source]
+        low, high = POOLS[self.curriculum][stage]
         return range(start + n * low // 100, start + max(n * high // 100, n * low // 100 + 1))
 
 

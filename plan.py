@@ -8,7 +8,7 @@ import functools
 import math
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import fields, replace
 from itertools import islice
 from pathlib import Path
@@ -18,7 +18,7 @@ import torch
 
 import checkpoint
 from config import Plan, Settings, flag_name, flag_values
-from data import Data, Dataset, Joined
+from data import Data, Joined
 from devices import Machine, can_compile
 from errors import UserError
 from hf.finetune import take_weights
@@ -32,7 +32,7 @@ from support.console import say
 from support.failures import explain_failures
 from support.files import read_json, read_versioned
 from support.memory import fitting_micro_batch, parameter_counts
-from support.samples import Subset, sample_lengths, shuffled
+from support.samples import sample_lengths, shuffled
 from tokenizer import Tokenizer
 
 # Repeated text is almost as good as new for about four passes (Muennighoff et al. 2023).
@@ -257,16 +257,6 @@ def _batch_size(s: Settings, budget: float, length: float) -> int:
     million in all, and GPT-2's half a million for 2.5 billion."""
     wanted = min(budget**0.75 / 25, 2**19)
     return s.batch_size or 2 ** round(math.log2(max(4, wanted / length)))
-
-
-def sources_to_rank(plan: Plan, data: Data) -> Sequence[Dataset]:
-    """What training draws from. A curriculum must rank all of that first, so a short job on a
-    large corpus gets a random part: ten times what it will draw, and at least 10,000 examples."""
-    if plan.curriculum == "noop" or plan.extra_epochs or plan.rules == 1:
-        return data.train
-    enough = max(10 * plan.steps * plan.batch_size, 10_000)
-    parts = data.train if plan.weights else [Joined(data.train)]
-    return [Subset(part, enough, plan.seed) if len(part) > enough else part for part in parts]
 
 
 def peak_speed(model: GPT, data: Data, machine: Machine) -> Callable[[], float]:

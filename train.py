@@ -35,7 +35,7 @@ from hf import probe
 from ingest.prepare import warn_unused_reading
 from model import GPT
 from optim import Optimizer, lr_factor
-from plan import build_model, inherit, load_data, make_plan, peak_speed, recall, sources_to_rank
+from plan import build_model, inherit, load_data, make_plan, peak_speed, recall
 from runs import Metrics, Run, Saved, open_run
 from sample import show_sample
 from scoring import scores
@@ -132,7 +132,7 @@ class Trainer:
         """Take the next step. A GPU only queues it, and we go on to load the one after."""
         began = time.perf_counter()
         if self.order.needs_ranking(self.step):  # a curriculum's order, from easy to hard
-            self.order.make_ranking(self.step, self.validator.difficulties(self.order.dataset))
+            self.order.rank(self.step, self.validator.difficulties)
         work = self.load(self.step)
         self.unread = train_step(
             self.step, work, self.wrapped, self.optimizer, self.scaler, self.plan, self.machine,
@@ -236,8 +236,8 @@ def set_up(
     evaluation: Evaluation | None,
 ) -> Trainer:
     order = Order(
-        sources_to_rank(plan, data), plan.batch_size, plan.seed, plan.weights,
-        plan.curriculum, plan.difficulty == "loss", plan.paced_steps, data.opening,
+        data.train, plan.batch_size, plan.seed, plan.weights, plan.curriculum,
+        plan.difficulty == "loss", plan.paced_steps, data.opening, ranks_all=plan.rules == 1,
     )  # fmt: skip
     validator = Validator(model, data, plan, machine, watch, evaluation)
 

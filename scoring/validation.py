@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from config import Plan
-from data import Data, Dataset
+from curriculum import STAGES
+from data import Data, Dataset, Joined
 from devices import Machine
 from errors import Diverged, UserError
 from model import GPT
@@ -17,7 +18,7 @@ from scoring.difficulty import Tick, entropy, rarity
 from support import parallel
 from support.console import say
 from support.progress import Watch
-from support.samples import fixed_sample
+from support.samples import Subset, fixed_sample
 
 
 class Evaluation(NamedTuple):
@@ -56,9 +57,13 @@ class Validator:
         say(f"step {step}  " + "  ".join(f"{name} {x:.4g}" for name, x in found.items()))
         return found
 
-    def difficulties(self, dataset: Dataset) -> np.ndarray:
-        if measure := {"rarity": rarity, "entropy": entropy}.get(self.plan.difficulty):
+    def difficulties(self, indices: np.ndarray) -> np.ndarray:
+        plan, dataset = self.plan, Subset(Joined(self.data.train), indices)
+        if measure := {"rarity": rarity, "entropy": entropy}.get(plan.difficulty):
             return measure(dataset, self.watch.ranking)
+        # Scoring a token costs a third of training on it, and must not outweigh the stage.
+        draws = plan.paced_steps * plan.batch_size / STAGES
+        dataset.halved = plan.rules > 1 and len(indices) > 2.5 * draws
         model = parallel.unsharded(self.model, self.machine.device)
         sums = self._sums(model, dataset, len(dataset), self.watch.ranking)
         return sums[:, scores.LOSS] / sums[:, scores.TOKENS].clip(min=1)

@@ -1,6 +1,7 @@
 """Seeded samples of a dataset: the same examples at every call, on every rank."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
@@ -34,14 +35,23 @@ def fixed_sample(
     return Listed(chosen)
 
 
+@dataclass
 class Subset:
-    """`size` of a dataset's examples, chosen at random and read only when asked for."""
+    """Some of a dataset's examples, read only when asked for."""
 
-    def __init__(self, dataset: Dataset, size: int, seed: int) -> None:
-        self.dataset, self.size, self.seed = dataset, size, seed
+    dataset: Dataset
+    indices: np.ndarray
+    halved: bool = False  # each then ends at its middle target
 
     def __len__(self) -> int:
-        return self.size
+        return len(self.indices)
 
     def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
-        return self.dataset.examples(permute(indices, len(self.dataset), [self.seed]), seeds)
+        examples = self.dataset.examples(self.indices[indices], seeds)
+        return list(map(_first_half, examples)) if self.halved else examples
+
+
+def _first_half(example: Example) -> Example:
+    counted = example.is_target.cumsum()
+    keep = slice(max(2, np.searchsorted(counted, counted[-1] / 2) + 1))
+    return Example(example.ids[keep], example.is_target[keep], example.condition)

@@ -16,7 +16,7 @@ from helpers import (
     uneven_rows,
 )
 
-from curriculum import Order
+from curriculum import POOLS, Order
 from data import Data, Example, Listed
 from model import GPT
 from scoring.difficulty import entropy, rarity
@@ -63,7 +63,7 @@ def test_the_model_receives_each_stages_pool(curriculum, tmp_path, monkeypatch):
 def test_a_run_of_any_length_has_equal_stages(steps):
     dataset = Listed([Example.of([0, 1])] * 3)
     order = Order([dataset], batch_size=2, curriculum="sequential", paced_steps=steps)
-    order.make_ranking(0, np.zeros(3))
+    order.rank(0, np.zeros_like)
     lengths = np.bincount([order.stage(step) for step in range(steps)], minlength=10)
     assert lengths.max() - lengths.min() <= 1
     assert all(len(order.indices(step)) == 2 for step in range(steps))
@@ -85,7 +85,7 @@ def test_scores_equal_their_definitions():
 
 
 def test_the_loss_ranking_is_the_models_own_and_is_renewed_each_stage(tmp_path):
-    flags = dict(curriculum="hybrid", difficulty="loss", steps=20)
+    flags = dict(curriculum="hybrid", difficulty="loss", steps=20, rules=1)  # which ranks all
     trainer = trainer_for(small_settings(uneven_rows(tmp_path / "a.jsonl"), **flags))
     trainer.advance()
     trainer.advance()
@@ -118,13 +118,48 @@ def test_sources_mix_by_size_or_by_weight(weights, from_first):
 
 def test_a_short_job_ranks_only_a_part_and_shows_its_progress(tmp_path):
     np.random.default_rng(0).integers(256, size=10**6).astype("<u2").tofile(tmp_path / "a.bin")
-    settings = small_settings(tmp_path / "a.bin", curriculum="curriculum", steps=20)
+    settings = small_settings(
+        tmp_path / "a.bin", curriculum="curriculum", steps=2000, batch_size=10
+    )
     trainer, shown = trainer_for(settings), []
     trainer.watch.ranking = shown.append
     trainer.advance()
-    assert sorted(trainer.order.ranking) == list(range(10_000))
+    assert len(set(trainer.order.ranking)) == 10_000
     assert shown == sorted(shown) and shown[0] == 0 and shown[-1] > 0.9
-    assert len(trainer_for(replace(settings, rules=1)).order.dataset) > 50_000
+    old = trainer_for(replace(settings, rules=1))
+    old.advance()
+    assert sorted(old.order.ranking) == list(range(len(old.order.dataset)))
+
+
+@pytest.mark.parametrize("curriculum", POOLS)
+@pytest.mark.parametrize("weights", [(), (3.0, 1.0)])
+def test_on_a_large_corpus_no_example_is_drawn_twice(curriculum, weights):
+    sources = [Listed([None] * 3000)] * 2  # an example's index is its difficulty
+    order, drawn = Order(sources, 20, 1, weights, curriculum, paced_steps=40), []
+    for step in range(40):
+        if order.needs_ranking(step):
+            order.rank(step, lambda indices: indices)
+        drawn += order.indices(step).tolist()
+    assert len(set(drawn)) == 800
+    percentiles = np.reshape(drawn, (10, 80)) / (30 if weights else 60) % 100
+    assert percentiles.mean(axis=1) == pytest.approx(np.mean(POOLS[curriculum], axis=1), abs=8)
+
+
+@pytest.mark.parametrize("n_examples", [30, 45, 10_000])
+def test_ranking_by_loss_costs_less_than_training(n_examples, tmp_path, monkeypatch):
+    rows = np.random.default_rng(0).integers(256, size=(n_examples, 17))
+    examples = list(map(Example.of, rows))
+    data = Data(Tokenizer.from_merges(), [Listed(examples)], Listed(examples[:1]), "")
+    transform, tokens = GPT.transform, Counter()
+
+    def counting(self, ids, *args, **options):
+        tokens[self.training] += ids.numel()
+        return transform(self, ids, *args, **options)
+
+    monkeypatch.setattr(GPT, "transform", counting)
+    flags = dict(curriculum="sequential", difficulty="loss", steps=20, batch_size=8, context=16)
+    train(small_settings("unused", tmp_path, **flags), data)
+    assert tokens[True] < tokens[False] < 3 * tokens[True]  # training also runs backward
 
 
 def test_an_opening_fills_whole_steps_once_and_ranks_share_it():
