@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from errors import need
-from recipes.music.midi import METRES, parse_key
+from recipes.music.captions import parse_key
+from recipes.music.midi import METRES
 
 MAX_BYTES = 2**22
 MAX_NOTES = 200_000
