@@ -9,7 +9,7 @@ from helpers import random_model, write_midi, write_rows
 from errors import UserError
 from recipes.music import __main__ as music
 from recipes.music import composer, files, midi
-from recipes.music.corpus import Excerpts
+from recipes.music.excerpts import Excerpts
 
 mido, symusic = pytest.importorskip("mido"), pytest.importorskip("symusic")
 pytest.importorskip("miditok")
@@ -77,7 +77,9 @@ def test_junk_is_listed_and_captions_stay_with_their_files(codec, tmp_path):
         excerpts = Excerpts(tmp_path / "data", split, 64, None)
         for index in range(len(excerpts)):
             ids, caption, facts = excerpts.draw(index, np.random.default_rng(0))
-            assert len(ids) <= 65 and ids[1] == codec.bar and facts[:3] == (100, 6, True)
+            assert len(ids) <= 65 and facts[:3] == (100, 6, True)
+            ids = ids[1 + len(codec.header(facts)) :]
+            assert ids[0] == codec.bar
             assert midi.facts_of(codec.decode(ids)).tempo == 100
             heard.setdefault((split, caption[8:]), []).extend(
                 n[3] for n in notes(codec.decode(ids))
@@ -164,5 +166,5 @@ def test_bars_longer_than_the_context_are_kept(codec, monkeypatch):
         return [bar[len(openings[0]) : 16]]
 
     monkeypatch.setattr(composer, "_write", endless_bar)
-    [piece] = composer.compose(random_model(), codec, [None], music.SAMPLING, bars=3)
+    [piece] = composer.compose(random_model(), codec, [None], music.SAMPLING, 3, with_header=False)
     assert [note[2] for note in notes(codec.decode(piece))] == [0] * 3 + [4] * 3 + [8] * 3

@@ -1,6 +1,7 @@
 """The music recipe: captions, scores, and its commands from end to end."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -11,8 +12,8 @@ import checkpoint
 from errors import UserError
 from recipes import common
 from recipes.music import __main__ as music
-from recipes.music import captions, files, midi
-from recipes.music.corpus import Excerpts
+from recipes.music import captions, files, judging, midi, wordings
+from recipes.music.excerpts import Excerpts
 
 mido, symusic = pytest.importorskip("mido"), pytest.importorskip("symusic")
 pytest.importorskip("miditok")
@@ -39,21 +40,77 @@ def data(tmp_path_factory):
 
 
 def test_varied_music_matches_its_varied_caption(data, codec):
-    drawn = Excerpts(data, "train", 256, None).openings(100, 8)
+    excerpts = Excerpts(data, "train", 256, None)
+    excerpts.split = "test"  # for its wordings: it has too few pieces of its own
+    drawn = excerpts.openings(100, 8)
     sums = music.judge([codec.decode(ids) for ids, *_ in drawn], [facts for *_, facts in drawn])
     assert sums == dict.fromkeys(music.SCORES, 100)
     assert len({facts.tonic for *_, facts in drawn}) == 12
     assert len({captions.tempo_bin(facts.tempo) for *_, facts in drawn}) == 9
+    assert len({tuple(facts.programs) for *_, facts in drawn}) > 5
     for _, caption, facts in drawn:
-        assert (
-            f"{captions.NOTES[facts.tonic]} major." in caption
-            and "3/4" in caption
-            and "violin" in caption
-        )
-        assert (
-            str(facts.tempo) in caption
-            or captions.TEMPO_WORDS[captions.tempo_bin(facts.tempo)] in caption
-        )
+        said, pace = caption.lower().replace("-", " "), captions.tempo_bin(facts.tempo)
+        for words in (
+            [f"{tonic} major" for tonic in wordings.TONICS[facts.tonic]],
+            ["3/4", "waltz time"],
+            [str(facts.tempo), wordings.MARKINGS[pace], *wordings.PACES[pace]],
+            *map(captions.instrument_names, facts.programs),
+        ):
+            assert any(word.lower() in said for word in words), (caption, words)
+
+
+def test_the_header_names_the_key_and_the_players_of_its_excerpt(data, codec):
+    excerpts, random = Excerpts(data, "train", 256, None), np.random.default_rng(0)
+    for index in random.integers(len(excerpts), size=50):
+        ids, *_ = excerpts.draw(index, random, sparse=True)
+        bar = ids.tolist().index(codec.bar)
+        heard = midi.facts_of(codec.decode(ids[bar:]))
+        root, third, fifth, *programs = (int(codec.names[id].split("_")[1]) for id in ids[1:bar])
+        assert (root % 12, third - root, fifth - root) == (heard.tonic, 4, 7)
+        assert programs == heard.programs
+
+
+def test_held_out_wordings_state_every_fact_in_words_that_training_lacks():
+    def shape(text):
+        return re.sub(r"\W+", " ", text.lower())
+
+    facts, random = midi.Facts(100, 4, True, "6/8", [42]), np.random.default_rng(0)
+    trained = {shape(captions.write_caption(facts, captions.TOPICS, random)) for _ in range(2000)}
+    words = {word for caption in trained for word in caption.split()}
+    held_out = [w for split in ("val", "test") for w in wordings.HELD_OUT[split]]
+    assert len(set(held_out)) == 24
+    for wording in held_out:
+        assert all(f"{{{name}}}" in wording for name in ("key", "metre", "instruments"))
+        assert re.search("{(pace|bpm|marking)}", wording)
+        assert " / " in wording or set(shape(captions.fill(wording, facts, random)).split()) - words
+
+
+@pytest.mark.parametrize(
+    "caption, unknown",
+    [
+        ("A moderate tune in 3/4 for the Fiddle, at 105 bpm.", []),
+        ("Very fast, in E minor and 7/8, for banjo.", ["Very fast", "minor", "7/8", "banjo"]),
+        ("In common time at 200 beats per minute.", ["common time", "200 beats per minute"]),
+    ],
+)
+def test_terms_that_training_never_had_are_found(caption, unknown):
+    known = set(captions.terms(midi.Facts(100, 0, False, "3/4", [40])))
+    assert captions.unknown_terms(caption, known) == unknown
+
+
+def test_rare_kinds_of_music_are_repeated_in_training_alone(data):
+    for split, expected in ("train", [1, 2, 4]), ("val", [1, 1, 1]):
+        excerpts = Excerpts(data, split, 256, None)
+        excerpts.facts = [midi.Facts(100, 0, False, metre, [0]) for metre in ("4/4", "3/4", "6/8")]
+        assert excerpts.repeats([0] * 100 + [1] * 25 + [2])[[0, 100, 125]].tolist() == expected
+
+
+def test_repeated_notes_are_counted_in_the_top_line():
+    score, track = symusic.Score(), symusic.Track()
+    for beat, pitch in enumerate([72, 72, 74, 76, 77]):
+        track.notes.extend([symusic.Note(480 * beat, 480, p, 64) for p in (48, pitch)])
+    score.tracks.append(track)
+    assert judging.repeated_notes([score, None]) == 0.25
 
 
 def test_near_misses_count_only_where_they_should(tmp_path):
@@ -74,13 +131,10 @@ def test_half_the_captions_lose_a_fifth_to_a_half_of_their_sentences():
     assert all(parts == sorted(parts) for parts in kept)
 
 
-def test_the_caption_encoder_is_repeatable_and_its_memory_bounded(encoder, monkeypatch):
-    monkeypatch.setattr(captions.CaptionEncoder, "MEMORY", 3)
+def test_a_captions_vectors_do_not_depend_on_its_batch(encoder):
     encode = captions.CaptionEncoder(str(encoder), CPU)
-    [first] = encode(["One. Two."])
-    for number in range(9):
-        encode([f"Number {number}."])
-    assert len(encode._known) <= 4 and np.array_equal(encode(["Other.", "One. Two."])[1], first)
+    [alone], [_, padded] = encode(["One. Two."]), encode(["Another, far longer.", "One. Two."])
+    np.testing.assert_allclose(padded, alone, atol=1e-5)
 
 
 def test_a_flag_for_reading_text_gets_a_warning(data, capsys):
@@ -100,13 +154,13 @@ def test_train_generate_and_score(data, encoder, tmp_path, capsys):
 
     out = tmp_path / "a tune.mid"
     music.generate(
-        [str(tmp_path / "run"), "--caption", "A waltz.", "--out", str(out), "--bars", "6"]
+        [str(tmp_path / "run"), "--caption", "A waltz in 7/8.", "--out", str(out), "--bars", "6"]
     )
     played = [
         message for message in mido.MidiFile(out) if message.type == "note_on" and message.velocity
     ]
     assert len(played) > 12 and out.with_suffix(".png").exists()  # more than one context holds
-    capsys.readouterr()
+    assert "no music like this: 7/8" in capsys.readouterr().err
     music.score([str(tmp_path / "run"), "--data", str(data), "--limit", "6"])
     found = json.loads(capsys.readouterr().out)
     assert (found["captions"], found["metre"], found["tempo_ceiling"]) == (

@@ -1,10 +1,10 @@
 """Turn a caption into a MIDI file, after Text2midi (Bhandari et al. 2025).
 
 An example is a few bars of music as tokens. Its condition is its caption, as a frozen FLAN-T5 reads
-it. Whether the music obeys is measured on what can be read off the notes: tempo, key and metre.
+it. Whether the music obeys is measured on what can be read off the notes.
 """
 
-from errors import UserError, need, run_command
+from errors import UserError, run_command
 
 # isort: split
 import json
@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
-
-import numpy as np
 
 import checkpoint
 import train as loop
@@ -24,12 +22,15 @@ from generate import Sampling
 from model import GPT
 from plan import inherit, origin_of
 from recipes import common
-from recipes.music import midi
-from recipes.music.captions import CaptionEncoder, tempo_bin
+from recipes.music import bundled, midi
+from recipes.music.captions import CaptionEncoder, unknown_terms
 from recipes.music.composer import compose
-from recipes.music.corpus import PIECES, Excerpts, MusicNotes, Options, is_manifest, prepare_music
-from recipes.music.midi import Codec, Facts
+from recipes.music.corpus import PIECES, MusicNotes, Options, is_manifest, prepare_music
+from recipes.music.excerpts import Excerpts
+from recipes.music.first_rules import FirstExcerpts
+from recipes.music.judging import SCORES, judge, report
 from support.cache_folder import digest_files
+from support.console import warn
 from support.files import digest
 from support.flags import Parser, given_flags, warn_unused
 
@@ -44,26 +45,6 @@ PRESETS: Presets = {
 }  # fmt: skip
 SAMPLING = Sampling(temperature=0.6, top_p=0.9)
 TRAINING_SAMPLE, TRAINING_BARS = 32, 8  # the captions scored at each validation, and their length
-SCORES = ["readable", "tempo", "tempo_within_one", "key", "key_or_relative", "metre"]
-
-
-def judge(scores: Sequence[Any], wanted: Sequence[Facts]) -> dict[str, float]:
-    """Sums over the pieces. Tokens that spelled no music (None) count as 0 in each."""
-    sums = dict.fromkeys(SCORES, 0.0)
-    for score, want in zip(scores, wanted, strict=True):
-        if score is None:
-            continue
-        got = midi.facts_of(score)
-        bins_apart = abs(tempo_bin(got.tempo) - tempo_bin(want.tempo))
-        sums["readable"] += 1
-        sums["tempo"] += bins_apart == 0
-        sums["tempo_within_one"] += bins_apart <= 1
-        sums["key"] += (got.tonic, got.minor) == (want.tonic, want.minor)
-        # A minor key has the notes of the major key three semitones up.
-        semitones = got.tonic + 3 * got.minor - want.tonic - 3 * want.minor
-        sums["key_or_relative"] += semitones % 12 == 0
-        sums["metre"] += got.metre == want.metre
-    return sums
 
 
 def prepare(argv: Sequence[str]) -> None:
@@ -83,20 +64,21 @@ def train(argv: Sequence[str]) -> None:
     if settings.init and (before := checkpoint.notes_of(origin_of(settings)).get("encoder")):
         settings = settings.inherit(encoder=before)
     device = choose_machine(settings.device, settings.precision).device
-    encoder = CaptionEncoder(settings.encoder, device)
-    training = [Excerpts(Path(f), "train", settings.context, encoder) for f in settings.data]
-    held_out = [
-        Excerpts(Path(f), "val", settings.context, encoder) for f in settings.val or settings.data
-    ]
+    current = settings.rules > 1
+    encoder = CaptionEncoder(settings.encoder, device, by_sentence=not current)
+    excerpts = partial(
+        Excerpts if current else FirstExcerpts, context=settings.context, encoder=encoder
+    )
+    training = [excerpts(Path(folder), "train") for folder in settings.data]
+    held_out = [excerpts(Path(folder), "val") for folder in settings.val or settings.data]
     codec, sample = training[0].codec, held_out[0].openings(TRAINING_SAMPLE, TRAINING_BARS)
     if any(part.codec.description != codec.description for part in training + held_out):
         raise UserError("the folders were prepared with different --velocities")
 
     def evaluate(model: GPT, machine: Machine) -> dict[str, float]:
         own = sample[machine.rank :: machine.world]
-        written = compose(
-            model, codec, encoder([caption for _, caption, _ in own]), SAMPLING, TRAINING_BARS
-        )
+        conditions = encoder([caption for _, caption, _ in own])
+        written = compose(model, codec, conditions, SAMPLING, TRAINING_BARS, with_header=current)
         sums = judge([codec.decode(ids) for ids in written], [facts for *_, facts in own])
         return common.pooled(machine, sums, len(own))
 
@@ -104,6 +86,8 @@ def train(argv: Sequence[str]) -> None:
     fingerprint = digest([captions, *(part.corpus.fingerprint for part in training + held_out)])
     notes = training[0].notes.copy()
     notes.update({"encoder": common.encoder_name(settings.encoder), "start_token": True})
+    if current:
+        notes["known"] = sorted({term for part in training for term in part.known_terms()})
     data = Data(codec.tokenizer, training, Joined(held_out), fingerprint, encoder.width, notes)
     loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
 
@@ -116,9 +100,10 @@ def generate(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if not args.caption.strip() or args.out.suffix.lower() not in (".mid", ".midi"):
         raise UserError("give a --caption with words in it, and an --out that ends in .mid")
-    loaded, codec, encoder, sampling = _load(args)
-    [piece] = compose(loaded.model, codec, encoder([args.caption]), sampling, args.bars)
-    score = codec.decode(piece)
+    composer = _Composer(args)
+    if composer.known and (unknown := unknown_terms(args.caption, composer.known)):
+        warn(f"the model was trained on little or no music like this: {', '.join(unknown)}")
+    [score] = composer.compose([args.caption])
     if score is None:
         raise UserError("the model wrote no notes; try another --seed, or train it for longer")
     midi.draw_piano_roll(score, args.caption, args.out.with_suffix(".png"))
@@ -137,28 +122,17 @@ def score(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if args.limit < 1:
         raise UserError("--limit must be at least 1")
-    loaded, codec, encoder, sampling = _load(args)
-    test = Excerpts(args.data, "test", loaded.model.config.context, encoder)
+    composer = _Composer(args)
+    test = Excerpts(args.data, "test", composer.model.config.context, composer.encoder)
     real, captions, wanted = zip(*test.openings(args.limit, args.bars), strict=True)
-    written = [
-        codec.decode(ids)
-        for part in common.chunks(captions, 256)
-        for ids in compose(loaded.model, codec, encoder(part), sampling, args.bars)
-    ]
+    written = [piece for some in common.chunks(captions, 256) for piece in composer.compose(some)]
     if args.save:
         args.save.mkdir(parents=True, exist_ok=True)
         for number, piece in enumerate(written):
             if piece is not None:
                 (args.save / f"{number:04}.mid").write_bytes(piece.dumps_midi())
-    shuffled = [wanted[i] for i in np.random.default_rng(0).permutation(len(wanted))]
-    sums = {
-        "": judge(written, wanted),
-        "_ceiling": judge([test.codec.decode(ids) for ids in real], wanted),
-        "_floor": judge(written, shuffled),
-    }
-    found = {name + kind: sums[kind][name] / len(wanted) for name in SCORES[1:] for kind in sums}
     counts = {"captions": len(wanted), "pieces": min(len(wanted), len(test.numbers))}
-    common.print_scores(counts | {"readable": sums[""]["readable"] / len(wanted)} | found)
+    common.print_scores(counts | report(written, list(map(test.codec.decode, real)), wanted))
 
 
 def _model_parser(description: str | None) -> Parser:
@@ -175,31 +149,39 @@ def _model_parser(description: str | None) -> Parser:
     return parser
 
 
-def _load(args: Any) -> tuple[checkpoint.Checkpoint, Codec, CaptionEncoder, Sampling]:
-    if args.bars < 1:
-        raise UserError("--bars must be at least 1")
-    sampling = Sampling(**given_flags(args, Sampling))
-    if sampling.temperature == 0:
-        given = [n for n in ("top_p", "seed") if getattr(sampling, n) != getattr(SAMPLING, n)]
-        warn_unused(given, "with --temperature 0", *given)
-    loaded, machine = common.load_model(args)
-    if loaded.notes.get("recipe") != "music" or "encoder" not in loaded.notes:
-        raise UserError(f"{args.model} is not a model from: {common.spelled('music', 'train')}")
-    codec = midi.open_codec(json.dumps(cast(MusicNotes, loaded.notes)["remi"]))
-    return loaded, codec, CaptionEncoder(loaded.notes["encoder"], machine.device), sampling
+class _Composer:
+    """The model, its encoder and the sampling that the flags of `generate` and `score` ask for."""
+
+    def __init__(self, args: Any) -> None:
+        if args.bars < 1:
+            raise UserError("--bars must be at least 1")
+        self.bars, self.sampling = args.bars, Sampling(**given_flags(args, Sampling))
+        if self.sampling.temperature == 0:
+            given = [n for n in ("top_p", "seed") if getattr(args, n) != getattr(SAMPLING, n)]
+            warn_unused(given, "with --temperature 0", *given)
+        loaded, machine = common.load_model(args)
+        self.model, notes = loaded.model, cast(MusicNotes, loaded.notes)
+        if notes.get("recipe") != "music" or "encoder" not in notes:
+            raise UserError(f"{args.model} is not a model from: {common.spelled('music', 'train')}")
+        self.codec, self.known = midi.open_codec(json.dumps(notes["remi"])), notes.get("known")
+        self.encoder = CaptionEncoder(notes["encoder"], machine.device, by_sentence=not self.known)
+
+    def compose(self, captions: Sequence[str]) -> list[Any]:
+        """A score for each caption, or None where the model wrote no notes."""
+        conditions, with_header = self.encoder(captions), bool(self.known)
+        pieces = compose(self.model, self.codec, conditions, self.sampling, self.bars, with_header)
+        return list(map(self.codec.decode, pieces))
 
 
 def demo(argv: Sequence[str]) -> None:
-    """Prepare, train, generate and score on the thousand fiddle tunes that come with music21."""
+    """Prepare, train, generate and score on the tunes, chorales and quartets of music21."""
     args, flags = common.demo_parser(demo.__doc__, "music").parse_known_args(argv)
-    tunes = Path(need("music21", "music").__file__).parent / "corpus" / "ryansMammoth"
     data, run, show = args.out / "data", args.out / "run", partial(common.demonstrate, "music")
-    show(prepare, tunes, "--out", data, "--velocities", "0")
-    size = ["--context", "128", "--steps", "1200", "--eval-every", "400"]
-    show(train, "--data", data, "--out", run, *size, *flags)
-    caption = "A tune in the key of E minor. It is in 6/8 time. The tempo is Allegro."
+    show(prepare, *bundled.gather(args.out / "scores"), "--out", data, "--velocities", "0")
+    show(train, "--data", data, "--out", run, *flags)
+    caption = "A lively jig in E minor and 6/8 time, for the fiddle."
     show(generate, run, "--caption", caption, "--out", args.out / "tune.mid")
-    show(score, run, "--data", data, "--limit", "100")
+    show(score, run, "--data", data)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,63 +1,85 @@
-"""Captions: written from a piece's facts, thinned out for training, and turned into conditions."""
+"""Captions: written from a piece's facts, checked against what a model knows, and encoded."""
 
+import functools
 import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from errors import need
 from recipes.encoders import FrozenEncoder
-from recipes.music.midi import DRUMS, Facts
+from recipes.music import wordings
+from recipes.music.midi import DRUMS, NOTES, Facts
 
 TEMPO_EDGES = [40, 60, 70, 90, 110, 140, 160, 210]
-TEMPO_WORDS = [
-    "Grave", "Largo", "Adagio", "Andante", "Moderato", "Allegro", "Vivace", "Presto", "Prestissimo",
-]  # fmt: skip
-NOTES = ["C", "C#", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B"]
-_TEMPLATES = [
-    [
-        "A piece for {instruments}.",
-        "It is played on {instruments}.",
-        "The music features {instruments}.",
-    ],
-    ["It is in {key}.", "The key is {key}.", "A tune in the key of {key}."],
-    ["It is in {metre} time.", "The time signature is {metre}.", "The metre is {metre}."],
-    [
-        "The tempo is {word}.",
-        "It is played {word}, at {tempo} beats per minute.",
-        "It moves at {tempo} BPM.",
-    ],
-]
+TOPICS = ["key", "metre", "tempo", "instruments"]
+T = TypeVar("T")
 
 
 def tempo_bin(tempo: float) -> int:
     return bisect_right(TEMPO_EDGES, tempo)
 
 
-def parse_key(text: str) -> tuple[int, bool] | None:
-    if not (match := re.fullmatch(r"([A-G])([#b-]?) (major|minor)", text.strip())):
-        return None
-    return (NOTES.index(match[1]) + {"#": 1, "": 0}.get(match[2], -1)) % 12, match[3] == "minor"
+def pick(choices: Sequence[T], random: np.random.Generator) -> T:
+    return choices[random.integers(len(choices))]
 
 
-def write_caption(facts: Facts, random: np.random.Generator) -> str:
-    """A sentence for each fact, in a random wording and order."""
+@functools.cache
+def instrument_names(program: int) -> list[str]:
     general_midi = need("miditok.constants", "music").MIDI_INSTRUMENTS
-    names = ["drums" if p == DRUMS else general_midi[p]["name"].lower() for p in facts.programs]
-    words = {
-        "instruments": " and ".join(names[:4]),
-        "key": f"{NOTES[facts.tonic]} {'minor' if facts.minor else 'major'}",
-        "metre": facts.metre,
-        "tempo": facts.tempo,
-        "word": TEMPO_WORDS[tempo_bin(facts.tempo)],
-    }
-    has_key = list(facts.programs) != [DRUMS]
-    chosen = [
-        random.choice(wordings) for wordings in _TEMPLATES if has_key or "{key}" not in wordings[0]
-    ]
-    return " ".join(random.permutation(chosen)).format(**words)
+    return wordings.INSTRUMENTS.get(program) or [general_midi[program]["name"].lower()]
+
+
+def write_caption(facts: Facts, topics: Sequence[str], random: np.random.Generator) -> str:
+    """For training: the facts on `topics` in any order, in sentences that hold one or several."""
+    left = [t for t in random.permutation(topics) if t != "key" or list(facts.programs) != [DRUMS]]
+    written = [pick(wordings.REMARKS, random) for _ in range(pick([0, 0, 1, 2], random))]
+    while left or not written:
+        n, style = random.integers(1, 5), random.random()
+        some, left = left[:n], left[n:]
+        if some and style < 0.3:  # the key is E minor, and the pace is slow
+            written.append(_listed([pick(wordings.SUBJECTS[t], random) for t in some], random))
+        elif some and style < 0.45:  # E minor, slow
+            written.append(", ".join(pick(wordings.ALONE[t], random) for t in some))
+        else:  # a slow tune in E minor; a tune in E minor at a slow pace
+            opener = pick(wordings.OPENERS, random)
+            while some and "{piece}" in opener and random.random() < 0.4:
+                opener = opener.replace("{piece}", f"{wordings.ALONE[some.pop()][0]} {{piece}}")
+            phrases = [pick(wordings.PHRASES[t], random) for t in some]
+            written.append(f"{opener} {pick([' ', ', '], random).join(phrases)}".strip())
+    caption = fill(". ".join(random.permutation(written)) + ".", facts, random, vague=0.1)
+    return caption.lower().rstrip(".") if random.random() < 0.1 else caption
+
+
+def fill(wording: str, facts: Facts, random: np.random.Generator, vague: float = 0) -> str:
+    """A share `vague` of the keys are only major or minor. Moods and chords are drawn at random,
+    so that a model learns to take the key from where it is stated."""
+    mode, names = "minor" if facts.minor else "major", map(instrument_names, facts.programs)
+    tonic = pick(wordings.TONICS[facts.tonic], random).replace(" ", pick(" -", random))
+    chords = [pick(NOTES, random) + pick(["", "", "m", "7"], random) for _ in range(3)]
+    metre = wordings.METRE_NAMES.get(facts.metre) if random.random() < 0.15 else None
+    text = wording.format(
+        key=f"a {mode} key" if random.random() < vague else f"{tonic} {mode}",
+        metre=metre or facts.metre,
+        bpm=facts.tempo,
+        pace=pick(wordings.PACES[tempo_bin(facts.tempo)], random),
+        marking=wordings.MARKINGS[tempo_bin(facts.tempo)],
+        instruments=_listed(random.permutation([pick(n, random) for n in names]).tolist(), random),
+        chords=_listed(chords, random),
+        piece=pick(wordings.PIECES, random),
+        mood=pick(wordings.MOODS, random),
+        other_mood=pick(wordings.MOODS, random),
+    ).replace("time time", "time")
+    text = re.sub(r"\b([Aa]) (?=[aeiou](?!nd\b))", r"\1n ", text)
+    return " ".join(sentence[0].upper() + sentence[1:] for sentence in sentences(text))
+
+
+def _listed(items: Sequence[str], random: np.random.Generator) -> str:
+    last = pick([" and ", " and ", ", "], random)
+    return last.join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
 def sentences(caption: str) -> list[str]:
@@ -73,28 +95,39 @@ def drop_sentences(caption: str, random: np.random.Generator) -> str:
     return " ".join(parts[i] for i in np.sort(random.permutation(len(parts))[lost:]))
 
 
+def terms(facts: Facts) -> Iterator[str]:
+    """The words by which a caption could ask for such music."""
+    pace = tempo_bin(facts.tempo)
+    yield from ("minor" if facts.minor else "major", facts.metre, wordings.MARKINGS[pace])
+    yield from (*wordings.PACES[pace], wordings.METRE_NAMES.get(facts.metre, facts.metre))
+    yield from (name for program in facts.programs for name in instrument_names(program))
+
+
+def unknown_terms(caption: str, known: Collection[str]) -> list[str]:
+    """The modes, metres, tempos and instruments in a caption that are not among `known` terms."""
+    every = {"major", "minor", *wordings.MARKINGS, *wordings.METRE_NAMES.values()}
+    every.update(*wordings.PACES, *map(instrument_names, range(DRUMS, 128)))
+    words = "|".join(map(re.escape, sorted(every, key=len, reverse=True)))  # "very fast" first
+    pattern = rf"\b(?:(\d{{1,4}}) ?(?:bpm|beats (?:per|a) minute)|\d+/\d+|{words})(?!\w)"
+    lowered = {term.lower() for term in known}
+    # Any kind of guitar will do for "guitar", but "very fast" does not for "fast".
+    lowered |= {t.split()[-1] for t in lowered if not any(t in pace for pace in wordings.PACES)}
+    return [
+        found[0]
+        for found in re.finditer(pattern, caption, re.IGNORECASE)
+        if (wordings.MARKINGS[tempo_bin(int(found[1]))] if found[1] else found[0]).lower()
+        not in lowered
+    ]
+
+
 class CaptionEncoder:
-    """A caption's condition is its sentences' vectors, one sentence after another.
+    """Captions to conditions, as they are needed: nothing is stored, however many there are."""
 
-    Text2midi encodes a caption whole. Encoded apart, a sentence has the same vectors in every
-    caption, so a bounded memory serves template captions entirely, and nothing needs storing.
-    """
-
-    MEMORY = 4096  # sentences
-
-    def __init__(self, name: str, device: torch.device) -> None:
-        self.encoder = FrozenEncoder(name, device, "music")
+    def __init__(self, name: str, device: torch.device, by_sentence: bool = False) -> None:
+        self.encoder, self.by_sentence = FrozenEncoder(name, device, "music"), by_sentence
         self.width = self.encoder.width
-        self._known: dict[str, np.ndarray] = {}
 
     def __call__(self, captions: Sequence[str]) -> list[np.ndarray]:
-        wanted = dict.fromkeys(part for caption in captions for part in sentences(caption))
-        if len(self._known) > self.MEMORY:
-            self._known.clear()
-        new = [sentence for sentence in wanted if sentence not in self._known]
-        # Batching changes the rounding, and a CPU run should resume bit for bit.
-        for batch in [[s] for s in new] if self.encoder.device.type == "cpu" else [new]:
-            self._known.update(zip(batch, self.encoder.vectors(batch), strict=True))
-        return [
-            np.concatenate([self._known[s] for s in sentences(caption)]) for caption in captions
-        ]
+        parts = [sentences(caption) if self.by_sentence else [caption] for caption in captions]
+        vectors = iter(self.encoder.vectors([text for texts in parts for text in texts]))
+        return [np.concatenate([next(vectors) for _ in texts]) for texts in parts]

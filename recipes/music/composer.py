@@ -1,9 +1,10 @@
 """Write pieces that are longer than the context, a window at a time.
 
-    window 1   start | bar 1 | bar 2 | bar 3 | bar 4 | ba
-    window 2                 start | bar 3 | bar 4 | bar 5 | bar 6 | b
+    window 1   start | header | bar 1 | bar 2 | bar 3 | bar 4 | ba
+    window 2                   start | header | bar 3 | bar 4 | bar 5 | bar 6 | b
 
-Each window opens with the last whole bars of the one before, just as an excerpt does in training.
+The model writes the header once. Each window opens with it, and with the last whole bars of the
+window before, just as an excerpt does in training.
 """
 
 from collections.abc import Sequence
@@ -21,18 +22,26 @@ from support.memory import generation_batch
 
 
 def compose(
-    model: GPT, codec: Codec, conditions: Sequence[np.ndarray], sampling: Sampling, bars: int
+    model: GPT,
+    codec: Codec,
+    conditions: Sequence[np.ndarray],
+    sampling: Sampling,
+    bars: int,
+    with_header: bool = True,
 ) -> list[np.ndarray]:
     """The tokens of a piece for each condition, `bars` bars long."""
     context = model.config.context
-    pieces = [np.empty(0, np.int64) for _ in conditions]
+    headers = (
+        _headers(model, codec, conditions, sampling) if with_header else [[]] * len(conditions)
+    )
+    pieces = [np.array([codec.bar]) for _ in conditions]
     openings = dict(enumerate(pieces))  # of the pieces that are not finished
     with StatusLine() as status:
         while openings:
             status.show(f"composing {len(openings):,} of {len(pieces):,} pieces")
             for numbers in chunks(list(openings), generation_batch(model)):
                 sampling = replace(sampling, seed=sampling.seed + 1)
-                own = [openings.pop(n) for n in numbers]
+                own = [np.array([*headers[n], *openings.pop(n)]) for n in numbers]
                 room = context - max(map(len, own))
                 windows = _write(
                     model,
@@ -44,9 +53,28 @@ def compose(
                 for n, written in zip(numbers, windows, strict=True):
                     pieces[n] = np.array([*pieces[n], *written], np.int64)
                     if (pieces[n] == codec.bar).sum() <= bars:
-                        pieces[n] = _to_a_bar_line(codec, pieces[n], redo=codec.bar in written[1:])
-                        openings[n] = _next_opening(codec, pieces[n], context // 2)
+                        pieces[n] = _to_a_bar_line(codec, pieces[n], redo=codec.bar in written)
+                        half = (context - len(headers[n])) // 2
+                        openings[n] = _next_opening(codec, pieces[n], half)
     return [codec.first_bars(piece, bars) for piece in pieces]
+
+
+def _headers(
+    model: GPT, codec: Codec, conditions: Sequence[np.ndarray], sampling: Sampling
+) -> list[list[int]]:
+    """Three pitches, and then programs up to the first bar."""
+
+    def steer(logits: torch.Tensor, written: list[list[int]]) -> torch.Tensor:
+        n = len(written[0])
+        kinds = ["Pitch"] if n < 3 else ["Program"] if n == 3 else ["Program", "Bar"]
+        allowed = torch.from_numpy(np.isin(codec.kinds, kinds)).to(logits.device)
+        return logits.masked_fill(~allowed, -torch.inf)
+
+    sampling, found = replace(sampling, max_tokens=min(20, model.config.context // 2)), []
+    for some in chunks(conditions, generation_batch(model)):
+        prompts = [[codec.tokenizer.start]] * len(some)
+        found += generate(model, codec.tokenizer, prompts, sampling, some, steer)
+    return [ids[: [*ids, codec.bar].index(codec.bar)] for ids in found]
 
 
 def _write(

@@ -1,4 +1,4 @@
-"""Pieces of music: prepared whole, and served as excerpts that fit the context.
+"""Pieces of music: read, tokenized whole, and split.
 
 A prepared folder has a row of tokens for each piece, and a line for it in pieces.jsonl. Pieces are
 split between training, validation and test there, before anything is cut or transposed.
@@ -10,29 +10,20 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NotRequired
 
 import numpy as np
 
 from config import Notes, check_flags, flag, flag_values
-from data import Example
 from errors import UserError
 from ingest import sources, tables
 from ingest.folders import make_folder
-from ingest.store import Corpus, Writer
+from ingest.store import Writer
 from ingest.tables import fields_of
-from recipes.common import Rejects, in_workers, prepared_notes
+from recipes.common import Rejects, in_workers
 from recipes.music import files, midi, versions
-from recipes.music.captions import (
-    TEMPO_EDGES,
-    CaptionEncoder,
-    drop_sentences,
-    parse_key,
-    write_caption,
-)
-from recipes.music.midi import Codec, Facts
+from recipes.music.midi import Facts
 from support.console import Skipped, StatusLine, say, warn
 from support.files import digest, write_text
 
@@ -53,6 +44,7 @@ class Options:
 
 class MusicNotes(Notes):
     remi: dict[str, Any]  # MidiTok's description of the tokens
+    known: NotRequired[list[str]]  # what a caption can ask of a model; none under rules 1
 
 
 class Entry(NamedTuple):
@@ -107,7 +99,11 @@ def _tokenize(description: str, entry: Entry) -> tuple[np.ndarray, Facts, versio
     facts = codec.heard_in(ids, midi.facts_of(score))
     # What a caption was written from, or the score itself says, beats what we can hear.
     written = midi.written_key(score)
-    if key := parse_key(str(row.get("key"))) or (written and files.abc_key(entry.abc)) or written:
+    if (
+        key := midi.parse_key(str(row.get("key")))
+        or (written and files.abc_key(entry.abc))
+        or written
+    ):
         facts = facts._replace(tonic=key[0], minor=key[1])
     if isinstance(tempo := tables.nested(row.get("tempo")), int | float) and 0 < tempo < 1000:
         facts = facts._replace(tempo=round(tempo))
@@ -181,92 +177,3 @@ def _split(tunes: list[list[dict[str, Any]]]) -> None:
         split = "test" if is_marked else next(splits, "train")
         for piece in tune:
             piece["split"] = split
-
-
-class Excerpts:
-    """One split of a prepared folder, as runs of whole bars with their captions."""
-
-    def __init__(self, folder: Path, split: str, context: int, encoder: CaptionEncoder) -> None:
-        self.notes, self.encoder = cast(MusicNotes, prepared_notes(folder, "music")), encoder
-        self.codec: Codec = midi.open_codec(json.dumps(self.notes["remi"]))
-        self.corpus = Corpus.open(folder, self.codec.tokenizer)
-        self.pieces = [row for _, row in tables.rows(folder / PIECES, "utf-8")]
-        self.room = context - 3  # the start token, a restated tempo and the end token come on top
-        if self.room < 8:
-            raise UserError(f"--context {context} is too short for a bar of music")
-        self.numbers = [n for n, piece in enumerate(self.pieces) if piece["split"] == split]
-        self.spans = np.array(
-            [(n, *span) for n in self.numbers for span in self._cut(self._ids(n))]
-        )
-        if too_long := (self.spans[:, 2] - self.spans[:, 1] > self.room).sum():
-            warn(f"{too_long:,} bars of the {split} split are longer than the context, and are cut")
-
-    def __len__(self) -> int:
-        return len(self.spans)
-
-    def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
-        excerpts, captions = [], []
-        for index, seed in zip(indices, indices if seeds is None else seeds, strict=True):
-            random = np.random.default_rng(seed)
-            ids, caption, _ = self.draw(index, random)
-            excerpts.append(ids)
-            captions.append(caption if seeds is None else drop_sentences(caption, random))
-        conditions = self.encoder(captions)
-        return [Example.of(ids, 1, c) for ids, c in zip(excerpts, conditions, strict=True)]
-
-    def openings(self, n: int, bars: int) -> list[tuple[np.ndarray, str, Facts]]:
-        """The first bars of `n` pieces. Template captions go round again, in other keys."""
-        if self.pieces[self.numbers[0]]["caption"]:
-            n = min(n, len(self.numbers))
-        found = []
-        for turn, number in zip(range(n), cycle(self.numbers)):
-            stop = len(self.codec.first_bars(self._ids(number), bars))
-            found.append(self._captioned(number, 0, stop, np.random.default_rng([1, turn])))
-        return found
-
-    def draw(self, index: int, random: np.random.Generator) -> tuple[np.ndarray, str, Facts]:
-        """An excerpt's tokens, its caption, and the facts that the caption states."""
-        number, start, stop = self.spans[index]
-        return self._captioned(number, start, min(stop, start + self.room), random)
-
-    def _captioned(
-        self, number: int, start: int, stop: int, random: np.random.Generator
-    ) -> tuple[np.ndarray, str, Facts]:
-        whole, piece, tokenizer = self._ids(number), self.pieces[number], self.codec.tokenizer
-        ids, facts = self.codec.excerpt(whole, start, stop), Facts(*piece["facts"])
-        if not (caption := piece["caption"]):  # a caption in someone's words could not follow suit
-            ids, facts = self._vary(ids, self.codec.heard_in(ids, facts), random)
-            caption = write_caption(facts, random)
-        ending = [tokenizer.end] if stop == len(whole) else []
-        return np.array([tokenizer.start, *ids, *ending]), caption, facts
-
-    def _vary(
-        self, ids: np.ndarray, facts: Facts, random: np.random.Generator
-    ) -> tuple[np.ndarray, Facts]:
-        """The same music in another key and at another tempo."""
-        semitones = int(random.integers(-5, 7))
-        if (moved := self.codec.transpose(ids, semitones)) is not None:
-            ids, facts = moved, facts._replace(tonic=(facts.tonic + semitones) % 12)
-        if facts.tempo == 120:  # MIDI's word for "no tempo given", so any will do
-            edges = [midi.TEMPOS[0], *TEMPO_EDGES, midi.TEMPOS[-1]]
-            low = random.integers(len(edges) - 1)
-            tempo = int(random.integers(edges[low], edges[low + 1]))
-        else:
-            tempo = int(
-                np.clip(facts.tempo * random.uniform(0.8, 1.25), midi.TEMPOS[0], midi.TEMPOS[-1])
-            )
-        return self.codec.scale_tempo(ids, facts.tempo, tempo), facts._replace(tempo=tempo)
-
-    def _ids(self, number: int) -> np.ndarray:
-        return self.corpus.rows.examples(np.array([number]))[0].ids
-
-    def _cut(self, ids: np.ndarray) -> Iterator[tuple[int, int]]:
-        """As many whole bars as fit, again and again; always at least one."""
-        edges = np.append(np.flatnonzero(ids == self.codec.bar), len(ids))
-        bar = 0
-        while bar < len(edges) - 1:
-            next_bar = max(
-                bar + 1, int(np.searchsorted(edges, edges[bar] + self.room, "right")) - 1
-            )
-            yield edges[bar], edges[next_bar]
-            bar = next_bar

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from errors import need
-from recipes.music.captions import parse_key
-from recipes.music.midi import METRES
+from recipes.music.midi import METRES, parse_key
 
 MAX_BYTES = 2**22
 MAX_NOTES = 200_000

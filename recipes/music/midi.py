@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from tokenizer import Tokenizer
 
 TEMPOS = range(30, 251, 5)
 DRUMS = -1  # REMI+ gives the drum kit this program
+NOTES = ["C", "C#", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B"]
 METRES = {2: [1, 2, 3, 4], 4: [1, 2, 3, 4, 5, 6, 7], 8: [3, 4, 5, 6, 7, 9, 12]}
 # How well each degree of the scale fits a key, as listeners judged (Krumhansl and Kessler 1982).
 _MAJOR = [6.35, 2.23, 3.48, 2.33, 4.38, 4.09, 2.52, 5.19, 2.39, 3.66, 2.29, 2.88]
@@ -76,12 +78,11 @@ class Codec:
         )
         self.bar, self.downbeat = self.ids["Bar_None"], self.ids["Position_0"]
         self.pitches, self.tempos = (np.flatnonzero(self.kinds == k) for k in ("Pitch", "Tempo"))
-        # Which token may follow which. A piece opens with a bar. The end token follows none: the
-        # model cannot tell which excerpt of a piece it is in, so it would stop at any length.
+        # Which token may follow which. The end token follows none: the model cannot tell which
+        # excerpt of a piece it is in, so it would stop at any length.
         self.follows = np.zeros((len(self.kinds),) * 2, bool)
         for kind, successors in self.remi.tokens_types_graph.items():
             self.follows[self.kinds == kind] = np.isin(self.kinds, list(successors - {"PAD"}))
-        self.follows[self.tokenizer.start, self.bar] = True
 
     def encode(self, score: Any) -> np.ndarray:
         ids = np.array([self.ids[name] for name in self.remi.encode(score).tokens], np.int64)
@@ -127,6 +128,32 @@ class Codec:
         programs = sorted(set(map(int, values("Program")[1])))
         return piece._replace(tempo=round(float(tempo or 120)), metre=metre, programs=programs)
 
+    def in_its_own_key(self, ids: np.ndarray, piece: Facts) -> Facts:
+        """A passage has the key of its piece, unless another fits it far better."""
+        pitches = self._pitches(ids)
+        fits = _key_fits(np.bincount(pitches % 12, minlength=12))
+        if len(pitches) < 16 or fits[12 * piece.minor + piece.tonic] > fits.max() - 0.3:
+            return piece
+        return piece._replace(tonic=int(fits.argmax() % 12), minor=bool(fits.argmax() // 12))
+
+    def header(self, facts: Facts) -> list[int]:
+        """The three notes of the key's chord, and the programs."""
+        chord = [f"Pitch_{60 + facts.tonic + step}" for step in (0, 4 - facts.minor, 7)]
+        return [self.ids[name] for name in chord + [f"Program_{p}" for p in facts.programs]]
+
+    def registers(self, ids: np.ndarray) -> dict[int, float]:
+        """Each program's mean pitch, the highest first. The drums have none."""
+        owners, pitches = ids[np.flatnonzero(np.isin(ids, self.pitches)) - 1], self._pitches(ids)
+        means = [(pitches[owners == id].mean(), self.names[id]) for id in np.unique(owners)]
+        return {int(name.split("_")[1]): mean for mean, name in sorted(means, reverse=True)}
+
+    def rescore(self, ids: np.ndarray, players: dict[int, int]) -> np.ndarray:
+        """With each program's notes given to its player."""
+        new = np.arange(len(self.kinds))
+        for old, player in players.items():
+            new[self.ids[f"Program_{old}"]] = self.ids[f"Program_{player}"]
+        return new[ids]
+
     def transpose(self, ids: np.ndarray, semitones: int) -> np.ndarray | None:
         """None if a note would leave the keyboard. Drums have tokens of their own, and stay."""
         is_pitch = np.isin(ids, self.pitches)
@@ -140,13 +167,13 @@ class Codec:
         scaled[is_tempo] = self.tempos[(np.searchsorted(TEMPOS, tempos, "right") - 1).clip(min=0)]
         return scaled
 
+    def _pitches(self, ids: np.ndarray) -> np.ndarray:
+        return ids[np.isin(ids, self.pitches)] - self.ids["Pitch_60"] + 60
+
 
 def facts_of(score: Any) -> Facts:
     """The tempo and the metre of most of a piece's notes, and the key that they suggest."""
-    profiles = [np.roll(profile, tonic) for profile in (_MAJOR, _MINOR) for tonic in range(12)]
-    centred = np.array(profiles) - np.mean(profiles, axis=1, keepdims=True)
-    fit = centred @ _pitch_classes(score) / np.linalg.norm(centred, axis=1)  # as a correlation
-    minor, tonic = divmod(int(fit.argmax()), 12)
+    minor, tonic = divmod(int(_key_fits(_pitch_classes(score)).argmax()), 12)
     notes = np.concatenate([track.notes.numpy()["time"] for track in score.tracks])
     tempos, metres = list(score.tempos), list(score.time_signatures)
     tempo = _prevailing([t.time for t in tempos], [round(t.qpm) for t in tempos], notes, 120)
@@ -165,12 +192,25 @@ def _prevailing(changes: Any, values: Sequence[Any], notes: np.ndarray, default:
     return totals.most_common(1)[0][0]
 
 
+def _key_fits(weights: np.ndarray) -> np.ndarray:
+    """The correlation of twelve notes' weights with each major key, and then each minor one."""
+    profiles = [np.roll(profile, tonic) for profile in (_MAJOR, _MINOR) for tonic in range(12)]
+    return np.corrcoef(weights, profiles)[0, 1:] if weights.std() else np.zeros(24)
+
+
+def parse_key(text: str) -> tuple[int, bool] | None:
+    if not (match := re.fullmatch(r"([A-G])([#b-]?) (major|minor)", text.strip())):
+        return None
+    return (NOTES.index(match[1]) + {"#": 1, "": 0}.get(match[2], -1)) % 12, match[3] == "minor"
+
+
 def written_key(score: Any) -> tuple[int, bool] | None:
     """The key signature, if the notes bear it out: many files say C major whatever they hold."""
     if not len(score.key_signatures):
         return None
     sharps, minor = score.key_signatures[0].key, bool(score.key_signatures[0].tonality)
     weights, major_tonic = _pitch_classes(score), 7 * sharps % 12
+    minor |= bool(_key_fits(weights).argmax() == 12 + (major_tonic + 9) % 12)  # few files say so
     in_scale = np.roll(weights, -major_tonic)[[0, 2, 4, 5, 7, 9, 11]].sum()
     return ((major_tonic + 9 * minor) % 12, minor) if in_scale >= 0.9 * weights.sum() else None
 

@@ -25,15 +25,21 @@ class Sketch(NamedTuple):
 
 def sketch(score: Any) -> Sketch:
     tracks = sorted((t for t in score.tracks if len(t.notes)), key=lambda track: track.is_drum)
-    lines = [_in_order(track.notes.numpy()) for track in tracks[:TRACKS]]
-    phrases = {phrase for pitches, is_top in lines for phrase in _least_phrases(pitches[is_top])}
-    return Sketch(np.diff(lines[0][0][:40]).tobytes(), np.array(sorted(phrases), np.uint32))
+    phrases = {phrase for track in tracks[:TRACKS] for phrase in _least_phrases(top_line(track))}
+    opening = np.diff(_in_order(tracks[0])[0][:40]).tobytes()
+    return Sketch(opening, np.array(sorted(phrases), np.uint32))
 
 
-def _in_order(notes: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The pitches, and which of them are the highest of those that begin together."""
+def top_line(track: Any) -> np.ndarray:
+    """Of the notes that begin together, the highest one's pitch."""
+    pitches, times = _in_order(track)
+    return pitches[np.diff(times, append=np.inf) > 0]
+
+
+def _in_order(track: Any) -> tuple[np.ndarray, np.ndarray]:
+    notes = track.notes.numpy()
     order = np.lexsort((notes["pitch"], notes["time"]))
-    return notes["pitch"][order], np.append(np.diff(notes["time"][order]) > 0, True)
+    return notes["pitch"][order], notes["time"][order]
 
 
 def _least_phrases(pitches: np.ndarray) -> list[int]:
