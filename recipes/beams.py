@@ -5,30 +5,40 @@ Shapes: B prompts, K beams for each, V tokens in the vocabulary.
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from batches import padded
+from batches import pad_conditions, padded
 from cache import Cache
-from model import GPT
+from model import GPT, Condition
 
 
 @torch.no_grad()
 def beam_search(
-    model: GPT, prompts: Sequence[Sequence[int]], K: int, max_tokens: int, end: int, allowed: Tensor
+    model: GPT,
+    prompts: Sequence[Sequence[int]],
+    K: int,
+    max_tokens: int,
+    end: int,
+    allowed: Tensor,
+    conditions: Sequence[np.ndarray] = (),
+    keep: int = 1,
 ) -> list[list[int]]:
-    """The likeliest continuation found for each prompt, in `allowed` (V,) tokens and without its
-    `end`. It stops at the end of the context. One beam is greedy decoding."""
+    """The `keep` likeliest continuations found for each prompt in turn, in `allowed` (V,) tokens
+    and without their `end`. They stop at the end of the context. One beam is greedy decoding."""
     device, B, V = model.head.device, len(prompts), len(allowed)
     T = padded(max(map(len, prompts)))
     cache = Cache(T + max_tokens, torch.tensor([T - len(p) for p in prompts], device=device))
     ids = torch.tensor([[0] * (T - len(p)) + list(p) for p in prompts], device=device)
-    x = model.transform(ids, cache=cache)[0][:, -1]
+    condition = pad_conditions(conditions, device, padded) if len(conditions) else None
+    x = model.transform(ids, condition, cache)[0][:, -1]
 
     # A prompt is read once, and copied for its beams. At first only one of them counts.
     owners = torch.arange(B, device=device).repeat_interleave(K)
     cache.layers = {layer: (k[owners], v[owners]) for layer, (k, v) in cache.layers.items()}
     cache.padding, x, written = cache.padding[owners], x[owners], ids[owners, :0]
+    condition = condition and Condition(condition.vectors[owners], condition.mask[owners])
     scores = torch.tensor([[0.0] + [-torch.inf] * (K - 1)] * B, device=device)
     ending = torch.where(torch.arange(V, device=device) == end, 0.0, -torch.inf)
     done = torch.zeros(B * K, 1, dtype=torch.bool, device=device)
@@ -40,11 +50,12 @@ def beam_search(
         scores, best = (scores.view(-1, 1) + log_p).view(B, K * V).topk(K)
         parents, tokens = owners * K + best.flatten() // V, best.view(-1, 1) % V
         written, done = torch.cat([written[parents], tokens], dim=1), tokens == end
-        if done[::K].all():  # scores only fall, so no other beam can overtake these
+        if done.view(B, K)[:, :keep].all():  # scores only fall, so no other beam can overtake these
             break
         # Each survivor takes over its parent's keys and values.
         for kept in (tensor for pair in cache.layers.values() for tensor in pair):
             kept[:, :, T : cache.length] = kept[parents, :, T : cache.length]
         cache.padding = cache.padding[parents] + done  # an ended beam must not outrun the context
-        x = model.transform(tokens, cache=cache)[0][:, -1]
-    return [row[: [*row, end].index(end)] for row in written[::K].tolist()]
+        x = model.transform(tokens, condition, cache)[0][:, -1]
+    rows = written.unflatten(0, (B, K))[:, :keep].flatten(0, 1).tolist()
+    return [row[: [*row, end].index(end)] for row in rows]

@@ -139,14 +139,14 @@ def in_workers(work: Callable[[T], Any], items: Iterable[T], size: int) -> Itera
         yield from ((item, attempt(item)) for item in items)
         return
     workers = cores()
-    pool = ProcessPoolExecutor(workers, initializer=_ignore_ctrl_c)
+    pool = ProcessPoolExecutor(workers, initializer=_keep_quiet)
 
     def run(chunk: list[T]) -> list[Any]:
         nonlocal pool
         try:
             return list(pool.map(attempt, chunk, chunksize=1 + size // 8))
         except BrokenProcessPool:
-            pool = ProcessPoolExecutor(workers, initializer=_ignore_ctrl_c)
+            pool = ProcessPoolExecutor(workers, initializer=_keep_quiet)
             if len(chunk) == 1:
                 return [ValueError("crashes the parser")]
             return [run([item])[0] for item in chunk]
@@ -158,8 +158,11 @@ def in_workers(work: Callable[[T], Any], items: Iterable[T], size: int) -> Itera
         pool.shutdown(cancel_futures=True)
 
 
-def _ignore_ctrl_c() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers it, once
+def _keep_quiet() -> None:
+    """Only the parent speaks: it answers Ctrl-C, once, and counts what a parser could not read."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for output in 1, 2:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), output)
 
 
 def _attempt(work: Callable[[T], Any], item: T) -> Any:

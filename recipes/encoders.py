@@ -9,6 +9,7 @@ import torch
 
 from errors import UserError, need, summary
 from hf import hub
+from recipes.common import chunks
 
 MAX_TOKENS = 512
 
@@ -29,9 +30,10 @@ def load_pretrained(kind: str, name: str, extra: str, **options: Any) -> Any:
 class FrozenEncoder:
     """It is never trained, never in dropout mode and never saved: a checkpoint keeps its name."""
 
-    def __init__(self, name: str, device: torch.device, extra: str) -> None:
+    def __init__(self, name: str, device: torch.device, extra: str, bf16: bool = False) -> None:
         self.tokenizer = load_pretrained("AutoTokenizer", name, extra)
-        model = load_pretrained("AutoModel", name, extra, dtype=torch.float32)
+        dtype = torch.bfloat16 if bf16 else torch.float32  # T5 overflows in float16
+        model = load_pretrained("AutoModel", name, extra, dtype=dtype)
         # Without its files, `transformers` makes a tokenizer that gives every text the same ids.
         if self.tokenizer("C").input_ids == self.tokenizer("O").input_ids:
             raise UserError(f"the encoder {name} has no tokenizer files")
@@ -46,16 +48,16 @@ class FrozenEncoder:
     @torch.no_grad()
     def vectors(self, texts: Sequence[str]) -> list[np.ndarray]:
         """For each text, a vector (n, width) for each of its own tokens, and none for padding."""
-        found = []
-        for start in range(0, len(texts), 64):
+        # Texts of like length go together, so that little is padding. A CPU needs few at a time.
+        by_length, found = sorted(range(len(texts)), key=lambda n: len(texts[n])), {}
+        for group in chunks(by_length, 6 if self.device.type == "cpu" else 64):
             batch = self.tokenizer(
-                list(texts[start : start + 64]), padding=True, truncation=True,
+                [texts[n] for n in group], padding=True, truncation=True,
                 max_length=self.max_tokens, return_tensors="pt",
             )  # fmt: skip
             ids, mask = batch.input_ids, batch.attention_mask
-            with torch.autocast(self.device.type, enabled=False):  # T5 overflows in float16
+            with torch.autocast(self.device.type, enabled=False):
                 hidden = self.model(ids.to(self.device), attention_mask=mask.to(self.device))[0]
-            found += [
-                text[real].numpy() for text, real in zip(hidden.cpu(), mask.bool(), strict=True)
-            ]
-        return found
+            for n, vectors, real in zip(group, hidden.float().cpu(), mask.bool(), strict=True):
+                found[n] = vectors[real].numpy()
+        return [found[n] for n in range(len(texts))]

@@ -63,9 +63,9 @@ def train(argv: Sequence[str]) -> None:
     common.refuse_flags(settings, "tokenizer", "add_tokens", "max_tokens", "skip_documents")
     if settings.init and (before := checkpoint.notes_of(origin_of(settings)).get("encoder")):
         settings = settings.inherit(encoder=before)
-    device = choose_machine(settings.device, settings.precision).device
-    current = settings.rules > 1
-    encoder = CaptionEncoder(settings.encoder, device, by_sentence=not current)
+    machine, current = choose_machine(settings.device, settings.precision), settings.rules > 1
+    bf16 = current and machine.precision == "bf16"
+    encoder = CaptionEncoder(settings.encoder, machine.device, by_sentence=not current, bf16=bf16)
     excerpts = partial(
         Excerpts if current else FirstExcerpts, context=settings.context, encoder=encoder
     )

@@ -36,7 +36,7 @@ def instrument_names(program: int) -> list[str]:
 def write_caption(facts: Facts, topics: Sequence[str], random: np.random.Generator) -> str:
     """For training: the facts on `topics` in any order, in sentences that hold one or several."""
     left = [t for t in random.permutation(topics) if t != "key" or list(facts.programs) != [DRUMS]]
-    written = [pick(wordings.REMARKS, random) for _ in range(pick([0, 0, 1, 2], random))]
+    written = random.permutation(wordings.REMARKS)[: pick([0, 0, 1, 2], random)].tolist()
     while left or not written:
         n, style = random.integers(1, 5), random.random()
         some, left = left[:n], left[n:]
@@ -123,8 +123,10 @@ def unknown_terms(caption: str, known: Collection[str]) -> list[str]:
 class CaptionEncoder:
     """Captions to conditions, as they are needed: nothing is stored, however many there are."""
 
-    def __init__(self, name: str, device: torch.device, by_sentence: bool = False) -> None:
-        self.encoder, self.by_sentence = FrozenEncoder(name, device, "music"), by_sentence
+    def __init__(
+        self, name: str, device: torch.device, by_sentence: bool = False, bf16: bool = False
+    ) -> None:
+        self.encoder, self.by_sentence = FrozenEncoder(name, device, "music", bf16), by_sentence
         self.width = self.encoder.width
 
     def __call__(self, captions: Sequence[str]) -> list[np.ndarray]:
