@@ -8,7 +8,7 @@ train: .venv/installed
 
 # The tests hold flatgpt equal to other libraries, so they need the extras.
 test: .venv/installed-dev
-	$(VENV) -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(VENV) -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # Installs nothing, since a GPU's machine may have no network: it takes .venv if that is there.
 check-device:

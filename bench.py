@@ -96,12 +96,8 @@ def table(results: dict[str, list[Result]], matmul_rate: float) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     add = parser.add_argument
-    add(
-        "works",
-        nargs="*",
-        metavar="WORK",
-        help=f"{', '.join(USUAL)} (the default), finetune, padding",
-    )
+    usual = f"{', '.join(USUAL)} (the default)"
+    add("works", nargs="*", metavar="WORK", help=f"{usual}, finetune, padding")
     add("--rounds", type=int, default=3, metavar="N", help="turns of each side (default: 3)")
     add("--peer", nargs=2, action="append", metavar=("NAME", "COMMAND"), help="one more side")
     add("--out", type=Path, metavar="FILE", help="also write every measurement there, as JSON")

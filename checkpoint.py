@@ -55,16 +55,6 @@ class Saver:
         write_json(folder / INFO, {"format": FORMAT, **info, "probe": probe.answer(self.model)})
 
 
-def save(
-    folder: Path,
-    config: GPTConfig,
-    weights: Mapping[str, Tensor],
-    tokenizer: Tokenizer,
-    **info: Any,
-) -> None:
-    Saver(config, tokenizer).save(folder, weights, **info)
-
-
 def load(name: str | Path, cache: Path | None = None) -> Checkpoint:
     """A model on the CPU, ready to evaluate. Hub files go to the folder `cache`, if given."""
     name = str(name)
@@ -112,21 +102,17 @@ def config_of(name: str, cache_dir: Path | None = None) -> GPTConfig:
     def read(folder: Path) -> GPTConfig:
         return layouts.config_from_json(read_json(folder / "config.json"), name)
 
-    return (
-        read(hub.download_config(name, cache_dir))
-        if hub.is_hub_id(name)
-        else _read_local(name, read)
-    )
+    if hub.is_hub_id(name):
+        return read(hub.download_config(name, cache_dir))
+    return _read_local(name, read)
 
 
 def tokenizer_of(name: str, cache_dir: Path | None = None) -> Tokenizer:
     if hub.is_hub_id(name):
         return load_tokenizer(hub.download(name, weights=False, cache_dir=cache_dir), name)
-    return (
-        load_tokenizer(Path(name))
-        if has_tokenizer(Path(name))
-        else _read_local(name, load_tokenizer)
-    )
+    if has_tokenizer(Path(name)):
+        return load_tokenizer(Path(name))
+    return _read_local(name, load_tokenizer)
 
 
 def notes_of(name: str) -> Notes:

@@ -255,9 +255,7 @@ class Settings(Reading):
         least=1,
     )
     resumed_steps: int = 0  # not a flag: the whole length of the run in --out
-    second_warmup: range = range(
-        0
-    )  # nor this: a branch's steps that rebuild a lost optimizer state
+    second_warmup: range = range(0)  # nor this: a branch's steps that rebuild a lost optimizer
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -302,6 +300,11 @@ class Plan(Settings):
     val_tokens: int
     save_every: int
     compile: bool
+
+    @property
+    def reach(self) -> float:
+        """How many times its draws a curriculum's stage ranks. Under rules 1 it ranks all."""
+        return 5 if self.rules > 1 else math.inf
 
     def warming_again(self, step: int) -> float:
         steps = self.second_warmup

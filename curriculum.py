@@ -34,7 +34,7 @@ class Order:
     by_loss: bool = False  # the model learns, so each stage needs a new ranking
     paced_steps: int = 0  # how many steps the curriculum's stages take together
     opening: Sequence[Example] = ()  # what the first steps take instead
-    ranks_all: bool = False  # else a stage ranks only as many as its narrowest pool needs
+    reach: float = 5  # a stage ranks this many times its draws, so that a pool of 20% is enough
 
     def __post_init__(self) -> None:
         self.dataset = Joined(self.sources)
@@ -43,10 +43,9 @@ class Order:
         self.mix = Mix(self.weights or [1.0])
         if self.curriculum == "noop":
             self.paced_steps = 0
-        self.sizes = self.n_ranked = np.diff(self.starts)  # for each source
-        if not self.ranks_all:
-            enough = 5 * math.ceil(self.paced_steps / STAGES) * self.batch_size
-            self.n_ranked = (enough * self.mix.turns // self.mix.turns.sum()).clip(1, self.sizes)
+        self.sizes, turns = np.diff(self.starts), self.mix.turns  # for each source
+        enough = self.reach * max(1, math.ceil(self.paced_steps / STAGES)) * self.batch_size
+        self.n_ranked = (enough * turns / turns.sum()).clip(1, self.sizes).astype(int)
         self.ranking = np.empty(0, np.int64)  # each source's candidates, from easy to hard
         self.ranked_stage = -1
 

@@ -8,7 +8,7 @@ import functools
 import math
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from itertools import islice
 from pathlib import Path
@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 import checkpoint
-from config import Plan, Settings, flag_name, flag_values
+from config import PRESETS, Plan, Presets, Settings, flag_name, flag_values, make_settings
 from data import Data, Joined
-from devices import Machine, can_compile
+from devices import Machine, can_compile, choose_machine
 from errors import UserError
 from hf.finetune import take_weights
 from hf.vocabulary import load_tokenizer, same_ids
@@ -31,6 +31,7 @@ from speedups.rate import forward_flops, matmul_rate
 from support.console import say
 from support.failures import explain_failures
 from support.files import read_json, read_versioned
+from support.flags import Parser, given_flags
 from support.memory import fitting_micro_batch, parameter_counts
 from support.samples import sample_lengths, shuffled
 from tokenizer import Tokenizer
@@ -40,6 +41,26 @@ MAX_PASSES = 4
 _LENGTH = {"steps", "epochs", "tokens_per_parameter"}
 _say_once = functools.cache(say)
 _SHAPE = [f.name for f in fields(GPTConfig) if hasattr(Settings, f.name)]  # those with a flag
+
+
+def read_settings(
+    description: str | None,
+    argv: Sequence[str] | None,
+    presets: Presets = PRESETS,
+    out: str = "",  # in place of the preset's folder
+    own: Any = None,  # a dataclass of further flags, whose given values are returned too
+) -> tuple[Settings, dict[str, Any]]:
+    """The settings that a command line asks for, with those of the run that it resumes."""
+    parser = Parser(description)
+    parser.add_flags(Settings, presets)
+    if own:
+        parser.add_flags(own)
+    args = parser.parse_args(argv)
+    settings = make_settings(presets, **given_flags(args, Settings))
+    settings = recall(settings.inherit(out=out) if out else settings)
+    choose_machine(settings.device, settings.precision)  # fails before any long work
+    prepare.warn_unused_reading(settings.data + settings.val, settings)
+    return settings, given_flags(args, own) if own else {}
 
 
 def load_data(settings: Settings) -> Data:
@@ -257,6 +278,13 @@ def _batch_size(s: Settings, budget: float, length: float) -> int:
     million in all, and GPT-2's half a million for 2.5 billion."""
     wanted = min(budget**0.75 / 25, 2**19)
     return s.batch_size or 2 ** round(math.log2(max(4, wanted / length)))
+
+
+def speed_up(model: GPT, data: Data, plan: Plan, machine: Machine) -> None:
+    if machine.device.type == "cuda":  # TF32: float32 products on tensor cores, in fewer bits
+        torch.backends.cuda.matmul.allow_tf32 = machine.precision == "fp32"
+    if plan.compile:
+        model.compile_blocks(any_shape=len(set(sample_lengths(Joined(data.train)))) > 1)
 
 
 def peak_speed(model: GPT, data: Data, machine: Machine) -> Callable[[], float]:

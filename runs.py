@@ -25,6 +25,7 @@ from config import Plan, flag_name
 from data import Data
 from devices import Machine
 from errors import UserError
+from hf import probe
 from model import GPT, GPTConfig
 from support import code, continuing
 from support.console import say, warn
@@ -67,14 +68,14 @@ def open_run(plan: Plan, data: Data, model: GPT, machine: Machine) -> Iterator["
         **{flag_name(name): getattr(plan, name) for name in sorted(plan.given() - _OF_NODE)},
         "--precision": machine.precision,
     })  # fmt: skip
+    probe.check_training_loss(model)
     with ExitStack() as stack:
         run = Run(plan, data, model.config, machine)
         refusal = f"another process is training in {run.folder}; stop it, or choose another --out"
 
         def enter() -> tuple[Plan, Saved | None]:
-            if run.folder.is_file() or run.folder.resolve() in [
-                Path(s).resolve() for s in plan.data
-            ]:
+            sources = [Path(source).resolve() for source in plan.data]
+            if run.folder.is_file() or run.folder.resolve() in sources:
                 raise UserError(f"--out {run.folder} must be a folder of the run's own")
             check_writable(run.folder / "run.json")
             stack.enter_context(locked(run.folder / ".lock", refusal))
@@ -230,12 +231,7 @@ class Run:
         metrics = read_versioned(folder / checkpoint.INFO)["metrics"]
         step, plan, same_data = metrics["step"], self.plan, parent["data"] == now["data"]
         continuing.check_branch(parent, now, step)
-        state = {
-            "optimizer": {},
-            "scaler": {},
-            "ranking": torch.empty(0).long(),
-            "ranked_stage": -1,
-        }
+        state = dict(optimizer={}, scaler={}, ranking=torch.empty(0).long(), ranked_stage=-1)
         warmup = range(*parent.get("second_warmup", [0]))
         if (folder / RESUME).exists():
             found = checkpoint.load_tensors(folder / RESUME)

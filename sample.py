@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 import checkpoint
 from data import Dataset
@@ -98,10 +97,8 @@ class _Writer:
 
     def __init__(self, loaded: checkpoint.Checkpoint, sampling: Sampling, args: Any) -> None:
         self.model, self.tokenizer, self.sampling = loaded.model, loaded.tokenizer, sampling
-        self.stops, self.system = (
-            args.stop,
-            [Turn("system", _typed(args.system))] * bool(args.system),
-        )
+        self.stops = args.stop
+        self.system = [Turn("system", _typed(args.system))] if args.system else []
         self.chats = loaded.notes.get("chat", False) if args.chat is None else args.chat
         usual = self.tokenizer.start != self.tokenizer.end or bool(args.condition)
         self.opens = args.start_token
@@ -111,9 +108,8 @@ class _Writer:
 
     def ids(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str) and not self.chats:
-            return [self.tokenizer.start] * (self.opens or not prompt) + self.tokenizer.encode(
-                prompt
-            )
+            opening = [self.tokenizer.start] if self.opens or not prompt else []
+            return opening + self.tokenizer.encode(prompt)
         turns = [Turn("user", prompt)] if isinstance(prompt, str) else prompt
         system = [] if turns[0].role == "system" else self.system
         return chat.encode(system + turns, self.tokenizer, cue=True).ids.tolist()
@@ -203,7 +199,7 @@ def _read_conditions(path: Path | None, loaded: checkpoint.Checkpoint) -> Condit
     return conditions
 
 
-def show_sample(run: Path, val: Dataset, device: torch.device) -> None:
+def show_sample(run: Path, val: Dataset, device: str) -> None:
     """After training: let the best checkpoint continue something that it has not seen."""
     if not is_first_rank():
         return
@@ -212,7 +208,8 @@ def show_sample(run: Path, val: Dataset, device: torch.device) -> None:
     conditions = [] if example.condition is None else [example.condition]
     prompt = example.ids[: first_target if loaded.notes.get("start_token") else 8].tolist()
     room = max(1, min(200, loaded.model.config.context - len(prompt)))
-    [written] = generate(loaded.model.to(device), tokenizer, [prompt], Sampling(room), conditions)
+    model = loaded.model.to(choose_machine(device).device)
+    [written] = generate(model, tokenizer, [prompt], Sampling(room), conditions)
     say(f"a sample from {loaded.folder}:")
     print(
         tokenizer.decode(id for id in prompt + written if id not in tokenizer.control), flush=True

@@ -173,13 +173,7 @@ def table(arms: Sequence[dict[str, Any]], metric: str) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     add = parser.add_argument
-    add(
-        "--seeds",
-        type=int,
-        default=3,
-        metavar="N",
-        help="runs of each arm, from --seed on (default: 3)",
-    )
+    add("--seeds", type=int, default=3, metavar="N", help="how many, from --seed on (default: 3)")
     add(
         "--vary", action="append", metavar="FLAG=A,B",
         help="compare these values, not the nine curricula; A+B=1+2,3+4 moves two flags together",

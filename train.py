@@ -27,15 +27,13 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from batches import Batcher, Work, blank
-from config import PRESETS, Plan, Settings, make_settings
+from config import Plan, Settings
 from curriculum import Order
 from data import Data
 from devices import Machine, choose_machine, join_ranks
-from hf import probe
-from ingest.prepare import warn_unused_reading
 from model import GPT
 from optim import Optimizer, lr_factor
-from plan import build_model, inherit, load_data, make_plan, peak_speed, recall
+from plan import build_model, inherit, load_data, make_plan, peak_speed, read_settings, speed_up
 from runs import Metrics, Run, Saved, open_run
 from sample import show_sample
 from scoring import scores
@@ -43,10 +41,8 @@ from scoring.validation import Evaluation, Validator
 from support import parallel
 from support.announce import announce
 from support.failures import explain_training, halving_the_micro_batch
-from support.flags import Parser, given_flags
 from support.key_bias import freeze_key_bias
 from support.progress import Stopped, Watch
-from support.samples import sample_lengths
 
 
 def train_step(
@@ -219,7 +215,6 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
         explain_training(run.plan, machine.world),
     ):
         announce(run.plan, data, model, machine.device, machine.dtype, machine.world)
-        probe.check_training_loss(model)
         trainer = set_up(model, data, run.plan, machine, watch, evaluation)
         run.resume(trainer.restore)
         trainer.loop(run)
@@ -237,17 +232,14 @@ def set_up(
 ) -> Trainer:
     order = Order(
         data.train, plan.batch_size, plan.seed, plan.weights, plan.curriculum,
-        plan.difficulty == "loss", plan.paced_steps, data.opening, ranks_all=plan.rules == 1,
+        plan.difficulty == "loss", plan.paced_steps, data.opening, plan.reach,
     )  # fmt: skip
     validator = Validator(model, data, plan, machine, watch, evaluation)
 
     model.to(machine.device).train()
-    if machine.device.type == "cuda":  # TF32: float32 products on tensor cores, in fewer bits
-        torch.backends.cuda.matmul.allow_tf32 = machine.precision == "fp32"
     batcher = Batcher(plan.micro_batch, plan.context, machine.device)
     wrapped = parallel.wrap(model, batcher, plan.shard) if machine.world > 1 else model
-    if plan.compile:
-        model.compile_blocks(any_shape=len(set(sample_lengths(order.dataset))) > 1)
+    speed_up(model, data, plan, machine)  # on a GPU, with torch.compile
 
     optimizer = (parallel.SharedOptimizer if machine.world > 1 else Optimizer)(
         model,
@@ -265,13 +257,9 @@ def set_up(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(__doc__)
-    parser.add_flags(Settings, PRESETS)
-    settings = recall(make_settings(**given_flags(parser.parse_args(argv), Settings)))
-    machine = choose_machine(settings.device, settings.precision)  # fails before any long work
-    warn_unused_reading(settings.data + settings.val, settings)
+    settings = read_settings(__doc__, argv)[0]
     data = load_data(settings)
-    show_sample(train(settings, data), data.val, machine.device)
+    show_sample(train(settings, data), data.val, settings.device)
 
 
 if __name__ == "__main__":

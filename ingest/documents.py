@@ -75,7 +75,7 @@ def from_row(row: Any, where: str, reading: Reading) -> Document:
             if not any(pair):
                 raise Unusable(_EMPTY)
             return Completion(pair[0], pair[1], condition, where)
-        # Alpaca also has each row spelled out as text, which runs under the first rules took.
+        # Alpaca also has each row spelled out as text, which runs under rules 1 took.
         as_spelled = field in given and (reading.names_field or reading.rules == 1)
         if is_conversation(given) and not as_spelled:
             return Conversation(_answered(turns_of(given, where)), condition, where)

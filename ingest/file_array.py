@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import os
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from io import BufferedReader
@@ -21,9 +20,7 @@ from errors import UserError
 
 Stamp = tuple[int, int, int]  # a file's number, its size, and when it was last written
 _MAX_OPEN = 64  # macOS allows a process 256 files
-_open_files: OrderedDict[tuple[Path, Stamp], BufferedReader] = (
-    OrderedDict()
-)  # the latest used is last
+_open_files: dict[tuple[Path, Stamp], BufferedReader] = {}  # the latest used is last
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,7 @@ class FileArray:
         key = self.path, self.stamp
         _open_files[key] = file = _open_files.pop(key, None) or self.path.open("rb")
         if len(_open_files) > _MAX_OPEN:
-            _open_files.popitem(last=False)[1].close()
+            _open_files.pop(next(iter(_open_files))).close()
         return file
 
 

@@ -122,7 +122,7 @@ def _open_tokenized(source: str, tokenizer: Tokenizer, reading: Reading) -> Corp
     elif fineweb.is_named(source):
         corpus = fineweb.open_fineweb(split, tokenizer, reading)
     else:
-        # Under the first rules, the fingerprint is of the whole files even where little is read.
+        # Under rules 1, the fingerprint is of the whole files even where little is read.
         limit = reading.max_tokens if reading.rules > 1 else 0
         corpus = token_files.open_token_files(source, tokenizer, limit)
     return corpus.capped(reading.max_tokens)

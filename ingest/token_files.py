@@ -37,7 +37,7 @@ def find(source: str) -> dict[str, list[Path]]:
 def open_token_files(source: str, tokenizer: Tokenizer, max_tokens: int = 0) -> Corpus:
     name, split = sources.parse(source)
     splits = find(source)
-    val = splits.get("val") or splits.get("validation") or splits.get("valid")
+    val = next(filter(None, map(splits.get, sources.VALIDATION)), None)
     if not split and val and "train" in splits:
         train = open_shards(name, splits["train"], tokenizer, max_tokens)
         return replace(train, val=open_shards(name, val, tokenizer))

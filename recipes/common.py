@@ -16,14 +16,13 @@ from typing import Any, TypeVar
 
 import checkpoint
 from checkpoint import Checkpoint
-from config import Notes, Presets, Settings, flag_name, make_settings
+from config import Notes, Presets, Settings, flag_name
 from devices import Machine, choose_machine, cores
 from errors import UserError, command
-from ingest.prepare import warn_unused_reading
 from ingest.store import META, read_meta
-from plan import recall
+from plan import read_settings
 from support.console import Skipped, say
-from support.flags import Parser, given_flags
+from support.flags import Parser
 
 Verb = Callable[[Sequence[str]], None]
 T = TypeVar("T")
@@ -65,19 +64,12 @@ def parse_training(
     description: str | None, argv: Sequence[str], presets: Presets, recipe: str, own: Any = None
 ) -> tuple[Settings, dict[str, Any]]:
     """The flags of train.py, whose --data names prepared folders, and those of `own`."""
-    parser = Parser(description)
-    parser.add_flags(Settings, presets)
-    if own:
-        parser.add_flags(own)
-    args = parser.parse_args(argv)
-    flags = given_flags(args, Settings)
-    settings = recall(make_settings(presets, **flags).inherit(out=f"runs/{recipe}"))
+    settings, flags = read_settings(description, argv, presets, f"runs/{recipe}", own)
     if "data" not in settings.given():
         raise UserError(f"give --data, a folder from: {spelled(recipe, 'prepare')}")
     for source in settings.data + settings.val:
         prepared_notes(Path(source), recipe)
-    warn_unused_reading(settings.data + settings.val, settings)
-    return settings, given_flags(args, own) if own else {}
+    return settings, flags
 
 
 def refuse_flags(settings: Settings, *names: str) -> None:

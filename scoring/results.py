@@ -126,9 +126,8 @@ def _verdict(before: Record, after: Record) -> tuple[str, str] | None:
         return None
     difference, error = paired
     clear = error is not None and abs(difference) > 2 * error
-    return _with_error(f"{difference:+.4f}", error), clear * (
-        "worse" if difference > 0 else "better"
-    )
+    word = "worse" if difference > 0 else "better"
+    return _with_error(f"{difference:+.4f}", error), word if clear else ""
 
 
 def table(curve: Curve) -> str:

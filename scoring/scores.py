@@ -6,6 +6,7 @@ taken once, at the end, so neither batching nor the number of ranks can change t
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ def block_sums(
     blocks: int = 1,
     tick: Callable[[float], None] = lambda done: None,
     end_token: bool = True,  # whether it counts as a target
+    rough: bool = False,  # the logits too may be in 16 bits, as in training
 ) -> np.ndarray:
     """Sums (blocks, 7) over equal runs of the dataset. Every rank calls `tick` equally often."""
     sums = np.zeros((blocks, 7))
@@ -48,29 +50,27 @@ def block_sums(
             for group in batcher.groups(examples):
                 batch = batcher.collate([examples[member] for member in group])
                 block = indices[group] * blocks // len(dataset)
-                found = _sequence_sums(model, tokenizer, batch, end_token)
+                found = _sequence_sums(model, tokenizer, batch, end_token, rough)
                 np.add.at(sums, block, found[: len(group)])
     return machine.sum(sums)
 
 
-def _sequence_sums(model: GPT, tokenizer: Tokenizer, batch: Batch, end_token: bool) -> np.ndarray:
+def _sequence_sums(
+    model: GPT, tokenizer: Tokenizer, batch: Batch, end_token: bool, rough: bool
+) -> np.ndarray:
     x = batch.targets.select(model.transform(batch.ids, batch.condition)[0])
     size = chunk_size(model.config.vocab_size, x.device)
     losses, rivals = [], []
     for chunk, right in zip(x.split(size), batch.targets.ids.clamp(min=0).split(size), strict=True):
-        with torch.autocast(x.device.type, enabled=False):  # near -100, bf16 moves in steps of 0.5
-            logits = model.logits(chunk.float())
+        # GPT-2's logits lie near -100, where bf16 moves in steps of 0.5.
+        with nullcontext() if rough else torch.autocast(x.device.type, enabled=False):
+            logits = model.logits(chunk.float()).float()
         losses.append(F.cross_entropy(logits, right, reduction="none"))
         # How many tokens score as high or higher: counted, since a sort would cost far more.
         rivals.append(logits.ge_(logits.gather(1, right[:, None])).sum(dim=1) - 1)
-    B, T = batch.ids.shape
-    by_target = (
-        torch.cat(losses),
-        torch.cat(rivals),
-        batch.targets.ids,
-        batch.targets.positions // T,
-    )
-    real = batch.targets.real.cpu()
+    (B, T), targets = batch.ids.shape, batch.targets
+    by_target = torch.cat(losses), torch.cat(rivals), targets.ids, targets.positions // T
+    real = targets.real.cpu()
     loss, above, ids, owners = (values.cpu()[real].numpy() for values in by_target)
 
     def by_sequence(values: np.ndarray) -> np.ndarray:

@@ -102,7 +102,7 @@ class Sources(EvalText):
         return split or name
 
     def _was_misread(self, name: str) -> bool:
-        """By the first rules, whose scores of the same files must not be taken for ours."""
+        """Under rules 1, whose scores of the same files must not be taken for ours."""
         if name.startswith("hf:") or prepare.is_tokenized(name):
             return False
         first, named = self._first(name), sources.is_file(name)

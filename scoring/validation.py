@@ -63,11 +63,15 @@ class Validator:
             return measure(dataset, self.watch.ranking)
         # Scoring a token costs a third of training on it, and must not outweigh the stage.
         draws = plan.paced_steps * plan.batch_size / STAGES
-        dataset.halved = plan.rules > 1 and len(indices) > 2.5 * draws
+        dataset.shortened = plan.rules > 1 and len(indices) > 2 * draws
         model = parallel.unsharded(self.model, self.machine.device)
-        sums = self._sums(model, dataset, len(dataset), self.watch.ranking)
+        sums = self._sums(model, dataset, len(dataset), self.watch.ranking, rough=plan.rules > 1)
         return sums[:, scores.LOSS] / sums[:, scores.TOKENS].clip(min=1)
 
-    def _sums(self, model: GPT, dataset: Dataset, blocks: int, tick: Tick) -> np.ndarray:
-        tokenizer, size = self.data.tokenizer, self.plan.micro_batch
-        return scores.block_sums(model, tokenizer, dataset, self.machine, size, blocks, tick)
+    def _sums(
+        self, model: GPT, dataset: Dataset, blocks: int, tick: Tick, rough: bool = False
+    ) -> np.ndarray:
+        tokenizer, machine, size = self.data.tokenizer, self.machine, self.plan.micro_batch
+        return scores.block_sums(
+            model, tokenizer, dataset, machine, size, blocks, tick, rough=rough
+        )

@@ -41,17 +41,17 @@ class Subset:
 
     dataset: Dataset
     indices: np.ndarray
-    halved: bool = False  # each then ends at its middle target
+    shortened: bool = False  # each then ends after a third of its targets
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
         examples = self.dataset.examples(self.indices[indices], seeds)
-        return list(map(_first_half, examples)) if self.halved else examples
+        return list(map(_first_third, examples)) if self.shortened else examples
 
 
-def _first_half(example: Example) -> Example:
+def _first_third(example: Example) -> Example:
     counted = example.is_target.cumsum()
-    keep = slice(max(2, np.searchsorted(counted, counted[-1] / 2) + 1))
+    keep = slice(max(2, np.searchsorted(counted, counted[-1] / 3) + 1))
     return Example(example.ids[keep], example.is_target[keep], example.condition)

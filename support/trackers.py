@@ -27,13 +27,7 @@ def open_tracker(
     elif settings.track == "wandb":
         wandb = need("wandb", "wandb")
         try:
-            run = wandb.init(
-                project="flatgpt",
-                name=folder.name,
-                id=id,
-                resume="allow",
-                dir=folder,
-            )
+            run = wandb.init(project="flatgpt", name=folder.name, id=id, resume="allow", dir=folder)
         except wandb.Error as error:
             raise UserError(f"--track wandb: {summary(error)}") from error
         with run:

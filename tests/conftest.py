@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from helpers import prose
 from recipes.music import midi
 
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # so that a GPU can be held to float32's tolerances
+# A job in a shell's background ignores Ctrl-C, and so would the commands that it starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -181,7 +181,7 @@ def interrupted_at(steps_done, data, out, **flags):
 
 def saved(folder, seed=0, tokenizer=BYTES):
     model = random_model(seed, vocab_size=len(tokenizer))
-    checkpoint.save(folder, model.config, model.state_dict(), tokenizer)
+    checkpoint.Saver(model.config, tokenizer).save(folder, model.state_dict())
     return model
 
 

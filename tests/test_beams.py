@@ -2,11 +2,13 @@
 
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 from helpers import BYTES, random_model
 
 from generate import Sampling, next_tokens
+from model import Condition
 from recipes.beams import beam_search
 
 PROMPTS = [[5], [9, 8, 7, 6, 5], [1, 2, 3]]
@@ -41,3 +43,19 @@ def test_enough_beams_find_the_likeliest_of_all():
             assert log_p(prompt, ids) == pytest.approx(best, abs=1e-4)
         beats_greedy += wide != greedy
     assert beats_greedy
+
+
+def test_every_beam_reads_its_own_prompts_condition_and_they_come_in_order():
+    model, allowed = random_model(condition_width=3, slots=9), torch.arange(257) < 3
+    conditions = list(np.random.default_rng(0).normal(0, 5, (2, 1, 3)))
+    every = [list(ids) for n in range(4) for ids in product((1, 2), repeat=n)]
+
+    def log_p(ids, vectors):
+        new = [*ids, 0][:3]
+        condition = Condition(torch.tensor(vectors[None]).float(), torch.ones(1, 1).bool())
+        logits = model(torch.tensor([[5, *new]]), condition=condition)[0, :-1, :3]
+        return logits.log_softmax(1)[range(len(new)), new].sum().item()
+
+    expected = [sorted(every, key=lambda ids: -log_p(ids, c))[:6] for c in conditions]
+    assert expected[0] != expected[1]
+    assert beam_search(model, [[5], [5]], 15, 3, 0, allowed, conditions, 6) == sum(expected, [])

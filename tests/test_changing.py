@@ -130,7 +130,7 @@ def test_an_ordinary_module_is_seeded_optimized_and_saved(tmp_path, monkeypatch)
     assert optimizer.widening[layer.up.weight] == 3  # nn.Linear is stored (out, in)
 
     changed, ids = random_model(), torch.arange(9)[None]
-    checkpoint.save(tmp_path, changed.config, changed.state_dict(), BYTES)
+    checkpoint.Saver(changed.config, BYTES).save(tmp_path, changed.state_dict())
     assert described(tmp_path)["model_type"] == "flatgpt"
     assert torch.equal(checkpoint.load(tmp_path).model(ids), changed(ids))
 

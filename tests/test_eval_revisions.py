@@ -76,7 +76,7 @@ def test_scores_equal_one_token_at_a_time(context, stride, text, tmp_path, evalu
 def test_a_tie_is_not_a_right_answer(text, tmp_path, evaluate):
     model = random_model()
     model.wte.weight.data.zero_()
-    checkpoint.save(tmp_path / "model", model.config, model.state_dict(), BYTES)
+    checkpoint.Saver(model.config, BYTES).save(tmp_path / "model", model.state_dict())
     [curve] = evaluate(tmp_path / "model", "--data", text)
     assert (curve["main"]["top5"], curve["main"]["perplexity"]) == pytest.approx((0, 257))
 
@@ -89,7 +89,7 @@ def test_the_standard_error_of_equal_blocks_is_the_textbooks():
 def test_exact_match_is_what_greedy_decoding_writes(tmp_path, evaluate):
     model = random_model()
     model.wte.weight.data[128:] = 0  # so that it writes ASCII
-    checkpoint.save(tmp_path / "model", model.config, model.state_dict(), BYTES)
+    checkpoint.Saver(model.config, BYTES).save(tmp_path / "model", model.state_dict())
     written = generate(model, BYTES, [[256, *b"ab"], [256, *b"c"]], Sampling(4, temperature=0))
     pairs = [("ab", BYTES.decode(written[0])), ("c", BYTES.decode(written[1])), ("c", "no")]
     rows = write_rows(tmp_path / "qa.jsonl", [{"prompt": p, "completion": c} for p, c in pairs])

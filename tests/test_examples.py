@@ -44,7 +44,7 @@ def test_logits_loss_and_samples_are_the_plain_ones():
 
 def test_train_py_reaches_the_plain_loops_weights(corpus, tmp_path):
     start = random_model(n_inner=64)
-    checkpoint.save(tmp_path / "start", start.config, start.state_dict(), BYTES)
+    checkpoint.Saver(start.config, BYTES).save(tmp_path / "start", start.state_dict())
     flags = dict(init=str(tmp_path / "start"), lr=0.01, steps=8, warmup_steps=3, micro_batch=3)
     run = run_training(corpus, tmp_path / "run", **flags)
     assert max(column(run, "grad_norm")) > 1  # so the clipping is compared too

@@ -18,7 +18,7 @@ from tokenizer import Tokenizer
 def test_logits_and_gradients_equal_transformers(tmp_path, device):
     transformers = pytest.importorskip("transformers")
     ours = random_model()
-    checkpoint.save(tmp_path, ours.config, ours.state_dict(), Tokenizer.from_merges())
+    checkpoint.Saver(ours.config, Tokenizer.from_merges()).save(tmp_path, ours.state_dict())
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, output_loading_info=True
     )

@@ -12,7 +12,7 @@ from hf.vocabulary import load_tokenizer
 from ingest.store import Corpus
 from recipes import common
 from recipes.molecules import __main__ as molecules
-from recipes.molecules import chemistry
+from recipes.molecules import chemistry, decoding
 from recipes.molecules.corpus import Options, read_molecules
 from support.console import Skipped
 
@@ -160,8 +160,8 @@ def test_generate_interpolates_samples_and_draws(trained, tmp_path, capsys):
 
 
 def test_search_keeps_the_candidate_nearest_the_embedding(monkeypatch):
-    drafts = iter([["CCO", "CCCC"], ["C(", "NCC", "CCCN"]])
-    monkeypatch.setattr(molecules, "decode", lambda *_: next(drafts))
+    monkeypatch.setattr(decoding, "decode", lambda *_: ["CCO", "CCCC"])
+    monkeypatch.setattr(decoding, "likeliest", lambda *_: ["C(", "NCC", "CCCN"])
     embed = chemistry.Embedder("morgan", CPU)
     assert molecules.search(None, None, embed(["CCO", "CCN"]), embed, 4) == ["CCO", "NCC"]
 

@@ -137,6 +137,15 @@ def test_a_captions_vectors_do_not_depend_on_its_batch(encoder):
     np.testing.assert_allclose(padded, alone, atol=1e-5)
 
 
+def test_a_parsers_own_complaints_are_not_shown(tmp_path, capfd):
+    for number in range(12):
+        write_midi(tmp_path / "in" / f"{number}.mid", bars=8, seed=number)
+    (tmp_path / "in" / "odd.abc").write_text("X:1\nM:4/4\nK:C\nA>B2 ^ |A|\n")
+    music.prepare([str(tmp_path / "in"), "--out", str(tmp_path / "data")])
+    shown = "".join(capfd.readouterr())
+    assert "prepared 13 pieces" in shown and "line-char" not in shown
+
+
 def test_a_flag_for_reading_text_gets_a_warning(data, capsys):
     common.parse_training("", ["--data", str(data), "--include", "*.mid"], {"cpu": {}}, "music")
     assert "warning: --include does nothing" in capsys.readouterr().err

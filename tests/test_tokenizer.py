@@ -126,7 +126,7 @@ def test_robertas_kind_keeps_its_ids_and_its_start_and_end(tmp_path):
 def with_special_tokens(folder, embeddings, **tokens):
     """A model whose tokenizer `transformers` has given more special tokens, and saved."""
     model = random_model(vocab_size=embeddings)
-    checkpoint.save(folder, model.config, model.state_dict(), Tokenizer.from_merges())
+    checkpoint.Saver(model.config, Tokenizer.from_merges()).save(folder, model.state_dict())
     theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
     theirs.add_special_tokens(tokens)
     theirs.save_pretrained(folder)

@@ -1,7 +1,7 @@
 """Turn an embedding back into its molecule.
 
 An example is a molecule's SMILES, with its embedding as the condition. That is all the core needs:
-this file adds only the chemistry that tells whether a generated molecule is the right one.
+this recipe adds only the chemistry that tells whether a generated molecule is the right one.
 """
 
 from errors import UserError, need, run_command
@@ -20,8 +20,6 @@ import train as loop
 from config import Notes, Presets
 from data import Example, Listed
 from devices import Machine
-from generate import Sampling
-from generate import generate as generate_ids
 from hf.vocabulary import load_tokenizer
 from ingest.documents import as_condition, load_array
 from ingest.store import Corpus
@@ -30,10 +28,10 @@ from recipes import common
 from recipes.molecules import chemistry
 from recipes.molecules.chemistry import Embedder
 from recipes.molecules.corpus import Options, own_vectors, prepare_molecules, read_molecules
+from recipes.molecules.decoding import SCORES, decode, judge, search
 from scoring import scores
-from support.console import Skipped, StatusLine, say, warn
+from support.console import Skipped, say, warn
 from support.flags import Parser, given_flags, warn_unused
-from support.memory import generation_batch
 from support.samples import shuffled
 from tokenizer import Tokenizer
 
@@ -45,76 +43,10 @@ PRESETS: Presets = {
     "full": dict(n_layer=6, n_head=8, n_embd=768, context=256, slots=8, batch_size=1536),
 }  # fmt: skip
 TRAINING_SAMPLE = 200  # molecules scored at each validation
-SCORES = ["validity", "exact", "tanimoto"]
 
 
 class MoleculeNotes(Notes, total=False):
     trained_on: dict[str, str]  # by a folder's fingerprint: "all" of it, or its training "part"
-
-
-def decode(
-    model: GPT,
-    tokenizer: Tokenizer,
-    embeddings: Sequence[np.ndarray],
-    temperature: float = 0,
-    seed: int = 0,
-) -> list[str]:
-    """The text that the model writes for each embedding. It need not be a molecule."""
-    size, written = generation_batch(model), []
-    with StatusLine() as status:
-        for start in range(0, len(embeddings), size):
-            status.show(f"generating {start:,} of {len(embeddings):,}", start / len(embeddings))
-            batch = embeddings[start : start + size]
-            sampling = Sampling(model.config.context, temperature, seed=seed + start)
-            written += generate_ids(
-                model, tokenizer, [[tokenizer.start]] * len(batch), sampling, batch
-            )
-    return [tokenizer.decode(ids).removeprefix(" " * tokenizer.prefix_space) for ids in written]
-
-
-def search(
-    model: GPT,
-    tokenizer: Tokenizer,
-    embeddings: Sequence[np.ndarray],
-    embed: Embedder,
-    n: int,
-    seed: int = 0,
-) -> list[str]:
-    """Of the greedy guess and n - 1 samples, the one whose own embedding lies nearest the target.
-
-    This uses nothing but the embedding, so it works where the right answer is unknown.
-    """
-
-    def distances(texts: Sequence[str], target: np.ndarray) -> np.ndarray:
-        molecules = [chemistry.canonical(text) for text in texts]
-        valid = list(dict.fromkeys(filter(None, molecules)))
-        gaps = {
-            m: np.linalg.norm(e.astype(float) - target)
-            for m, e in zip(valid, embed(valid), strict=True)
-        }
-        return np.array([gaps[molecule] if molecule else np.inf for molecule in molecules])
-
-    best = decode(model, tokenizer, embeddings)
-    # Nothing is nearer than a distance of 0, so those need no search.
-    unsure = [i for i, text in enumerate(best) if distances([text], embeddings[i])[0] > 0]
-    samples = decode(
-        model, tokenizer, [embeddings[i] for i in unsure for _ in range(n - 1)], 1.0, seed
-    )
-    for i, drawn in zip(unsure, common.chunks(samples, n - 1), strict=False):
-        candidates = [best[i], *drawn]
-        best[i] = candidates[distances(candidates, embeddings[i]).argmin()]
-    return best
-
-
-def judge(written: Sequence[str], wanted: Sequence[str]) -> dict[str, float]:
-    """Sums over the molecules. One that is not valid counts as 0 in each."""
-    sums = dict.fromkeys(SCORES, 0.0)
-    for text, target in zip(written, wanted, strict=True):
-        if molecule := chemistry.canonical(text):
-            sums["validity"] += 1
-            sums["exact"] += molecule == target
-            sums["tanimoto"] += chemistry.tanimoto(molecule, target)
-    return sums
 
 
 def _unpack(examples: Sequence[Example], tokenizer: Tokenizer) -> tuple[list[str], list[Any]]:
@@ -164,7 +96,7 @@ class _Decoder:
         parser = common.model_parser(description)
         add = parser.add_argument
         add("--search", type=int, default=1, metavar="N", help="keep the nearest of N candidates")
-        add("--seed", type=int, default=0, help="for sampling")
+        add("--seed", type=int, default=0, help="for the neighbours of generate")
         add("--encoder", help="morgan or a Hub id (default: the one that the checkpoint names)")
         add("--column", default="", help="a file's column of SMILES")
         add("--encoding", default="utf-8", help="a file's encoding")
@@ -225,9 +157,7 @@ class _Decoder:
             )
         if self.args.search == 1:
             return decode(self.model, self.tokenizer, embeddings)
-        return search(
-            self.model, self.tokenizer, embeddings, self.embed, self.args.search, self.args.seed
-        )
+        return search(self.model, self.tokenizer, embeddings, self.embed, self.args.search)
 
 
 def generate(argv: Sequence[str]) -> None:
@@ -249,9 +179,7 @@ def generate(argv: Sequence[str]) -> None:
     if not args.file:
         warn_unused(given, "without --file", "column", "encoding")
     if not args.neighbours:
-        warn_unused(given, "without --neighbours", "temperature")
-    if not args.neighbours and args.search == 1:
-        warn_unused(given, "without --search or --neighbours", "seed")
+        warn_unused(given, "without --neighbours", "temperature", "seed")
     if args.vectors and args.search == 1:
         warn_unused(given, "with --vectors and no --search", "encoder")
     decoder = _Decoder(args)
@@ -302,8 +230,7 @@ def score(argv: Sequence[str]) -> None:
         raise UserError("--limit cannot be negative, and --vectors goes with a file of SMILES")
     if args.data.is_dir():
         warn_unused(parser.changed(args), "with a prepared folder", "column", "encoding")
-    if args.search == 1:
-        warn_unused(parser.changed(args), "without --search", "seed")
+    warn_unused(parser.changed(args), "in scoring, which draws nothing at random", "seed")
     if args.search == 1 and (args.vectors or args.data.is_dir()):
         warn_unused(parser.changed(args), "when nothing is embedded", "encoder")
     decoder = _Decoder(args)

@@ -140,12 +140,8 @@ def _model_parser(description: str | None) -> Parser:
     parser.add_argument("--bars", type=int, default=16, metavar="N", help="(default: 16)")
     for name in "temperature", "top_p", "seed":
         default = getattr(SAMPLING, name)
-        parser.add_argument(
-            flag_name(name),
-            type=type(default),
-            default=default,
-            help=f"for sampling (default: {default})",
-        )
+        help = f"for sampling (default: {default})"
+        parser.add_argument(flag_name(name), type=type(default), default=default, help=help)
     return parser
 
 

@@ -24,7 +24,7 @@ def tempo_bin(tempo: float) -> int:
 
 
 def pick(choices: Sequence[T], random: np.random.Generator) -> T:
-    return choices[random.integers(len(choices))]
+    return choices[int(random.integers(len(choices)))]
 
 
 @functools.cache

@@ -42,14 +42,8 @@ def compose(
             for numbers in chunks(list(openings), generation_batch(model)):
                 sampling = replace(sampling, seed=sampling.seed + 1)
                 own = [np.array([*headers[n], *openings.pop(n)]) for n in numbers]
-                room = context - max(map(len, own))
-                windows = _write(
-                    model,
-                    codec,
-                    own,
-                    [conditions[n] for n in numbers],
-                    replace(sampling, max_tokens=room),
-                )
+                filling = replace(sampling, max_tokens=context - max(map(len, own)))
+                windows = _write(model, codec, own, [conditions[n] for n in numbers], filling)
                 for n, written in zip(numbers, windows, strict=True):
                     pieces[n] = np.array([*pieces[n], *written], np.int64)
                     if (pieces[n] == codec.bar).sum() <= bars:

@@ -68,9 +68,8 @@ class Excerpts:
         number, start, stop = self.spans[index]
         whole, tokenizer = self._ids(number), self.codec.tokenizer
         stop = min(stop, start + self.rooms[number])
-        ids, caption, facts = self.captioned(
-            self.codec.excerpt(whole, start, stop), number, random, sparse
-        )
+        bars = self.codec.excerpt(whole, start, stop)
+        ids, caption, facts = self.captioned(bars, number, random, sparse)
         ending = [tokenizer.end] if stop == len(whole) else []
         return np.array([tokenizer.start, *self.header(facts), *ids, *ending]), caption, facts
 
@@ -108,11 +107,8 @@ class Excerpts:
         self, ids: np.ndarray, number: int, random: np.random.Generator, sparse: bool
     ) -> Captioned:
         if caption := self.pieces[number]["caption"]:  # someone's words cannot follow a variation
-            return (
-                ids,
-                captions.drop_sentences(caption, random) if sparse else caption,
-                self.facts[number],
-            )
+            caption = captions.drop_sentences(caption, random) if sparse else caption
+            return ids, caption, self.facts[number]
         facts = self.codec.in_its_own_key(ids, self.codec.heard_in(ids, self.facts[number]))
         topics = [topic for topic in TOPICS if not sparse or random.random() < 0.8]
         ids, facts = self.vary(ids, facts, topics, random)
@@ -128,10 +124,8 @@ class Excerpts:
             ids, facts = moved, facts._replace(tonic=(facts.tonic + semitones) % 12)
         if "tempo" in topics:
             tempo = _another_tempo(facts.tempo, random)
-            ids, facts = (
-                self.codec.scale_tempo(ids, facts.tempo, tempo),
-                facts._replace(tempo=tempo),
-            )
+            ids = self.codec.scale_tempo(ids, facts.tempo, tempo)
+            facts = facts._replace(tempo=tempo)
         if "instruments" in topics and random.random() < 0.6:
             players: dict[int, int] = {}
             for program, pitch in self.codec.registers(ids).items():  # from the top down
