@@ -95,6 +95,7 @@ def test_a_limit_samples_the_whole_file(tmp_path):
     found, n_rows = read_molecules([tmp_path / "sorted.smi"], Options(limit=20), Skipped())
     assert (len(found), n_rows) == (20, 100) and 30 < np.mean(list(found.values())) < 70
     assert all(len(smiles) == row + 1 for smiles, row in found.items())
+    assert read_molecules([tmp_path / "sorted.smi"], Options(limit=20), Skipped(), 1)[0] != found
 
 
 def test_prepare_keeps_stereo_lists_rejects_and_aligns_your_vectors(tmp_path):

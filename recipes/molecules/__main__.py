@@ -96,15 +96,15 @@ class _Decoder:
         parser = common.model_parser(description)
         add = parser.add_argument
         add("--search", type=int, default=1, metavar="N", help="keep the nearest of N candidates")
-        add("--seed", type=int, default=0, help="for the neighbours of generate")
+        add("--seed", type=int, default=0, help="picks the neighbours, or the sample to score")
         add("--encoder", help="morgan or a Hub id (default: the one that the checkpoint names)")
         add("--column", default="", help="a file's column of SMILES")
         add("--encoding", default="utf-8", help="a file's encoding")
         return parser
 
     def __init__(self, args: Any) -> None:
-        if args.search < 1:
-            raise UserError("--search must be at least 1")
+        if args.search < 1 or args.seed < 0:
+            raise UserError("--search must be at least 1, and --seed at least 0")
         self.args = args
         loaded, self.machine = common.load_model(args)
         self.model, self.tokenizer = loaded.model, loaded.tokenizer
@@ -128,7 +128,7 @@ class _Decoder:
         options = Options(
             vectors=vectors, column=self.args.column, encoding=self.args.encoding, limit=limit
         )
-        molecules, n_rows = read_molecules([path], options, Skipped())
+        molecules, n_rows = read_molecules([path], options, Skipped(), self.args.seed)
         if not vectors:
             return list(molecules), self.embed(list(molecules))
         rows = own_vectors(n_rows, options)
@@ -146,7 +146,7 @@ class _Decoder:
         if trained_on == "all":
             warn(f"the model was trained on all of {folder}, so these scores flatter it")
         rows = (corpus.split()[1] if trained_on == "part" else corpus).rows
-        return _unpack(list(islice(shuffled(rows), limit or None)), tokenizer)
+        return _unpack(list(islice(shuffled(rows, self.args.seed), limit or None)), tokenizer)
 
     def best(self, embeddings: Sequence[np.ndarray]) -> list[str]:
         width = embeddings[0].shape[1] if embeddings else 0
@@ -230,7 +230,8 @@ def score(argv: Sequence[str]) -> None:
         raise UserError("--limit cannot be negative, and --vectors goes with a file of SMILES")
     if args.data.is_dir():
         warn_unused(parser.changed(args), "with a prepared folder", "column", "encoding")
-    warn_unused(parser.changed(args), "in scoring, which draws nothing at random", "seed")
+    if not args.limit:
+        warn_unused(parser.changed(args), "with --limit 0", "seed")
     if args.search == 1 and (args.vectors or args.data.is_dir()):
         warn_unused(parser.changed(args), "when nothing is embedded", "encoder")
     decoder = _Decoder(args)

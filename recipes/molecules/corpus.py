@@ -47,7 +47,7 @@ class Options:
 
 
 def read_molecules(
-    paths: Sequence[Path], options: Options, skipped: Skipped
+    paths: Sequence[Path], options: Options, skipped: Skipped, seed: int = 0
 ) -> tuple[dict[str, int], int]:
     """Each distinct molecule with the number of its first row, and how many rows were read."""
     chemistry.rdkit()
@@ -58,7 +58,7 @@ def read_molecules(
 
     # Files are often sorted, so their first rows are no fair sample of them.
     n_rows = sum(1 for _ in rows())
-    wanted = permute(np.arange(n_rows), n_rows, [0]) < (options.limit or n_rows)
+    wanted = permute(np.arange(n_rows), n_rows, [seed]) < (options.limit or n_rows)
     molecules: dict[str, int] = {}
     with StatusLine() as status:
         chosen = (row for row in rows() if wanted[row[0]])
