@@ -301,11 +301,6 @@ class Plan(Settings):
     save_every: int
     compile: bool
 
-    @property
-    def reach(self) -> float:
-        """How many times its draws a curriculum's stage ranks. Under rules 1 it ranks all."""
-        return 5 if self.rules > 1 else math.inf
-
     def warming_again(self, step: int) -> float:
         steps = self.second_warmup
         return (step + 1 - steps.start) / len(steps) if step in steps else 1.0

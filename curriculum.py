@@ -34,7 +34,7 @@ class Order:
     by_loss: bool = False  # the model learns, so each stage needs a new ranking
     paced_steps: int = 0  # how many steps the curriculum's stages take together
     opening: Sequence[Example] = ()  # what the first steps take instead
-    reach: float = 5  # a stage ranks this many times its draws, so that a pool of 20% is enough
+    ranks_all: bool = False  # else a stage ranks five times its draws: enough for a pool of 20%
 
     def __post_init__(self) -> None:
         self.dataset = Joined(self.sources)
@@ -44,8 +44,8 @@ class Order:
         if self.curriculum == "noop":
             self.paced_steps = 0
         self.sizes, turns = np.diff(self.starts), self.mix.turns  # for each source
-        enough = self.reach * max(1, math.ceil(self.paced_steps / STAGES)) * self.batch_size
-        self.n_ranked = (enough * turns / turns.sum()).clip(1, self.sizes).astype(int)
+        enough = 5 * math.ceil(self.paced_steps / STAGES) * self.batch_size * turns // turns.sum()
+        self.n_ranked = self.sizes if self.ranks_all else enough.clip(1, self.sizes)
         self.ranking = np.empty(0, np.int64)  # each source's candidates, from easy to hard
         self.ranked_stage = -1
 

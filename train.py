@@ -232,7 +232,7 @@ def set_up(
 ) -> Trainer:
     order = Order(
         data.train, plan.batch_size, plan.seed, plan.weights, plan.curriculum,
-        plan.difficulty == "loss", plan.paced_steps, data.opening, plan.reach,
+        plan.difficulty == "loss", plan.paced_steps, data.opening, ranks_all=plan.rules == 1,
     )  # fmt: skip
     validator = Validator(model, data, plan, machine, watch, evaluation)
 

@@ -99,11 +99,8 @@ def _tokenize(description: str, entry: Entry) -> tuple[np.ndarray, Facts, versio
     facts = codec.heard_in(ids, midi.facts_of(score))
     # What a caption was written from, or the score itself says, beats what we can hear.
     written = midi.written_key(score)
-    if (
-        key := midi.parse_key(str(row.get("key")))
-        or (written and files.abc_key(entry.abc))
-        or written
-    ):
+    of_the_score = written and (files.abc_key(entry.abc) or written)
+    if key := midi.parse_key(str(row.get("key"))) or of_the_score:
         facts = facts._replace(tonic=key[0], minor=key[1])
     if isinstance(tempo := tables.nested(row.get("tempo")), int | float) and 0 < tempo < 1000:
         facts = facts._replace(tempo=round(tempo))
