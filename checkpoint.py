@@ -61,7 +61,7 @@ def load(name: str | Path, cache: Path | None = None) -> Checkpoint:
     if not hub.is_hub_id(name):
         return _read_local(name, lambda folder: _load(folder, str(folder)))
     config_of(name, cache)  # refuse another architecture before fetching its gigabytes
-    return _load(hub.download(name, cache_dir=cache), name, cache)
+    return _load(hub.download_weights(name, cache), name, cache)
 
 
 def _load(folder: Path, name: str, cache_dir: Path | None = None) -> Checkpoint:
@@ -109,7 +109,7 @@ def config_of(name: str, cache_dir: Path | None = None) -> GPTConfig:
 
 def tokenizer_of(name: str, cache_dir: Path | None = None) -> Tokenizer:
     if hub.is_hub_id(name):
-        return load_tokenizer(hub.download(name, weights=False, cache_dir=cache_dir), name)
+        return load_tokenizer(hub.download_tokenizer(name, cache_dir), name)
     if has_tokenizer(Path(name)):
         return load_tokenizer(Path(name))
     return _read_local(name, load_tokenizer)

@@ -171,10 +171,8 @@ def _peer_generation(job: Job, machine: Machine) -> dict[str, float]:
     greedy = dict(max_new_tokens=job.new_tokens, do_sample=False)
     # Inference mode is the quickest, except that it makes autocast cast the weights at every call.
     with torch.inference_mode(machine.precision == "fp32"), machine.autocast():
-        return {
-            "rate": job.new_tokens
-            / median_seconds(lambda: model.generate(ids, **greedy), machine.device)
-        }
+        seconds = median_seconds(lambda: model.generate(ids, **greedy), machine.device)
+    return {"rate": job.new_tokens / seconds}
 
 
 def _our_scoring(job: Job, machine: Machine) -> dict[str, float]:

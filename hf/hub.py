@@ -72,30 +72,32 @@ def commit_of(name: str) -> str:
     raise UserError(f"cannot find {name}: the Hub has no config.json by that name")
 
 
-def download(name: str, weights: bool = True, cache_dir: Path | None = None) -> Path:
-    """A folder with the config and the weights, or else the tokenizer's files, of one commit."""
-    repo, revision = parse(name)
+def download_weights(name: str, cache_dir: Path | None = None) -> Path:
+    """A folder with the config and the weights of one commit."""
+    repo, folder = parse(name)[0], download_config(name, cache_dir)
+    commit = folder.name  # the revision may move while its files are fetched; a commit cannot
     with explained(f"{name} is not a folder here, and the Hub did not give it"):
-        if not weights:
-            found = [fetch(repo, revision, file, cache_dir) for file in vocabulary.FILES]
-            folders = [path.parent for path in found if path]
-            if folders and vocabulary.has_tokenizer(folders[0]):
-                return folders[0]
-            if revision == "main":
-                raise UserError(
-                    f"{name} has no byte-level BPE: no tokenizer.json, and no merges.txt"
-                )
-            download_config(name, cache_dir)  # so the revision exists
-            warn(f"{name} has no tokenizer files; using those of {repo}@main")
-            return download(repo, weights=False, cache_dir=cache_dir)
-        folder = download_config(name, cache_dir)
-        commit = folder.name  # the revision may move while its files are fetched; a commit cannot
         for file in WEIGHT_FILES:
             if path := fetch(repo, commit, file, cache_dir):
                 for shard in shards(path):
                     fetch(repo, commit, shard.name, cache_dir)
                 break
-        return folder
+    return folder
+
+
+def download_tokenizer(name: str, cache_dir: Path | None = None) -> Path:
+    """A folder with a revision's tokenizer or, if it has none, with that of main."""
+    repo, revision = parse(name)
+    with explained(f"{name} is not a folder here, and the Hub did not give it"):
+        found = [fetch(repo, revision, file, cache_dir) for file in vocabulary.FILES]
+    folders = [path.parent for path in found if path]
+    if folders and vocabulary.has_tokenizer(folders[0]):
+        return folders[0]
+    if revision == "main":
+        raise UserError(f"{name} has no byte-level BPE: no tokenizer.json, and no merges.txt")
+    download_config(name, cache_dir)  # so the revision exists
+    warn(f"{name} has no tokenizer files; using those of {repo}@main")
+    return download_tokenizer(repo, cache_dir)
 
 
 def download_config(name: str, cache_dir: Path | None = None) -> Path:

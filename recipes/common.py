@@ -26,6 +26,7 @@ from support.flags import Parser
 
 Verb = Callable[[Sequence[str]], None]
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 def run_verb(description: str | None, argv: Sequence[str] | None, *verbs: Verb) -> None:
@@ -118,6 +119,16 @@ def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while chunk := list(islice(iterator, size)):
         yield chunk
+
+
+def by_length(
+    work: Callable[[list[T]], Iterable[U]], items: Sequence[T], size: int, length: Any = len
+) -> list[U]:
+    """Each item's result. `work` gets `size` items of like length, so that little is padding."""
+    order, found = sorted(range(len(items)), key=lambda n: length(items[n])), dict[int, U]()
+    for batch in chunks(order, size):
+        found.update(zip(batch, work([items[n] for n in batch]), strict=True))
+    return [found[n] for n in range(len(items))]
 
 
 def in_workers(work: Callable[[T], Any], items: Iterable[T], size: int) -> Iterator[tuple[T, Any]]:

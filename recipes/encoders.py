@@ -9,7 +9,7 @@ import torch
 
 from errors import UserError, need, summary
 from hf import hub
-from recipes.common import chunks
+from recipes.common import by_length
 
 MAX_TOKENS = 512
 
@@ -45,19 +45,17 @@ class FrozenEncoder:
         encoder = model.get_encoder() if model.config.is_encoder_decoder else model
         self.model, self.device = encoder.to(device).eval().requires_grad_(False), device
 
-    @torch.no_grad()
     def vectors(self, texts: Sequence[str]) -> list[np.ndarray]:
         """For each text, a vector (n, width) for each of its own tokens, and none for padding."""
-        # Texts of like length go together, so that little is padding. A CPU needs few at a time.
-        by_length, found = sorted(range(len(texts)), key=lambda n: len(texts[n])), {}
-        for group in chunks(by_length, 6 if self.device.type == "cpu" else 64):
-            batch = self.tokenizer(
-                [texts[n] for n in group], padding=True, truncation=True,
-                max_length=self.max_tokens, return_tensors="pt",
-            )  # fmt: skip
-            ids, mask = batch.input_ids, batch.attention_mask
-            with torch.autocast(self.device.type, enabled=False):
-                hidden = self.model(ids.to(self.device), attention_mask=mask.to(self.device))[0]
-            for n, vectors, real in zip(group, hidden.float().cpu(), mask.bool(), strict=True):
-                found[n] = vectors[real].numpy()
-        return [found[n] for n in range(len(texts))]
+        return by_length(self._at_once, texts, 6 if self.device.type == "cpu" else 64)
+
+    @torch.no_grad()
+    def _at_once(self, texts: list[str]) -> list[np.ndarray]:
+        batch = self.tokenizer(
+            texts, padding=True, truncation=True, max_length=self.max_tokens, return_tensors="pt"
+        )
+        ids, mask = batch.input_ids, batch.attention_mask
+        with torch.autocast(self.device.type, enabled=False):
+            hidden = self.model(ids.to(self.device), attention_mask=mask.to(self.device))[0]
+        pairs = zip(hidden.float().cpu(), mask.bool(), strict=True)
+        return [vectors[real].numpy() for vectors, real in pairs]

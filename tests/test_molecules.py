@@ -160,11 +160,25 @@ def test_generate_interpolates_samples_and_draws(trained, tmp_path, capsys):
         generated("--smiles", "C(")
 
 
-def test_search_keeps_the_candidate_nearest_the_embedding(monkeypatch):
-    monkeypatch.setattr(decoding, "decode", lambda *_: ["CCO", "CCCC"])
-    monkeypatch.setattr(decoding, "likeliest", lambda *_: ["C(", "NCC", "CCCN"])
+@pytest.mark.parametrize("n, nearest", [(4, "NCC"), (5, "CCN")])
+def test_search_keeps_the_candidate_nearest_the_embedding(monkeypatch, n, nearest):
+    def decode(model, tokenizer, embeddings, temperature=0):
+        return ["CCN"] * len(embeddings) if temperature else ["CCO", "CCCC"]
+
+    beams = ["C(", "NCC" if n == 4 else "NCCC", "CCCN", "CC"]
+    monkeypatch.setattr(decoding, "decode", decode)
+    monkeypatch.setattr(decoding, "likeliest", lambda *given: [beams[: given[-1]]])
+    monkeypatch.setattr(decoding, "generation_batch", lambda _: 3)  # so the fifth is a sample
     embed = chemistry.Embedder("morgan", CPU)
-    assert molecules.search(None, None, embed(["CCO", "CCN"]), embed, 4) == ["CCO", "NCC"]
+    assert molecules.search(None, None, embed(["CCO", "CCN"]), embed, n) == ["CCO", nearest]
+
+
+def test_molecules_searched_together_get_their_own_beams(trained):
+    loaded, embeddings = checkpoint.load(trained / "run"), chemistry.Embedder("morgan", CPU)
+    embeddings, given = embeddings(["CCO", "CCCl", "c1ccccc1"]), (loaded.model, loaded.tokenizer)
+    alone = [decoding.likeliest(*given, [embedding], 3)[0] for embedding in embeddings]
+    assert decoding.likeliest(*given, embeddings, 3) == alone
+    assert [texts[0] for texts in alone] == ["CCO", "CCCl", "c1ccccc1"]
 
 
 def test_two_ranks_log_the_scores_of_one(trained, tmp_path):

@@ -118,8 +118,12 @@ def test_pieces_fit_and_keep_every_word_whole():
     assert pieces("xxxx xxx    xxxx xx", 12) == [slice(0, 12), slice(12, 19)]  # the longer pause
 
 
-def test_prompts_hold_what_the_model_was_trained_on():
+def test_prompts_hold_what_the_model_was_trained_on(monkeypatch):
     asked = []
+    monkeypatch.setattr(
+        "recipes.speech.decoding.beam_search",
+        lambda _, prompts, *__: asked.extend(prompts) or [b"babige luvlace"],
+    )
     utterance, words = Utterance("", "", audio=np.arange(3)), ["bob", "lovelace", "cyd", "babbage"]
     for packed, task in [
         (
@@ -131,7 +135,6 @@ def test_prompts_hold_what_the_model_was_trained_on():
         prompter = Prompter(BYTES, 5, [], [], list_first=packed)
         model = random_model(vocab_size=len(prompter.tokenizer), context=128)
         transcriber = Transcriber(model, prompter, CODEC | {"tasks": {"list_size": 2}})
-        transcriber._write = lambda prompts, *_: asked.extend(prompts) or [b"babige luvlace"]
         transcriber.transcribe([utterance], [words], entities=True)
         assert task in prompter.tokenizer.decode(asked[-1])
 

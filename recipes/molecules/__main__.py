@@ -103,8 +103,9 @@ class _Decoder:
         return parser
 
     def __init__(self, args: Any) -> None:
-        if args.search < 1 or args.seed < 0:
-            raise UserError("--search must be at least 1, and --seed at least 0")
+        if args.search < 1:
+            raise UserError("--search must be at least 1")
+        args.seed %= 2**32  # numpy takes no negative one
         self.args = args
         loaded, self.machine = common.load_model(args)
         self.model, self.tokenizer = loaded.model, loaded.tokenizer

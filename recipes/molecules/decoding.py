@@ -8,6 +8,7 @@ import torch
 from generate import Sampling, generate
 from model import GPT
 from recipes.beams import beam_search
+from recipes.common import chunks
 from recipes.molecules import chemistry
 from recipes.molecules.chemistry import Embedder
 from support.console import StatusLine
@@ -35,12 +36,14 @@ def decode(
     return _texts(written, tokenizer)
 
 
-def likeliest(model: GPT, tokenizer: Tokenizer, embedding: np.ndarray, n: int) -> list[str]:
-    """The n texts that a beam search finds for one embedding, the likeliest first."""
+def likeliest(
+    model: GPT, tokenizer: Tokenizer, embeddings: Sequence[np.ndarray], n: int
+) -> list[list[str]]:
+    """For each embedding, the n texts that a beam search finds, the likeliest first."""
     allowed = torch.ones(len(tokenizer), dtype=torch.bool, device=model.head.device)
-    prompts, most = [[tokenizer.start]], model.config.context
-    found = beam_search(model, prompts, n, most, tokenizer.end, allowed, [embedding], keep=n)
-    return _texts(found, tokenizer)
+    prompts, most = [[tokenizer.start]] * len(embeddings), model.config.context
+    found = beam_search(model, prompts, n, most, tokenizer.end, allowed, embeddings, keep=n)
+    return list(chunks(_texts(found, tokenizer), n))
 
 
 def _texts(written: Sequence[list[int]], tokenizer: Tokenizer) -> list[str]:
@@ -64,13 +67,18 @@ def search(
         }
         return np.array([gaps[molecule] if molecule else np.inf for molecule in molecules])
 
-    best = decode(model, tokenizer, embeddings)
+    best, room = decode(model, tokenizer, embeddings), generation_batch(model)
+    # Where the greedy guess has the very embedding, nothing can be nearer.
+    missed = [i for i, target in enumerate(embeddings) if distances([best[i]], target)[0] > 0]
+    beams = min(n - 1, room)  # they must all be in one batch; any further candidates are samples
     with StatusLine() as status:
-        for i, target in enumerate(embeddings):
-            status.show(f"searching {i:,} of {len(best):,}", i / len(best))
-            if distances([best[i]], target)[0] > 0:  # else nothing can be nearer
-                candidates = [best[i], *likeliest(model, tokenizer, target, n - 1)]
-                best[i] = candidates[distances(candidates, target).argmin()]
+        for some in chunks(missed, room // beams):
+            status.show(f"searching {some[0]:,} of {len(best):,}", some[0] / len(best))
+            targets = [embeddings[i] for i in some]
+            for i, found in zip(some, likeliest(model, tokenizer, targets, beams), strict=True):
+                samples = decode(model, tokenizer, [embeddings[i]] * (n - 1 - beams), 1.0)
+                candidates = [best[i], *found, *samples]
+                best[i] = candidates[distances(candidates, embeddings[i]).argmin()]
     return best
 
 

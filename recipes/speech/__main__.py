@@ -187,19 +187,8 @@ def generate(argv: Sequence[str]) -> None:
     """Print each recording's name and its transcript, with a tab between."""
     parser = _model_parser(generate.__doc__)
     add = parser.add_argument
-    add(
-        "audio",
-        nargs="+",
-        metavar="AUDIO",
-        help="WAV or FLAC files, or any source that `prepare` takes",
-    )
-    add(
-        "--words",
-        nargs="+",
-        default=[],
-        metavar="LIST",
-        help="rare words to expect, or a file of them",
-    )
+    add("audio", nargs="+", metavar="AUDIO", help="WAV or FLAC files, or what `prepare` takes")
+    add("--words", nargs="+", default=[], metavar="LIST", help="rare words, or a file of them")
     add("--entities", action="store_true", help="mark people, places and organisations")
     args = parser.parse_args(argv)
     words = _listed_words(args.words)
@@ -224,24 +213,9 @@ def score(argv: Sequence[str]) -> None:
     """Print error rates in percent with their counts: of a model, or of any system's output."""
     parser = _model_parser(score.__doc__, optional=True)
     add = parser.add_argument
-    add(
-        "--data",
-        metavar="SOURCE",
-        help="what `prepare` takes, or a prepared folder's held-out part",
-    )
-    add(
-        "--list-size",
-        type=int,
-        default=0,
-        metavar="N",
-        help="give lists of N words (default: none)",
-    )
-    add(
-        "--rare-words",
-        type=Path,
-        metavar="FILE",
-        help="distractors (default: the data's rare words)",
-    )
+    add("--data", metavar="SOURCE", help="what `prepare` takes, or its folder's held-out part")
+    add("--list-size", type=int, default=0, metavar="N", help="give lists of N words")
+    add("--rare-words", type=Path, metavar="FILE", help="distractors (default: the data's own)")
     add("--refs", type=Path, metavar="REFS.tsv", help="the biasing benchmark's references")
     add("--hyps", type=Path, metavar="HYPS.tsv", help="a system's transcripts of them")
     args = parser.parse_args(argv)
@@ -310,11 +284,8 @@ def _load(args: Any) -> tuple[Transcriber, SpeechNotes, Machine]:
     notes = corpus.speech_notes(loaded.notes, args.model)
     packed = notes.get("tasks", {}).get("pack", False)
     prompter = Prompter(loaded.tokenizer, notes["audio_tokens"], notes["common_words"], [], packed)
-    return (
-        Transcriber(loaded.model, prompter, notes, args.beams),
-        notes,
-        choose_machine(args.device),
-    )
+    transcriber = Transcriber(loaded.model, prompter, notes, args.beams)
+    return transcriber, notes, choose_machine(args.device)
 
 
 def _recordings(name: str, skipped: Skipped) -> Iterable[Utterance]:

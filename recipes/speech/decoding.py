@@ -12,7 +12,7 @@ from data import Example, Listed
 from devices import Machine
 from model import GPT
 from recipes.beams import beam_search
-from recipes.common import chunks
+from recipes.common import by_length
 from recipes.speech import wer
 from recipes.speech.corpus import SpeechNotes
 from recipes.speech.cutting import pieces
@@ -99,32 +99,32 @@ class Transcriber:
     def _decode(
         self, clips: Sequence[np.ndarray], lists: Sequence[Sequence[str]], entities: bool
     ) -> list[str]:
-        """In batches of similar length."""
         prompter, context = self.prompter, self.context
         prompts = [
             prompter.prompt(audio, self._kept(audio, words), entities)
             for audio, words in zip(clips, lists, strict=True)
         ]
-        by_length = sorted(range(len(prompts)), key=lambda index: len(clips[index]))
-        written: dict[int, list[int]] = {}
-        for batch in chunks(by_length, max(1, min(32, generation_batch(self.model)) // self.beams)):
-            # An untrained model rambles; no real transcript is twice as long as its audio.
-            most = 2 * max(len(clips[index]) for index in batch) + 64
-            new = self._write([prompts[index] for index in batch], entities, most)
-            written.update(zip(batch, new, strict=True))
-        if cut := sum(len(prompts[index]) + len(ids) >= context for index, ids in written.items()):
-            warn(f"{cut:,} transcripts reached the end of the context of {context}, and stop there")
-        return [prompter.tokenizer.decode(written[n]) for n in sorted(written)]
+        allowed, end = self._writable(entities), prompter.ids[END]
 
-    def _write(
-        self, prompts: Sequence[Sequence[int]], entities: bool, most: int
-    ) -> list[list[int]]:
+        def write(batch: list[int]) -> list[list[int]]:
+            # An untrained model rambles; no real transcript is twice as long as its audio.
+            most = 2 * max(len(clips[n]) for n in batch) + 64
+            own = [prompts[n] for n in batch]
+            return beam_search(self.model, own, self.beams, most, end, allowed)
+
+        size = max(1, min(32, generation_batch(self.model)) // self.beams)
+        written = by_length(write, range(len(clips)), size, lambda n: len(clips[n]))
+        if cut := sum(len(a) + len(b) >= context for a, b in zip(prompts, written, strict=True)):
+            warn(f"{cut:,} transcripts reached the end of the context of {context}, and stop there")
+        return list(map(prompter.tokenizer.decode, written))
+
+    def _writable(self, entities: bool) -> torch.Tensor:
         """Only text can be written, and the marks of entities if they were asked for."""
         prompter, ids, tokenizer = self.prompter, self.prompter.ids, self.prompter.tokenizer
         allowed = torch.ones(len(tokenizer), dtype=torch.bool, device=self.model.head.device)
         allowed[[*prompter.audio_ids, *(ids[name] for name in TOKENS), *tokenizer.control]] = False
         allowed[[ids[name] for name in [END, *MARKS * entities]]] = True
-        return beam_search(self.model, prompts, self.beams, most, ids[END], allowed)
+        return allowed
 
     def favour(
         self, audio: np.ndarray, text: str, words: Sequence[str], entities: bool = False

@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from devices import Machine, cores
 from errors import UserError, need
-from recipes.common import chunks, in_workers
+from recipes.common import by_length, chunks, in_workers
 from recipes.encoders import load_pretrained
 from recipes.speech.audio import MFCC, RATE, Codebook, Features, cepstra, read_parts
 from recipes.speech.manifests import Utterance
@@ -119,12 +119,8 @@ class Encoder:
             layers[features.layer].register_forward_pre_hook(self._stop)
 
     def hear(self, clips: Sequence[np.ndarray]) -> list[Heard]:
-        """In batches of similar length. A CPU is no faster for them, and would compute padding."""
-        by_length = sorted(range(len(clips)), key=lambda n: len(clips[n]))
-        heard: dict[int, Heard] = {}
-        for batch in chunks(by_length, 16 if self.machine.device.type == "cuda" else 1):
-            heard.update(zip(batch, self.hear_at_once([clips[n] for n in batch]), strict=True))
-        return [heard[n] for n in range(len(clips))]
+        """A CPU is no faster for batches, and would compute their padding."""
+        return by_length(self.hear_at_once, clips, 16 if self.machine.device.type == "cuda" else 1)
 
     def hear_at_once(self, clips: Sequence[np.ndarray]) -> list[Heard]:
         padding = "max_length" if hasattr(self.extractor, "n_samples") else "longest"  # Whisper's

@@ -99,14 +99,7 @@ def _sentence(file: str, names: Mapping[str, Sequence[str]]) -> dict[str, Any]:
 
 
 def _speak(row: dict[str, Any], folder: Path) -> None:
-    command = [
-        "espeak-ng",
-        "-z",
-        "-v",
-        row["voice"],
-        "-w",
-        str(folder / row["audio_filepath"]),
-        "--stdin",
-    ]
+    command = ["espeak-ng", "-z", "-v", row["voice"], "--stdin"]
+    command += ["-w", str(folder / row["audio_filepath"])]
     if subprocess.run(command, input=row["text"].encode(), check=False).returncode:
         raise UserError(f"espeak-ng could not write to {folder}")
