@@ -11,9 +11,11 @@ from helpers import CPU, arguments, column, write_midi
 import checkpoint
 from errors import UserError
 from recipes import common
+from recipes.encoders import FrozenEncoder
 from recipes.music import __main__ as music
 from recipes.music import captions, files, judging, midi, wordings
 from recipes.music.excerpts import Excerpts
+from recipes.music.first_rules import SentenceEncoder
 
 mido, symusic = pytest.importorskip("mido"), pytest.importorskip("symusic")
 pytest.importorskip("miditok")
@@ -59,15 +61,26 @@ def test_varied_music_matches_its_varied_caption(data, codec):
             assert any(word.lower() in said for word in words), (caption, words)
 
 
-def test_the_header_names_the_key_and_the_players_of_its_excerpt(data, codec):
-    excerpts, random = Excerpts(data, "train", 256, None), np.random.default_rng(0)
+@pytest.mark.parametrize("split, thirds", [("train", {3, 4}), ("val", {4})])
+def test_the_header_names_the_key_and_the_players_of_its_excerpt(data, codec, split, thirds):
+    """All the pieces are in a major key, and only training plays some in minor."""
+    excerpts, random, seen = Excerpts(data, split, 256, None), np.random.default_rng(0), set()
     for index in random.integers(len(excerpts), size=50):
-        ids, *_ = excerpts.draw(index, random, sparse=True)
+        ids, caption, _ = excerpts.draw(index, random, sparse=True)
         bar = ids.tolist().index(codec.bar)
         heard = midi.facts_of(codec.decode(ids[bar:]))
         root, third, fifth, *programs = (int(codec.names[id].split("_")[1]) for id in ids[1:bar])
-        assert (root % 12, third - root, fifth - root) == (heard.tonic, 4, 7)
-        assert programs == heard.programs
+        assert (root % 12, third - root, fifth - root) == (heard.tonic, 4 - heard.minor, 7)
+        assert programs == heard.programs and (not heard.minor or "minor" in caption)
+        seen.add(third - root)
+    assert seen == thirds
+
+
+def test_a_passage_that_leans_to_the_relative_key_is_said_to_be_in_it(codec):
+    c_major = midi.Facts(100, 0, False, "4/4", [0])
+    for pitches, key in ([60, 64, 67, 69], (0, False)), ([60, 64, 69, 69, 64, 60, 67], (9, True)):
+        ids = np.array([codec.ids[f"Pitch_{pitch}"] for pitch in [60, 67, *pitches * 4]])
+        assert codec.in_its_own_key(ids, c_major)[1:3] == key
 
 
 def test_held_out_wordings_state_every_fact_in_words_that_training_lacks():
@@ -132,9 +145,16 @@ def test_half_the_captions_lose_a_fifth_to_a_half_of_their_sentences():
 
 
 def test_a_captions_vectors_do_not_depend_on_its_batch(encoder):
-    encode = captions.CaptionEncoder(str(encoder), CPU)
+    encode = FrozenEncoder(str(encoder), CPU, "music").vectors
     [alone], [_, padded] = encode(["One. Two."]), encode(["Another, far longer.", "One. Two."])
     np.testing.assert_allclose(padded, alone, atol=1e-5)
+
+
+def test_under_rules_1_a_sentence_has_the_same_vectors_in_every_caption(encoder):
+    [one, two] = (FrozenEncoder(str(encoder), CPU, "music").vectors([s])[0] for s in ("A.", "Bb."))
+    found = SentenceEncoder(str(encoder), CPU).vectors(["A. Bb.", "Bb. A. Far longer."])
+    assert np.array_equal(found[0], np.vstack([one, two]))
+    assert np.array_equal(found[1][: len(found[0])], np.vstack([two, one]))
 
 
 def test_a_parsers_own_complaints_are_not_shown(tmp_path, capfd):

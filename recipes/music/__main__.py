@@ -22,12 +22,13 @@ from generate import Sampling
 from model import GPT
 from plan import inherit, origin_of
 from recipes import common
+from recipes.encoders import FrozenEncoder
 from recipes.music import bundled, midi
-from recipes.music.captions import CaptionEncoder, unknown_terms
+from recipes.music.captions import unknown_terms
 from recipes.music.composer import compose
 from recipes.music.corpus import PIECES, MusicNotes, Options, is_manifest, prepare_music
 from recipes.music.excerpts import Excerpts
-from recipes.music.first_rules import FirstExcerpts
+from recipes.music.first_rules import FirstExcerpts, SentenceEncoder
 from recipes.music.judging import SCORES, judge, report
 from support.cache_folder import digest_files
 from support.console import warn
@@ -64,8 +65,7 @@ def train(argv: Sequence[str]) -> None:
     if settings.init and (before := checkpoint.notes_of(origin_of(settings)).get("encoder")):
         settings = settings.inherit(encoder=before)
     machine, current = choose_machine(settings.device, settings.precision), settings.rules > 1
-    bf16 = current and machine.precision == "bf16"
-    encoder = CaptionEncoder(settings.encoder, machine.device, by_sentence=not current, bf16=bf16)
+    encoder = _encoder(settings.encoder, machine, current, bf16=machine.precision == "bf16")
     excerpts = partial(
         Excerpts if current else FirstExcerpts, context=settings.context, encoder=encoder
     )
@@ -77,7 +77,7 @@ def train(argv: Sequence[str]) -> None:
 
     def evaluate(model: GPT, machine: Machine) -> dict[str, float]:
         own = sample[machine.rank :: machine.world]
-        conditions = encoder([caption for _, caption, _ in own])
+        conditions = encoder.vectors([caption for _, caption, _ in own])
         written = compose(model, codec, conditions, SAMPLING, TRAINING_BARS, with_header=current)
         sums = judge([codec.decode(ids) for ids in written], [facts for *_, facts in own])
         return common.pooled(machine, sums, len(own))
@@ -90,6 +90,12 @@ def train(argv: Sequence[str]) -> None:
         notes["known"] = sorted({term for part in training for term in part.known_terms()})
     data = Data(codec.tokenizer, training, Joined(held_out), fingerprint, encoder.width, notes)
     loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
+
+
+def _encoder(name: str, machine: Machine, current: bool, bf16: bool = False) -> FrozenEncoder:
+    if current:
+        return FrozenEncoder(name, machine.device, "music", bf16)
+    return SentenceEncoder(name, machine.device)
 
 
 def generate(argv: Sequence[str]) -> None:
@@ -160,11 +166,11 @@ class _Composer:
         if notes.get("recipe") != "music" or "encoder" not in notes:
             raise UserError(f"{args.model} is not a model from: {common.spelled('music', 'train')}")
         self.codec, self.known = midi.open_codec(json.dumps(notes["remi"])), notes.get("known")
-        self.encoder = CaptionEncoder(notes["encoder"], machine.device, by_sentence=not self.known)
+        self.encoder = _encoder(notes["encoder"], machine, current=bool(self.known))
 
     def compose(self, captions: Sequence[str]) -> list[Any]:
         """A score for each caption, or None where the model wrote no notes."""
-        conditions, with_header = self.encoder(captions), bool(self.known)
+        conditions, with_header = self.encoder.vectors(captions), bool(self.known)
         pieces = compose(self.model, self.codec, conditions, self.sampling, self.bars, with_header)
         return list(map(self.codec.decode, pieces))
 

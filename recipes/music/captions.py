@@ -1,4 +1,4 @@
-"""Captions: written from a piece's facts, checked against what a model knows, and encoded."""
+"""Captions: written from a piece's facts, and checked against what a model knows."""
 
 import functools
 import re
@@ -7,10 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
-import torch
 
 from errors import need
-from recipes.encoders import FrozenEncoder
 from recipes.music import wordings
 from recipes.music.midi import DRUMS, NOTES, Facts
 
@@ -118,18 +116,3 @@ def unknown_terms(caption: str, known: Collection[str]) -> list[str]:
         if (wordings.MARKINGS[tempo_bin(int(found[1]))] if found[1] else found[0]).lower()
         not in lowered
     ]
-
-
-class CaptionEncoder:
-    """Captions to conditions, as they are needed: nothing is stored, however many there are."""
-
-    def __init__(
-        self, name: str, device: torch.device, by_sentence: bool = False, bf16: bool = False
-    ) -> None:
-        self.encoder, self.by_sentence = FrozenEncoder(name, device, "music", bf16), by_sentence
-        self.width = self.encoder.width
-
-    def __call__(self, captions: Sequence[str]) -> list[np.ndarray]:
-        parts = [sentences(caption) if self.by_sentence else [caption] for caption in captions]
-        vectors = iter(self.encoder.vectors([text for texts in parts for text in texts]))
-        return [np.concatenate([next(vectors) for _ in texts]) for texts in parts]

@@ -22,8 +22,9 @@ from errors import UserError
 from ingest import tables
 from ingest.store import Corpus
 from recipes.common import prepared_notes
+from recipes.encoders import FrozenEncoder
 from recipes.music import captions, midi, wordings
-from recipes.music.captions import TEMPO_EDGES, TOPICS, CaptionEncoder, pick
+from recipes.music.captions import TEMPO_EDGES, TOPICS, pick
 from recipes.music.corpus import PIECES, MusicNotes
 from recipes.music.midi import Codec, Facts
 from support.console import warn
@@ -31,12 +32,13 @@ from support.console import warn
 Captioned = tuple[np.ndarray, str, Facts]  # tokens, their caption, and what is true of them
 HIGH = [0, 6, 19, 21, 24, 40, 41, 46, 48, 52, 56, 65, 68, 71, 73]  # programs that may take a part
 LOW = [0, 19, 24, 32, 42, 48, 57, 60, 70]
+MINORS = [[4, 9], [4, 9, 11]]  # the notes of a major scale that harmonic and natural minor lower
 
 
 class Excerpts:
     """One split of a prepared folder, as runs of whole bars with their captions."""
 
-    def __init__(self, folder: Path, split: str, context: int, encoder: CaptionEncoder) -> None:
+    def __init__(self, folder: Path, split: str, context: int, encoder: FrozenEncoder) -> None:
         self.notes, self.encoder = cast(MusicNotes, prepared_notes(folder, "music")), encoder
         self.codec: Codec = midi.open_codec(json.dumps(self.notes["remi"]))
         self.corpus, self.split = Corpus.open(folder, self.codec.tokenizer), split
@@ -61,7 +63,8 @@ class Excerpts:
             ids, caption, _ = self.draw(index, np.random.default_rng(seed), seeds is not None)
             excerpts.append(ids)
             texts.append(caption)
-        return [Example.of(ids, 1, c) for ids, c in zip(excerpts, self.encoder(texts), strict=True)]
+        conditions = self.encoder.vectors(texts)  # only now, so that nothing is stored for them
+        return [Example.of(ids, 1, c) for ids, c in zip(excerpts, conditions, strict=True)]
 
     def draw(self, index: int, random: np.random.Generator, sparse: bool = False) -> Captioned:
         """An excerpt as the model reads it. A `sparse` caption may leave facts out."""
@@ -111,6 +114,10 @@ class Excerpts:
             return ids, caption, self.facts[number]
         facts = self.codec.in_its_own_key(ids, self.codec.heard_in(ids, self.facts[number]))
         topics = [topic for topic in TOPICS if not sparse or random.random() < 0.8]
+        if self.split == "train" and "key" in topics and not facts.minor and random.random() < 0.25:
+            # Minor keys are rare in most collections, and any major tune can be played in one.
+            ids = self.codec.flatten(ids, facts.tonic, pick(MINORS, random))
+            facts = facts._replace(minor=True)
         ids, facts = self.vary(ids, facts, topics, random)
         return ids, captions.write_caption(facts, topics, random), facts
 

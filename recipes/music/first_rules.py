@@ -1,14 +1,18 @@
-"""The excerpts of a run that began under rules 1, so that it resumes as it would have gone on.
+"""The data of a run that began under rules 1, so that it resumes as it would have gone on.
 
-They have no header, repeats or other instruments, and a template's sentence for each fact.
+Its excerpts have no header, repeats or other instruments. Its captions have a template's sentence
+for each fact, and are encoded a sentence at a time.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from errors import need
-from recipes.music.captions import drop_sentences, tempo_bin
+from recipes.encoders import FrozenEncoder
+from recipes.music.captions import drop_sentences, sentences, tempo_bin
 from recipes.music.excerpts import Captioned, Excerpts
 from recipes.music.midi import DRUMS, NOTES, Facts
 from recipes.music.wordings import MARKINGS
@@ -20,6 +24,17 @@ TEMPLATES = [
     ["The tempo is {word}.", "It is played {word}, at {tempo} beats per minute.",
      "It moves at {tempo} BPM."],
 ]  # fmt: skip
+
+
+class SentenceEncoder(FrozenEncoder):
+    """Each sentence goes alone, so it has the same vectors in every caption and can be kept."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        super().__init__(name, device, "music")
+        self.encode = functools.lru_cache(4096)(lambda sentence: self._at_once([sentence])[0])
+
+    def vectors(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.concatenate(list(map(self.encode, sentences(text)))) for text in texts]
 
 
 class FirstExcerpts(Excerpts):

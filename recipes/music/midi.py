@@ -129,10 +129,14 @@ class Codec:
         return piece._replace(tempo=round(float(tempo or 120)), metre=metre, programs=programs)
 
     def in_its_own_key(self, ids: np.ndarray, piece: Facts) -> Facts:
-        """A passage has the key of its piece, unless another fits it far better."""
+        """A passage has the key of its piece, unless another fits it better.
+
+        Half of all passages lean to another key. Under their piece's, they would teach a model
+        that the key it was given need not be kept.
+        """
         pitches = self._pitches(ids)
         fits = _key_fits(np.bincount(pitches % 12, minlength=12))
-        if len(pitches) < 16 or fits[12 * piece.minor + piece.tonic] > fits.max() - 0.3:
+        if len(pitches) < 16 or fits[12 * piece.minor + piece.tonic] > fits.max() - 0.05:
             return piece
         return piece._replace(tonic=int(fits.argmax() % 12), minor=bool(fits.argmax() // 12))
 
@@ -159,6 +163,11 @@ class Codec:
         is_pitch = np.isin(ids, self.pitches)
         moved = ids + semitones * is_pitch
         return moved if np.isin(moved[is_pitch], self.pitches).all() else None
+
+    def flatten(self, ids: np.ndarray, tonic: int, steps: Sequence[int]) -> np.ndarray:
+        """With the notes that lie `steps` semitones above the tonic one semitone lower."""
+        above = (ids - self.ids["Pitch_60"] - tonic) % 12
+        return ids - (np.isin(ids, self.pitches[1:]) & np.isin(above, steps))
 
     def scale_tempo(self, ids: np.ndarray, old: int, new: int) -> np.ndarray:
         is_tempo, scaled = np.isin(ids, self.tempos), ids.copy()
