@@ -99,7 +99,8 @@ def test_an_interrupted_stream_goes_on_where_it_stopped(tmp_path, monkeypatch):
     assert len(opened("hf:owner/name", max_tokens=100).text) == 100
 
 
-def test_token_files_are_read_in_place(tmp_path):
+@pytest.mark.parametrize("split", ["val", "Dev"])
+def test_token_files_are_read_in_place(tmp_path, split):
     def llmc(name, ids):
         header = np.zeros(256, "<i4")
         header[:3] = 20240520, 1, len(ids)
@@ -108,11 +109,11 @@ def test_token_files_are_read_in_place(tmp_path):
     llmc("web_train_000001.bin", range(100))
     llmc("web_train_000002.bin", [])
     np.arange(100, 120, dtype="<u2").tofile(tmp_path / "web_train_000003.bin")
-    llmc("web_val_000000.bin", [7, 8, 9])
+    llmc(f"web_{split}_000000.bin", [7, 8, 9])
     (tmp_path / "readme.md").write_text(json.dumps("not data"))
     train, val = opened(tmp_path).split()
     assert np.concatenate(train.text.parts).tolist() == list(range(120))
     assert np.concatenate(val.text.parts).tolist() == [7, 8, 9]
-    llmc("web_val_000000.bin", [7, 50256])
+    llmc(f"web_{split}_000000.bin", [7, 50256])
     with pytest.raises(UserError, match="has the id 50256"):
         opened(tmp_path)

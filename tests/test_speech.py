@@ -118,12 +118,18 @@ def test_pieces_fit_and_keep_every_word_whole():
     assert pieces("xxxx xxx    xxxx xx", 12) == [slice(0, 12), slice(12, 19)]  # the longer pause
 
 
-def test_prompts_hold_what_the_model_was_trained_on(monkeypatch):
-    asked = []
+@pytest.fixture
+def asked(monkeypatch):
+    """The prompts that reach the search, which always finds the same transcript."""
+    seen = []
     monkeypatch.setattr(
         "recipes.speech.decoding.beam_search",
-        lambda _, prompts, *__: asked.extend(prompts) or [b"babige luvlace"],
+        lambda _, prompts, *__: seen.extend(prompts) or [b"babige luvlace lives"],
     )
+    return seen
+
+
+def test_prompts_hold_what_the_model_was_trained_on(asked):
     utterance, words = Utterance("", "", audio=np.arange(3)), ["bob", "lovelace", "cyd", "babbage"]
     for packed, task in [
         (
@@ -139,11 +145,10 @@ def test_prompts_hold_what_the_model_was_trained_on(monkeypatch):
         assert task in prompter.tokenizer.decode(asked[-1])
 
 
-def test_a_list_that_does_not_fit_loses_the_words_least_like_the_draft():
-    prompter, asked = Prompter(BYTES, 5, ["lives"], [], list_first=True), []
+def test_a_list_that_does_not_fit_loses_the_words_least_like_the_draft(asked):
+    prompter = Prompter(BYTES, 5, ["lives"], [], list_first=True)
     model = random_model(vocab_size=len(prompter.tokenizer), context=32)
     transcriber = Transcriber(model, prompter, CODEC)
-    transcriber._write = lambda prompts, *_: asked.extend(prompts) or [b"babige lives"]
     words = ["wolfeschlegel", "olives", "babbage"]
     transcriber.transcribe([Utterance("", "", audio=np.arange(3))], [words])
     assert "|>babbage<|sepofprompt|>olives<|end" in prompter.tokenizer.decode(asked[-1])
