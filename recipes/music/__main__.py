@@ -44,7 +44,7 @@ PRESETS: Presets = {
         n_layer=18, n_head=8, n_embd=768, n_inner=1024, context=2048, encoder="google/flan-t5-base"
     ),
 }  # fmt: skip
-SAMPLING = Sampling(temperature=1.0, top_p=0.9)
+SAMPLING = Sampling(temperature=1.0)
 TRAINING_SAMPLE, TRAINING_BARS = 32, 8  # the captions scored at each validation, and their length
 
 

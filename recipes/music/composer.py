@@ -78,15 +78,23 @@ def _write(
     conditions: Sequence[np.ndarray],
     sampling: Sampling,
 ) -> list[list[int]]:
-    """What follows each opening. Tokens that cannot follow the one before are ruled out."""
+    """What follows each opening, without tokens that cannot follow the one before."""
     prompts = [[codec.tokenizer.start, *opening.tolist()] for opening in openings]
+    in_cast = np.array([_cast(codec, opening) for opening in openings])
 
     def steer(logits: torch.Tensor, written: list[list[int]]) -> torch.Tensor:
         previous = [(new or prompt)[-1] for prompt, new in zip(prompts, written, strict=True)]
-        allowed = torch.from_numpy(codec.follows[previous]).to(logits.device)
+        allowed = torch.from_numpy(codec.follows[previous] & in_cast).to(logits.device)
         return logits.masked_fill(~allowed, -torch.inf)
 
     return generate(model, codec.tokenizer, prompts, sampling, conditions, steer)
+
+
+def _cast(codec: Codec, opening: np.ndarray) -> np.ndarray:
+    """For each token, False if it is an instrument that the opening's header leaves out."""
+    header, allowed = opening[: opening.tolist().index(codec.bar)], codec.kinds != "Program"
+    allowed[header] = True
+    return allowed | (len(header) == 0)
 
 
 def _to_a_bar_line(codec: Codec, piece: np.ndarray, redo: bool) -> np.ndarray:
