@@ -157,6 +157,17 @@ def test_versions_of_a_tune_stay_in_one_split(tmp_path):
     assert len(pieces) == 12 and len({(p["name"][-7], p["split"]) for p in pieces}) == 4
 
 
+def test_only_the_instruments_of_the_header_play(codec, monkeypatch):
+    header = codec.header(midi.Facts(100, 0, False, "4/4", [40, 42]))
+    monkeypatch.setattr(composer, "_headers", lambda *_: [header])
+    model = random_model(vocab_size=len(codec.tokenizer), context=64, condition_width=4)
+    for with_header in True, False:
+        given = [np.zeros((1, 4), np.float32)], music.SAMPLING, 2, with_header
+        [piece] = composer.compose(model, codec, *given)
+        played = set(piece[codec.kinds[piece] == "Program"].tolist())
+        assert played and (played <= set(header)) == with_header
+
+
 def test_bars_longer_than_the_context_are_kept(codec, monkeypatch):
     def endless_bar(model, codec, openings, conditions, sampling):
         note = [
