@@ -46,13 +46,14 @@ def test_enough_beams_find_the_likeliest_of_all():
 
 
 def test_every_beam_reads_its_own_prompts_condition_and_they_come_in_order():
-    model, allowed = random_model(condition_width=3, slots=9), torch.arange(257) < 3
-    conditions = list(np.random.default_rng(0).normal(0, 5, (2, 1, 3)))
+    model, allowed = random_model(condition_width=3), torch.arange(257) < 3
+    conditions = [np.random.default_rng(n).normal(0, 5, (n, 3)) for n in (1, 3)]
     every = [list(ids) for n in range(4) for ids in product((1, 2), repeat=n)]
 
     def log_p(ids, vectors):
         new = [*ids, 0][:3]
-        condition = Condition(torch.tensor(vectors[None]).float(), torch.ones(1, 1).bool())
+        mask = torch.ones(1, len(vectors), dtype=torch.bool)
+        condition = Condition(torch.tensor(vectors[None]).float(), mask)
         logits = model(torch.tensor([[5, *new]]), condition=condition)[0, :-1, :3]
         return logits.log_softmax(1)[range(len(new)), new].sum().item()
 
