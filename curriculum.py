@@ -34,7 +34,7 @@ class Order:
     by_loss: bool = False  # the model learns, so each stage needs a new ranking
     paced_steps: int = 0  # how many steps the curriculum's stages take together
     opening: Sequence[Example] = ()  # what the first steps take instead
-    ranks_all: bool = False  # else a stage ranks five times its draws: enough for a pool of 20%
+    sorts_all: bool = False  # else a stage sorts five times its draws: enough for a pool of 20%
 
     def __post_init__(self) -> None:
         self.dataset = Joined(self.sources)
@@ -45,7 +45,7 @@ class Order:
             self.paced_steps = 0
         self.sizes, turns = np.diff(self.starts), self.mix.turns  # for each source
         enough = 5 * math.ceil(self.paced_steps / STAGES) * self.batch_size * turns // turns.sum()
-        self.n_ranked = self.sizes if self.ranks_all else enough.clip(1, self.sizes)
+        self.n_ranked = self.sizes if self.sorts_all else enough.clip(1, self.sizes)
         self.ranking = np.empty(0, np.int64)  # each source's candidates, from easy to hard
         self.ranked_stage = -1
 
@@ -75,12 +75,12 @@ class Order:
         """None when the step draws from everything: with no curriculum, or after it."""
         return step * STAGES // self.paced_steps if step < self.paced_steps else None
 
-    def needs_ranking(self, step: int) -> bool:
+    def needs_sorting(self, step: int) -> bool:
         stage, n = self.stage(step), self.n_ranked.sum()
         stale = stage != self.ranked_stage and (self.by_loss or n < len(self.dataset))
         return stage is not None and (stale or len(self.ranking) != n)
 
-    def rank(self, step: int, difficulty: Callable[[np.ndarray], np.ndarray]) -> None:
+    def sort(self, step: int, difficulty: Callable[[np.ndarray], np.ndarray]) -> None:
         """Sort the stage's candidates. They are the next of a shuffle, so on a large corpus no two
         stages share an example. `difficulty` scores indices: by the model's loss, say."""
         stage, parts = self.stage(step) or 0, []

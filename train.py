@@ -5,7 +5,8 @@ record of where the data had got to. The batch is dealt out to the ranks (the pr
 each device) and cut into micro-batches. Each adds its summed loss, divided by the whole step's
 count of targets, to one gradient. So ranks and micro-batches change only rounding and dropout.
 
-This file has three parts: one step, the loop around it, and the setting up.
+This file has three parts: one step, the loop around it, and the setting up. A branch is a run that
+sets out from another's checkpoint; `rules` number the defaults that a run began with.
 """
 
 from __future__ import annotations
@@ -127,15 +128,14 @@ class Trainer:
     def advance(self) -> None:
         """Take the next step. A GPU only queues it, and we go on to load the one after."""
         began = time.perf_counter()
-        if self.order.needs_ranking(self.step):  # a curriculum's order, from easy to hard
-            self.order.rank(self.step, self.validator.difficulties)
+        if self.order.needs_sorting(self.step):  # a curriculum's order, from easy to hard
+            self.order.sort(self.step, self.validator.difficulties)
         work = self.load(self.step)
         self.unread = train_step(
             self.step, work, self.wrapped, self.optimizer, self.scaler, self.plan, self.machine,
             lambda done, sums: self.watch.training(done, work.n_tokens, sums),
         )  # fmt: skip
-        self.step += 1
-        self.tokens += work.n_tokens
+        self.step, self.tokens = self.step + 1, self.tokens + work.n_tokens
         self.seconds += time.perf_counter() - began
 
     def load(self, step: int) -> Work:
@@ -232,7 +232,7 @@ def set_up(
 ) -> Trainer:
     order = Order(
         data.train, plan.batch_size, plan.seed, plan.weights, plan.curriculum,
-        plan.difficulty == "loss", plan.paced_steps, data.opening, ranks_all=plan.rules == 1,
+        plan.difficulty == "loss", plan.paced_steps, data.opening, sorts_all=plan.rules == 1,
     )  # fmt: skip
     validator = Validator(model, data, plan, machine, watch, evaluation)
 

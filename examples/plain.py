@@ -4,7 +4,7 @@
 
 learns FILE, or else some of Python's own source, byte by byte, in about a minute. Nothing is
 imported from flatgpt, and nothing is arranged for speed. The layers have the names and shapes of
-model.py's, and from the same weights and batches train.py reaches the same weights.
+model.py's. From the same weights and batches, `train.py --optimizer adamw` ends with the same.
 
 Shapes: B sequences, T tokens in a sequence, C the model's width, H heads, V possible tokens.
 """

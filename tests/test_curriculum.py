@@ -63,7 +63,7 @@ def test_the_model_receives_each_stages_pool(curriculum, tmp_path, monkeypatch):
 def test_a_run_of_any_length_has_equal_stages(steps):
     dataset = Listed([Example.of([0, 1])] * 3)
     order = Order([dataset], batch_size=2, curriculum="sequential", paced_steps=steps)
-    order.rank(0, np.zeros_like)
+    order.sort(0, np.zeros_like)
     lengths = np.bincount([order.stage(step) for step in range(steps)], minlength=10)
     assert lengths.max() - lengths.min() <= 1
     assert all(len(order.indices(step)) == 2 for step in range(steps))
@@ -137,8 +137,8 @@ def test_on_a_large_corpus_no_example_is_drawn_twice(curriculum, weights):
     sources = [Listed([None] * 3000)] * 2  # an example's index is its difficulty
     order, drawn = Order(sources, 20, 1, weights, curriculum, paced_steps=40), []
     for step in range(40):
-        if order.needs_ranking(step):
-            order.rank(step, lambda indices: indices)
+        if order.needs_sorting(step):
+            order.sort(step, lambda indices: indices)
         drawn += order.indices(step).tolist()
     assert len(set(drawn)) == 800
     percentiles = np.reshape(drawn, (10, 80)) / (30 if weights else 60) % 100

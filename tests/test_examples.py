@@ -46,6 +46,7 @@ def test_train_py_reaches_the_plain_loops_weights(corpus, tmp_path):
     start = random_model(n_inner=64)
     checkpoint.Saver(start.config, BYTES).save(tmp_path / "start", start.state_dict())
     flags = dict(init=str(tmp_path / "start"), lr=0.01, steps=8, warmup_steps=3, micro_batch=3)
+    flags["optimizer"] = "adamw"
     run = run_training(corpus, tmp_path / "run", **flags)
     assert max(column(run, "grad_norm")) > 1  # so the clipping is compared too
 
@@ -54,7 +55,9 @@ def test_train_py_reaches_the_plain_loops_weights(corpus, tmp_path):
     plain.train(copy, list(map(torch.tensor, batches)), peak_lr=0.01, warmup=3)
     trained = checkpoint.load(run).model
     for block in [*copy.h, *trained.h]:
-        block.attn.c_attn.bias.data[16:32] = 0  # the keys' bias does nothing; see optim.py
+        block.attn.c_attn.bias.data[16:32] = (
+            0  # the keys' bias does nothing; see support/key_bias.py
+        )
     torch.testing.assert_close(trained.state_dict(), copy.state_dict(), atol=1e-4, rtol=0)
 
 

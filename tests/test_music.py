@@ -104,10 +104,11 @@ def test_held_out_wordings_state_every_fact_in_words_that_training_lacks():
         ("A moderate tune in 3/4 for the Fiddle, at 105 bpm.", []),
         ("Very fast, in E minor and 7/8, for banjo.", ["Very fast", "minor", "7/8", "banjo"]),
         ("In common time at 200 beats per minute.", ["common time", "200 beats per minute"]),
+        ("Violins and banjos in D dorian, at 400 bpm.", ["banjos", "dorian", "400 bpm"]),
     ],
 )
 def test_terms_that_training_never_had_are_found(caption, unknown):
-    known = set(captions.terms(midi.Facts(100, 0, False, "3/4", [40])))
+    known = {t for n in (100, 250) for t in captions.terms(midi.Facts(n, 0, False, "3/4", [40]))}
     assert captions.unknown_terms(caption, known) == unknown
 
 
@@ -124,6 +125,16 @@ def test_repeated_notes_are_counted_in_the_top_line():
         track.notes.extend([symusic.Note(480 * beat, 480, p, 64) for p in (48, pitch)])
     score.tracks.append(track)
     assert judging.repeated_notes([score, None]) == 0.25
+
+
+@pytest.mark.parametrize(
+    "tonic, minor, key", [(0, False, "C"), (10, False, "Bb"), (6, True, "F#m")]
+)
+def test_a_piece_is_saved_with_its_key_signature(tmp_path, tonic, minor, key):
+    score = files.read_score(write_midi(tmp_path / "a.mid"))
+    midi.sign_key(score, midi.Facts(100, tonic, minor, "3/4", [40]))
+    (tmp_path / "b.mid").write_bytes(score.dumps_midi())
+    assert [m.key for m in mido.MidiFile(tmp_path / "b.mid") if m.type == "key_signature"] == [key]
 
 
 def test_near_misses_count_only_where_they_should(tmp_path):
@@ -189,7 +200,8 @@ def test_train_generate_and_score(data, encoder, tmp_path, capsys):
         message for message in mido.MidiFile(out) if message.type == "note_on" and message.velocity
     ]
     assert len(played) > 12 and out.with_suffix(".png").exists()  # more than one context holds
-    assert "no music like this: 7/8" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "no music like this: 7/8" in said and re.search(r"out as: .* m..or, 3/4, \d+ BPM", said)
     music.score([str(tmp_path / "run"), "--data", str(data), "--limit", "6"])
     found = json.loads(capsys.readouterr().out)
     assert (found["captions"], found["metre"], found["tempo_ceiling"]) == (

@@ -24,14 +24,14 @@ from plan import inherit, origin_of
 from recipes import common
 from recipes.encoders import FrozenEncoder
 from recipes.music import bundled, midi
-from recipes.music.captions import unknown_terms
+from recipes.music.captions import describe, unknown_terms
 from recipes.music.composer import compose
 from recipes.music.corpus import PIECES, MusicNotes, Options, is_manifest, prepare_music
 from recipes.music.excerpts import Excerpts
 from recipes.music.first_rules import FirstExcerpts, SentenceEncoder
 from recipes.music.judging import SCORES, judge, report
 from support.cache_folder import digest_files
-from support.console import warn
+from support.console import say, warn
 from support.files import digest
 from support.flags import Parser, given_flags, warn_unused
 
@@ -112,6 +112,8 @@ def generate(argv: Sequence[str]) -> None:
     [score] = composer.compose([args.caption])
     if score is None:
         raise UserError("the model wrote no notes; try another --seed, or train it for longer")
+    midi.sign_key(score, heard := midi.facts_of(score))
+    say(f"it came out as: {describe(heard)}")
     midi.draw_piano_roll(score, args.caption, args.out.with_suffix(".png"))
     args.out.write_bytes(score.dumps_midi())
     print(args.out, args.out.with_suffix(".png"), sep="\n")

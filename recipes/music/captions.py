@@ -10,7 +10,7 @@ import numpy as np
 
 from errors import need
 from recipes.music import wordings
-from recipes.music.midi import DRUMS, NOTES, Facts
+from recipes.music.midi import DRUMS, NOTES, TEMPOS, Facts
 
 TEMPO_EDGES = [40, 60, 70, 90, 110, 140, 160, 210]
 TOPICS = ["key", "metre", "tempo", "instruments"]
@@ -93,6 +93,12 @@ def drop_sentences(caption: str, random: np.random.Generator) -> str:
     return " ".join(parts[i] for i in np.sort(random.permutation(len(parts))[lost:]))
 
 
+def describe(facts: Facts) -> str:
+    names = ", ".join(instrument_names(program)[0] for program in facts.programs)
+    key = f"{NOTES[facts.tonic]} {'minor' if facts.minor else 'major'}"
+    return f"{key}, {facts.metre}, {facts.tempo} BPM, {names}"
+
+
 def terms(facts: Facts) -> Iterator[str]:
     """The words by which a caption could ask for such music."""
     pace = tempo_bin(facts.tempo)
@@ -103,16 +109,17 @@ def terms(facts: Facts) -> Iterator[str]:
 
 def unknown_terms(caption: str, known: Collection[str]) -> list[str]:
     """The modes, metres, tempos and instruments in a caption that are not among `known` terms."""
-    every = {"major", "minor", *wordings.MARKINGS, *wordings.METRE_NAMES.values()}
+    every = {*wordings.MODES, *wordings.MARKINGS, *wordings.METRE_NAMES.values()}
     every.update(*wordings.PACES, *map(instrument_names, range(DRUMS, 128)))
     words = "|".join(map(re.escape, sorted(every, key=len, reverse=True)))  # "very fast" first
-    pattern = rf"\b(?:(\d{{1,4}}) ?(?:bpm|beats (?:per|a) minute)|\d+/\d+|{words})(?!\w)"
+    pattern = rf"\b(?:(\d{{1,4}}) ?(?:bpm|beats (?:per|a) minute)|(\d+/\d+|{words})s?)(?!\w)"
     lowered = {term.lower() for term in known}
     # Any kind of guitar will do for "guitar", but "very fast" does not for "fast".
     lowered |= {t.split()[-1] for t in lowered if not any(t in pace for pace in wordings.PACES)}
-    return [
-        found[0]
-        for found in re.finditer(pattern, caption, re.IGNORECASE)
-        if (wordings.MARKINGS[tempo_bin(int(found[1]))] if found[1] else found[0]).lower()
-        not in lowered
-    ]
+
+    def is_known(bpm: str | None, term: str) -> bool:
+        if bpm and TEMPOS[0] <= int(bpm) <= TEMPOS[-1]:
+            return wordings.MARKINGS[tempo_bin(int(bpm))].lower() in lowered
+        return not bpm and term.lower() in lowered
+
+    return [m[0] for m in re.finditer(pattern, caption, re.IGNORECASE) if not is_known(m[1], m[2])]

@@ -38,7 +38,7 @@ def compose(
     openings = dict(enumerate(pieces))  # of the pieces that are not finished
     with StatusLine() as status:
         while openings:
-            status.show(f"composing {len(openings):,} of {len(pieces):,} pieces")
+            status.show(f"composed {len(pieces) - len(openings):,} of {len(pieces):,} pieces")
             for numbers in chunks(list(openings), generation_batch(model)):
                 sampling = replace(sampling, seed=sampling.seed + 1)
                 own = [np.array([*headers[n], *openings.pop(n)]) for n in numbers]
@@ -80,21 +80,20 @@ def _write(
 ) -> list[list[int]]:
     """What follows each opening, without tokens that cannot follow the one before."""
     prompts = [[codec.tokenizer.start, *opening.tolist()] for opening in openings]
-    in_cast = np.array([_cast(codec, opening) for opening in openings])
+    programs = np.flatnonzero(codec.kinds == "Program")
+    named = np.array([np.isin(programs, ids[: ids.index(codec.bar)]) for ids in prompts])
+    absent = torch.from_numpy(~named & named.any(axis=1, keepdims=True)).to(model.head.device)
 
     def steer(logits: torch.Tensor, written: list[list[int]]) -> torch.Tensor:
+        # Only the header's instruments play. They share the others' probability, or a model that
+        # wanted a note from another would write a rest.
+        own = logits[:, programs].masked_fill(absent, -torch.inf)
+        logits[:, programs] = own.log_softmax(dim=1) + logits[:, programs].logsumexp(1, True)
         previous = [(new or prompt)[-1] for prompt, new in zip(prompts, written, strict=True)]
-        allowed = torch.from_numpy(codec.follows[previous] & in_cast).to(logits.device)
+        allowed = torch.from_numpy(codec.follows[previous]).to(logits.device)
         return logits.masked_fill(~allowed, -torch.inf)
 
     return generate(model, codec.tokenizer, prompts, sampling, conditions, steer)
-
-
-def _cast(codec: Codec, opening: np.ndarray) -> np.ndarray:
-    """For each token, False if it is an instrument that the opening's header leaves out."""
-    header, allowed = opening[: opening.tolist().index(codec.bar)], codec.kinds != "Program"
-    allowed[header] = True
-    return allowed | (len(header) == 0)
 
 
 def _to_a_bar_line(codec: Codec, piece: np.ndarray, redo: bool) -> np.ndarray:

@@ -1,6 +1,6 @@
 """What the model trains on: a few bars of a piece, varied, with a caption that fits them.
 
-    condition   A slow waltz in E minor, for violin and cello.
+    condition   A slow tune in E minor and 3/4, for violin and cello.
     tokens      start | E G B  violin cello | Bar 3/4 Tempo_65 ... Bar 3/4 ...
 
 The header between the start and the first bar is the key's chord and the instruments. A key shows

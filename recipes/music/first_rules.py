@@ -1,7 +1,7 @@
 """The data of a run that began under rules 1, so that it resumes as it would have gone on.
 
 Its excerpts have no header, repeats or other instruments. Its captions have a template's sentence
-for each fact, and are encoded a sentence at a time.
+for each fact, and are encoded a sentence at a time. docs/install.md says what rules are.
 """
 
 import functools

@@ -224,6 +224,12 @@ def written_key(score: Any) -> tuple[int, bool] | None:
     return ((major_tonic + 9 * minor) % 12, minor) if in_scale >= 0.9 * weights.sum() else None
 
 
+def sign_key(score: Any, facts: Facts) -> None:
+    """Without a signature, notation programs show C major and a crowd of accidentals."""
+    sharps = (7 * (facts.tonic + 3 * facts.minor) + 5) % 12 - 5  # a fifth up has one more
+    score.key_signatures.append(need("symusic", "music").KeySignature(0, sharps, facts.minor))
+
+
 def _pitch_classes(score: Any) -> np.ndarray:
     """How long each of the twelve notes sounds."""
     notes = [track.notes.numpy() for track in score.tracks if not track.is_drum]

@@ -25,6 +25,7 @@ TONICS = [
     ["F"], ["F#", "F sharp", "Gb", "G flat"], ["G"], ["Ab", "A flat", "G#", "G sharp"], ["A"],
     ["Bb", "B flat", "A#", "A sharp"], ["B"],
 ]  # fmt: skip
+MODES = _split("major|minor|ionian|dorian|phrygian|lydian|mixolydian|aeolian|locrian")
 METRE_NAMES = {"4/4": "common time", "2/2": "cut time", "3/4": "waltz time"}
 # By program, where people's name is not General MIDI's. The drum kit is -1.
 INSTRUMENTS = {
