@@ -245,6 +245,7 @@ def draw_piano_roll(score: Any, title: str, path: Path) -> None:
             color=f"C{number}", edgecolor="white", linewidth=0.5, label=track.name,
         )  # fmt: skip
     axes.set(xlabel="quarter notes", ylabel="MIDI pitch")
+    axes.locator_params(integer=True)
     axes.set_title(title, fontsize=10, wrap=True, parse_math=False)
     axes.legend(handles=axes.containers[:10], loc="upper right", fontsize=8)  # then colours repeat
     plots.save(axes, path)
