@@ -28,20 +28,12 @@ class Batch(NamedTuple):
     condition: Condition | None
 
 
-class Work(NamedTuple):
-    """One rank's part of a step."""
-
-    micro_batches: list[Batch]
-    n_targets: int  # in the whole step, over all ranks
-    n_tokens: int  # likewise
-
-
 def padded(n: int) -> int:
     """The next of 8, 16, 24 ... 64, 80, 96, 112, 128, 160 ...: four sizes for each doubling."""
     return n + -n % max(8, 2 ** n.bit_length() // 8)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batcher:
     most: int  # sequences in a micro-batch
     context: int
@@ -84,28 +76,28 @@ def blank(condition_width: int) -> Example:
 
 def collate(examples: Sequence[Example], device: torch.device, T: int = 0) -> Batch:
     """Pad on the right: attention looks only left, so no real token ever sees the padding. Given a
-    length `T`, the targets and conditions are padded too."""
-    lengths, size = np.array([len(example) for example in examples]), padded if T else int
+    length `T`, the conditions are padded to a round size too."""
+    lengths = np.array([len(example) for example in examples])
     ids = np.zeros((len(examples), (T or lengths.max()) + 1), np.int64)
     is_target = np.zeros(ids.shape, bool)
     for b, example in enumerate(examples):
         ids[b, : len(example.ids)] = example.ids
         is_target[b, : len(example.ids)] = example.is_target
+
+    # Each token's target is the next one.
     inputs, following, is_target = ids[:, :-1], ids[:, 1:], is_target[:, 1:]
-    positions = np.flatnonzero(is_target)
-    more = (0, min(size(len(positions)), inputs.size) - len(positions))
-    targets = np.pad(following[is_target], more, constant_values=-1), np.pad(positions, more)
+    arrays = following[is_target], np.flatnonzero(is_target), lengths
+    targets = Targets(*(_send(array, device) for array in arrays))
     conditions = [example.condition for example in examples if example.condition is not None]
-    return Batch(
-        _send(inputs, device),
-        Targets(*(_send(array, device) for array in (*targets, lengths))),
-        pad_conditions(conditions, device, size) if conditions else None,
-    )
+    condition = pad_conditions(conditions, device, padded if T else int)
+    return Batch(_send(inputs, device), targets, condition)
 
 
 def pad_conditions(
     conditions: Sequence[np.ndarray], device: torch.device, size: Callable[[int], int] = int
-) -> Condition:
+) -> Condition | None:
+    if not len(conditions):
+        return None
     longest = max(map(len, conditions))
     N = size(longest) if longest > 1 else 1
     vectors = np.zeros((len(conditions), N, conditions[0].shape[1]), np.float32)

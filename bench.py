@@ -5,9 +5,6 @@ The sides take turns, so that a machine that slows down slows them all. What eac
 benchmarks/sides.py; this file runs them and compares.
 """
 
-from errors import UserError, need, run_command
-
-# isort: split
 import argparse
 import json
 import shlex
@@ -19,28 +16,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from benchmarks import sides
 from benchmarks.sides import SIDES, Job
+from config import Parser, given_flags
+from core.console import columns, say, size
+from core.files import FORMAT, check_writable, write_json
 from devices import choose_machine
-from speedups import rate
-from support.console import columns, say, size
-from support.files import FORMAT, check_writable, write_json
-from support.flags import Parser, given_flags, warn_unused
+from errors import UserError, need, run_command
 
 Result = dict[str, Any]
 USUAL = ["train", "generate", "score", "prepare"]
-USED_BY = {  # the works that each flag applies to
-    "preset": ["train"],
-    **dict.fromkeys(["steps", "compile"], ["train", "finetune"]),
-    "batch_size": ["train", "finetune", "score", "padding"],
-    "micro_batch": ["train", "score", "padding"],
-    "model": ["finetune", "generate", "score"],
-    "new_tokens": ["generate"],
-    "tokenizer": ["prepare"],
-    "data": ["prepare", "padding"],
-}
 
 
 def _measure(command: Sequence[str], job: Job, work: str, side: str) -> Result | None:
@@ -113,17 +98,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.out:
         check_writable(args.out)
     works, flags = args.works or USUAL, given_flags(args, Job)
-    for name, users in USED_BY.items():
-        if not set(users) & set(works):
-            warn_unused(flags, f"without {' or '.join(users)}", name)
     if any("transformers" in SIDES.get(work, ()) for work in works):
         need("transformers", "bench")
     machine = choose_machine(flags.get("device", "auto"), flags.get("precision", "auto"))
     job = sides.make_job(machine, **flags)
     peers = {name: shlex.split(command) for name, command in args.peer or []}
 
-    torch.backends.cuda.matmul.allow_tf32 = True
-    hardware, matmul_rate = sides.describe(machine), rate.matmul_rate(machine.device, machine.dtype)
+    hardware, matmul_rate = sides.describe(machine), sides.matmul_rate(machine)
     print(f"{hardware}, {job.precision}{', compiled' * job.compile}")
     print(f"matrix products: {matmul_rate / 1e9:,.0f} GFLOP/s")
     found: Result = {"format": FORMAT, "hardware": hardware, "matmul": matmul_rate, **asdict(job)}

@@ -3,10 +3,11 @@
 Wherever a model is named, the name is a checkpoint, a run (its best checkpoint) or a Hub id.
 """
 
+import math
 import re
 import zipfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,17 +15,25 @@ import torch
 from torch import Tensor
 
 from config import Notes
-from errors import UserError, need, summary
-from hf import hub, layouts, probe
-from hf.vocabulary import has_tokenizer, load_tokenizer, save_tokenizer, within
+from core import trials
+from core.console import warn
+from core.files import FORMAT, checkpoints, read_json, read_versioned, write_json
+from core.vocabulary import has_tokenizer, load_tokenizer, save_tokenizer
+from errors import Incompatible, UserError, summary
 from model import GPT, GPTConfig
-from speedups.install import use_fast_kernels
-from support.console import warn
-from support.files import FORMAT, read_json, read_versioned, write_json
 from tokenizer import Tokenizer
 
 WEIGHTS = "pytorch_model.bin"
-INFO = "flatgpt.json"  # the step's metrics, notes on how to use the model, and its probe
+RESUME = "resume.pt"  # in a run: what is needed besides the weights, to go on training
+INFO = "flatgpt.json"  # the step's metrics, notes on how to use the model, and its code's answer
+# `transformers` does not know this type, so it refuses such a model instead of loading half of it.
+OUR_TYPE = "flatgpt"
+# The fields of GPTConfig that GPT-2 has, under `transformers`' names; and those that it lacks.
+_GPT2_NAMES = dict(
+    vocab_size="vocab_size", context="n_positions", n_layer="n_layer", n_head="n_head",
+    n_embd="n_embd", n_inner="n_inner", dropout="resid_pdrop",
+)  # fmt: skip
+_OUR_FIELDS = ["experts", "experts_per_token", "condition_width", "slots"]
 T = TypeVar("T")
 
 
@@ -36,99 +45,213 @@ class Checkpoint:
     folder: Path
 
 
-class Saver:
-    """Saves a model's weights as often as asked. Once made, it may be used by another thread."""
-
-    def __init__(self, config: GPTConfig, tokenizer: Tokenizer) -> None:
-        self.model, self.tokenizer = GPT(config).eval(), tokenizer  # as loading will make it
-        is_gpt2 = probe.is_gpt2(self.model)
-        self.described = layouts.config_to_json(config, tokenizer.start, tokenizer.end, is_gpt2)
-        for weight in self.model.parameters():  # only its code is needed from here on
-            weight.data = torch.zeros(()).expand_as(weight)
-
-    def save(self, folder: Path, weights: Mapping[str, Tensor], **info: Any) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        write_json(folder / "config.json", self.described)
-        save_tensors({f"transformer.{name}": t for name, t in weights.items()}, folder / WEIGHTS)
-        save_tokenizer(self.tokenizer, folder, info.get("notes"), self.model.config.context)
-        self.model.load_state_dict(weights, assign=True)
-        write_json(folder / INFO, {"format": FORMAT, **info, "probe": probe.answer(self.model)})
+def save(
+    folder: Path,
+    config: GPTConfig,
+    weights: Mapping[str, Tensor],
+    tokenizer: Tokenizer,
+    **info: Any,
+) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / "config.json", _describe(config, tokenizer))
+    save_tensors({f"transformer.{name}": t for name, t in weights.items()}, folder / WEIGHTS)
+    save_tokenizer(tokenizer, folder, info.get("notes"), config.context)
+    write_json(folder / INFO, {"format": FORMAT, **info, "answer": trials.answer(config)})
 
 
-def load(name: str | Path, cache: Path | None = None) -> Checkpoint:
-    """A model on the CPU, ready to evaluate. Hub files go to the folder `cache`, if given."""
-    name = str(name)
-    if not hub.is_hub_id(name):
-        return _read_local(name, lambda folder: _load(folder, str(folder)))
-    config_of(name, cache)  # refuse another architecture before fetching its gigabytes
-    return _load(hub.download_weights(name, cache), name, cache)
+def _describe(config: GPTConfig, tokenizer: Tokenizer) -> dict[str, Any]:
+    """config.json. It has every field of the config, those that somebody has added too."""
+    values = asdict(config)
+    added = [name for name in values if name not in [*_GPT2_NAMES, *_OUR_FIELDS]]
+    described = {
+        **{_GPT2_NAMES.get(name, name): value for name, value in values.items()},
+        "model_type": OUR_TYPE,
+        "added_fields": added,  # tells a GPTConfig without them that it cannot load this model
+        "n_ctx": config.context,  # for llama.cpp's converter
+        "add_cross_attention": config.condition_width > 0,
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": 1e-5,
+        "tie_word_embeddings": True,
+        "embd_pdrop": config.dropout,
+        "attn_pdrop": config.dropout,
+        "bos_token_id": tokenizer.start,
+        "eos_token_id": tokenizer.end,
+    }
+    extended = config.experts or config.projects_condition
+    extended = extended or any(values[name] != getattr(GPTConfig(), name) for name in added)
+    if not extended and trials.is_gpt2(config.condition_width > 0):
+        described |= {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+    return described
 
 
-def _load(folder: Path, name: str, cache_dir: Path | None = None) -> Checkpoint:
-    model, tokenizer = load_model(folder, name), tokenizer_of(name, cache_dir)
-    tokenizer = within(tokenizer, model.config.vocab_size)
-    if len(tokenizer) > model.config.vocab_size:
-        raise UserError(
-            f"{name} has {len(tokenizer)} tokens but only {model.config.vocab_size} embeddings"
-        )
-    return Checkpoint(model, tokenizer, _info(folder).get("notes", {}), folder)
-
-
-def load_model(folder: Path, name: str = "") -> GPT:
-    name = name or str(folder)
+def read_config(folder: Path, name: str) -> GPTConfig:
     described = read_json(folder / "config.json")
-    config = layouts.config_from_json(described, name)
-    stored = {key: t for file in weight_files(folder) for key, t in load_tensors(file).items()}
-    if not all(isinstance(tensor, Tensor) for tensor in stored.values()):
-        raise UserError(f"{name} holds other things than weights in its weights file")
-    weights = layouts.rename_weights(stored, name, layouts.is_extended(described))
+    if not is_as_we_save(folder):
+        from hf import layouts
+
+        described = layouts.config(described, name)
+    known = asdict(GPTConfig())
+    for field in described.get("added_fields", []):
+        if field not in known and described["model_type"] == OUR_TYPE:
+            raise Incompatible(
+                f"{name} has {field} = {described[field]}, and this GPTConfig has no such field; "
+                "load it with the code that trained it"
+            )
+    # Without this key there was no projection, and so a condition has the model's own width.
+    described.setdefault("condition_width", described["n_embd"] * described["add_cross_attention"])
+    values: dict[str, Any] = {
+        f: described.get(_GPT2_NAMES.get(f, f), default) for f, default in known.items()
+    }
+    values |= {f: tuple(v) for f, v in values.items() if isinstance(v, list)}
+    return GPTConfig(**values)
+
+
+def is_as_we_save(folder: Path) -> bool:
+    """Else hf/layouts.py has to read it: it is somebody else's, or as we publish it."""
+    return (folder / INFO).exists() and not (folder / "model.safetensors").exists()
+
+
+def load(
+    name: str | Path, cache: Path | None = None, allow_changed_code: bool = False
+) -> Checkpoint:
+    """A model on the CPU, ready to evaluate. Hub files go to the folder `cache`, if given."""
+
+    def read(folder: Path) -> Checkpoint:
+        shown = str(name if is_hub_id(str(name)) else folder)
+        info = read_info(folder)
+        config, weights = read_weights(folder, shown)
+        model = GPT(config).eval()
+        _fill(model, weights, shown)
+        if not allow_changed_code and not is_same_code(model, info):
+            raise Incompatible(
+                f"{shown} was trained by other code than today's model.py, which would give other "
+                "results with its weights. Undo the edit (a run keeps its code in code-*.zip), "
+                "train on with --init, or give --allow-changed-code"
+            )
+        tokenizer = tokenizer_of(shown, cache)
+        if len(tokenizer) > config.vocab_size:
+            from hf import layouts
+
+            tokenizer = layouts.without_padding(tokenizer, config.vocab_size, shown)
+        return Checkpoint(model, tokenizer, info.get("notes", {}), folder)
+
+    return read_model(str(name), read, cache, weights=True)
+
+
+def is_same_code(model: GPT, info: dict[str, Any]) -> bool:
+    """Whether the code computes what it did when these weights were saved."""
+    if "answer" in info:
+        return trials.agree(info["answer"], trials.answer(model.config))
+    if "probe" in info:
+        from core import migrate
+
+        return migrate.probe_agrees(model, info["probe"])
+    return trials.is_gpt2(model.config.condition_width > 0)
+
+
+def read_weights(folder: Path, name: str) -> tuple[GPTConfig, dict[str, Tensor]]:
+    config = read_config(folder, name)
+    if is_as_we_save(folder):
+        stored = load_tensors(folder / WEIGHTS)
+        return config, {key.removeprefix("transformer."): t for key, t in stored.items()}
+    from hf import layouts
+
+    weights = layouts.weights(folder, name, load_tensors)
     if "h.0.crossattention.q_attn.weight" in weights and not config.condition_width:
-        config = replace(config, condition_width=config.n_embd)
-    model = GPT(config)
-    layouts.check_weights(weights, model.state_dict(), f"{name} ({described.get('model_type')})")
-    model.load_state_dict(weights)
-    expected = _info(folder).get("probe")
-    if not expected and not layouts.is_extended(described):
-        expected = probe.gpt2_answer(config, weights)
-    if expected and not probe.agree(expected, probe.answer(model.eval())):
-        warn(
-            f"{name} answers a fixed input otherwise than when it was saved: the model's code has "
-            "changed, so what follows is not that model's own result"
-        )
-    return use_fast_kernels(model).eval()
+        config = replace(config, condition_width=config.n_embd)  # under a config of its own
+    return config, weights
 
 
-def config_of(name: str, cache_dir: Path | None = None) -> GPTConfig:
-    def read(folder: Path) -> GPTConfig:
-        return layouts.config_from_json(read_json(folder / "config.json"), name)
-
-    if hub.is_hub_id(name):
-        return read(hub.download_config(name, cache_dir))
-    return _read_local(name, read)
+def _fill(model: GPT, weights: dict[str, Tensor], name: str) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise Incompatible(f"{name} does not fit model.py's model: {summary(error)}") from error
 
 
-def tokenizer_of(name: str, cache_dir: Path | None = None) -> Tokenizer:
-    if hub.is_hub_id(name):
-        return load_tokenizer(hub.download_tokenizer(name, cache_dir), name)
-    if has_tokenizer(Path(name)):
-        return load_tokenizer(Path(name))
-    return _read_local(name, load_tokenizer)
+def read_state(folder: Path, allow_changed_code: bool) -> dict[str, Any]:
+    """The weights and the metrics, for a run that goes on from here."""
+    metrics = read_versioned(folder / INFO)["metrics"]
+    return {
+        "weights": load(folder, None, allow_changed_code).model.state_dict(),
+        "metrics": metrics,
+    }
+
+
+def config_of(name: str) -> GPTConfig:
+    return read_model(name, lambda folder: read_config(folder, name))
 
 
 def notes_of(name: str) -> Notes:
-    info = _info(hub.download_config(name)) if hub.is_hub_id(name) else _read_local(name, _info)
-    return info.get("notes", {})
+    return read_model(name, read_info).get("notes", {})
 
 
-def _info(folder: Path) -> dict[str, Any]:
+def tokenizer_of(name: str, cache: Path | None = None) -> Tokenizer:
+    if is_hub_id(name):
+        from hf import hub
+
+        return load_tokenizer(hub.download_tokenizer(name, cache), name)
+    if has_tokenizer(Path(name)):
+        return load_tokenizer(Path(name))
+    return read_model(name, load_tokenizer)
+
+
+def read_info(folder: Path) -> dict[str, Any]:
     return read_versioned(folder / INFO) if (folder / INFO).exists() else {}
 
 
-def weight_files(folder: Path) -> list[Path]:
-    for file in hub.WEIGHT_FILES:
-        if (folder / file).is_file():
-            return list(hub.shards(folder / file))
-    raise UserError(f"{folder} has no weights: neither model.safetensors nor {WEIGHTS}")
+def is_hub_id(name: str) -> bool:
+    """OWNER/NAME[@REVISION], unless that is a path here or looks like a mistyped one."""
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@.+)?", name):
+        return False
+    return not Path(name).exists() and ("@" in name or not Path(name).parent.exists())
+
+
+def read_model(
+    name: str, read: Callable[[Path], T], cache: Path | None = None, weights: bool = False
+) -> T:
+    """`read` the folder that a name means. Of a Hub model, `weights` are fetched only if asked."""
+    if is_hub_id(name):
+        from hf import hub
+
+        folder = hub.download_config(name, cache)
+        if weights:
+            read_config(folder, name)  # refuse another architecture before fetching its gigabytes
+            hub.download_weights(name, folder, cache)
+        return read(folder)
+    if (Path(name) / "config.json").is_file():
+        return read(Path(name))
+    for folder in best_first(Path(name)):
+        try:
+            return read(folder)
+        except Incompatible:
+            raise
+        except (UserError, OSError) as error:  # damaged; or pruned, by a run that is still training
+            warn(f"passing over {folder}: {error}")
+    raise UserError(
+        f"{name} is not a run with a whole checkpoint, a `transformers` folder or a Hub id "
+        "(OWNER/NAME); nanoGPT's ckpt.pt is none of these"
+    )
+
+
+def best_first(run: Path) -> list[Path]:
+    """A run's checkpoints from the best validated to the worst, then the rest from the newest."""
+    newest_first = list(checkpoints(run).values())[::-1]
+    return sorted(newest_first, key=badness)
+
+
+def badness(folder: Path) -> float:
+    """Its score by --best, such that lower is better; infinite if it has none."""
+    value = peek(folder, "badness")
+    return math.inf if value is None else value
+
+
+def peek(folder: Path, key: str) -> Any:
+    """One entry of a checkpoint's flatgpt.json; None if that is damaged or gone."""
+    try:
+        return read_json(folder / INFO).get(key)
+    except (UserError, OSError):
+        return None
 
 
 def save_tensors(value: Any, path: Path) -> None:
@@ -141,10 +264,7 @@ def save_tensors(value: Any, path: Path) -> None:
 
 def load_tensors(path: Path) -> dict[str, Any]:
     """Tensors and plain values. A file that asks to run code is refused."""
-    safetensors = need("safetensors.torch", "hub") if path.suffix == ".safetensors" else None
     try:
-        if safetensors:
-            return safetensors.load_file(path)
         if zipfile.is_zipfile(path):  # torch writes checksums, but does not read them
             with zipfile.ZipFile(path) as archive:
                 if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
@@ -153,78 +273,3 @@ def load_tensors(path: Path) -> dict[str, Any]:
     except Exception as error:  # each way of being damaged has an error type of its own
         reason = type(error).__name__
         raise UserError(f"{path} is damaged or holds more than tensors ({reason})") from error
-
-
-def checkpoints(run: Path) -> dict[int, Path]:
-    """A run's checkpoints by step, oldest first."""
-    named = (re.fullmatch(r"step-(\d+)", path.name) for path in run.iterdir())
-    return dict(sorted((int(match[1]), run / match[0]) for match in named if match))
-
-
-def best_first(run: Path) -> list[Path]:
-    """A run's checkpoints from the best validated to the worst, then the rest from the newest."""
-
-    def badness(step: int) -> tuple[float, int]:
-        try:
-            value = read_json(folders[step] / INFO).get("badness")
-        except (UserError, OSError):
-            value = None
-        return float("inf") if value is None else value, -step
-
-    folders = checkpoints(run)
-    return [folders[step] for step in sorted(folders, key=badness)]
-
-
-def keeps_state(folder: Path) -> bool:
-    try:
-        return read_json(folder / INFO).get("keeps_state", False)
-    except (UserError, OSError):
-        return False
-
-
-def in_run(name: str) -> Path:
-    """The checkpoint that a name means, if its run is still around it."""
-    folder = _local(name).resolve()
-    if not (folder.parent / "run.json").is_file() or not (folder / INFO).is_file():
-        raise UserError(f"{name} is not a checkpoint in its run's folder; --init takes any weights")
-    return folder
-
-
-def _read_local(name: str, read: Callable[[Path], T]) -> T:
-    """A run that is still training may prune the checkpoint meanwhile. Then read its next best."""
-    while True:
-        folder = _local(name)
-        try:
-            found = read(folder)
-            if folder.exists():
-                return found
-        except (UserError, OSError):
-            if folder.exists():
-                raise
-
-
-def _local(name: str) -> Path:
-    folder = Path(name)
-    if (folder / "config.json").is_file():
-        return folder
-    refuse_nanogpts(folder)
-    if not folder.is_dir():
-        raise UserError(
-            f"{name} is not a folder; give a run, a checkpoint or a Hub id (OWNER/NAME)"
-        )
-    for candidate in best_first(folder):
-        # A file that was cut short has lost the index at its end.
-        if zipfile.is_zipfile(candidate / WEIGHTS):
-            return candidate
-        if not candidate.exists():  # just pruned, for a better one
-            return _local(name)
-        warn(f"passing over {candidate}, which is damaged")
-    raise UserError(f"{name} holds no checkpoint; give a run that has saved one")
-
-
-def refuse_nanogpts(path: Path) -> None:
-    if (path / "ckpt.pt").is_file() or (path.is_file() and path.name.lower().endswith("ckpt.pt")):
-        raise UserError(
-            f"{path} is nanoGPT's own kind of checkpoint (ckpt.pt), which has no tokenizer, and by "
-            "default no biases and another GELU than GPT-2; flatgpt reads `transformers` folders"
-        )

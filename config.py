@@ -1,26 +1,33 @@
 """Every setting, once: the flags and `--help` are made from these fields.
 
-A value comes from the first of: the user, the run being resumed, the model given to `--init`, the
-preset, the default written here. A default of None leaves it open, for a rule in plan.py.
+`make_settings` lays five layers over each other, and the last wins:
+
+    the defaults here  <  the preset  <  --init  <  the run being resumed  <  the user's flags
+
+A setting that is still None after that is open. plan.py derives it, from the model and the corpus.
 """
 
 from __future__ import annotations
 
+import argparse
 import codecs
 import math
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from typing import Any, TypedDict
+import operator
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any, NoReturn, TypedDict, get_args, get_origin, get_type_hints
 
+from core.files import check_format, checkpoints, read_json
 from errors import UserError
 
 Presets = Mapping[str, Mapping[str, Any]]
 
-# Raised whenever the same settings come to compute something else; docs/install.md has the list.
-RULES = 2
-
-# Also laid over any other preset by --init.
-FINE_TUNING = {"optimizer": "adamw", "lr": 1e-4, "muon_lr": 5e-4}
+RUN_FORMAT = 3  # of run.json
+FINE_TUNING = {"optimizer": "adamw", "lr": 1e-4, "muon_lr": 5e-4}  # --init lays it over any preset
 PRESETS: Presets = {
     "tiny": dict(
         n_layer=4, n_head=4, n_embd=128, context=128, tokenizer="bpe:2048", tokens_per_parameter=1.5
@@ -38,120 +45,160 @@ PRESETS: Presets = {
     "finetune": FINE_TUNING,
 }  # fmt: skip
 
+# When a setting may differ from the stored run's. One that says nothing never may.
+ALWAYS = "always"  # it decides how the run is computed, not what it computes
+BY_OUTCOME = "by outcome"  # on resuming, the tokens and the number of steps are compared instead
+IN_A_BRANCH = "in a branch"
+
+_BOUNDS = {
+    "least": ("at least", operator.ge),
+    "above": ("above", operator.gt),
+    "below": ("below", operator.lt),
+    "most": ("at most", operator.le),
+}
+
 
 def flag(default: Any, help: str, **details: Any) -> Any:
-    """A field that is also a flag. Details: `choices`, `least`, `above`, `most` and `below` bound
-    the value. In --help, `group` opens a section, and `by_preset` hides the default."""
-    return field(default=default, metadata={"help": help, **details})
+    """A field that is also a flag. `choices`, `least`, `above`, `most` and `below` bound its value,
+    and `free` is explained above. In --help, `group` opens a section and `common` comes first."""
+    return field(default=default, metadata={"help": help, "least": 0, "below": math.inf} | details)
 
 
 def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def flag_values(settings: Any, kind: Any = None) -> dict[str, Any]:
+def flag_values(flags: Any, kind: Any = None) -> dict[str, Any]:
     """The fields of a dataclass that are flags; with `kind`, only those that it has too."""
-    return {f.name: getattr(settings, f.name) for f in fields(kind or settings) if f.metadata}
-
-
-def check_flags(settings: Any) -> None:
-    """Numbers are finite and not negative, and everything is within its field's bounds."""
-    for f in fields(settings):
-        bounds, given = {"least": 0, **f.metadata}, getattr(settings, f.name)
-        for value in given if isinstance(given, tuple) else [given]:
-            problem = ""
-            if value not in bounds.get("choices", [value]):
-                problem = "one of " + ", ".join(map(str, bounds["choices"]))
-            elif not isinstance(value, int | float):
-                continue
-            elif not math.isfinite(value) or value < bounds["least"]:
-                problem = f"a number of at least {bounds['least']}"
-            elif value <= bounds.get("above", -math.inf):
-                problem = f"above {bounds['above']}"
-            elif value >= bounds.get("below", math.inf):
-                problem = f"below {bounds['below']}"
-            elif value > bounds.get("most", math.inf):
-                problem = f"at most {bounds['most']}"
-            if problem:
-                raise UserError(f"{flag_name(f.name)} must be {problem}, not {value}")
+    return {f.name: getattr(flags, f.name) for f in fields(kind or flags) if f.metadata}
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How sources are read, the same for training, preparing and evaluating."""
-
-    encoding: str = flag("utf-8", "the encoding of text files and tables", group="reading sources")
-    include: tuple[str, ...] = flag((), "in folders, read only files like these, as in '*.py'")
-    text_field: str = flag("text", "the field or column that holds a row's text")
-    max_tokens: int = flag(0, "use at most this many tokens of each source (0: all)")
-    skip_documents: int = flag(0, "pass over each source's first documents")
-
-    _: KW_ONLY
-    separator: str = flag("", "cut text files into documents at this text; \\n is a line break")
-
-    # Not flags.
-    rules: int = RULES  # a run keeps those that it began with
-    from_field: bool = False  # --text-field was given, though perhaps as its default
-
-    @property
-    def names_field(self) -> bool:
-        return self.from_field or self.text_field != "text"
-
-    def key(self) -> dict[str, Any]:
-        """For fingerprints, which a flag must not change until it is used."""
-        return {n: v for n, v in flag_values(self, Reading).items() if v or n != "separator"}
+class Flags:
+    """A dataclass of flags, which checks their bounds."""
 
     def __post_init__(self) -> None:
-        check_flags(self)
+        for f in fields(self):
+            if isinstance(getattr(self, f.name), list):  # as argparse and JSON give it
+                object.__setattr__(self, f.name, tuple(getattr(self, f.name)))
+            given = getattr(self, f.name)
+            for value in given if isinstance(given, tuple) else [given]:
+                if problem := _out_of_bounds(value, f.metadata):
+                    raise UserError(f"{flag_name(f.name)} must be {problem}, not {value}")
+
+
+def _out_of_bounds(value: Any, details: Mapping[str, Any]) -> str:
+    if value not in details.get("choices", [value]):
+        return "one of " + ", ".join(map(str, details["choices"]))
+    for key, (words, holds) in _BOUNDS.items():
+        if key in details and isinstance(value, int | float) and not holds(value, details[key]):
+            return f"{words} {details[key]}"
+    return ""
+
+
+@dataclass(frozen=True)
+class Reading(Flags):
+    """How sources are read, the same for training, preparing and evaluating."""
+
+    encoding: str = flag(
+        "utf-8", "the encoding of text files and tables", group="reading sources", free=BY_OUTCOME
+    )
+    include: tuple[str, ...] = flag(
+        (), "in folders, read only files like these, as in '*.py'", free=BY_OUTCOME
+    )
+    text_field: str = flag("", "the field that holds a row's text (default: text)", free=BY_OUTCOME)
+    separator: str = flag(
+        "", "cut text files into documents at this text; \\n is a line break", free=BY_OUTCOME
+    )
+    max_tokens: int = flag(0, "use at most N tokens of each source (0: all)", free=BY_OUTCOME)
+    skip_documents: int = flag(0, "pass over each source's first documents", free=BY_OUTCOME)
+
+    # Not a flag: what core/migrate.py has noted, so that a stored run finds its data unchanged.
+    migrated: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         try:
             codecs.lookup(self.encoding)
         except LookupError:
-            raise UserError(
-                f"--encoding {self.encoding} is unknown; try utf-16 or cp1252"
-            ) from None
+            raise UserError(f"--encoding {self.encoding} is unknown; try cp1252") from None
 
 
 @dataclass(frozen=True)
 class Settings(Reading):
-    preset: str = flag("tiny", "the settings to start from", group="run")
-    out: str = flag("", "the run's folder; given again, it resumes (default: runs/PRESET)")
-    init: str = flag("", "start from these weights: a checkpoint, a run or a Hub id")
-    seed: int = flag(0, "fixes the initial weights, the order of the data and dropout")
+    preset: str = flag("tiny", "the settings to start from", group="run", common=True)
+    out: str = flag(
+        "",
+        "the run's folder; given again, it resumes (default: runs/PRESET)",
+        common=True,
+        free=ALWAYS,
+    )
+    init: str = flag("", "start from these weights: a checkpoint, a run or a Hub id", common=True)
+    branch: str = flag(
+        "", "go on from this checkpoint as its run would have, in a new --out", free=IN_A_BRANCH
+    )
+    allow_changed_code: bool = flag(
+        False, "resume although the model's code has changed", free=ALWAYS
+    )
+    seed: int = flag(0, "fixes the initial weights, the order of the data and dropout", common=True)
+    positions: str = flag(
+        "random",
+        "how a new model's position embeddings start; sinusoids make copying quicker to learn",
+        choices=["random", "sinusoids"],
+    )
 
     data: tuple[str, ...] = flag(
         ("stdlib",),
         "files, folders, prepared folders, hf:OWNER/NAME, stdlib or fineweb",
         group="data",
+        common=True,
+        free=BY_OUTCOME,
+    )
+    val: tuple[str, ...] = flag(
+        (), "validation sources (default: part of --data)", common=True, free=BY_OUTCOME
     )
     weights: tuple[float, ...] = flag(
-        (), "each source's share of the draws (else by size)", above=0
+        (), "each source's share of the draws (else by size)", above=0, free=IN_A_BRANCH
     )
-    val: tuple[str, ...] = flag((), "validation sources (default: documents held out of --data)")
     tokenizer: str = flag(
-        "gpt2", "gpt2, bytes, bpe:N to learn one, a folder or a Hub id", by_preset=True
+        None,
+        "gpt2, bytes, bpe:N to learn one, a folder or a Hub id "
+        "(default: that of --init, of tokenized data, or of the preset)",
+        common=True,
     )
-    add_tokens: tuple[str, ...] = flag((), "texts that each become one token")
+    add_tokens: tuple[str, ...] = flag((), "texts that each become one token", free=BY_OUTCOME)
     encoder: str = flag("", "the name of what makes the conditions, recorded in checkpoints")
-
-    n_layer: int = flag(12, "transformer blocks", group="model", least=1, by_preset=True)
-    n_head: int = flag(12, "attention heads in a block", least=1, by_preset=True)
-    n_embd: int = flag(768, "the width of the residual stream", least=1, by_preset=True)
-    n_inner: int | None = flag(
-        None, "the width of the MLP or of one expert (default: 4 x --n-embd)", least=1
+    fineweb_shards: int = flag(
+        None, "of 100M tokens each (default: what the job needs)", least=1, free=BY_OUTCOME
     )
-    context: int = flag(1024, "tokens that the model sees at once", least=1, by_preset=True)
-    dropout: float = flag(0.0, "the share of activations zeroed in training", below=1)
-    experts: int = flag(0, "mixture of experts: MLPs in a block (0: one, and no router)")
-    experts_per_token: int = flag(2, "how many experts the router picks", least=1)
-    slots: int = flag(1, "learned vectors that each vector of a condition becomes", least=1)
 
-    steps: int | None = flag(
-        None, "optimizer steps (default: from the model and the corpus)", group="length", least=1
+    # Each of this section is the field of GPTConfig that has its name. --init decides them.
+    n_layer: int = flag(None, "transformer blocks", group="model", least=1)
+    n_head: int = flag(None, "attention heads in a block", least=1)
+    n_embd: int = flag(None, "the width of the residual stream", least=1)
+    n_inner: int = flag(None, "the width of the MLP or an expert (default: 4 x --n-embd)", least=1)
+    context: int = flag(None, "tokens that the model sees at once", least=1, common=True)
+    experts: int = flag(None, "mixture of experts: MLPs in a block (default: one, and no router)")
+    experts_per_token: int = flag(None, "how many experts the router picks (default: 2)", least=1)
+    slots: int = flag(None, "vectors that each one of a condition becomes (default: 1)", least=1)
+
+    steps: int = flag(
+        None,
+        "optimizer steps (default: from the model and the corpus)",
+        group="length",
+        least=1,
+        common=True,
+        free=BY_OUTCOME,
     )
-    epochs: float = flag(0.0, "passes over the data, in place of --steps")
-    tokens_per_parameter: float = flag(20.0, "sets the default length, up to 4 passes", above=0)
-    batch_size: int | None = flag(
-        None, "sequences in a step, over all ranks (default: grows with the job)", least=1
+    epochs: float = flag(0.0, "passes over the data, in place of --steps", free=BY_OUTCOME)
+    tokens_per_parameter: float = flag(
+        20.0, "sets the default length, up to 4 passes", above=0, free=BY_OUTCOME
+    )
+    batch_size: int = flag(
+        None,
+        "a step's sequences, over all ranks (default: grows with the job)",
+        least=1,
+        common=True,
     )
 
     optimizer: str = flag(
@@ -160,29 +207,36 @@ class Settings(Reading):
         group="optimizer",
         choices=["muon", "adamw"],
     )
-    lr: float | None = flag(
-        None, "AdamW's peak learning rate (default: falls with the width)", above=0
+    lr: float = flag(
+        None,
+        "AdamW's peak learning rate (default: falls with the width)",
+        above=0,
+        common=True,
+        free=IN_A_BRANCH,
     )
-    muon_lr: float = flag(0.02, "Muon's peak learning rate", above=0)
-    min_lr: float = flag(0.0, "where --lr ends; Muon's rate falls in proportion")
+    muon_lr: float = flag(0.02, "Muon's peak learning rate", above=0, free=IN_A_BRANCH)
+    min_lr: float = flag(0.0, "where --lr ends; Muon's falls in proportion", free=IN_A_BRANCH)
     schedule: str = flag(
         "linear",
         "the learning rate after warm-up; wsd stays level until the last fifth",
         choices=["linear", "cosine", "constant", "wsd"],
+        free=IN_A_BRANCH,
     )
-    warmup_steps: int | None = flag(
-        None, "steps over which the learning rate rises (default: 5% of all)"
+    warmup_steps: int = flag(
+        None, "steps over which the learning rate rises (default: 5% of all)", free=IN_A_BRANCH
     )
-    betas: tuple[float, float] | None = flag(
+    betas: tuple[float, float] = flag(
         None,
         "AdamW's decay rates for the gradient's mean and its square "
         "(default: 0.9 0.95; beside Muon 0.8, and 0.99 for small steps)",
         below=1,
+        free=IN_A_BRANCH,
     )
-    weight_decay: float = flag(0.1, "decoupled weight decay, on matrices only")
-    clip: float = flag(1.0, "gradient clipping: the largest norm allowed (0: none)")
+    weight_decay: float = flag(0.1, "decoupled weight decay, on matrices only", free=IN_A_BRANCH)
+    clip: float = flag(1.0, "the gradient's largest norm (0: no clipping)", free=IN_A_BRANCH)
+    dropout: float = flag(0.0, "the share of activations zeroed", below=1, free=IN_A_BRANCH)
     label_smoothing: float = flag(
-        0.0, "the share of a target spread over all tokens, in training", below=1
+        0.0, "the share of a target spread over all tokens", below=1, free=IN_A_BRANCH
     )
 
     curriculum: str = flag(
@@ -194,128 +248,79 @@ class Settings(Reading):
     difficulty: str = flag(
         "rarity", "how a curriculum ranks the examples", choices=["rarity", "entropy", "loss"]
     )
-    extra_epochs: float = flag(0.0, "passes over all the data after the last stage")
+    extra_epochs: float = flag(0.0, "passes over all data after the last stage", free=IN_A_BRANCH)
 
-    eval_every: int | None = flag(
+    eval_every: int = flag(
         None,
         "steps between validations (0: only the last; default: about ten a run)",
         group="validation and checkpoints",
+        free=ALWAYS,
     )
-    val_tokens: int | None = flag(
+    val_tokens: int = flag(
         None,
         "the size of the fixed validation sample (default: two steps' worth, at least 16384)",
         least=1,
+        free=IN_A_BRANCH,
     )
-    best: str = flag("val_loss", "the logged score that picks the best checkpoint")
-    save_every: int | None = flag(
+    best: str = flag("val_loss", "the score that picks the best checkpoint", free=IN_A_BRANCH)
+    save_every: int = flag(
         None,
         "steps between checkpoints, besides the last and each new best (default: --eval-every)",
+        free=ALWAYS,
     )
-    keep: int = flag(0, "keep only this many newest checkpoints, and the best (0: all)")
-    log_every: int = flag(10, "steps between lines of metrics.jsonl", least=1)
+    keep: int = flag(0, "keep only the N newest checkpoints, and the best (0: all)", free=ALWAYS)
+    keep_state: int = flag(
+        0, "keep every Nth checkpoint with its optimizer state, to branch from", free=ALWAYS
+    )
+    log_every: int = flag(10, "steps between lines of metrics.jsonl", least=1, free=ALWAYS)
     track: str = flag(
-        "none", "also send the metrics there", choices=["none", "tensorboard", "wandb"]
+        "none", "also send the metrics there", choices=["none", "tensorboard", "wandb"], free=ALWAYS
     )
 
     device: str = flag(
-        "auto", "cuda, mps or cpu; auto takes the first that exists", group="machine"
+        "auto", "cuda, mps or cpu; auto takes the first", group="machine", common=True, free=ALWAYS
     )
     precision: str = flag(
         "auto",
         "auto is bf16 where it is native, fp16 on older CUDA cards, and else fp32",
         choices=["auto", "fp32", "bf16", "fp16"],
+        free=ALWAYS,
     )
     micro_batch: int = flag(
-        0, "sequences that a rank computes at once; gradients accumulate (0: as many as fit)"
+        0, "sequences that a rank computes at once (0: as many as fit)", free=ALWAYS
     )
-    compile: bool | None = flag(None, "use torch.compile (default: on CUDA)")
-    shard: bool = flag(False, "FSDP: spread weights and optimizer state over the ranks")
-    activation_checkpointing: bool = flag(False, "save memory by computing each block twice")
+    compile: bool = flag(None, "use torch.compile (default: on CUDA)", free=ALWAYS)
+    shard: bool = flag(False, "FSDP: spread weights and optimizer over the ranks", free=ALWAYS)
+    activation_checkpointing: bool = flag(
+        False, "save memory by computing each block twice", free=ALWAYS
+    )
 
     # Not flags.
+    preset_tokenizer: str = "gpt2"  # for text, where nothing else brings one
+    resumed_steps: int = 0  # the stored run's whole length, unless a new one is asked for
     paced_steps: int = 0  # the steps before --extra-epochs
-    from_flags: frozenset[str] = frozenset()  # chosen by the user, even if equal to a default
-    from_preset: frozenset[tuple[str, Any]] = frozenset()  # (name, value) filled in for the user
-
-    _: KW_ONLY
-    branch: str = flag(
-        "", "go on from this checkpoint as its run would have, in a new --out", group="branches"
-    )
-    keep_state: int = flag(0, "keep every Nth checkpoint with its optimizer state, to branch from")
-    positions: str = flag(
-        "random",
-        "how the position embeddings start; sinusoids make copying quicker to learn",
-        group="a new model",
-        choices=["random", "sinusoids"],
-    )
-    fineweb_shards: int | None = flag(
-        None,
-        "how many to take, of 100M tokens each (default: what the job needs)",
-        group="--data fineweb",
-        least=1,
-    )
-    resumed_steps: int = 0  # not a flag: the whole length of the run in --out
-    second_warmup: range = range(0)  # nor this: a branch's steps that rebuild a lost optimizer
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.out:
-            object.__setattr__(self, "out", f"runs/{self.preset}")  # the class is frozen
-        object.__setattr__(self, "from_field", "text_field" in self.from_flags)
+        object.__setattr__(self, "out", str(self.out or f"runs/{self.preset}"))  # it is frozen
         if self.weights and len(self.weights) != len(self.data):
             raise UserError(f"--weights needs one number for each of the {len(self.data)} sources")
 
-    def given(self) -> set[str]:
-        """The settings that the user chose: by a flag, as an argument, or with `replace`."""
-        filled_in = {f.name: f.default for f in fields(self)}
-        filled_in |= {pair[0]: pair[1] for pair in self.from_preset}
-        return {
-            name
-            for name, value in flag_values(self).items()
-            if value is not None and (name in self.from_flags or value != filled_in[name])
-        }
-
-    def inherit(self, **values: Any) -> Settings:
-        """With these values, except where the user chose one."""
-        given = self.given()
-        values = {name: _frozen(value) for name, value in values.items() if name not in given}
-        kept = {pair for pair in self.from_preset if pair[0] not in values}
-        return replace(self, **values, from_preset=frozenset(kept | values.items()))
-
-    def derive(self, **values: Any) -> Settings:
-        """With these values, only where one is still open."""
-        return self.inherit(**{n: value for n, value in values.items() if getattr(self, n) is None})
-
-
-class Plan(Settings):
-    """Settings with nothing left open."""
-
-    n_inner: int
-    steps: int
-    batch_size: int
-    lr: float
-    warmup_steps: int
-    betas: tuple[float, float]
-    eval_every: int
-    val_tokens: int
-    save_every: int
-    compile: bool
-
-    def warming_again(self, step: int) -> float:
-        steps = self.second_warmup
-        return (step + 1 - steps.start) / len(steps) if step in steps else 1.0
+    @property
+    def origin(self) -> str:
+        """Where the weights come from; "" for a new model. Once saved, a run needs no other."""
+        if checkpoints(Path(self.out)):
+            return os.path.join(".", self.out)  # so that it cannot be taken for a Hub id
+        return self.branch or self.init
 
 
 @dataclass(frozen=True)
-class Sampling:
+class Sampling(Flags):
     max_tokens: int = flag(200, "the most tokens to write", group="sampling")
     temperature: float = flag(0.8, "0 always takes the likeliest token; 1 follows the model")
     top_k: int = flag(0, "choose among this many likeliest tokens (0: all)")
     top_p: float = flag(1.0, "choose among the fewest tokens with this much probability", most=1)
     seed: int = flag(0, "the same seed gives the same text", below=2**63)
-
-    def __post_init__(self) -> None:
-        check_flags(self)
 
 
 class Notes(TypedDict, total=False):
@@ -328,21 +333,136 @@ class Notes(TypedDict, total=False):
     recipe: str
 
 
-def make_settings(presets: Presets = PRESETS, **flags: Any) -> Settings:
-    """Settings from flags, named as the fields are. The first preset is the default."""
-    fine_tuning = FINE_TUNING if flags.get("init") else {}
-    default = "finetune" if fine_tuning and "finetune" in presets else next(iter(presets))
+def sections(kind: Any) -> dict[str, list[Field[Any]]]:
+    """A dataclass's flags, under the titles that --help gives them."""
+    found, title = defaultdict(list), "options"
+    for f in fields(kind):
+        if f.metadata:
+            title = f.metadata.get("group", title)
+            found[title].append(f)
+    return found
+
+
+SHAPE = [f.name for f in sections(Settings)["model"]]
+FREE = {f.name for f in fields(Settings) if f.metadata.get("free") == ALWAYS}
+
+
+def make_settings(presets: Presets = PRESETS, kind: Any = Settings, **flags: Any) -> Any:
+    """Settings from flags, named as the fields are. The first preset is the default. A recipe
+    with flags of its own gives its subclass of Settings as `kind`."""
+    default = "finetune" if flags.get("init") and "finetune" in presets else next(iter(presets))
     name = flags.get("preset", default)
     if name not in presets:
         raise UserError(f"--preset {name} is unknown; choose from {', '.join(presets)}")
     if flags.get("steps") and flags.get("epochs"):
         raise UserError("give --steps or --epochs, not both")
-    preset = {"preset": name, "out": f"runs/{name}", **presets[name], **fine_tuning}
-    preset, flags = ({n: _frozen(v) for n, v in part.items()} for part in (preset, flags))
-    return Settings(
-        **preset | flags, from_flags=frozenset(flags), from_preset=frozenset(preset.items())
-    )
+
+    values = {"preset": name, "out": f"runs/{name}", **presets[name]}
+    values["preset_tokenizer"] = values.pop("tokenizer", "gpt2")
+    if flags.get("init"):
+        values |= FINE_TUNING | dict.fromkeys(SHAPE) | {"encoder": ""}  # open, for its model
+    stored = _recall(Path(flags.get("out", values["out"])), flags)
+    values |= {f.name: stored[f.name] for f in fields(kind) if f.name in stored}
+    return kind(**values | flags)
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
+def _recall(run: Path, flags: dict[str, Any]) -> dict[str, Any]:
+    """The settings of the run that these flags resume, or branch from."""
+    if flags.get("branch") and "out" not in flags:
+        raise UserError("--branch needs --out, a new folder for the branch")
+    if not checkpoints(run):
+        if flags.get("branch"):
+            run = run_around(flags["branch"])
+        elif "out" not in flags or flags.keys() & {"data", "preset", "init"}:
+            return {}  # a run that has saved nothing binds only a command that merely names it
+    if not (stored := read_run(run).get("settings")):
+        return {}
+
+    stored["resumed_steps"] = stored.pop("steps")
+    lengths = flags.keys() & {"steps", "epochs", "tokens_per_parameter"}
+    if any(flags[name] != stored.get(name) for name in lengths):
+        stored |= {"resumed_steps": 0, "epochs": 0.0}
+    if len(flags.get("data", stored["data"])) != len(stored["data"]):
+        stored["weights"] = ()
+    return stored | {"out": str(flags.get("out", run)), "allow_changed_code": False}
+
+
+def run_around(name: str) -> Path:
+    """The run's folder, given that or one of its checkpoints."""
+    for folder in Path(name), Path(name).resolve().parent:
+        if Path(name).exists() and (folder / "run.json").is_file():
+            return folder
+    raise UserError(f"{name} is not a run, or a checkpoint in its run's folder")
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    """A run's run.json; nothing, where there is none of ours."""
+    path = folder / "run.json"
+    described = read_json(path) if path.is_file() else {}
+    if "settings" not in described:
+        return {}
+    if described.get("format") == 1:
+        from core import migrate
+
+        return migrate.run(described, folder)
+    return check_format(described, path, RUN_FORMAT)
+
+
+def differences(
+    plan: Settings, before: dict[str, Any], now: dict[str, Any], free: Collection[str]
+) -> list[str]:
+    """In words, the flags that differ between two run.json, and are not `free` to."""
+    found = []
+    for f in fields(plan):
+        new = now["settings"][f.name]
+        old = before["settings"].get(f.name, new)
+        is_same_path = f.name in ("init", "branch") and os.path.abspath(new) == os.path.abspath(old)
+        if f.metadata and f.metadata.get("free") not in free and old != new and not is_same_path:
+            was = "not given" if old in (None, "") else old
+            found.append(f"{flag_name(f.name)} was {was} and is now {new}")
+    return found
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, description: str | None = None, **options: Any) -> None:
+        first_paragraph = (description or "").split("\n\n")[0]
+        if (script := Path(sys.argv[0])).name == "__main__.py":
+            options.setdefault("prog", f"python -m recipes.{script.parent.name}")
+        super().__init__(description=first_paragraph, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+
+    def add_flags(self, kind: Any, presets: Collection[str] = ()) -> None:
+        """A flag for each field of a dataclass. Flags that are not given stay out of the result."""
+        types = get_type_hints(kind)
+        common = self.add_argument_group("what most runs need")
+        for title, section in sections(kind).items():
+            group = self.add_argument_group(title)
+            for f in section:
+                help = f.metadata["help"].replace("%", "%%")
+                if f.name == "preset" and presets:
+                    help += f": {', '.join(presets)} (default: {next(iter(presets))})"
+                elif f.default and "(default:" not in help:
+                    shown = f.default if isinstance(f.default, tuple) else [f.default]
+                    help += f" (default: {' '.join(map(str, shown))})"
+                options = _how_to_parse(types[f.name], f.metadata.get("choices"))
+                add = (common if "common" in f.metadata else group).add_argument
+                add(flag_name(f.name), default=argparse.SUPPRESS, help=help, **options)
+
+
+def _how_to_parse(annotation: Any, choices: Any) -> dict[str, Any]:
+    if type(None) in get_args(annotation):  # as in `int | None`
+        annotation = get_args(annotation)[0]
+    if annotation is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if get_origin(annotation) is tuple:
+        item, rest = get_args(annotation)
+        return {"type": item, "nargs": "+" if rest is Ellipsis else 2, "metavar": "X"}
+    metavar = None if choices else {int: "N", float: "X"}.get(annotation)
+    return {"type": annotation, "choices": choices, "metavar": metavar}
+
+
+def given_flags(args: argparse.Namespace, kind: Any) -> dict[str, Any]:
+    """The flags of one dataclass that the command line gave."""
+    return {f.name: getattr(args, f.name) for f in fields(kind) if f.name in args}

@@ -34,7 +34,6 @@ class Order:
     by_loss: bool = False  # the model learns, so each stage needs a new ranking
     paced_steps: int = 0  # how many steps the curriculum's stages take together
     opening: Sequence[Example] = ()  # what the first steps take instead
-    sorts_all: bool = False  # else a stage sorts five times its draws: enough for a pool of 20%
 
     def __post_init__(self) -> None:
         self.dataset = Joined(self.sources)
@@ -43,9 +42,11 @@ class Order:
         self.mix = Mix(self.weights or [1.0])
         if self.curriculum == "noop":
             self.paced_steps = 0
-        self.sizes, turns = np.diff(self.starts), self.mix.turns  # for each source
+        self.sizes = np.diff(self.starts)
+        # A stage ranks five times its draws from each source: enough for a pool of 20%.
+        turns = self.mix.turns
         enough = 5 * math.ceil(self.paced_steps / STAGES) * self.batch_size * turns // turns.sum()
-        self.n_ranked = self.sizes if self.sorts_all else enough.clip(1, self.sizes)
+        self.n_ranked = enough.clip(1, self.sizes)
         self.ranking = np.empty(0, np.int64)  # each source's candidates, from easy to hard
         self.ranked_stage = -1
 

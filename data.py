@@ -5,22 +5,21 @@ text is cut into windows in which every token is a target; a prompt and its comp
 example in which the prompt's tokens are not.
 
 Nothing here reads a file. ingest/ tokenizes the user's files, once, into arrays on the disk, and
-`plan.load_data` returns those as a `Data`. As a script, this file runs ingest/prepare.py.
+`plan.load_data` returns those as a `Data`. As a script, this file runs ingest/folders.py.
 """
 
 from __future__ import annotations
 
-from errors import run_command
-
-# isort: split
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Protocol
 
 import numpy as np
 
 from config import Notes
+from errors import run_command
 from tokenizer import Tokenizer
 
 
@@ -173,7 +172,34 @@ def draw(numbers: np.ndarray, n: int, seed: Sequence[int]) -> np.ndarray:
     return drawn
 
 
+def shuffled(dataset: Dataset, seed: int = 0) -> Iterator[Example]:
+    """All the examples, in the same order at every call and on every rank."""
+    for start in range(0, len(dataset), 64):
+        places = np.arange(start, min(start + 64, len(dataset)))
+        yield from dataset.examples(permute(places, len(dataset), [seed]))
+
+
+def sample_lengths(dataset: Dataset) -> np.ndarray:
+    return np.array([len(example) for example in islice(shuffled(dataset), 128)])
+
+
+def fixed_sample(
+    dataset: Dataset, max_tokens: int, seed: int = 0, tokens: Callable[[Example], int] = len
+) -> Listed:
+    """Randomly chosen examples that have at most `max_tokens` of their `tokens` together."""
+    chosen: list[Example] = []
+    for example in shuffled(dataset, seed):
+        if (excess := tokens(example) - max_tokens) > 0:
+            keep = slice(len(example.ids) - excess)
+            if not chosen and example.is_target[keep].any():  # part of one is better than none
+                chosen = [Example(example.ids[keep], example.is_target[keep], example.condition)]
+            break
+        chosen.append(example)
+        max_tokens -= tokens(example)
+    return Listed(chosen)
+
+
 if __name__ == "__main__":
-    from ingest.prepare import main
+    from ingest.folders import main
 
     run_command(main)

@@ -1,30 +1,29 @@
-"""The machine that a run uses: its device, its precision, and the other ranks.
+"""The machine that a run uses: its device, its precision, and how much fits in its memory.
 
-`torchrun` starts one process, a rank, for each device. Gradients travel between ranks on the device
-(NCCL on CUDA). Counts and decisions travel on the CPU (gloo), so that agreeing on them never waits
-for a GPU. With one rank, every exchange here is a no-op.
+`torchrun` starts one process, a rank, for each device. A `Machine` is a single rank, for which
+every exchange is a no-op. core/parallel.py has the subclass that really exchanges.
 """
 
 import ctypes
+import math
 import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
+from torch import Tensor, nn
 
-from config import RULES
+from batches import Batch
 from errors import UserError
+from loss import chunk_size
 from model import GPT
-from speedups.cast_once import cast_once, has_native_bf16
-from support.failures import use_card, warn_of_unseen_card
-from support.ranks import process_group
+from moe import ExpertLinear
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 T = TypeVar("T")
@@ -32,11 +31,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Machine:
+    """All ranks must call each method together, from `sum` on."""
+
     device: torch.device
     precision: str = "fp32"
     rank: int = 0
     world: int = 1  # how many ranks there are
-    before_exchange: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -48,22 +48,23 @@ class Machine:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Matrix products in 16 bits; the weights, norms and losses stay in 32."""
-        if self.precision == "fp32":
-            return nullcontext()
-        return torch.autocast(self.device.type, self.dtype)
+        return torch.autocast(self.device.type, self.dtype, enabled=self.precision != "fp32")
 
     @contextmanager
     def evaluating(self, model: GPT) -> Iterator[None]:
         """No dropout, no gradients, and no compiling for shapes that will not come again."""
         training = model.training
         eager = torch.compiler.set_stance("force_eager") if model.compiled else nullcontext()
-        cast = nullcontext() if self.precision == "fp32" else cast_once(model, self.dtype)
         try:
             model.eval()
-            with torch.no_grad(), self.autocast(), eager, cast:
+            with torch.no_grad(), self.autocast(), eager:
                 yield
         finally:
             model.train(training)
+
+    def sum(self, values: Any) -> np.ndarray:
+        """Of all ranks' numbers."""
+        return np.array(values, np.float64)
 
     def gather(self, values: Any) -> np.ndarray:
         """Every rank's numbers, stacked in the order of the ranks."""
@@ -71,61 +72,64 @@ class Machine:
         everyone[self.rank] = values
         return self.sum(everyone)
 
-    def sum(self, values: Any) -> np.ndarray:
-        total = torch.tensor(values, dtype=torch.float64)
-        if self.world > 1:
-            self.before_exchange()
-            dist.all_reduce(total)
-        return total.numpy()
+    def read(self, value: Any) -> Any:
+        """With each tensor in it as plain numbers, its mean over the ranks. This makes the host
+        wait for a GPU, which otherwise it runs ahead of."""
+        if isinstance(value, dict):
+            return {name: self.read(inner) for name, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.read, value))
+        if isinstance(value, Tensor | np.ndarray | np.generic):
+            return (self.sum(self.whole(value).tolist()) / self.world).tolist()
+        return value
 
     def from_main(self, work: Callable[[], T]) -> T:
         """Do some work on the first rank alone, and give its result or its error to all."""
-        if self.world == 1:
-            return work()
-        outcome: list[Any] = [None]
-        if self.is_main:
-            try:
-                outcome = [work()]
-            except (UserError, OSError) as error:
-                outcome = [UserError(str(error))]
-        self.before_exchange()
-        dist.broadcast_object_list(outcome, device=torch.device("cpu"))
-        if isinstance(outcome[0], UserError):
-            raise outcome[0]
-        return outcome[0]
+        return work()
 
     def check_same(self, facts: dict[str, Any]) -> None:
-        """Refuse to go on, on every rank, unless all have these same facts."""
-        everyone = [facts] * self.world
-        if self.world > 1:
-            dist.all_gather_object(everyone, facts)
-        first = everyone[0]
-        for rank, own in enumerate(everyone):
-            if names := [name for name in first | own if first.get(name) != own.get(name)]:
-                raise UserError(
-                    f"ranks 0 and {rank} differ in {', '.join(names)}; "
-                    "every node needs the same command and the same files"
-                )
+        """Refuse to go on unless the ranks agree on each fact that is not None."""
+
+    def wrap(self, model: GPT, shard: bool) -> nn.Module:
+        """The model, such that a backward pass averages the ranks' gradients."""
+        return model
+
+    def even_out(self, batches: list[Batch], model: GPT) -> list[Batch]:
+        """With empty micro-batches added, until all ranks have equally many."""
+        return batches
+
+    def share_out(self, work: Callable[..., list[Tensor]], matrices: list[Tensor]) -> list[Tensor]:
+        """work(matrices), of which each rank computes a part."""
+        return work(matrices)
+
+    def whole(self, value: Any) -> Any:
+        """Under --shard, a rank has only a slice of a tensor. This is all of it."""
+        return value
+
+    def slice_like(self, value: Any, weight: Tensor) -> Any:
+        """The reverse: of a tensor of the weight's shape, the slice that this rank keeps."""
+        return value
+
+    def whole_model(self, model: GPT) -> GPT:
+        """A model that a rank can run without the others."""
+        return model
 
 
-def choose_machine(
-    device_name: str = "auto", precision: str = "auto", rules: int = RULES
-) -> Machine:
+def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machine:
     """One process on one device. Under torchrun, that device is the rank's own."""
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     if device_name == "auto":
         device_name = next((kind for kind, number in counts.items() if number), "cpu")
-        if device_name == "cpu":
-            warn_of_unseen_card()
     kind, _, number = device_name.lower().partition(":")
     if kind not in ("cuda", "mps", "cpu") or not (number or "0").isdecimal():
         raise UserError(f"--device {device_name} is unknown; give cuda, cuda:N, mps or cpu")
-    if number and kind != "cpu" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-        raise UserError(
-            f"--device {device_name} would put all ranks on one card; give --device {kind}"
-        )
-    device = torch.device("cpu")
-    if kind != "cpu":
+
+    if kind == "cpu":
+        device = torch.device("cpu")
+        _keep_freed_memory()
+    elif number and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise UserError(f"--device {device_name} would put all ranks on one card; give {kind}")
+    else:
         device = torch.device(kind, int(number or os.environ.get("LOCAL_RANK", "0")))
         if device.index >= counts[kind]:
             raise UserError(
@@ -133,14 +137,27 @@ def choose_machine(
                 "use fewer ranks, or --device cpu"
             )
     if kind == "cuda":
-        use_card(device)
-    if kind == "cpu":
-        _keep_freed_memory()
-    if precision == "auto" and kind == "cuda":
-        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    if precision == "auto" and kind == "cpu" and has_native_bf16() and rules > 1:
-        precision = "bf16"
-    return Machine(device, "fp32" if precision == "auto" else precision)
+        torch.cuda.set_device(device)
+    return Machine(device, _fastest_precision(kind) if precision == "auto" else precision)
+
+
+def _fastest_precision(kind: str) -> str:
+    """Where bfloat16 is not native, it is many times slower than float32."""
+    if kind == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    has = torch.cpu.get_capabilities()
+    native = torch.backends.mkldnn.is_available() and (
+        has.get("avx512_bf16") or has.get("amx_bf16")
+    )
+    return "bf16" if kind == "cpu" and native else "fp32"
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system, which zeroes them again at the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def can_compile(machine: Machine) -> bool:
@@ -155,16 +172,37 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system, which zeroes them again at the next step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+def parameter_counts(model: GPT) -> tuple[int, int]:
+    """All parameters, and those that one token uses."""
+    total = sum(weight.numel() for weight in model.parameters())
+    layers = [layer for layer in model.modules() if isinstance(layer, ExpertLinear)]
+    one_expert = sum(w.shape[1:].numel() for layer in layers for w in layer.parameters())
+    return total, total - one_expert * (model.config.experts - model.config.experts_per_token)
 
 
-@contextmanager
-def join_ranks(machine: Machine) -> Iterator[Machine]:
-    """The machine with its place among the ranks that torchrun started, if it started any."""
-    with process_group(machine.device) as (rank, world):
-        yield replace(machine, rank=rank, world=world)
+def fitting_micro_batch(model: GPT, machine: Machine, shards: int = 1, length: float = 0) -> int:
+    """How many sequences a rank should compute at once. A GPU must fit the longest there can be."""
+    config, device = model.config, machine.device
+    per_token = bytes_per_token(model, machine)
+    if device.type != "cuda":  # more would use more memory, and be no faster
+        tokens = min(4096, 2e8 * machine.dtype.itemsize / per_token)
+        return max(1, int(tokens / max(length or config.context, config.context / 4)))
+    # Weights, gradients and AdamW's two means, 4 bytes each; then 16-bit copies and DDP's buckets.
+    fixed = 22 * parameter_counts(model)[0] / shards
+    loss_chunk = 14 * chunk_size(config.vocab_size, device) * config.vocab_size
+    free = 0.8 * torch.cuda.get_device_properties(device).total_memory - fixed - loss_chunk
+    return 2 ** int(math.log2(max(1, free / per_token / config.context)))
+
+
+def bytes_per_token(model: GPT, machine: Machine) -> float:
+    """About how much the forward pass keeps for the backward pass."""
+    config, itemsize = model.config, machine.dtype.itemsize
+    widths = 2 * config.n_inner + (18 if config.condition_width else 12) * config.n_embd
+    if config.experts:
+        widths += config.experts_per_token * (2 * config.n_inner + 4 * config.n_embd)
+    if config.dropout and machine.device.type != "cuda":  # then attention is spelled out in full
+        widths += 3 * config.n_head * config.context
+    logits = 12 * config.vocab_size if model.training and not model.chunked_loss else 0
+    if model.activation_checkpointing:  # a block, its gradients, and each block's float32 input
+        return logits + 2 * widths * itemsize + 4 * config.n_layer * config.n_embd
+    return logits + config.n_layer * widths * itemsize

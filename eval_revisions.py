@@ -4,9 +4,7 @@ A record in the results file says which weights were scored on what, and how. A 
 done only while all of that still holds, so calling again costs only what is new or has changed.
 """
 
-from errors import UserError, run_command
-
-# isort: split
+import inspect
 import math
 import re
 import sys
@@ -18,19 +16,26 @@ from pathlib import Path
 from typing import Any
 
 import checkpoint
-from config import Reading, flag, flag_values
-from devices import PRECISIONS, Machine, choose_machine
-from hf import hub, vocabulary
-from ingest.prepare import warn_unused_reading
-from scoring import plots, scores
-from scoring.results import Curve, Record, Results, comparison, hash_weights, natural_order, table
+from config import Parser, Reading, flag, given_flags
+from core import scores, vocabulary
+from core.console import StatusLine, say, warn
+from core.files import FORMAT, check_writable, digest, digest_files, lock_for, locked
+from devices import PRECISIONS, Machine, choose_machine, fitting_micro_batch
+from errors import UserError, run_command
+from hf import hub, layouts
+from model import GPT
+from scoring import curves, plots
+from scoring.results import (
+    Curve,
+    Record,
+    Results,
+    comparison,
+    hash_weights,
+    natural_order,
+    standard_error,
+    table,
+)
 from scoring.texts import EvalText, RunValidation, Sources
-from support.cache_folder import digest_files, lock_for
-from support.console import StatusLine, say, warn
-from support.failures import explain_failures
-from support.files import FORMAT, check_writable, locked
-from support.flags import Parser, given_flags, warn_unused
-from support.memory import fitting_micro_batch
 
 BLOCKS = 256  # sums kept in a record; errors and paired differences come from them
 
@@ -49,6 +54,7 @@ class Scoring(Reading):
     end_token: bool = flag(True, "score the end token of each row and document")
     revisions: tuple[str, ...] = flag((), "score only these", group="revisions")
     every: int = flag(1, "score every Nth revision, and the last", least=1)
+    allow_changed_code: bool = flag(False, "use the weights although the model's code has changed")
     device: str = flag("auto", "cuda, mps or cpu", group="machine")
     precision: str = flag("fp32", "16 bits are faster and less exact", choices=list(PRECISIONS))
     micro_batch: int = flag(0, "windows computed at once (0: as many as fit)")
@@ -56,7 +62,7 @@ class Scoring(Reading):
 
 def _find_revisions(model: str, scoring: Scoring) -> tuple[str, dict[str, str]]:
     """The model's name in the results, and where each chosen revision is, in natural order."""
-    if hub.is_hub_id(model):
+    if checkpoint.is_hub_id(model):
         name, revision = hub.parse(model)
         listed = [revision] if "@" in model else scoring.revisions or hub.revisions(name)
         found = {revision: f"{name}@{revision}" for revision in listed}
@@ -68,7 +74,6 @@ def _find_revisions(model: str, scoring: Scoring) -> tuple[str, dict[str, str]]:
         elif folder.is_dir() and (steps := checkpoint.checkpoints(folder)):
             found = {str(step): str(path) for step, path in steps.items()}
         else:
-            checkpoint.refuse_nanogpts(folder)
             raise UserError(f"{model} is not a run, a checkpoint or a Hub id (OWNER/NAME)")
     if unknown := set(scoring.revisions) - found.keys():
         raise UserError(f"{model} has no revision {min(unknown)}; it has {', '.join(found)}")
@@ -78,19 +83,17 @@ def _find_revisions(model: str, scoring: Scoring) -> tuple[str, dict[str, str]]:
 
 def _identify(location: str) -> dict[str, Any]:
     """What tells this revision from any other, found without loading or downloading it."""
-    if hub.is_hub_id(location):
+    if checkpoint.is_hub_id(location):
         return {"commit": hub.commit_of(location)}
     folder = Path(location)
     described = [folder / name for name in ["config.json", *vocabulary.FILES]]
-    return {
-        "files": digest_files([*checkpoint.weight_files(folder), *filter(Path.exists, described)])
-    }
+    return {"files": digest_files([*layouts.weight_files(folder), *filter(Path.exists, described)])}
 
 
 def score(
     location: str, text: EvalText, scoring: Scoring, machine: Machine, cache_dir: Path | None
 ) -> Record:
-    loaded = checkpoint.load(location, cache_dir)
+    loaded = checkpoint.load(location, cache_dir, scoring.allow_changed_code)
     model, context = loaded.model, scoring.context or loaded.model.config.context
     if context > model.config.context:
         raise UserError(f"--context {context} is beyond the model's {model.config.context}")
@@ -98,8 +101,8 @@ def score(
         raise UserError(f"--stride {scoring.stride} would skip text; the context is {context}")
     dataset, all_completions = text.dataset(loaded, context, scoring.stride, scoring.start_token)
     weights = hash_weights(model)
-    size = scoring.micro_batch or fitting_micro_batch(model, machine.device, machine.dtype)
-    with StatusLine() as status, explain_failures(f"try a --micro-batch below {size}"):
+    size = scoring.micro_batch or fitting_micro_batch(model, machine)
+    with StatusLine() as status:
         sums = scores.block_sums(
             model.to(machine.device), loaded.tokenizer, dataset, machine, size,
             blocks=min(BLOCKS, len(dataset)),
@@ -114,7 +117,7 @@ def score(
     record = {
         "format": FORMAT,
         **scores.means(sums),
-        "stderr": scores.standard_error(losses, tokens),
+        "stderr": standard_error(losses, tokens),
         "tokens": int(tokens.sum()),
         "bytes": int(total[scores.BYTES]),
         "context": context,
@@ -146,13 +149,17 @@ def update(
         protocol["max_tokens_counts"] = "targets"
     protocol |= {n: False for n in ("start_token", "end_token") if not getattr(scoring, n)}
     text.passages = text.passages or results.passages(protocol)
+    if scoring.allow_changed_code:  # such scores must never pass for those of the weights' own code
+        protocol["code"] = digest(Path(inspect.getfile(GPT)).read_text("utf-8"))
     set_name = scoring.name or " ".join(scoring.data) or "validation"
     current: Curve = {}
     pruned = 0
     for revision, location in revisions.items():
         # Many revisions would fill the Hub's cache folder, so each is deleted once it is scored.
         try:
-            keep_files = revision == "main" or not hub.is_hub_id(model) or hub.is_cached(location)
+            keep_files = (
+                revision == "main" or not checkpoint.is_hub_id(model) or hub.is_cached(location)
+            )
             identity = _identify(location) | {"protocol": protocol}
             record = results.find(name, set_name, revision, identity)
             if not record:
@@ -165,7 +172,7 @@ def update(
                 record |= identity
                 say(f"{location}: loss {record['loss']:.4f}")
         except (UserError, OSError) as error:
-            if hub.is_hub_id(model) or Path(location).exists():
+            if checkpoint.is_hub_id(model) or Path(location).exists():
                 say(f"error: cannot score {location}: {error}")
             else:
                 say(f"{location} has been pruned meanwhile")
@@ -196,42 +203,37 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_flags(Scoring)
     args = parser.parse_args(argv)
-    scoring = Scoring(**given_flags(args, Scoring), from_field="text_field" in args)
+    scoring = Scoring(**given_flags(args, Scoring))
     logs = [Path(model) for model in args.models if model.lower().endswith(".jsonl")]
     models = [model for model in args.models if Path(model) not in logs]
     if not args.plot and (logs or not models):
         parser.error("give a MODEL, and its text with --data; a metrics.jsonl goes with --plot")
-    given = given_flags(args, Scoring)
-    if not models:
-        warn_unused(given, "without a MODEL to score", *given)
-    elif scoring.data:
-        warn_unused_reading(scoring.data, scoring)
-    else:
-        warn_unused(given, "without --data", *flag_values(Reading()).keys() - {"max_tokens"})
-    if models and not scoring.max_tokens:
-        warn_unused(given, "without --max-tokens", "seed")
     if args.plot:
         plots.check(args.plot)
     if models:
         check_writable(args.out)
     machine, failed = choose_machine(scoring.device, scoring.precision), []
-    shared = Sources(scoring.data, scoring, scoring.seed) if scoring.data else None
     with locked(lock_for(args.out), f"another process is writing {args.out}; choose another --out"):
-        results, curves = Results(args.out), {}
+        results, found = Results(args.out), {}
+        shared = Sources(scoring.data, scoring, scoring.seed, results) if scoring.data else None
         for model in models:
             try:
                 text = shared or RunValidation(model, scoring.max_tokens, scoring.seed)
-                curves[model], whole = update(model, text, scoring, results, machine)
+                found[model], whole = update(model, text, scoring, results, machine)
                 if not whole:
                     failed.append(model)
             except UserError as error:
                 say(f"error: {error}")
                 failed.append(model)
-    scored = [model for model in curves if curves[model]]
+    scored = [model for model in found if found[model]]
     for model in scored[1:]:
-        print(f"{model} minus {scored[0]}\n{comparison(curves[scored[0]], curves[model])}\n")
+        print(f"{model} minus {scored[0]}\n{comparison(found[scored[0]], found[model])}\n")
+    if len(scored) > 1:
+        print(
+            "The error is the text's alone. Another seed often moves a loss by more: see sweep.py"
+        )
     if args.plot and (results.models or logs or not failed):
-        plots.revisions(results, logs, args.plot)
+        curves.revisions(results, logs, args.plot)
     if failed:
         sys.exit(1)
 

@@ -1,6 +1,6 @@
 """Write text with a model: pick a token from its prediction, append it, and predict again.
 
-Shapes: B sequences, V tokens in the vocabulary.
+Shapes: B sequences, T tokens in each, C the model's width, V tokens in the vocabulary.
 """
 
 import math
@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from batches import pad_conditions, padded
 from cache import Cache
 from config import Sampling
-from model import GPT
+from core.trials import cache_agrees
+from model import GPT, Condition
 from tokenizer import Tokenizer
 
 # Changes the logits (B, V) before each choice, given what each sequence has written so far.
@@ -36,6 +38,24 @@ def choose(logits: Tensor, sampling: Sampling, random: torch.Generator) -> Tenso
     return torch.multinomial(p, 1, generator=random)[:, 0]
 
 
+def last_vectors(model: GPT, sequences: Sequence[list[int]], condition: Condition | None) -> Tensor:
+    """The definition: read each whole sequence again, for the vector (B, C) of its last token."""
+    device = model.head.device
+    ids = pad_sequence([torch.tensor(ids) for ids in sequences], batch_first=True)
+    x, _ = model.transform(ids.to(device), condition)
+    return x[range(len(x)), [len(ids) - 1 for ids in sequences]]
+
+
+def start_cache(
+    sequences: Sequence[list[int]], room: int, device: torch.device
+) -> tuple[Tensor, Cache]:
+    """The ids (B, T), padded on the left, and an empty cache for them and `room` more."""
+    T = padded(max(map(len, sequences)))
+    ids = torch.tensor([[0] * (T - len(ids)) + ids for ids in sequences], device=device)
+    padding = torch.tensor([T - len(ids) for ids in sequences], device=device)
+    return ids, Cache(T + room, padding)
+
+
 @torch.no_grad()
 def next_tokens(
     model: GPT,
@@ -46,23 +66,26 @@ def next_tokens(
     steer: Steer | None = None,
 ) -> Iterator[list[int]]:
     """One more token for every prompt, up to `max_tokens` times. The caller decides the end."""
-    device, context = model.wte.weight.device, model.config.context
-    condition = pad_conditions(conditions, device, padded) if len(conditions) else None
+    device, context = model.head.device, model.config.context
+    condition = pad_conditions(conditions, device, padded)
     random = torch.Generator().manual_seed(sampling.seed)
+    longest = max(map(len, prompts))
+    # The cache serves until the context is full. From then on the window moves with each token,
+    # so all positions change, and with them every key and value.
+    n_cached = min(sampling.max_tokens, context + 1 - longest)
+    if n_cached > 0 and not cache_agrees(model, longest + n_cached - 1):
+        n_cached = 0
+    if n_cached > 0:
+        ids, cache = start_cache([list(prompt) for prompt in prompts], n_cached, device)
+
     written: list[list[int]] = [[] for _ in prompts]
-    cache = None
     for n_written in range(sampling.max_tokens):
-        if cache is None or cache.length == cache.capacity:
-            # Begin from the last `context` tokens. Past the context that happens for every token:
-            # the window moves, so all positions change, and with them every cached key.
-            whole = [[*prompt, *new] for prompt, new in zip(prompts, written, strict=True)]
-            windows = [sequence[-context:] for sequence in whole]
-            longest = max(map(len, windows))
-            T, room = padded(longest), min(context - longest, sampling.max_tokens - n_written)
-            cache = Cache(T + room, torch.tensor([T - len(w) for w in windows], device=device))
-            ids = torch.tensor([[0] * (T - len(w)) + w for w in windows], device=device)
-        x, _ = model.transform(ids, condition, cache)
-        logits = model.logits(x[:, -1])[:, : len(tokenizer)].float()
+        if n_written < n_cached:
+            x = model.transform(ids, condition, cache)[0][:, -1]
+        else:
+            pairs = zip(prompts, written, strict=True)
+            x = last_vectors(model, [[*old, *new][-context:] for old, new in pairs], condition)
+        logits = model.exact_logits(x)[:, : len(tokenizer)]
         tokens = choose(steer(logits, written) if steer else logits, sampling, random)
         ids = tokens[:, None].to(device)
         for new, token in zip(written, tokens.tolist(), strict=True):
@@ -88,3 +111,8 @@ def generate(
         for b in going:
             written[b].append(tokens[b])
     return written
+
+
+def generation_batch(model: GPT) -> int:
+    """How many sequences to generate at once, so that their KV caches stay small."""
+    return max(1, min(256, 2**15 // model.config.context))

@@ -1,69 +1,76 @@
-"""Cross-entropy that never holds all the logits.
+"""The targets of a batch, and a cross-entropy that never holds all the logits.
 
 For GPT-2 the logits of a token are 65 times the size of its hidden vector, and autograd would keep
 several copies. But the gradient of cross-entropy is known in closed form, softmax minus one-hot,
 so each chunk of logits can be made, turned into its gradient and dropped before the next.
 
+That is a shortcut. The loss is defined by `GPT.cross_entropy` in model.py, so edit it there.
+
 Shapes: B sequences, T tokens in each, M targets, C the model's width, V the vocabulary's size.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Matmul = Callable[[Tensor, Tensor], Tensor]
 _compile = functools.cache(torch.compile)
 
 
 class Targets(NamedTuple):
-    """What a batch should predict. Prompts need no entry, and so cost nothing here."""
+    """What a batch should predict. Prompts and padding have no entry, and so cost nothing here."""
 
-    ids: Tensor  # (M,) the right next tokens; a negative id is no target
+    ids: Tensor  # (M,) the right next tokens
     positions: Tensor  # (M,) where each is predicted, as sequence * T + column
     lengths: Tensor  # (B,) each sequence's length without its padding
 
     @staticmethod
     def of(y: Tensor) -> "Targets":
-        """From the next tokens (B, T) of sequences without padding."""
-        positions = torch.arange(y.numel(), device=y.device)
-        return Targets(y.flatten(), positions, torch.full_like(y[:, 0], y.shape[1]))
-
-    @property
-    def real(self) -> Tensor:
-        return self.ids >= 0
+        """From the next tokens (B, T). A negative one is no target."""
+        B, T = y.shape
+        positions = (y.flatten() >= 0).nonzero()[:, 0]
+        return Targets(y.flatten()[positions], positions, y.new_full([B], T))
 
     def select(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1).index_select(0, self.positions)  # (B, T, C) -> (M, C)
 
 
-def chunk_size(vocab_size: int, device: torch.device) -> int:
-    """How many targets get their logits at once: many keep a GPU busy, and few suit a CPU.
+class Losses(NamedTuple):
+    """Means over a batch's targets. The sums are for a loop that divides by a count of its own."""
 
-    Never so many that a sum over them could overflow float16, where no scaler would help.
-    """
+    mean: Tensor  # what training minimises
+    logged: dict[str, Tensor]  # what the log shows; "loss" is the cross-entropy
+    n_targets: int
+
+    def objective(self) -> Tensor:
+        return self.mean * self.n_targets
+
+    @property
+    def cross_entropy(self) -> Tensor:
+        return self.logged["loss"] * self.n_targets
+
+
+def chunk_size(vocab_size: int, device: torch.device) -> int:
+    """How many targets get their logits at once: many keep a GPU busy, and few suit a CPU."""
     elements = 2**28 if device.type == "cuda" else 2**20
     return min(max(512, elements // vocab_size // 512 * 512), 8192)
 
 
 def cross_entropy(
-    x: Tensor,
-    weight: Tensor,
-    ids: Tensor,
-    smoothing: float = 0.0,
-    compiled: bool = False,
-    matmul: Matmul = torch.matmul,
+    x: Tensor, weight: Tensor, ids: Tensor, smoothing: float = 0.0, compiled: bool = False
 ) -> Tensor:
-    """F.cross_entropy(x @ weight.T, ids, reduction="sum", label_smoothing=smoothing), in chunks."""
+    """F.cross_entropy(x @ weight.T, ids, reduction="sum", label_smoothing=smoothing), in chunks.
+    A negative id is no target."""
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
     loss_and_gradient = _compile(_loss_and_gradient) if compiled else _loss_and_gradient
+    more = -len(x) % 32  # a device prepares a kernel for each new shape, so let few occur
+    ids = F.pad(ids, (0, more), value=-1)
+    x = F.pad(x, (0, 0, 0, more)) * (ids >= 0)[:, None]  # no target: no gradient flows in or out
     with torch.autocast(device, enabled=False):
-        x = x * (ids >= 0)[:, None]  # where there is no target, no gradient flows in or out
-        return _Chunked.apply(x, weight, ids, smoothing, dtype, loss_and_gradient, matmul)
+        return _Chunked.apply(x, weight, ids, smoothing, dtype, loss_and_gradient)
 
 
 def _loss_and_gradient(
@@ -100,7 +107,6 @@ class _Chunked(torch.autograd.Function):
         smoothing: float,
         dtype: torch.dtype,
         loss_and_gradient: Any,
-        matmul: Matmul,
     ) -> Tensor:
         V = len(weight)
         loss = torch.zeros((), device=x.device)
@@ -113,14 +119,14 @@ class _Chunked(torch.autograd.Function):
         for start in range(0, len(x), size):
             part = slice(start, start + size)
             chunk = x[part].to(dtype)
-            logits = matmul(chunk, weight.T)
+            logits = chunk @ weight.T
             losses, grad_logits = loss_and_gradient(logits, ids[part].clamp(min=0), V, smoothing)
             loss += (losses * (ids[part] >= 0)).sum()
-            grad_x[part] = matmul(grad_logits, weight)
+            grad_x[part] = grad_logits @ weight
             if dtype == grad_weight.dtype:
                 grad_weight.addmm_(grad_logits.T, chunk)
-            else:  # the sum over all chunks could overflow float16
-                grad_weight += grad_logits.T @ chunk
+            else:  # a sum over targets can overflow float16, and a mean cannot
+                grad_weight.add_(grad_logits.T @ (chunk / len(chunk)), alpha=len(chunk))
             del logits, grad_logits  # or they would outlive the making of the next chunk's
         ctx.save_for_backward(grad_x, grad_weight[:V])
         return loss
@@ -131,4 +137,4 @@ class _Chunked(torch.autograd.Function):
         # products above, it would flush small float16 gradients to zero.
         grad_x, grad_weight = ctx.saved_tensors
         grad_weight = grad_weight.to(grad_x.dtype)
-        return grad_x.mul_(scale), grad_weight.mul_(scale), *[None] * 5  # one for each argument
+        return grad_x.mul_(scale), grad_weight.mul_(scale), None, None, None, None

@@ -8,8 +8,6 @@ no token is dropped and no token's result depends on its neighbours in the batch
 Shapes: B sequences, T tokens in each, C the model's width, E experts, K experts a token, L layers.
 """
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -29,16 +27,32 @@ class ExpertLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(experts, n_in, n_out))
 
 
-def grouped(x: Tensor, weight: Tensor, bias: Tensor, experts: Tensor) -> Tensor:
+def grouped(x: Tensor, layer: ExpertLinear, experts: Tensor) -> Tensor:
     """x[i] @ weight[experts[i]] + bias[experts[i]], for `experts` in ascending order."""
+    weight, bias = layer.weight, layer.bias
+    in_bf16 = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == torch.bfloat16
+    aligned = weight.shape[1] % 8 == weight.shape[2] % 8 == 0
+    if x.is_cuda and in_bf16 and aligned and torch.cuda.get_device_capability()[0] in (9, 10):
+        # These cards do all the groups in one kernel, and the host need not learn their sizes.
+        own = experts[:, None] == torch.arange(len(weight), device=x.device)
+        ends = own.sum(dim=0).cumsum(dim=0).int()
+        return F.grouped_mm(x.bfloat16(), weight.bfloat16(), offs=ends) + own.bfloat16() @ bias
+
     groups = x.split(experts.bincount(minlength=len(weight)).tolist())
-    return torch.cat([torch.addmm(bias[e], group, weight[e]) for e, group in enumerate(groups)])
+    outputs = []
+    for group, own_weight, own_bias in zip(groups, weight, bias, strict=True):
+        n = len(group)
+        if n or torch.is_grad_enabled():  # in generation most experts are idle
+            if n > 8:  # a CPU builds a kernel for each size of product, so let few sizes occur
+                group = F.pad(group, (0, 0, 0, -n % 32))
+            outputs.append(torch.addmm(own_bias, group, own_weight)[:n])
+    return torch.cat(outputs)
 
 
 class MixtureOfExperts(nn.Module):
     def __init__(self, width: int, inner: int, experts: int, per_token: int) -> None:
         super().__init__()
-        self.per_token, self.grouped = per_token, grouped  # speedups/ has a faster `grouped`
+        self.per_token = per_token
         self.router = nn.Linear(width, experts, bias=False)
         self.c_fc = ExpertLinear(experts, width, inner)
         self.c_proj = ExpertLinear(experts, inner, width)
@@ -60,24 +74,15 @@ class MixtureOfExperts(nn.Module):
         return (outputs * gates[:, :, None].to(outputs.dtype)).sum(dim=1).view_as(x), router_logits
 
     def _mlps(self, x: Tensor, experts: Tensor) -> Tensor:
-        hidden = self.grouped(x, self.c_fc.weight, self.c_fc.bias, experts)
-        hidden = F.gelu(hidden, approximate="tanh")
-        return self.grouped(hidden, self.c_proj.weight, self.c_proj.bias, experts)
+        hidden = F.gelu(grouped(x, self.c_fc, experts), approximate="tanh")
+        return grouped(hidden, self.c_proj, experts)
 
 
-class Routing(NamedTuple):
-    """The losses are means over layers and, like the cross-entropy, sums over targets."""
-
-    balance_loss: Tensor  # 1 a target when the load is even, E/K when K experts take it all
-    z_loss: Tensor  # grows with the size of the router's logits
-    expert_load: Tensor  # (L, E) how many tokens each expert was given
-
-    def penalty(self) -> Tensor:
-        return BALANCE_WEIGHT * self.balance_loss + Z_WEIGHT * self.z_loss
-
-
-def routing_losses(router_logits: list[Tensor], targets: Targets, per_token: int) -> Routing:
-    """Each sequence is balanced on its own, so it does not matter which share a micro-batch."""
+def routing_losses(
+    router_logits: list[Tensor], targets: Targets, per_token: int
+) -> dict[str, Tensor]:
+    """Each sequence is balanced on its own, so it does not matter which share a micro-batch. As in
+    the cross-entropy, a sequence then counts by its number of targets."""
     logits = torch.stack(router_logits)  # (L, B, T, E)
     _, B, T, E = logits.shape
     real = torch.arange(T, device=logits.device) < targets.lengths[:, None]  # (B, T)
@@ -87,10 +92,17 @@ def routing_losses(router_logits: list[Tensor], targets: Targets, per_token: int
 
     probabilities = logits.softmax(dim=3)
     chosen = torch.zeros_like(logits).scatter_(3, probabilities.topk(per_token).indices, 1.0)
-    # The share of tokens an expert gets has no gradient; its mean probability does. Their product
-    # pushes the probability down where the share is high.
-    balance = E * (mean(chosen) / per_token * mean(probabilities)).sum(dim=2)  # (L, B)
+    load = mean(chosen) / per_token  # (L, B, E): each expert's share of a sequence's tokens
+    # The load has no gradient; an expert's mean probability does. Their product pushes the
+    # probability down where the load is high.
+    balance = E * (load * mean(probabilities)).sum(dim=2)  # (L, B)
     z = mean(logits.logsumexp(dim=3, keepdim=True) ** 2)[:, :, 0]  # (L, B)
-    n_targets = logits.new_zeros(B).index_add_(0, targets.positions // T, targets.real.float())
-    load = (chosen * real[:, :, None]).sum(dim=(1, 2))
-    return Routing((balance * n_targets).sum(dim=1).mean(), (z * n_targets).sum(dim=1).mean(), load)
+
+    owners = targets.positions // T
+    counts = (owners == torch.arange(B, device=owners.device)[:, None]).sum(dim=1)  # (B,)
+    shares = counts / max(1, len(owners))
+    return {
+        "balance_loss": (balance * shares).sum(dim=1).mean(),  # 1 if even, E/K if K take it all
+        "z_loss": (z * shares).sum(dim=1).mean(),  # grows with the size of the router's logits
+        "expert_load": (load * shares[:, None]).sum(dim=1),  # (L, E)
+    }

@@ -7,7 +7,9 @@ embeddings, routers, biases and norms always go to AdamW.
 """
 
 import math
+import operator
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,11 +63,14 @@ class Optimizer(torch.optim.Optimizer):
         betas: tuple[float, float] = (0.9, 0.95),
         weight_decay: float = 0.1,
         muon_dtype: torch.dtype = torch.float32,
+        share_out: Callable[..., list[Tensor]] = operator.call,  # lets ranks split Muon's work
     ) -> None:
-        self.named, self.betas, self.muon_dtype = dict(model.named_parameters()), betas, muon_dtype
+        self.betas = betas
+        self.muon_dtype = muon_dtype
+        self.share_out = share_out
         self.widening: dict[Tensor, float] = {}  # Muon's matrices, each with its outputs / inputs
         matrices, vectors = [], []  # AdamW's
-        for name, weight in self.named.items():
+        for name, weight in model.named_parameters():
             layer = model.get_submodule(name.rpartition(".")[0])
             for_muon = muon_lr is not None and name.startswith("h.") and "router" not in name
             if weight.ndim < 2 or name.endswith("bias"):
@@ -76,13 +81,13 @@ class Optimizer(torch.optim.Optimizer):
                 self.widening[weight] = weight.shape[0] / weight.shape[1]
             else:
                 matrices.append(weight)
-        groups = [
-            dict(params=list(self.widening), muon=True, peak_lr=muon_lr or 0, decay=weight_decay),
-            dict(params=matrices, muon=False, peak_lr=lr, decay=weight_decay),
-            dict(params=vectors, muon=False, peak_lr=lr, decay=0.0),
+        groups: list[dict[str, Any]] = [
+            dict(rule="Muon", params=list(self.widening), lr=muon_lr or 0, decay=weight_decay),
+            dict(rule="AdamW", params=matrices, lr=lr, decay=weight_decay),
+            dict(rule="AdamW", params=vectors, lr=lr, decay=0.0),
         ]
-        super().__init__([group | {"lr": group["peak_lr"]} for group in groups], defaults={})
-        for weight in self.named.values():
+        super().__init__(groups, defaults={})
+        for weight in model.parameters():
             self.state[weight]["momentum"] = torch.zeros_like(weight)
         for weight in matrices + vectors:
             self.state[weight]["square"] = torch.zeros_like(weight)
@@ -92,7 +97,7 @@ class Optimizer(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
-            update = self._muon if group["muon"] else self._adamw
+            update = self._muon if group["rule"] == "Muon" else self._adamw
             update(weights, group["lr"], group["decay"])
 
     def _adamw(self, weights: list[Tensor], lr: float, decay: float) -> None:
@@ -114,7 +119,8 @@ class Optimizer(torch.optim.Optimizer):
         for weight in weights:
             by_shape[weight.shape].append(weight)
         for alike in by_shape.values():
-            updates = self.orthogonalised([self._nesterov(weight) for weight in alike])
+            directions = [self._nesterov(weight) for weight in alike]
+            updates = self.share_out(self._orthogonalised, directions)
             for weight, update in zip(alike, updates, strict=True):
                 # More outputs than inputs spread an orthogonal update thinner. Make up for that.
                 size = lr * max(1, self.widening[weight]) ** 0.5
@@ -126,14 +132,6 @@ class Optimizer(torch.optim.Optimizer):
         momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - MUON_MOMENTUM)
         return momentum.lerp(weight.grad, 1 - MUON_MOMENTUM)
 
-    def orthogonalised(self, directions: list[Tensor]) -> list[Tensor]:
+    def _orthogonalised(self, directions: list[Tensor]) -> list[Tensor]:
         stack = torch.stack(directions).to(self.muon_dtype)
-        return list(orthogonalise(stack.flatten(0, -3)).reshape(stack.shape))
-
-    def tensors(self) -> dict[str, Tensor]:
-        """The live state under its parameters' names, for a checkpoint to read or fill."""
-        return {
-            f"{name}.{key}": tensor
-            for name, weight in self.named.items()
-            for key, tensor in self.state[weight].items()
-        }
+        return list(orthogonalise(stack.flatten(0, -3)).reshape(stack.shape))  # experts have 3 axes

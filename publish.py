@@ -4,9 +4,6 @@ Each checkpoint is a commit on `main`, and the last one brings the model card. A
 after its commit, so an upload that broke off is simply done again.
 """
 
-from errors import UserError, need, run_command
-
-# isort: split
 import re
 import tempfile
 from collections.abc import Sequence
@@ -14,19 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import checkpoint
+from config import Parser, read_run
+from core.console import say
+from core.files import digest, read_json, read_versioned, write_json
+from core.vocabulary import save_tokenizer
+from errors import UserError, need, run_command
 from hf import hub
-from hf.vocabulary import save_tokenizer
-from runs import run_id
 from scoring import card
 from scoring.results import Results
-from support.console import say
-from support.files import digest, read_json, read_versioned, write_json
-from support.flags import Parser
 
 
 def export(saved: Path, folder: Path, run: str) -> None:
     """A checkpoint as others want it: safetensors, no optimizer state and no local path."""
-    loaded, info = checkpoint.load(saved), read_versioned(saved / checkpoint.INFO)
+    loaded = checkpoint.load(saved, allow_changed_code=True)  # the weights are only copied
+    info = read_versioned(saved / checkpoint.INFO)
     context = loaded.model.config.context
     weights = {f"transformer.{n}": t.contiguous() for n, t in loaded.model.state_dict().items()}
     need("safetensors.torch", "hub").save_file(
@@ -58,7 +56,7 @@ def open_repository(api: Any, repo: str, run: str, public: bool) -> set[str]:
 
 
 def publish(run: Path, repo: str, public: bool, results: Results) -> None:
-    api, identity = need("huggingface_hub", "hub").HfApi(), digest(run_id(run))
+    api, identity = need("huggingface_hub", "hub").HfApi(), digest(read_run(run)["id"])
     need("safetensors", "hub")
     saved = checkpoint.checkpoints(run)
     tags = open_repository(api, repo, identity, public)

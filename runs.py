@@ -4,291 +4,300 @@ A checkpoint is written under another name and renamed when whole. The log may r
 newest checkpoint, and is cut back to it on resuming. Only the first rank touches the folder.
 """
 
+import functools
 import json
 import math
+import platform
 import secrets
 import shutil
+import sys
+import zipfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from copy import deepcopy
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import checkpoint
-from config import Plan, flag_name
+from checkpoint import RESUME
+from config import ALWAYS, BY_OUTCOME, RUN_FORMAT, Settings, differences, read_run
+from core import files
+from core.console import say, warn
+from core.files import FORMAT, absolute, checkpoints, digest
+from curriculum import Order
 from data import Data
 from devices import Machine
-from errors import UserError
-from hf import probe
-from model import GPT, GPTConfig
-from support import code, continuing
-from support.console import say, warn
-from support.files import (
-    FORMAT,
-    OtherFormat,
-    check_writable,
-    digest,
-    locked,
-    publish,
-    read_json,
-    read_versioned,
-    write_json,
-    write_text,
-)
-from support.trackers import open_tracker
+from errors import Diverged, Incompatible, UserError
+from model import GPT
 
 Metrics = dict[str, Any]  # one step's numbers: a line of metrics.jsonl
 
-RESUME = "resume.pt"
-_OF_TRAINING = ("step", "tokens", "loss", "lr", "grad_norm", "seconds")
-_OF_NODE = {"branch", "data", "val", "tokenizer", "init", "encoder", "out", "device", "micro_batch"}
+LOG = "metrics.jsonl"
+ROOT = Path(__file__).parent
 _LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "wer", "cer")
 
 
 @dataclass
-class Saved:
-    metrics: Metrics
-    weights: dict[str, Tensor]
-    state: dict[str, Any]
-
-
-@contextmanager
-def open_run(plan: Plan, data: Data, model: GPT, machine: Machine) -> Iterator["Run"]:
-    machine.check_same({
-        "the data": data.fingerprint,
-        "the tokenizer": data.tokenizer.fingerprint,
-        "the model's shape": model.config,
-        "the weights of --init": plan.init and next(model.parameters())[0].tolist(),
-        **{flag_name(name): getattr(plan, name) for name in sorted(plan.given() - _OF_NODE)},
-        "--precision": machine.precision,
-    })  # fmt: skip
-    probe.check_training_loss(model)
-    with ExitStack() as stack:
-        run = Run(plan, data, model.config, machine)
-        refusal = f"another process is training in {run.folder}; stop it, or choose another --out"
-
-        def enter() -> tuple[Plan, Saved | None]:
-            sources = [Path(source).resolve() for source in plan.data]
-            if run.folder.is_file() or run.folder.resolve() in sources:
-                raise UserError(f"--out {run.folder} must be a folder of the run's own")
-            check_writable(run.folder / "run.json")
-            stack.enter_context(locked(run.folder / ".lock", refusal))
-            # Whatever ends the run waits for a write to end.
-            stack.callback(lambda: run._writing and run._writing.exception())
-            saved = run._begin()
-            step = saved.metrics["step"] if saved else 0
-            run._track = stack.enter_context(open_tracker(run.plan, run._id, step))
-            return run.plan, saved
-
-        run.plan, run._saved = machine.from_main(enter)
-        yield run
-
-
 class Run:
-    def __init__(self, plan: Plan, data: Data, config: GPTConfig, machine: Machine) -> None:
-        self.plan, self.data, self.config, self.machine = plan, data, config, machine
-        self.folder = Path(plan.out)
-        self._saved: Saved | None = None
-        self._track: Any = None
-        self._id = secrets.token_hex(8)  # tells this run from any other that was in its folder
-        self._writing: Future[None] | None = None
-        self._saver: checkpoint.Saver | None = None
+    """All ranks must call each method together. The folder is ours from `restore` to the end of
+    the `with` block."""
+
+    plan: Settings
+    data: Data
+    machine: Machine
+    # What a checkpoint holds the state of.
+    model: GPT
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler
+    order: Order
+
+    def __post_init__(self) -> None:
+        self.folder = Path(self.plan.out)
+        self._held = ExitStack()  # the lock, and any tracker
+        self._track: Callable[[Metrics], None] = lambda metrics: None
+        self._second_warmup = range(0)
         self._logged = 0  # the last step in the log
 
-    def resume(self, restore: Callable[[Saved], None]) -> None:
-        """Hand over the newest checkpoint, if there is one, and then free its memory."""
-        if self._saved:
-            restore(self._saved)
-        self._saved = None
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._held.__exit__(*error)
+
+    def restore(self) -> Metrics:
+        """Take up the newest checkpoint, if there is one. Returns its step's metrics."""
+        state, self._second_warmup = self.machine.from_main(self._begin)
+        if not state:
+            return {"step": 0, "tokens": 0, "seconds": 0.0}
+        for name, weight in self.model.state_dict().items():
+            weight.copy_(self.machine.slice_like(state["weights"][name], weight))
+        if state.get("optimizer"):  # a branch may have to do without
+            self._restore_optimizer(state["optimizer"])
+        if state.get("scaler"):  # empty unless the run was in fp16
+            self.scaler.load_state_dict(state["scaler"])
+        if "ranking" in state:
+            self.order.ranking = state["ranking"].numpy()
+            self.order.ranked_stage = state["ranked_stage"]
+        self.log(state["metrics"])
+        return state["metrics"]
+
+    def warming_again(self, step: int) -> float:
+        """A factor for the learning rates: 1, except while a branch rebuilds a lost optimizer."""
+        steps = self._second_warmup
+        return (step + 1 - steps.start) / len(steps) if step in steps else 1.0
 
     def log(self, metrics: Metrics) -> None:
-        if self._writing and self._writing.done():  # so that a failure ends the run soon
-            self._finish_writing()
+        # An overflow in fp16 is the scaler's business, until halving the scale no longer helps.
+        overflowed = not math.isfinite(metrics["grad_norm"] or 0) and self.scaler.get_scale() <= 1
+        if overflowed or not math.isfinite(metrics.get("val_loss", 0)):
+            raise Diverged(metrics["step"])
         if self.machine.is_main and metrics["step"] > self._logged:
             self._logged = metrics["step"]
-            with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as log:
+            with (self.folder / LOG).open("a", encoding="utf-8") as log:
                 log.write(json.dumps(_finite(metrics)) + "\n")
             self._track(metrics)
 
     def is_best(self, metrics: Metrics) -> bool:
-        def compare() -> bool:
-            self._finish_writing()
-            ranked = checkpoint.best_first(self.folder)
-            best = read_versioned(ranked[0] / checkpoint.INFO)["badness"] if ranked else None
-            return best is None or self._badness(metrics) < best
+        def beats_all() -> bool:
+            others = map(checkpoint.badness, checkpoints(self.folder).values())
+            return self._badness(metrics) < min(others, default=math.inf)
 
-        return self.plan.best in metrics and self.machine.from_main(compare)
+        return self.plan.best in metrics and self.machine.from_main(beats_all)
 
-    def save(self, saved: Saved, wait: bool = False) -> None:
-        """The first rank writes a copy in the background, while training goes on."""
-        self.log(saved.metrics)  # every checkpoint has its line in the log
-        wait = wait or saved.metrics["step"] == self.plan.steps
+    def save(self, metrics: Metrics) -> None:
+        if not metrics["step"]:
+            return
+        metrics = self.machine.read(metrics)
+        self.log(metrics)  # every checkpoint has its line in the log
+        weights = self._fetch(self.model.state_dict())
+        of_optimizer = {
+            f"{name}.{key}": value
+            for name, weight in self.model.named_parameters()
+            for key, value in self.optimizer.state.get(weight, {}).items()
+        }
+        state = {
+            "format": FORMAT,
+            "optimizer": self._fetch(of_optimizer),
+            "optimizer_class": type(self.optimizer).__name__,
+            "scaler": self.scaler.state_dict(),
+            "ranking": torch.from_numpy(self.order.ranking),
+            "ranked_stage": self.order.ranked_stage,
+        }
+        if not self.machine.from_main(lambda: all(w.isfinite().all() for w in weights.values())):
+            raise Diverged(metrics["step"])
+        self.machine.from_main(lambda: self._write(metrics, weights, state))
 
-        def begin() -> None:
-            self._finish_writing()
-            self._saver = self._saver or checkpoint.Saver(self.config, self.data.tokenizer)
-            live = self.machine.device.type == "cpu" and not wait  # else it is a copy already
-            writer = ThreadPoolExecutor(1)
-            self._writing = writer.submit(self._write, deepcopy(saved) if live else saved)
-            writer.shutdown(wait=False)  # a thread that stayed would slow torch's own by a third
-            if wait:
-                self._finish_writing()
+    def _fetch(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Whole, and on the first rank's CPU; one at a time, so that no device holds them all."""
+        fetched = {}
+        for name, value in values.items():
+            value = self.machine.whole(value)
+            if self.machine.is_main:
+                fetched[name] = value.cpu() if torch.is_tensor(value) else value
+        return fetched
 
-        self.machine.from_main(begin)
-
-    def _finish_writing(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()  # raises whatever it raised
-
-    def _write(self, saved: Saved) -> None:
-        metrics, step = saved.metrics, saved.metrics["step"]
-        folder, draft = self.folder / f"step-{step:06d}", self.folder / f"step-{step:06d}.partial"
-        badness = self._badness(metrics) if self.plan.best in metrics else None
-        info = {"metrics": _finite(metrics), "badness": badness, "notes": self.data.notes}
-        every, nth = self.plan.save_every, self.plan.keep_state
-        if nth == 1 or (nth and every and step % (nth * every) == 0):
-            info["keeps_state"] = True
-        if not all(tensor.isfinite().all() for tensor in saved.weights.values()):
-            raise UserError(f"the weights are not finite at step {step}; lower the rates")
-        try:
-            if folder.exists():  # resumed from here; only its validation can be new
-                write_json(folder / checkpoint.INFO, read_json(folder / checkpoint.INFO) | info)
-            else:
-                assert self._saver
-                self._saver.save(draft, saved.weights, **info)
-                checkpoint.save_tensors({"format": FORMAT, **saved.state}, draft / RESUME)
-                publish(draft, folder)
-        except (OSError, UserError) as error:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise UserError(
-                f"cannot save {folder} ({error}); once there is room, the same command resumes"
-            ) from error
-        self._prune(finished=step == self.plan.steps and badness is not None)
+    def _restore_optimizer(self, stored: dict[str, Any]) -> None:
+        """Ours is kept by the weights' names. torch numbers them, through the groups in turn."""
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        numbers = {weight: number for number, weight in enumerate(weights)}
+        state: dict[int, dict[str, Any]] = {}
+        for dotted, value in stored.items():
+            name, _, key = dotted.rpartition(".")
+            weight = self.model.get_parameter(name)
+            if weight in numbers:
+                state.setdefault(numbers[weight], {})[key] = self.machine.slice_like(value, weight)
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
 
     def _badness(self, metrics: Metrics) -> float:
         score = metrics[self.plan.best]
         return score if self.plan.best.endswith(_LOWER_IS_BETTER) else -score
 
-    def _prune(self, finished: bool) -> None:
-        """Until the end the two newest stay, so that one damaged file cannot lose the run."""
-        folders = list(checkpoint.checkpoints(self.folder).values())
-        for folder in folders[:-2]:
-            if (folder / RESUME).exists() and not checkpoint.keeps_state(folder):
-                (folder / RESUME).unlink()
-        if keep := self.plan.keep:
-            best = checkpoint.best_first(self.folder)[0]
-            for folder in folders[: -keep if finished else -max(keep, 2)]:
-                if folder != best and not checkpoint.keeps_state(folder):
-                    # Renamed first, so that a half-deleted one is never read.
-                    shutil.rmtree(folder.rename(folder.with_name(folder.name + ".partial")))
+    # The rest runs on the first rank alone.
 
-    def _begin(self) -> Saved | None:
-        description = self.folder / "run.json"
-        ours = description.exists() and "settings" in read_json(description)
-        if not ours and (
-            description.exists()
-            or (self.folder / "metrics.jsonl").exists()
-            or checkpoint.checkpoints(self.folder)
-        ):
-            raise UserError(f"{self.folder} holds another program's run; choose another --out")
-        for draft in self.folder.glob("step-*.partial"):
-            shutil.rmtree(draft)
-        saved, versions, now = None, [], continuing.describe(self.plan, self.data)
-        if checkpoint.checkpoints(self.folder):
-            before = read_versioned(description)
-            continuing.check_resume(before, now, self.folder)
-            self.plan = replace(self.plan, second_warmup=range(*before.get("second_warmup", [0])))
-            versions = before.get("code", [])
-            self._id = run_id(self.folder)
-            if files := code.changed(versions):
-                warn(
-                    f"{self.folder} was trained by other code, kept in its code-*.zip: see {files}"
-                )
-            saved = self._newest()
-            say(f"resuming {self.folder} at step {saved.metrics['step']}")
-        elif self.plan.branch:
-            saved = self._branch(now)
-        if warmup := self.plan.second_warmup:
-            now["second_warmup"] = [warmup.start, warmup.stop]
-        step = saved.metrics["step"] if saved else 0
-        if step < self.plan.steps and (not versions or code.changed(versions[-1:])):
-            versions = [*(v for v in versions if v["step"] < step), code.record(self.folder, step)]
-        write_json(description, now | {"id": self._id, "code": versions})
-        cut_log(self.folder / "metrics.jsonl", step)  # the loop logs the checkpoint's step again
-        return saved
+    def _write(self, metrics: Metrics, weights: dict[str, Any], state: dict[str, Any]) -> None:
+        plan, step = self.plan, metrics["step"]
+        folder = self.folder / f"step-{step:06d}"
+        draft = folder.with_suffix(".partial")
+        if folder.exists():  # stopped again before any further step
+            return
+        kept_every = plan.keep_state * plan.save_every
+        info = {
+            "metrics": _finite(metrics),
+            "badness": self._badness(metrics) if plan.best in metrics else None,
+            "notes": self.data.notes,
+            "keeps_state": plan.keep_state == 1 or (kept_every > 0 and step % kept_every == 0),
+        }
+        try:
+            checkpoint.save(draft, self.model.config, weights, self.data.tokenizer, **info)
+            checkpoint.save_tensors(state, draft / RESUME)
+            files.flush(draft)
+            draft.rename(folder)
+        except (OSError, UserError) as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise UserError(
+                f"cannot save {folder} ({error}); once there is room, the same command resumes"
+            ) from error
 
-    def _branch(self, now: dict[str, Any]) -> Saved:
-        """A new branch begins with another run's checkpoint, and its log up to there."""
-        folder = checkpoint.in_run(self.plan.branch)
-        parent = read_versioned(folder.parent / "run.json")
-        metrics = read_versioned(folder / checkpoint.INFO)["metrics"]
-        step, plan, same_data = metrics["step"], self.plan, parent["data"] == now["data"]
-        continuing.check_branch(parent, now, step)
-        state = dict(optimizer={}, scaler={}, ranking=torch.empty(0).long(), ranked_stage=-1)
-        warmup = range(*parent.get("second_warmup", [0]))
-        if (folder / RESUME).exists():
-            found = checkpoint.load_tensors(folder / RESUME)
-            state |= {n: found[n] for n in (state if same_data else ["optimizer", "scaler"])}
-        else:
-            warmup = range(step, step + max(1, min(plan.warmup_steps, (plan.steps - step) // 4)))
-            warn(
-                f"{folder} has no optimizer state, so the branch warms up again for "
-                f"{len(warmup)} steps; --keep-state N keeps it in every Nth checkpoint"
+        # Prune. Until the end the two newest stay, so that one damaged file cannot lose the run.
+        best = checkpoint.best_first(self.folder)[0]
+        keep = plan.keep if step == plan.steps else max(plan.keep, 2)
+        for age, folder in enumerate(reversed(checkpoints(self.folder).values())):
+            if checkpoint.peek(folder, "keeps_state"):
+                continue
+            if plan.keep and age >= keep and folder != best:
+                files.delete(folder)
+            elif age >= 2:
+                (folder / RESUME).unlink(missing_ok=True)
+
+    def _begin(self) -> tuple[dict[str, Any], range]:
+        """The state to go on from, if any; and the steps of a second warm-up."""
+        plan, folder = self.plan, self.folder
+        if folder.is_file() or folder.resolve() in [Path(name).resolve() for name in plan.data]:
+            raise UserError(f"--out {folder} must be a folder of the run's own")
+        files.check_writable(folder / "run.json")
+        refusal = f"another process is training in {folder}; stop it, or choose another --out"
+        self._held.enter_context(files.locked(folder / ".lock", refusal))
+        before, now, state = read_run(folder), self._describe(), {}
+        theirs = (folder / "run.json").exists() or (folder / LOG).exists() or checkpoints(folder)
+        if theirs and not before:
+            raise UserError(f"{folder} holds another program's run; choose another --out")
+
+        if checkpoints(folder):
+            self._check_same_run(before, now)
+            now |= {key: before[key] for key in ("id", "code", "second_warmup") if key in before}
+            state = self._newest()
+            say(f"resuming {folder} at step {state['metrics']['step']}, with its settings")
+            if before["format"] != RUN_FORMAT:
+                say("an earlier flatgpt began this run; it goes on under today's behaviour")
+            elif changed := changed_code(now["code"]):
+                warn(f"{folder} was trained by other code, kept in its code-*.zip: see {changed}")
+        elif plan.branch:
+            from core import branches
+
+            state = branches.begin(plan, now)
+        trained_with = state.get("optimizer_class", "Optimizer")
+        if state.get("optimizer") and trained_with != type(self.optimizer).__name__:
+            raise UserError(
+                f"{plan.origin} was trained with another class of optimizer, whose state this one "
+                "cannot use; undo the edit, or start from its weights with --init"
             )
-        self.plan = replace(plan, second_warmup=warmup)
-        if not same_data:  # its scores are of other text
-            metrics = {n: value for n, value in metrics.items() if n in _OF_TRAINING}
-        say(f"branching from {folder}")
-        write_json(self.folder / "run.json", now)  # first, so that the log is known as ours
-        earlier = [json.dumps(m) + "\n" for m in read_metrics(folder.parent) if m["step"] < step]
-        write_text(self.folder / "metrics.jsonl", "".join(earlier))
-        return Saved(metrics, checkpoint.load(folder).model.state_dict(), state)
 
-    def _newest(self) -> Saved:
+        # The run is accepted. Only now may anything be deleted.
+        step = state["metrics"]["step"] if state else 0
+        files.evict_outdated()
+        for draft in folder.glob("step-*.partial"):
+            shutil.rmtree(draft)
+        if step < plan.steps and (not now["code"] or changed_code(now["code"][-1:])):
+            now["code"] = [v for v in now["code"] if v["step"] < step] + [keep_code(folder, step)]
+        files.write_json(folder / "run.json", now)
+        kept = max((end for m, end in _log_lines(folder / LOG) if m["step"] < step), default=0)
+        with (folder / LOG).open("ab") as log:
+            log.truncate(kept)  # `restore` logs the checkpoint's own step again
+        if plan.track != "none":
+            from core.trackers import open_tracker
+
+            self._track = self._held.enter_context(open_tracker(plan, now["id"], step))
+        return state, range(*now["second_warmup"])
+
+    def _describe(self) -> dict[str, Any]:
+        """run.json, for a new run."""
+        settings = json.loads(json.dumps(vars(self.plan)))
+        for name in "data", "val":
+            settings[name] = list(map(absolute, settings[name]))
+        for name in "init", "branch":
+            settings[name] = absolute(settings[name])
+        libraries = {name: version(name) for name in ("torch", "numpy", "tiktoken")}
+        return {
+            "format": RUN_FORMAT,
+            "settings": settings,
+            "data": {
+                "fingerprint": self.data.fingerprint,
+                "tokenizer": self.data.tokenizer.fingerprint,
+            },
+            "versions": {"python": platform.python_version(), **libraries},
+            "id": secrets.token_hex(8),  # tells this run from any other that was in its folder
+            "code": [],
+            "second_warmup": [0, 0],
+        }
+
+    def _check_same_run(self, before: dict[str, Any], now: dict[str, Any]) -> None:
+        found = differences(self.plan, before, now, [ALWAYS, BY_OUTCOME])
+        if self.plan.steps < before["settings"]["steps"]:
+            found.append(f"--steps was {before['settings']['steps']} and can only grow")
+        if before["data"] != now["data"]:
+            found.insert(0, "the data or its tokens have changed")
+        if found:
+            raise UserError(
+                f"{self.folder} holds a different run: {'; '.join(found)}. Choose another --out, "
+                f"with --init {self.folder} to start from its weights, or --branch to go on"
+            )
+
+    def _newest(self) -> dict[str, Any]:
         damaged: list[Path] = []
-        for folder in reversed(checkpoint.checkpoints(self.folder).values()):
+        for folder in list(checkpoints(self.folder).values())[:-3:-1]:
             try:
                 state = checkpoint.load_tensors(folder / RESUME)
-                loaded = checkpoint.load(folder)
-                metrics = read_versioned(folder / checkpoint.INFO)["metrics"]
-            except OtherFormat:
+                state |= checkpoint.read_state(folder, self.plan.allow_changed_code)
+            except Incompatible:
                 raise
             except (UserError, OSError) as error:
                 warn(f"cannot resume from {folder}: {error}")
                 damaged.append(folder)
-                if len(damaged) < 2:
-                    continue
-                break
+                continue
             for bad in damaged:  # out of the way of the new one, but not deleted
                 bad.rename(f"{bad}.damaged-{secrets.token_hex(4)}")
-            return Saved(metrics, loaded.model.state_dict(), state)
+            return state
         raise UserError(
             f"no checkpoint in {self.folder} can be resumed; "
             "choose another --out, with --init to start from weights that are whole"
         )
 
 
-def run_id(run: Path) -> str:
-    return read_versioned(run / "run.json").get("id") or digest(str(run.absolute()))
-
-
 def read_metrics(run: Path) -> list[Metrics]:
-    return [metrics for metrics, _ in _log_lines(run / "metrics.jsonl" if run.is_dir() else run)]
-
-
-def cut_log(path: Path, step: int) -> None:
-    """Keep the lines before `step`."""
-    earlier = takewhile(lambda line: line[0]["step"] < step, _log_lines(path)) if step else []
-    size = max((end for _, end in earlier), default=0)
-    with path.open("ab") as log:
-        log.truncate(size)
+    return [metrics for metrics, _ in _log_lines(run / LOG if run.is_dir() else run)]
 
 
 def _log_lines(path: Path) -> Iterator[tuple[Metrics, int]]:
@@ -298,14 +307,39 @@ def _log_lines(path: Path) -> Iterator[tuple[Metrics, int]]:
     with path.open("rb") as log:
         try:
             for line in log:
-                if line.endswith(b"\n") and (text := line.decode("utf-8-sig").strip()):
-                    yield json.loads(text), log.tell()
+                if line.endswith(b"\n") and line.strip():
+                    yield json.loads(line), log.tell()
         except ValueError as error:
             raise UserError(f"{path} has a line that is not JSON; remove that line") from error
 
 
 def _finite(metrics: Metrics) -> Metrics:
-    """JSON has no infinity."""
-    return {
-        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()
-    }
+    """JSON has no infinity and no NaN, so they become null."""
+    return json.loads(json.dumps(metrics), parse_constant=lambda _: None)
+
+
+def keep_code(run: Path, step: int) -> dict[str, Any]:
+    """Copy each file of this folder that the process has imported, the user's own too, into the
+    run's folder, so that a later edit can be noticed and undone. Returns their fingerprints."""
+    fingerprints = {}
+    with zipfile.ZipFile(run / f"code-{step:06d}.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for module in list(sys.modules.values()):
+            path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+            name = path.as_posix().removeprefix(ROOT.as_posix() + "/")
+            is_ours = path.is_relative_to(ROOT) and "site-packages" not in name
+            if is_ours and name not in fingerprints:
+                archive.writestr(name, _source(name))
+                fingerprints[name] = digest(_source(name))
+    return {"step": step, "files": fingerprints}
+
+
+def changed_code(kept: list[dict[str, Any]]) -> str:
+    """The files that are no longer as they were kept, in words; "" if there are none."""
+    pairs = [pair for one in kept for pair in one["files"].items()]
+    names = sorted({name for name, then in pairs if digest(_source(name)) != then})
+    return ", ".join(names[:5]) + " and more" * (len(names) > 5)
+
+
+@functools.cache  # an edit made while a sweep runs does not reach the process that runs it
+def _source(name: str) -> str:
+    return (ROOT / name).read_text("utf-8", "replace") if (ROOT / name).is_file() else ""

@@ -1,13 +1,10 @@
 """Let a model continue a prompt, answer a file of them, or hold a conversation."""
 
-from errors import UserError, command, run_command
-
-# isort: split
 import argparse
+import codecs
 import itertools
 import json
 import os
-import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,20 +14,17 @@ from typing import Any
 import numpy as np
 
 import checkpoint
-from data import Dataset
+from checkpoint import is_hub_id
+from config import Parser, given_flags
+from core.console import StatusLine, say, warn
 from devices import PRECISIONS, choose_machine
-from generate import Sampling, generate, next_tokens
+from errors import UserError, run_command
+from generate import Sampling, generation_batch, next_tokens
 from hf import chat
 from hf.chat import Turn
-from hf.hub import is_hub_id
-from ingest.documents import as_condition, load_array
 from ingest.prompts import Prompt, read_prompts
-from support.console import StatusLine, is_first_rank, say, warn
-from support.failures import explain_failures
-from support.flags import Parser, given_flags, warn_unused
-from support.memory import generation_batch
-from support.samples import shuffled
-from support.text_stream import TextStream
+from ingest.rows import as_condition, load_array
+from tokenizer import Tokenizer
 
 SEPARATOR = "-" * 40
 Conditions = list[np.ndarray]
@@ -56,25 +50,26 @@ def main(argv: Sequence[str] | None = None) -> None:
     )  # fmt: skip
     add("--device", default="auto", help="cuda, mps or cpu")
     add("--precision", default="fp32", choices=list(PRECISIONS), help="(default: fp32)")
+    add(
+        "--allow-changed-code",
+        action="store_true",
+        help="use the weights although the model's code has changed",
+    )
     parser.add_flags(Sampling)
     args = parser.parse_args(argv)
     sampling = Sampling(**given_flags(args, Sampling))
-    if sampling.temperature == 0:
-        warn_unused(given_flags(args, Sampling), "with --temperature 0", "top_k", "top_p", "seed")
     if args.samples < 1:
         raise UserError("--samples must be at least 1")
     if args.prompt and args.prompts:
         raise UserError("give --prompt or --prompts, not both")
     asked = list(read_prompts(args.prompts)) if args.prompts else []
     machine = choose_machine(args.device, args.precision)
-    loaded = checkpoint.load(args.model)
+    loaded = checkpoint.load(args.model, allow_changed_code=args.allow_changed_code)
     say(f"using {args.model if is_hub_id(args.model) else loaded.folder}")
     conditions = _read_conditions(args.condition, loaded)
     writer = _Writer(loaded, sampling, args)
     if args.chat and not loaded.notes.get("chat"):
         warn("this model was not trained on conversations, so it may not answer or stop")
-    if not writer.chats and all(isinstance(prompt, str) for _, prompt in asked):
-        warn_unused(parser.changed(args), "without a conversation", "system")
     converses = args.chat and not (args.prompt or args.prompts)
     if len(conditions) > 1 and (converses or args.prompts):
         raise UserError("with --chat or --prompts, --condition should hold a single condition")
@@ -83,13 +78,38 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.prompts:
             _answer_all(writer, [a for a in asked for _ in range(args.samples)], conditions)
         elif converses:
-            warn_unused(parser.changed(args), "in a conversation", "samples")
             _converse(writer, conditions)
         else:
             texts = [_typed(text) for text in args.prompt or [""]]
             conditions = [c for c in conditions for _ in range(args.samples)]
             repeated = [text for text in texts for _ in range(len(conditions) or args.samples)]
             _continue_all(writer, repeated, conditions * len(texts))
+
+
+class TextStream:
+    """Turns one sequence's tokens into text that is safe to show: never half a character, and
+    never the beginning of what may turn out to be a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
+        self.tokenizer, self.stops = tokenizer, [stop for stop in stops if stop]
+        self.done = False
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+
+    def add(self, token: int) -> str:
+        if self.done or token == self.tokenizer.end:
+            return self.finish()
+        text = self._held + self._decoder.decode(self.tokenizer.tokens[token])
+        if found := [text.index(stop) for stop in self.stops if stop in text]:
+            self.done, self._held = True, ""
+            return text[: min(found)]
+        safe = max(0, len(text) + 1 - max(map(len, self.stops), default=1))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def finish(self) -> str:
+        rest, self._held, self.done = self._held, "", True
+        return rest
 
 
 class _Writer:
@@ -126,11 +146,10 @@ class _Writer:
             texts[:] = [text + piece for text, piece in zip(texts, pieces, strict=True)]
 
         sampling = replace(self.sampling, seed=next(self.seeds) % 2**63)
-        with explain_failures("ask for fewer --samples at a time"):
-            for tokens in next_tokens(self.model, self.tokenizer, ids, sampling, conditions):
-                add([stream.add(token) for stream, token in zip(streams, tokens, strict=True)])
-                if all(stream.done for stream in streams):
-                    break
+        for tokens in next_tokens(self.model, self.tokenizer, ids, sampling, conditions):
+            add([stream.add(token) for stream, token in zip(streams, tokens, strict=True)])
+            if all(stream.done for stream in streams):
+                break
         add([stream.finish() for stream in streams])
         return texts
 
@@ -197,26 +216,6 @@ def _read_conditions(path: Path | None, loaded: checkpoint.Checkpoint) -> Condit
     if array.shape[-1] != width:
         raise UserError(f"{path} has vectors of width {array.shape[-1]}; the model needs {width}")
     return conditions
-
-
-def show_sample(run: Path, val: Dataset, device: str) -> None:
-    """After training: let the best checkpoint continue something that it has not seen."""
-    if not is_first_rank():
-        return
-    loaded, example = checkpoint.load(run), next(shuffled(val))
-    tokenizer, first_target = loaded.tokenizer, int(example.is_target.argmax())
-    conditions = [] if example.condition is None else [example.condition]
-    prompt = example.ids[: first_target if loaded.notes.get("start_token") else 8].tolist()
-    room = max(1, min(200, loaded.model.config.context - len(prompt)))
-    model = loaded.model.to(choose_machine(device).device)
-    [written] = generate(model, tokenizer, [prompt], Sampling(room), conditions)
-    say(f"a sample from {loaded.folder}:")
-    print(
-        tokenizer.decode(id for id in prompt + written if id not in tokenizer.control), flush=True
-    )
-    more = "--chat" if loaded.notes.get("chat") else '--prompt "TEXT"'
-    more = "--condition FILE.npy" if conditions else more
-    say(f"next: {command('sample')} {shlex.quote(str(run))} {more}")
 
 
 if __name__ == "__main__":

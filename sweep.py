@@ -4,9 +4,6 @@ Arms of one seed start from the same weights, so each is compared with the first
 what the seed alone causes cancels. Every flag of train.py applies to all arms.
 """
 
-from errors import Diverged, UserError, run_command
-
-# isort: split
 import gc
 import itertools
 import math
@@ -21,17 +18,24 @@ import torch
 
 import checkpoint
 import plan
-from config import PRESETS, Settings, flag_name, flag_values, make_settings
+from config import (
+    FREE,
+    PRESETS,
+    Parser,
+    Settings,
+    flag_name,
+    flag_values,
+    given_flags,
+    make_settings,
+    read_run,
+)
+from core.console import columns, say, warn
+from core.files import FORMAT, digest, read_versioned, write_json, write_text
 from curriculum import POOLS
-from devices import Machine, choose_machine, join_ranks
-from ingest.prepare import warn_unused_reading
-from runs import Metrics, read_metrics
-from scoring import plots
-from support import code
-from support.console import columns, say, warn
-from support.continuing import FREE
-from support.files import FORMAT, digest, read_versioned, write_json, write_text
-from support.flags import Parser, given_flags, warn_unused
+from devices import Machine
+from errors import Diverged, UserError, run_command
+from runs import Metrics, changed_code, read_metrics
+from scoring import curves
 from train import train
 
 Flags = dict[str, Any]
@@ -88,7 +92,7 @@ def _equal_terms(arms: Sequence[Settings], varied: set[str]) -> Flags:
     if varied & {"data", "max_tokens", "include", "skip_documents"} and not arms[0].val:
         raise UserError("arms with different data need the same --val to be compared on")
     planned = []
-    for settings in map(plan.inherit, arms):
+    for settings in arms:
         data = plan.load_data(settings)
         model = plan.build_model(settings, data)
         planned.append(plan.make_plan(settings, data, model, Machine(torch.device("cpu"))))
@@ -102,26 +106,31 @@ def _run_arm(flags: Flags, drop_weights: bool, machine: Machine) -> Metrics:
     """The last metrics of one run, which is trained or resumed unless it has finished before."""
     settings = make_settings(**flags)
     data, folder = plan.load_data(settings), Path(settings.out)
-    if dropped := plan.recall(settings).given() - flags.keys() - FREE:  # resuming would keep them
-        raise UserError(f"{folder} was begun with {flag_name(min(dropped))}; choose another --out")
     recipe = digest([{k: v for k, v in flags.items() if k not in FREE}, data.fingerprint])
-    path = folder / "finished.json"
-    finished = machine.from_main(lambda: read_versioned(path) if path.exists() else None)
-    if finished is None:
+    finished, begun = folder / "finished.json", folder / "begun.json"
+
+    def is_finished() -> bool:
+        # Resuming would keep a flag that has since been left out, so the flags are compared too.
+        record = finished if finished.exists() else begun
+        binds = finished.exists() or (begun.exists() and checkpoint.checkpoints(folder))
+        if binds and read_versioned(record)["recipe"] != recipe:
+            raise UserError(f"{folder} was begun with other flags or data; choose another --out")
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(begun, {"format": FORMAT, "recipe": recipe})
+        return finished.exists()
+
+    def close() -> Metrics:
+        last = read_metrics(folder)[-1]
+        write_json(finished, {"format": FORMAT, "recipe": recipe, "row": last})
+        for saved in checkpoint.checkpoints(folder).values() if drop_weights else []:
+            shutil.rmtree(saved)
+        return last | {"code": read_run(folder).get("code", [])}
+
+    if not machine.from_main(is_finished):
+        torch.compiler.reset()  # it compiles a function for only eight shapes in a process
         train(settings, data)
         gc.collect()
         torch.cuda.empty_cache()
-    elif finished["recipe"] != recipe:
-        raise UserError(f"{folder} was trained with other flags or data; choose another --out")
-
-    def close() -> Metrics:
-        last = finished["row"] if finished else read_metrics(folder)[-1]
-        write_json(path, {"format": FORMAT, "recipe": recipe, "row": last})
-        for saved in checkpoint.checkpoints(folder).values() if drop_weights else []:
-            shutil.rmtree(saved)
-        described = read_versioned(folder / "run.json")
-        return last | {"code": described.get("code", []), "rules": described.get("rules", 1)}
-
     return machine.from_main(close)
 
 
@@ -171,7 +180,7 @@ def table(arms: Sequence[dict[str, Any]], metric: str) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(__doc__)
+    parser = Parser(__doc__, usage="%(prog)s [FLAGS]")
     add = parser.add_argument
     add("--seeds", type=int, default=3, metavar="N", help="how many, from --seed on (default: 3)")
     add(
@@ -184,11 +193,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.seeds < 1:
         raise UserError("--seeds must be at least 1")
     common = DEFAULTS | given_flags(args, Settings)
-    base, out = make_settings(**common), Path(common.get("out", "runs/sweep"))
+    out = Path(common.setdefault("out", "runs/sweep"))
+    base = make_settings(**common)
+    machine = plan.join_ranks(base)
     arms = varied_arms(args.vary) if args.vary else curriculum_arms(base.difficulty)
-    in_every_arm = set.intersection(*map(set, arms.values()))
-    warn_unused(given_flags(args, Settings), "here, where each arm has its own", *in_every_arm)
-    warn_unused_reading(base.data + base.val, base)
 
     def flags_of(arm: str, seed: int) -> Flags:
         folder = out / re.sub(r"[^\w=,.+-]", "_", arm) / f"seed-{seed}"
@@ -197,20 +205,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = [make_settings(**flags_of(name, base.seed)) for name in arms]
     common |= _equal_terms(settings, varied={name for flags in arms.values() for name in flags})
     # Losses per token cannot be compared across tokenizers.
-    own_tokens = len({(s.tokenizer, s.init, s.data) for s in settings}) > 1
+    own_tokens = len({(s.tokenizer or s.preset_tokenizer, s.init, s.data) for s in settings}) > 1
     metric = "val_bits_per_byte" if own_tokens else base.best
 
     finals: dict[str, list[Metrics]] = {name: [] for name in arms}
     seeds = list(range(base.seed, base.seed + args.seeds))
-    with join_ranks(choose_machine(base.device, base.precision)) as machine:
-        for number, (seed, name) in enumerate(itertools.product(seeds, arms), 1):
-            say(f"\nrun {number} of {len(seeds) * len(arms)}: {name}, seed {seed}")
-            try:
-                if name in finals:
-                    finals[name].append(_run_arm(flags_of(name, seed), args.drop_weights, machine))
-            except Diverged:
-                warn(f"{name} diverged with seed {seed}, and is left out")
-                del finals[name]
+    for number, (seed, name) in enumerate(itertools.product(seeds, arms), 1):
+        say(f"\nrun {number} of {len(seeds) * len(arms)}: {name}, seed {seed}")
+        try:
+            if name in finals:
+                finals[name].append(_run_arm(flags_of(name, seed), args.drop_weights, machine))
+        except Diverged:
+            warn(f"{name} diverged with seed {seed}, and is left out")
+            del finals[name]
     if not finals:
         raise UserError("every arm diverged; lower the rates")
     if machine.is_main:
@@ -219,17 +226,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         found = {"metric": metric, "seeds": seeds, "arms": summary, "diverged": diverged}
         write_json(out / "sweep.json", {"format": FORMAT, **found})
         text = "\n".join([table(summary, metric), *(f"{name}: diverged" for name in diverged)])
-        if files := code.changed(
+        if files := changed_code(
             [v for runs in finals.values() for run in runs for v in run["code"]]
         ):
             warn("these runs were not all trained by the present code; for that, give a new --out")
             text += f"\nchanged since these runs were trained: {files}"
-        if len({run["rules"] for runs in finals.values() for run in runs}) > 1:
-            text += "\nsome of these runs began under an earlier release's rules; give a new --out"
         write_text(out / "sweep.txt", text + "\n")
         print(text)
         try:
-            plots.sweep(summary, metric, out / "sweep.png")
+            curves.sweep(summary, metric, out / "sweep.png")
         except UserError as error:
             warn(f"no plot: {error}; then give the same command again")
 

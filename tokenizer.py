@@ -56,7 +56,7 @@ class Tokenizer:
     def with_tokens(self, texts: Iterable[str]) -> Tokenizer:
         """This tokenizer with each text as an added token. All earlier ids stay what they were."""
         # A text that is a token already keeps that id. This holds only for visible ASCII: files
-        # spell other bytes in a code (see hf/vocabulary.py), but added tokens as they are.
+        # spell other bytes in a code (see core/vocabulary.py), but added tokens as they are.
         ids = {
             token: id
             for id, token in enumerate(self.tokens)

@@ -23,12 +23,12 @@ import torch
 
 from benchmarks import sides
 from checkpoint import checkpoints
+from config import Parser
+from core.console import say
+from core.vocabulary import save_tokenizer
 from devices import choose_machine
 from errors import UserError, run_command, summary
-from hf.vocabulary import save_tokenizer
 from runs import read_metrics
-from support.console import say
-from support.flags import Parser
 
 ROOT = Path(__file__).parent.parent
 TOTAL_SECONDS = 455

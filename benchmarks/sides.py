@@ -7,11 +7,13 @@ flatgpt. Weights and tokens are random, which costs the same arithmetic and need
 """
 
 import json
+import os
 import platform
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice, product
 from pathlib import Path
@@ -22,20 +24,17 @@ import torch
 
 import plan
 from batches import Batcher
-from config import PRESETS, Reading, check_flags, flag, make_settings
+from config import PRESETS, Flags, Reading, Settings, flag, make_settings
+from core import scores
 from curriculum import Order
 from data import Data, Dataset, Example, Listed, Stream, Windows
-from devices import Machine, can_compile, choose_machine, cores
+from devices import Machine, can_compile, choose_machine, cores, fitting_micro_batch
 from errors import UserError, need
 from generate import Sampling, next_tokens
-from ingest import prepare, sources
+from ingest import corpora, folders, sources
 from ingest.store import Corpus
 from model import GPT, GPTConfig
 from runs import Metrics, read_metrics
-from scoring import scores
-from speedups.install import use_fast_kernels
-from speedups.rate import forward_flops, median_seconds
-from support.memory import fitting_micro_batch
 from tokenizer import Tokenizer
 from train import train
 
@@ -45,7 +44,7 @@ _SHAPES = [name for name, preset in PRESETS.items() if "n_embd" in preset]
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(Flags):
     preset: str = flag("gpt2_94m", "the model that is trained", choices=_SHAPES)
     model: str = flag("gpt2_124m", "the one for finetune, generate and score", choices=_SHAPES)
     batch_size: int = flag(4, "sequences in a step (default: 4; 64 on CUDA)", least=1)
@@ -59,9 +58,35 @@ class Job:
     compile: bool = flag(False, "compile for training (default: on CUDA)")
 
     def __post_init__(self) -> None:
-        check_flags(self)
+        super().__post_init__()
         if self.new_tokens > (room := _shape(self.model).context - len(PROMPT)):
             raise UserError(f"--new-tokens must be at most {room} with --model {self.model}")
+
+
+def forward_flops(config: GPTConfig) -> float:
+    """For a token: a multiplication and an addition for each weight, and attention over half of
+    its sequence. Training takes three times as many."""
+    C = config.n_embd
+    block = 4 * C * C + 2 * C * config.n_inner + C * config.context
+    return 2 * (config.n_layer * block + C * config.vocab_size)
+
+
+def matmul_rate(machine: Machine) -> float:
+    """Operations a second in large matrix products."""
+    n = 16384 if machine.device.type == "cuda" else 2048
+    matrix = torch.randn(n, n).to(machine.device, machine.dtype)
+    return 2 * n**3 / median_seconds(lambda: matrix @ matrix, machine.device, 7)
+
+
+def median_seconds(work: Callable[[], object], device: torch.device, times: int = 1) -> float:
+    """After one run to warm up."""
+    marks = []
+    for _ in range(1 + times):
+        work()
+        if device.type != "cpu":
+            torch.accelerator.synchronize()
+        marks.append(time.perf_counter())
+    return statistics.median(np.diff(marks))
 
 
 def make_job(machine: Machine, **flags: Any) -> Job:
@@ -96,7 +121,6 @@ def _peer_training(job: Job, machine: Machine) -> dict[str, float]:
     scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
     forward = torch.compile(model) if job.compile else model
     ids = torch.randint(config.vocab_size, (job.batch_size, config.context), device=machine.device)
-    torch.backends.cuda.matmul.allow_tf32 = True
 
     def step() -> None:
         for part in ids.split(job.micro_batch or job.batch_size):
@@ -180,7 +204,7 @@ def _our_scoring(job: Job, machine: Machine) -> dict[str, float]:
     config = _shape(job.model)
     model, tokenizer = _ours(config, machine), pair_tokenizer(config.vocab_size)
     windows = _windows(config, job.batch_size)
-    size = fitting_micro_batch(model, machine.device, machine.dtype)
+    size = fitting_micro_batch(model, machine)
     seconds = median_seconds(
         lambda: scores.block_sums(model, tokenizer, windows, machine, size), machine.device
     )
@@ -203,13 +227,13 @@ def _peer_scoring(job: Job, machine: Machine) -> dict[str, float]:
 
 def _our_preparing(job: Job, machine: Machine) -> dict[str, float]:
     """From files to a finished folder: finding, reading, hashing, encoding and writing."""
-    tokenizer = prepare.make_tokenizer(job.tokenizer, [job.data], Reading())
+    tokenizer = corpora.make_tokenizer(job.tokenizer, [job.data], Reading())
     made: list[Path] = []
     with tempfile.TemporaryDirectory() as folder:
 
         def write() -> None:
             made.append(Path(folder, str(len(made))))
-            prepare.prepare([job.data], made[-1], tokenizer, Reading())
+            folders.prepare([job.data], made[-1], tokenizer, Reading())
 
         seconds = median_seconds(write, machine.device, 3)
         return {"rate": len(Corpus.open(made[0], tokenizer).text) / seconds}
@@ -217,7 +241,7 @@ def _our_preparing(job: Job, machine: Machine) -> dict[str, float]:
 
 def _peer_preparing(job: Job, machine: Machine) -> dict[str, float]:
     """The encoder alone, on texts that are already in memory."""
-    encoding, _ = prepare.make_tokenizer(job.tokenizer, [job.data], Reading()).encoding
+    encoding, _ = corpora.make_tokenizer(job.tokenizer, [job.data], Reading()).encoding
     texts = [path.read_text("utf-8", "ignore") for path in sources.files(job.data, Reading())]
 
     def encode() -> list[list[int]]:
@@ -237,7 +261,7 @@ SIDES = {
 
 def padding(job: Job) -> dict[str, float]:
     """The share of the computed positions that is padding, in a hundred steps on --data."""
-    settings = make_settings(data=[job.data], context=2048)
+    settings = Settings(data=(job.data,), context=2048, preset_tokenizer="bpe:2048", out=os.devnull)
     order, real, ours, unsorted = Order(plan.load_data(settings).train, job.batch_size), 0, 0, 0
     device = choose_machine(job.device).device
     batcher = Batcher(job.micro_batch or job.batch_size, settings.context, device)
@@ -267,9 +291,10 @@ def _peak_memory(machine: Machine) -> int:
 
 
 def _shape(preset: str) -> GPTConfig:
-    s = make_settings(preset=preset)
-    fixed = {"gpt2": 50257, "bytes": 257}
-    return plan.model_config(s, fixed.get(s.tokenizer) or 257 + prepare.merges_wanted(s.tokenizer))
+    s = make_settings(preset=preset, out=os.devnull)  # which holds no run to resume
+    name = s.preset_tokenizer
+    vocab_size = {"gpt2": 50257, "bytes": 257}.get(name) or 257 + corpora.merges_wanted(name)
+    return replace(plan.model_config(s), vocab_size=vocab_size)
 
 
 def pair_tokenizer(vocab_size: int) -> Tokenizer:
@@ -288,7 +313,7 @@ def _ours(config: GPTConfig, machine: Machine) -> GPT:
     model = GPT(config)
     for parameter in model.parameters():  # a new model has zeros, which some chips multiply faster
         parameter.data += 0.01 * torch.randn_like(parameter)
-    return use_fast_kernels(model).to(machine.device)
+    return model.to(machine.device)
 
 
 def _peer(config: GPTConfig, machine: Machine) -> Any:

@@ -1,26 +1,76 @@
-"""A public file from the Hub, by the variables of its client, which the core does not depend on."""
+"""Public files from the Hub, by the variables of its client, which the core does not depend on."""
 
+import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import requests  # comes with tiktoken
+
+from core.console import StatusLine, size
+from core.files import cache_folder, flush, lock_for, locked
+from core.vocabulary import load_tokenizer
+from errors import UserError, summary
+from tokenizer import Tokenizer
 
 HUB = "https://huggingface.co"
 TIMEOUT = 30  # seconds without an answer
+GPT2_SHA256 = {
+    "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
+    "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
+}
 
 
-@contextmanager
-def request(place: str, skip: int = 0) -> Iterator[Any]:
-    """The answer, not yet read. It leaves out `skip` bytes if its status is 206. Raises OSError."""
+def download(place: str, path: Path, is_right: Callable[[Path], bool], remedy: str = "") -> None:
+    """Unless `path` is there already. Of several ranks one downloads, and the rest wait."""
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_name(path.name + ".partial")
+    with locked(lock_for(path)):
+        if path.exists() and is_right(path):
+            return
+        try:
+            _fetch(place, draft)
+            if not is_right(draft):
+                draft.unlink()
+                raise OSError("what came is another file")
+        except OSError as error:
+            raise UserError(
+                f"cannot download {HUB}{place} ({summary(error)}); the same command goes on where "
+                f"this stopped, and so does one that finds the file in {path.parent}{remedy}"
+            ) from error
+        flush(draft)
+        draft.replace(path)
+
+
+def _fetch(place: str, draft: Path) -> None:
+    tiktokens = os.environ.get("TIKTOKEN_CACHE_DIR")
+    copy = Path(tiktokens or "", hashlib.sha1((HUB + place).encode()).hexdigest())
+    if tiktokens and copy.is_file():
+        shutil.copyfile(copy, draft)
+        return
     if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
         raise OSError("HF_HUB_OFFLINE is set")
-    import requests  # comes with tiktoken
 
     url = os.environ.get("HF_ENDPOINT", HUB).rstrip("/") + place
     retry = requests.adapters.Retry(5, connect=0, read=0, status_forcelist=[429], backoff_factor=2)
-    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={skip}-"} if skip else {})
-    with requests.Session() as session:
+    with requests.Session() as session, draft.open("ab") as file, StatusLine() as status:
         session.mount(url, requests.adapters.HTTPAdapter(max_retries=retry))
-        with session.get(url, headers=headers, timeout=TIMEOUT, stream=True) as response:
-            response.raise_for_status()
-            yield response
+        skip = max(0, file.tell() - 1)  # a server refuses to go on from a file's very end
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={skip}-"} if skip else {})
+        response = session.get(url, headers=headers, timeout=TIMEOUT, stream=True)
+        response.raise_for_status()
+        file.seek(file.truncate(skip if response.status_code == 206 else 0))
+        for block in response.iter_content(2**16):
+            file.write(block)
+            status.show(f"{draft.stem}: {size(file.tell())}")
+
+
+def gpt2_tokenizer() -> Tokenizer:
+    def is_right(path: Path) -> bool:
+        return hashlib.sha256(path.read_bytes()).hexdigest() in GPT2_SHA256.values()
+
+    folder, remedy = cache_folder() / "gpt2", "; --tokenizer bpe:8192 needs no network"
+    for name in GPT2_SHA256:
+        download(f"/openai-community/gpt2/resolve/main/{name}", folder / name, is_right, remedy)
+    return load_tokenizer(folder, "gpt2")

@@ -2,34 +2,60 @@
 
 import torch
 
+import checkpoint
+from config import flag_name
+from core.console import say
 from errors import UserError
-from model import GPT
+from model import GPT, GPTConfig
 from tokenizer import Tokenizer
 
 
 @torch.no_grad()
-def take_weights(model: GPT, tokenizer: Tokenizer, origin: GPT, old_tokenizer: Tokenizer) -> None:
-    """Start from another model's predictions. What it lacks keeps its no-op initial values."""
-    known = len(old_tokenizer)
-    if tokenizer.tokens[:known] != old_tokenizer.tokens:
-        raise UserError("the model of --init has another tokenizer; leave out --tokenizer")
-    old_width, width = origin.config.condition_width, model.config.condition_width
-    if old_width not in (0, width):
-        raise UserError(
-            f"the model of --init takes conditions of width {old_width}, and the data's is {width}"
-        )
+def take_weights(model: GPT, tokenizer: Tokenizer, init: str) -> None:
+    """Start from another model's predictions. The code may have been edited since it was saved."""
+    config, old_weights = checkpoint.read_model(
+        init, lambda folder: checkpoint.read_weights(folder, init), weights=True
+    )
+    _check_shape(model.config, config, init)
+    known = min(config.vocab_size, len(old_tokens := checkpoint.tokenizer_of(init).tokens))
+    if tokenizer.tokens[:known] != old_tokens[:known]:
+        raise UserError(f"{init} has another tokenizer; leave out --tokenizer")
+
     weights = model.state_dict()
-    for name, old in origin.state_dict().items():
-        if name not in weights:
-            raise UserError(f"the model of --init has {name}, and these flags' model does not")
-        if name == "wte.weight":
+    for name in weights.keys() & old_weights.keys():
+        new, old = weights[name], old_weights[name]
+        if name == "wpe.weight":
+            new.copy_(old[: len(new)])
+        elif new.shape[:1] == (len(tokenizer),) and old.shape[:1] == (config.vocab_size,):
             # A new token gets the mean embedding, and so the mean logit: unlikely. All zeros
             # would get a logit of 0, far above GPT-2's own, which lie near -100.
-            weights[name].copy_(old[:known].mean(dim=0))
-            weights[name][:known] = old[:known]
-        elif name == "wpe.weight":
-            weights[name].copy_(old[: model.config.context])
-        elif weights[name].shape[weights[name].ndim - old.ndim :] != old.shape:
-            raise UserError(f"the model of --init has {name} in another shape than these flags'")
+            new.copy_(old[:known].mean(dim=0))
+            new[:known] = old[:known]
+        elif new.shape[new.ndim - old.ndim :] == old.shape:
+            new.copy_(old)  # a dense MLP is broadcast into every expert
         else:
-            weights[name].copy_(old)  # a dense MLP is broadcast into every expert
+            raise UserError(f"{init} has {name} in another shape than this model")
+    if unfilled := sorted(weights.keys() - old_weights.keys()):
+        say(f"{init} has none of these, which start as in a new model: {', '.join(unfilled)}")
+    if unused := sorted(old_weights.keys() - weights.keys()):
+        say(f"this model has no use for these weights of {init}: {', '.join(unused)}")
+
+
+def _check_shape(asked: GPTConfig, has: GPTConfig, init: str) -> None:
+    """A model may get a shorter context, experts and cross-attention. The rest is as it was."""
+    fixed = ["n_layer", "n_head", "n_embd", "n_inner"]
+    if asked.context > has.context:
+        fixed.append("context")
+    if has.experts:
+        fixed.append("experts")
+    if has.condition_width:
+        fixed.append("slots")
+    for name in fixed:
+        new, old = getattr(asked, name), getattr(has, name)
+        if new != old:
+            raise UserError(f"{flag_name(name)} is {new}, but {init} has {old}; leave it out")
+    if has.condition_width not in (0, asked.condition_width):
+        raise UserError(
+            f"{init} takes conditions of width {has.condition_width}, "
+            f"and the data's is {asked.condition_width}"
+        )

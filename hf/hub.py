@@ -1,33 +1,18 @@
 """Models on the Hugging Face Hub: their revisions and their files. No code is ever downloaded."""
 
-import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from core import vocabulary
+from core.console import warn
 from errors import UserError, need, summary
-from hf import vocabulary
-from support.console import warn
-from support.files import read_json
+from hf.layouts import WEIGHT_FILES, weight_files
 
-# In order of preference. An index lists the shards of a large model.
-WEIGHT_FILES = [
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-]
 PAUSES = [1, 5, 30, 90, 180]  # seconds
-
-
-def is_hub_id(name: str) -> bool:
-    """OWNER/NAME[@REVISION], unless that is a path here or looks like a mistyped one."""
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@.+)?", name):
-        return False
-    return not Path(name).exists() and ("@" in name or not Path(name).parent.exists())
 
 
 def parse(name: str) -> tuple[str, str]:
@@ -72,17 +57,14 @@ def commit_of(name: str) -> str:
     raise UserError(f"cannot find {name}: the Hub has no config.json by that name")
 
 
-def download_weights(name: str, cache_dir: Path | None = None) -> Path:
-    """A folder with the config and the weights of one commit."""
-    repo, folder = parse(name)[0], download_config(name, cache_dir)
-    commit = folder.name  # the revision may move while its files are fetched; a commit cannot
+def download_weights(name: str, folder: Path, cache_dir: Path | None = None) -> None:
+    """Into the folder that `download_config` gave, which is named by its commit. A revision may
+    move while its files are fetched; a commit cannot."""
+    repo = parse(name)[0]
     with explained(f"{name} is not a folder here, and the Hub did not give it"):
-        for file in WEIGHT_FILES:
-            if path := fetch(repo, commit, file, cache_dir):
-                for shard in shards(path):
-                    fetch(repo, commit, shard.name, cache_dir)
-                break
-    return folder
+        if any(fetch(repo, folder.name, file, cache_dir) for file in WEIGHT_FILES):
+            for shard in weight_files(folder):
+                fetch(repo, folder.name, shard.name, cache_dir)
 
 
 def download_tokenizer(name: str, cache_dir: Path | None = None) -> Path:
@@ -106,13 +88,6 @@ def download_config(name: str, cache_dir: Path | None = None) -> Path:
             fetch(parse(name)[0], config.parent.name, "flatgpt.json", cache_dir)
             return config.parent
     raise UserError(f"{name} is not a folder here, and the Hub has no config.json by that name")
-
-
-def shards(path: Path) -> Sequence[Path]:
-    if not path.name.endswith(".index.json"):
-        return [path]
-    names = set(read_json(path).get("weight_map", {}).values())
-    return [path.parent / Path(name).name for name in sorted(names)]
 
 
 def fetch(repo: str, revision: str, file: str, cache_dir: Path | None) -> Path | None:

@@ -1,126 +1,107 @@
-"""Between our model and the config.json and weights that others publish.
+"""The config.json and the weights that others publish, as our model needs them.
 
 Ours is `transformers`' layout. nanoGPT's has the same names, but stores matrices (out, in).
 Whatever would make a model compute something other than our GPT-2 is refused, never ignored.
 """
 
 import re
-from collections.abc import Mapping
-from dataclasses import Field, fields
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from errors import UserError
-from model import GPTConfig
+from core.files import read_json
+from errors import UserError, need, summary
+from tokenizer import Tokenizer
 
-# `transformers` does not know this type, so it refuses such a model instead of loading half of it.
-EXTENDED_TYPE = "flatgpt"
-_GPT2_FIELDS = ["vocab_size", "context", "n_layer", "n_head", "n_embd", "n_inner", "dropout"]
-_OUR_FIELDS = ["experts", "experts_per_token", "condition_width", "slots"]
+# In order of preference. An index lists the shards of a large model.
+WEIGHT_FILES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+]
 _GPT2_ONLY: dict[str, list[Any]] = {
     "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"],  # one tanh formula
     "layer_norm_epsilon": [1e-5],
     "scale_attn_weights": [True],
     "scale_attn_by_inverse_layer_idx": [False],
 }
+_SIZES = ["vocab_size", "n_layer", "n_head", "n_embd"]
 _MASK_BUFFER = re.compile(r"h\.\d+\.(attn|crossattention)\.(masked_)?bias")
 _PREFIXES = re.compile(r"^((_orig_mod|module|model|transformer)\.)+")
 _MATRIX = re.compile(r"h\.\d+\..*(c_attn|q_attn|c_proj|c_fc)\.weight")
 
 
-def config_to_json(config: GPTConfig, start: int, end: int, is_gpt2: bool) -> dict[str, Any]:
-    """Every field of the config. `is_gpt2` says whether the model's code computes a GPT-2."""
-    described: dict[str, Any] = {
-        "model_type": "gpt2",
-        "architectures": ["GPT2LMHeadModel"],
-        "vocab_size": config.vocab_size,
-        "n_positions": config.context,
-        "n_ctx": config.context,  # for llama.cpp's converter
-        "n_layer": config.n_layer,
-        "n_head": config.n_head,
-        "n_embd": config.n_embd,
-        "n_inner": config.n_inner,
-        "add_cross_attention": config.condition_width > 0,
-        "activation_function": "gelu_new",
-        "layer_norm_epsilon": 1e-5,
-        "tie_word_embeddings": True,
-        **dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], config.dropout),
-        "bos_token_id": start,
-        "eos_token_id": end,
-    }
-    added = {f.name: getattr(config, f.name) for f in _added_fields()}
-    changed = any(added[f.name] != f.default for f in _added_fields())
-    if changed or not is_gpt2 or config.experts or config.projects_condition:
-        del described["architectures"]
-        described["model_type"] = EXTENDED_TYPE
-        described |= {name: getattr(config, name) for name in _OUR_FIELDS}
-    # The list tells a GPTConfig without those fields that it cannot load this model.
-    return described | added | ({"added_fields": list(added)} if added else {})
-
-
-def _added_fields() -> list[Field[Any]]:
-    """Those that somebody has added to GPTConfig."""
-    return [f for f in fields(GPTConfig) if f.name not in _GPT2_FIELDS + _OUR_FIELDS]
-
-
-def config_from_json(described: Mapping[str, Any], name: str) -> GPTConfig:
+def config(described: dict[str, Any], name: str) -> dict[str, Any]:
     """A renamed GPT-2 passes: a type's name proves nothing, and the weights are checked next."""
+    if described.get("model_type") == "flatgpt":
+        return described
     context = described.get("n_positions") or described.get("block_size") or described.get("n_ctx")
-    sizes = {key: described.get(key) for key in ("vocab_size", "n_layer", "n_head", "n_embd")}
-    if not all(isinstance(size, int) and size > 0 for size in [context, *sizes.values()]):
+    sizes = {key: described.get(key) for key in _SIZES} | {"n_positions": context}
+    if not all(isinstance(size, int) and size > 0 for size in sizes.values()):
         kind = described.get("model_type", "unnamed")
         raise UserError(f"{name} is a {kind} model, or its config.json lacks GPT-2's sizes")
-    added, known = described.get("added_fields", []), {f.name for f in _added_fields()}
-    if is_extended(described) and (unknown := sorted(set(added) - known)):
-        raise UserError(
-            f"{name} has {unknown[0]} = {described[unknown[0]]}, and this GPTConfig has no such "
-            "field; load it with the code that trained it"
-        )
     for key, allowed in _GPT2_ONLY.items():
-        if key not in added and described.get(key, allowed[0]) not in allowed:
+        if described.get(key, allowed[0]) not in allowed:
             raise UserError(f"{name} has {key} = {described[key]}, where GPT-2 has {allowed[0]}")
-    width = described["n_embd"]
-    values: dict[str, Any] = {
-        "context": context,
-        "n_inner": described.get("n_inner") or 4 * width,
-        "dropout": described.get("resid_pdrop", 0.0),
-        "condition_width": width if described.get("add_cross_attention") else 0,
+    return sizes | {
+        "n_inner": described.get("n_inner") or 4 * described["n_embd"],
+        "resid_pdrop": described.get("resid_pdrop", 0.0),
+        "add_cross_attention": bool(described.get("add_cross_attention")),
     }
-    for key in [*(_OUR_FIELDS if is_extended(described) else []), *known.intersection(added)]:
-        values[key] = tuple(described[key]) if isinstance(described[key], list) else described[key]
-    return GPTConfig(**sizes, **values)  # type: ignore[arg-type]
 
 
-def is_extended(described: Mapping[str, Any]) -> bool:
-    return described.get("model_type") == EXTENDED_TYPE
+def weights(folder: Path, name: str, load_pickle: Callable[[Path], Any]) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for file in weight_files(folder):
+        found |= _load_safetensors(file) if file.suffix == ".safetensors" else load_pickle(file)
+    if not all(isinstance(tensor, Tensor) for tensor in found.values()):
+        raise UserError(f"{name} holds other things than weights in its weights file")
+    found = {_PREFIXES.sub("", key): tensor for key, tensor in found.items()}
+    if read_json(folder / "config.json").get("model_type") == "flatgpt":
+        return found  # only we write these, and they may have any layers in any layout
 
-
-def rename_weights(stored: Mapping[str, Tensor], name: str, extended: bool) -> dict[str, Tensor]:
-    if extended:  # only we write these, and they may have any layers in any layout
-        return {key.removeprefix("transformer."): tensor for key, tensor in stored.items()}
-    weights = {_PREFIXES.sub("", key): tensor for key, tensor in stored.items()}
-    weights = {key: tensor for key, tensor in weights.items() if not _MASK_BUFFER.fullmatch(key)}
-    head = weights.pop("lm_head.weight", None)
-    if head is not None and not torch.equal(weights.setdefault("wte.weight", head), head):
+    found = {key: tensor for key, tensor in found.items() if not _MASK_BUFFER.fullmatch(key)}
+    head = found.pop("lm_head.weight", None)
+    if head is not None and not torch.equal(found.setdefault("wte.weight", head), head):
         raise UserError(f"{name} has an lm_head.weight that is not tied to its embedding")
     # Square matrices cannot show which way they lie, so the (C, 3C) one speaks for all.
-    qkv = weights.get("h.0.attn.c_attn.weight")
+    qkv = found.get("h.0.attn.c_attn.weight")
     if qkv is not None and qkv.ndim == 2 and qkv.shape[0] == 3 * qkv.shape[1]:
-        weights = {key: t.T if _MATRIX.fullmatch(key) else t for key, t in weights.items()}
-    return weights
+        return {key: t.T if _MATRIX.fullmatch(key) else t for key, t in found.items()}
+    return found
 
 
-def check_weights(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor], name: str) -> None:
-    for problem, keys in (
-        ("weights that model.py's model does not", weights.keys() - expected.keys()),
-        ("no weights for", expected.keys() - weights.keys()),
-    ):
-        if keys:
-            more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
-            raise UserError(f"{name} has {problem}: {', '.join(sorted(keys)[:3])}{more}")
-    for key, tensor in expected.items():
-        if weights[key].shape != tensor.shape:
-            found, wanted = tuple(weights[key].shape), tuple(tensor.shape)
-            raise UserError(f"{name} has {key} of shape {found}, but its config implies {wanted}")
+def weight_files(folder: Path) -> list[Path]:
+    for path in filter(Path.is_file, (folder / name for name in WEIGHT_FILES)):
+        if path.suffix != ".json":
+            return [path]
+        shards = set(read_json(path).get("weight_map", {}).values())
+        return [folder / Path(shard).name for shard in sorted(shards)]
+    raise UserError(f"{folder} has no weights: neither model.safetensors nor pytorch_model.bin")
+
+
+def _load_safetensors(path: Path) -> dict[str, Tensor]:
+    library = need("safetensors.torch", "hub")
+    try:
+        return library.load_file(path)
+    except Exception as error:
+        raise UserError(f"{path} is damaged ({summary(error)})") from error
+
+
+def without_padding(tokenizer: Tokenizer, n_embeddings: int, name: str) -> Tokenizer:
+    """People add a last token for padding, and then give it no embedding. Any other needs one."""
+    last = len(tokenizer) - 1
+    if last != n_embeddings or ("pad", last) not in tokenizer.roles or last == tokenizer.end:
+        raise UserError(f"{name} has {len(tokenizer)} tokens but only {n_embeddings} embeddings")
+    return replace(
+        tokenizer,
+        tokens=tokenizer.tokens[:last],
+        control=tokenizer.control - {last},
+        added=tokenizer.added - {last},
+        roles=tuple(role for role in tokenizer.roles if role[1] != last),
+    )

@@ -5,6 +5,7 @@ from typing import Any
 
 from errors import UserError
 from hf.chat import Turn
+from ingest.sources import Unusable
 from ingest.tables import fields_of, nested
 
 _LISTS = ("messages", "conversations", "conversation")
@@ -17,10 +18,6 @@ _ROLES = {
 }
 _BEYOND_TEXT = "conversations with tool calls, pictures or sound"
 NULL = "rows with null in a field that is needed"
-
-
-class Unusable(Exception):
-    """A row or a file to pass over. The message is the reason, in the plural."""
 
 
 def is_conversation(names: Collection[str], answered: bool = True) -> bool:

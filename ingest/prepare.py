@@ -1,218 +1,255 @@
-"""Turn text into tokens once, so that training can read any part of them at once.
+"""From sources to a prepared folder, on all cores, in memory that does not grow with the corpus.
 
-`train.py` does this by itself, into the cache folder, whose entries are named by what they depend
-on: a changed file or tokenizer is another entry. `data.py --out` makes a folder to keep.
+A source is read as documents: each a `Text`, or a `Row` of rows.py. One thread reads and gathers
+them into jobs, a pool encodes those (tiktoken releases Python's lock), and the results are written
+in the order read. Only a few jobs are under way at any time.
 """
 
-import sysconfig
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import hashlib
+import re
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bpe import learn_merges
-from checkpoint import tokenizer_of
-from config import Reading, flag_values
+import numpy as np
+
+from config import Reading
+from core.console import Skipped, StatusLine, count, say, size
+from devices import cores
 from errors import UserError
-from hf.gpt2_vocabulary import gpt2_tokenizer
-from hf.vocabulary import load_tokenizer, save_tokenizer
-from ingest import fineweb, readers, sources, token_files
-from ingest.documents import Completion, Conversation, Ids, Text
-from ingest.folders import make_folder, make_once
-from ingest.store import META, Corpus, read_meta
-from ingest.tokenize_corpus import write_corpus
-from support.cache_folder import cache_folder, drop_outdated
-from support.console import Skipped, count, say, warn
-from support.files import FORMAT, digest
-from support.flags import Parser, given_flags, warn_unused
-from tokenizer import Tokenizer
+from ingest import sources
+from ingest.sources import Bookmark, NotText, Text, Unusable
+from ingest.store import Writer
+from tokenizer import END_OF_TEXT, Tokenizer
 
-BPE_SAMPLE = 20_000_000  # characters that a tokenizer learns from
+JOB_SIZE = 2**18  # characters, or numbers
+_END_ALONE = re.compile(rf"^ *{re.escape(END_OF_TEXT)} *$", re.MULTILINE)
+_LIKE_ROWS = re.compile(r'\s*(\[\s*\{\s*"|\{\s*".*\}\s*\n\s*\{\s*")')
 
 
-def is_prepared(source: str) -> bool:
-    return (Path(sources.parse(source)[0]) / META).is_file()
+def read(
+    source: str, reading: Reading, skipped: Skipped, seen: set[bytes], bookmark: Any = None
+) -> Iterator[Any]:
+    """The source's documents. `seen` holds the hashes of text files that were already read."""
+    to_skip = 0 if bookmark else reading.skip_documents
+    if source.startswith("hf:"):
+        from ingest import rows
 
-
-def is_tokenized(source: str) -> bool:
-    return is_prepared(source) or fineweb.is_named(source) or bool(token_files.find(source))
-
-
-def warn_unused_reading(names: Sequence[str], reading: Reading) -> None:
-    default = Reading()
-    given = [
-        n for n, value in flag_values(reading, Reading).items() if value != getattr(default, n)
-    ]
-    raw = [name for name in names if not is_tokenized(name)]
-    if not raw:
-        of_text = "encoding", "include", "text_field", "separator"
-        warn_unused(given, "when no source has text to read", *of_text)
-        return
-    if all(name.startswith("hf:") for name in raw):
-        warn_unused(given, "for a Hub data set", "encoding", "separator")
-    if not any(Path(sources.parse(name)[0]).is_dir() for name in raw):
-        warn_unused(given, "when no source is a folder", "include")
-
-
-def make_tokenizer(name: str, names: Sequence[str], reading: Reading) -> Tokenizer:
-    """The tokenizer that `--tokenizer` names; `bpe:N` is learnt from the sources `names`."""
-    if name == "gpt2":
-        return gpt2_tokenizer()
-    if name == "bytes":
-        return Tokenizer.from_merges()
-    if not name.startswith("bpe:"):
-        if "/" not in name and not Path(name).exists():
-            raise UserError(f"--tokenizer {name} is not gpt2, bytes, bpe:N, a folder or a Hub id")
-        return tokenizer_of(name)
-    n_merges = merges_wanted(name)
-    if tokenized := [source for source in names if is_tokenized(source)]:
-        raise UserError(f"{tokenized[0]} is tokenized already; leave out --tokenizer {name}")
-
-    def learn(folder: Path) -> None:
-        say(f"learning the tokenizer {name} from {_describe(names)}")
-        tokenizer = Tokenizer.from_merges(learn_merges(_sample(names, reading), n_merges))
-        if 0 < len(tokenizer.merges) < n_merges:
-            warn(f"the text has only enough pairs for {len(tokenizer)} tokens")
-        folder.mkdir(exist_ok=True)
-        save_tokenizer(tokenizer, folder)
-
-    folder = _entry("tokenizer", names, reading, name)
-    make_once(folder, learn)
-    return load_tokenizer(folder)
-
-
-def merges_wanted(name: str) -> int:
-    size = name.removeprefix("bpe:")
-    if not size.isdecimal() or int(size) < 257:
-        raise UserError(f"--tokenizer {name}: the size must be 257 (the bytes and an end) or more")
-    return int(size) - 257
-
-
-def open_sources(
-    names: Sequence[str], tokenizer: Tokenizer, reading: Reading, apart: bool = False
-) -> list[Corpus]:
-    """The corpora of some sources. Unless wanted `apart`, all that needs preparing becomes one."""
-    if apart:
-        return [open_sources([name], tokenizer, reading)[0] for name in names]
-    corpora = [_open_tokenized(name, tokenizer, reading) for name in names if is_tokenized(name)]
-    if raw := [name for name in names if not is_tokenized(name)]:
-        folder = _entry("corpus", raw, reading, tokenizer.fingerprint)
-
-        def write(draft: Path) -> None:
-            say(f"preparing {_describe(raw)} in {folder}")
-            write_corpus(raw, draft, tokenizer, reading)
-
-        if not make_once(folder, write):
-            say(f"{_describe(raw)} is prepared in {folder}")
-        corpora.append(Corpus.open(folder, tokenizer, _describe(raw)))
-    return corpora
-
-
-def _open_tokenized(source: str, tokenizer: Tokenizer, reading: Reading) -> Corpus:
-    if reading.skip_documents:
-        raise UserError(f"--skip-documents cannot apply to {source}, which is tokenized already")
-    name, split = sources.parse(source)
-    if is_prepared(source):
-        corpus = Corpus.open(Path(name), tokenizer)
-        if split:
-            part = sources.choose_split(
-                name, dict(zip(("train", "val"), corpus.split(), strict=True)), split
-            )
-            corpus = replace(part, val=None, fingerprint=digest([part.fingerprint, split]))
-    elif fineweb.is_named(source):
-        corpus = fineweb.open_fineweb(split, tokenizer, reading)
+        items = rows.read_hub(source, reading, skipped, bookmark)
     else:
-        # Under rules 1, the fingerprint is of the whole files even where little is read.
-        limit = reading.max_tokens if reading.rules > 1 else 0
-        corpus = token_files.open_token_files(source, tokenizer, limit)
-    return corpus.capped(reading.max_tokens)
+        items = _read_files(source, reading, skipped, seen)
+    for item in items:
+        if not to_skip:
+            yield item
+        elif not isinstance(item, Bookmark):
+            to_skip -= 1
 
 
-def _entry(kind: str, names: Sequence[str], reading: Reading, tokenizer: str) -> Path:
-    """The cache's folder for these sources as they are now. Those for their past states go."""
-    state = [sources.identity(name, reading) for name in names]
-    how = digest([tokenizer, reading.rules, reading.from_field]) if reading.rules > 1 else tokenizer
-    entry = cache_folder() / f"{kind}-{_key(state, reading, how)}"
-    library = sysconfig.get_path("stdlib") if "stdlib" in names else ""
-    drop_outdated(entry, [*map(sources.absolute, names), library, reading.include], state)
-    return entry
+def _read_files(source: str, reading: Reading, skipped: Skipped, seen: set[bytes]) -> Iterator[Any]:
+    named = sources.is_file(source)  # what is named must be read; a folder may hold junk
+    paths, lost = sources.find(source, reading, skipped), Counter[str]()
+    for path in paths:
+        try:
+            if sources.has_table_suffix(path) or reading.text_field:
+                from ingest import rows
+
+                if rows.is_table(path, reading, named):
+                    yield from rows.read_table(path, reading, skipped)
+                    continue
+            yield from _texts(path, reading, named, skipped, seen)
+        except Unusable as reason:
+            skipped.add(str(reason), path)
+            lost[str(reason)] += path.stat().st_size
+        except UserError as error:
+            hint = "" if named else "; --include picks which of a folder's files are read"
+            raise UserError(f"{error}{hint}") from error
+    if lost and 2 * lost.total() > (total := sum(path.stat().st_size for path in paths)):
+        why = f"most of a folder ({size(lost.total())} of {size(total)}) is passed over, as "
+        skipped.doubt(why + lost.most_common(1)[0][0], source)
 
 
-def _key(state: list[Any], reading: Reading, tokenizer: str) -> str:
-    return digest([FORMAT, state, reading.key(), tokenizer])
+def _texts(
+    path: Path, reading: Reading, named: bool, skipped: Skipped, seen: set[bytes]
+) -> Iterator[Text]:
+    """A text file's documents: itself, or what lies between its separators."""
+    try:
+        start = next(sources.blocks(path, reading.encoding), "")
+        if reading.text_field not in ("", "text"):
+            if named:
+                raise UserError(f"{path} is not a table with the field {reading.text_field}")
+            raise Unusable("files that have no --text-field")
+        content, ends = _survey(path, reading)
+    except NotText:
+        if named:
+            raise
+        raise Unusable(
+            f"files that are binary or not {reading.encoding} (see --encoding)"
+        ) from None
+    if not start or content in seen:
+        raise Unusable("exact duplicates" if start else "empty files")
+    seen.add(content)
+    if sources.suffix(path) in sources.SHEETS or _LIKE_ROWS.match(start):
+        what = "tables are read as plain text, with their syntax, unless --text-field names a field"
+        skipped.doubt(what, path)
+    if reading.separator:
+        yield from _separated(path, reading, skipped)
+        return
+    if ends >= 5:
+        what = f"lines of {END_OF_TEXT} stay text, unless --separator '{END_OF_TEXT}' cuts at them"
+        skipped.doubt(what, path)
+    yield Text(sources.blocks(path, reading.encoding))
 
 
-def _describe(names: Sequence[str]) -> str:
-    return " ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} more"
+def _survey(path: Path, reading: Reading) -> tuple[bytes, int]:
+    """The text's hash, and how many of its lines spell the end token. Of a text that goes on far
+    beyond --max-tokens, only the opening and the size count."""
+    content, length, ends = hashlib.sha256(), 0, 0
+    for block in sources.blocks(path, reading.encoding):
+        content.update(block.encode())
+        length += len(block)
+        ends += len(_END_ALONE.findall(block)) if END_OF_TEXT in block else 0
+        if reading.max_tokens and length > 2**22 + 64 * reading.max_tokens:
+            content.update(b"%d" % path.stat().st_size)
+            break
+    return content.digest(), ends
 
 
-def _sample(names: Sequence[str], reading: Reading) -> Iterator[str]:
-    """The opening of each source, in pieces that end between words."""
-    for name in names:
-        room = min(BPE_SAMPLE // len(names), 4 * reading.max_tokens or BPE_SAMPLE)
-        for piece in _pieces(name, reading):
-            yield piece
-            room -= len(piece)
-            if room <= 0:
-                break
+def _separated(path: Path, reading: Reading, skipped: Skipped) -> Iterator[Text]:
+    separator, rest, found = reading.separator.replace("\\n", "\n"), "", False
+    for block in sources.blocks(path, reading.encoding):
+        *whole, rest = (rest + block).split(separator)
+        yield from (Text([text.strip("\n")]) for text in whole if text.strip())
+        found |= bool(whole)
+        if len(rest) > sources.MAX_LINE:
+            raise UserError(f"{path} has no --separator in {sources.MAX_LINE:,} characters")
+    if not found:
+        skipped.doubt("--separator does not occur in", path)
+    if rest.strip():
+        yield Text([rest.strip("\n")])
 
 
-def _pieces(name: str, reading: Reading) -> Iterator[str]:
-    cutter = Tokenizer.from_merges()
-    for document in readers.read(name, reading, Skipped(), set()):
-        if isinstance(document, Text):
-            yield from cutter.pieces(document.blocks)
-        elif isinstance(document, Completion):
-            yield from cutter.pieces([document.prompt])
-            yield from cutter.pieces([document.completion])
-        elif isinstance(document, Conversation):
-            yield from cutter.pieces(
-                f"{t.role.capitalize()}:\n{t.content}\n" for t in document.turns
-            )
-        elif isinstance(document, Ids):
-            raise UserError(
-                f"{document.where} holds input_ids; give the --tokenizer that made them"
-            )
+@dataclass
+class _Job:
+    text: list[str | int] = field(default_factory=list)  # pieces to encode, and control tokens
+    ends: dict[int, int] = field(default_factory=dict)  # place in `text` -> its document's length
+    rows: list[Any] = field(default_factory=list)
+    bookmark: Bookmark | None = None
+    size: int = 0
 
 
-def prepare(
-    names: Sequence[str], out: Path, tokenizer: Tokenizer, reading: Reading, val: Sequence[str] = ()
+def write_corpus(
+    names: Sequence[str], folder: Path, tokenizer: Tokenizer, reading: Reading, **notes: Any
 ) -> None:
-    if tokenized := [name for name in [*names, *val] if is_tokenized(name)]:
-        raise UserError(f"{tokenized[0]} is tokenized already; train on it as it is")
-    states = [[sources.identity(name, reading) for name in part] for part in (names, val)]
-    key = digest([_key(state, reading, tokenizer.fingerprint) for state in states])
-    val = val or [split for name in names if (split := sources.held_out(name, reading))]
+    skipped, seen = Skipped(), set[bytes]()
+    with closing(Writer(folder, tokenizer)) as writer, StatusLine() as status:
+        place = writer.place or {"source": 0, "bookmark": None, "before": 0}
+        if writer.place:
+            say(f"going on from {count(writer.n_tokens)} tokens")
+        began, first = time.monotonic(), writer.n_tokens
+        for number in range(place["source"], len(names)):
+            if number != place["source"]:
+                place = {"source": number, "bookmark": None, "before": writer.n_tokens}
+            limit = place["before"] + (reading.max_tokens or 2**62)
+            documents = read(names[number], reading, skipped, seen, place["bookmark"])
+            jobs = _gather(documents, tokenizer, opened=writer.counts["tokens"] > 0)
+            for job, (text, ends, rows) in _in_order(lambda job: _encode(job, tokenizer), jobs):
+                if job.rows and not writer.width and job.rows[0].condition is not None:
+                    from ingest.rows import announce_conditions
 
-    def write(draft: Path) -> None:
-        if not (draft / META).exists():
-            write_corpus(names, draft, tokenizer, reading, key=key)
-        if val:
-            write_corpus(val, draft / "val", tokenizer, replace(reading, skip_documents=0))
+                    announce_conditions(job.rows[0].condition, names, reading)
+                if not _write(writer, job, text, ends, rows, limit):
+                    break
+                if job.bookmark:
+                    writer.commit(place | {"bookmark": job.bookmark.state})
+                rate = (writer.n_tokens - first) / (time.monotonic() - began + 1e-9)
+                status.show(
+                    f"{names[number]}: {count(writer.n_tokens)} tokens, {count(rate)} a second"
+                )
+        skipped.report()
+        if writer.n_tokens < 2:
+            within = f" within --max-tokens {reading.max_tokens}" * bool(reading.max_tokens)
+            raise UserError(f"found no text in {' '.join(names)}{within}")
+        writer.finish(sources=list(names), skipped=skipped.counts, **notes)
 
-    make_folder(out, key, write)
+
+def _gather(documents: Iterable[Any], tokenizer: Tokenizer, opened: bool) -> Iterator[_Job]:
+    job = _Job()
+    for document in documents:
+        if isinstance(document, Bookmark):
+            job.bookmark = document
+        elif isinstance(document, Text):
+            if job.rows and job.rows[-1].condition is not None:
+                raise UserError(f"the row after {job.rows[-1].where} has no condition")
+            if not opened or tokenizer.start != tokenizer.end:
+                job.text.append(tokenizer.start)
+            opened, length = True, 0
+            for piece in tokenizer.pieces(document.blocks):
+                if job.size >= JOB_SIZE:
+                    yield job
+                    job = _Job()
+                job.text.append(piece)
+                job.size += len(piece)
+                length += len(piece)
+            job.ends[len(job.text)] = length
+            job.text.append(tokenizer.end)
+        else:
+            job.rows.append(document)
+            job.size += document.size()
+            job.size += 0 if document.condition is None else document.condition.size
+        if job.size >= JOB_SIZE or job.bookmark:
+            yield job
+            job = _Job()
+    yield job
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(__doc__)
-    parser.add_argument(
-        "sources", nargs="+", metavar="SOURCE", help="files, folders, hf:OWNER/NAME or stdlib"
-    )
-    parser.add_argument("--out", type=Path, required=True, help="the folder to make")
-    parser.add_argument("--val", nargs="+", default=[], metavar="SOURCE", help="validation sources")
-    parser.add_argument(
-        "--tokenizer", default="gpt2", help="gpt2 (default), bytes, bpe:N, a folder or a Hub id"
-    )
-    parser.add_argument(
-        "--add-tokens", nargs="+", default=[], help="texts that each become one token"
-    )
-    parser.add_flags(Reading)
-    args = parser.parse_args(argv)
-    reading = Reading(**given_flags(args, Reading), from_field="text_field" in args)
-    warn_unused_reading(args.sources + args.val, reading)
-    tokenizer = make_tokenizer(args.tokenizer, args.sources, reading).with_tokens(args.add_tokens)
-    prepare(args.sources, args.out, tokenizer, reading, args.val)
-    counts = read_meta(args.out)["counts"]
-    tokens = counts["tokens"] + counts["row_tokens"]
-    documents = counts["documents"] + counts["rows"] - 2  # each index opens with zeros
-    print(f"{args.out}: {count(tokens)} tokens in {documents:,} documents")
+def _encode(job: _Job, tokenizer: Tokenizer) -> tuple[Any, ...]:
+    parts = [tokenizer.encode_piece(item) if isinstance(item, str) else [item] for item in job.text]
+    stops = np.cumsum([len(part) for part in parts])
+    ends = [(stops[place], length) for place, length in job.ends.items()]
+    rows = [row.encode(tokenizer) for row in job.rows]
+    return np.concatenate(parts) if parts else np.empty(0), ends, rows
+
+
+def _write(
+    writer: Writer,
+    job: _Job,
+    text: np.ndarray,
+    ends: list[tuple[int, int]],
+    rows: list[tuple[np.ndarray, int | np.ndarray]],
+    limit: int,
+) -> bool:
+    """Write as much of a job as stays within `limit` tokens, and say whether there is room left."""
+    room = limit - writer.n_tokens
+    if len(text) >= room:  # the last document is cut short, and closed like any other
+        ends = [end for end in ends if end[0] < room]
+        last = room - (ends[-1][0] if ends else 0)
+        writer.add_text(np.append(text[: room - 1], writer.tokenizer.end), [*ends, (room, last)])
+        return False
+    if len(text):
+        writer.add_text(text, ends)
+    for row, (ids, targets) in zip(job.rows, rows, strict=True):
+        if writer.n_tokens + len(ids) > limit:
+            return False
+        writer.add_row(ids, targets, row.condition, row.where)
+        writer.completions += row.has_text
+        writer.chat |= row.is_chat
+    return writer.n_tokens < limit
+
+
+def _in_order(work: Callable[[_Job], Any], jobs: Iterable[_Job]) -> Iterator[tuple[_Job, Any]]:
+    """Like a pool's `map`, which would read all the jobs into memory first."""
+    threads = cores()
+    pending: deque[tuple[_Job, Future[Any]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for job in jobs:
+            pending.append((job, pool.submit(work, job)))
+            if len(pending) > 2 * threads:
+                done, result = pending.popleft()
+                yield done, result.result()
+        for done, result in pending:
+            yield done, result.result()

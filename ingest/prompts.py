@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from core.console import Skipped
 from errors import UserError
 from hf.chat import Turn
-from ingest import tables, text_files
-from ingest.conversations import Unusable, as_text, is_conversation, turns_of
-from support.console import Skipped
+from ingest import sources, tables
+from ingest.conversations import as_text, is_conversation, turns_of
+from ingest.sources import Unusable
 
 Prompt = str | list[Turn]
 
@@ -22,8 +23,8 @@ def read_prompts(path: Path) -> Iterator[tuple[dict[str, Any], Prompt]]:
     if not path.exists():
         raise UserError(f"{path}: no such file")
     rows: tables.Rows = tables.rows(path, usable=_usable)
-    if not tables.has_suffix(path) and not tables.holds(path, "utf-8", _usable):
-        rows = ((at, {"prompt": line.rstrip("\n")}) for at, line in text_files.lines(path, "utf-8"))
+    if not sources.has_table_suffix(path) and not tables.holds(path, "utf-8", _usable):
+        rows = ((at, {"prompt": line.rstrip("\n")}) for at, line in sources.lines(path, "utf-8"))
     skipped, found = Skipped(), False
     for where, row in rows:
         try:

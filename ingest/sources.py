@@ -1,27 +1,75 @@
-"""Which files a source means: a file, a folder without its junk, one of its splits, or `stdlib`."""
+"""Which files a source means, and the text in them.
+
+A source is a file, a folder without its junk, one of its splits, or `stdlib`. A file's text comes
+in blocks or in lines, whatever compresses it and whichever system saved it.
+"""
 
 import fnmatch
+import importlib
 import os
 import re
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from config import Reading
-from errors import UserError
-from ingest import tables
-from ingest.text_files import plain_name
-from support.console import Skipped
-from support.files import absolute, read_json
-from support.files import parse_source as parse
+from core.console import Skipped
+from core.files import absolute, read_json
+from core.files import parse_source as parse
+from errors import UserError, need, summary
 
 _NOT_TEXT = ("__pycache__", "node_modules", "site-packages")
 _STDLIB_TESTS = ("test", "tests", "idle_test", "dist-packages", "lib-dynload")
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|eval|test)(?:ing)?(?![a-z])")
 _PROSE = (".txt", ".text", ".md", ".raw", ".tokens")
 VALIDATION = ("val", "validation", "valid", "dev", "eval")
+PREPARED = "prepared.json"
+TABLES = (".jsonl", ".ndjson", ".parquet")  # these always are
+SHEETS = (".csv", ".tsv")
+MAX_LINE = 2**26  # characters
+_COMPRESSIONS = {".gz": "gzip", ".xz": "lzma", ".bz2": "bz2", ".zst": "pyzstd", ".zstd": "pyzstd"}
 Splits = dict[str, list[Path]]
+
+
+class Text(NamedTuple):
+    blocks: Iterable[str]  # a long text need not be in memory at once
+
+
+class Bookmark(NamedTuple):
+    """A place in a Hub stream from which reading can go on."""
+
+    state: dict[str, Any]
+
+
+class Unusable(Exception):
+    """A row or a file to pass over. The message is the reason, in the plural."""
+
+
+def is_prepared(source: str) -> bool:
+    return Path(parse(source)[0], PREPARED).is_file()
+
+
+def is_fineweb(source: str) -> bool:
+    """A file or folder of that name wins."""
+    return parse(source)[0] == "fineweb" and not os.path.exists("fineweb")
+
+
+def is_tokenized(source: str) -> bool:
+    return is_prepared(source) or is_fineweb(source) or bool(token_files(source))
+
+
+def token_files(source: str) -> dict[str, list[Path]]:
+    """A source's token files by split; nothing if it is another kind of source."""
+    root = Path(parse(source)[0])
+    if root.is_file():
+        return {"": [root]} if root.suffix.lower() == ".bin" else {}
+    if not root.is_dir() or is_prepared(source):
+        return {}
+    entries = sorted(path for path in root.iterdir() if not path.name.startswith("."))
+    paths = [path for path in entries if path.suffix.lower() == ".bin"]
+    splits = by_split(paths, root)
+    return splits if "train" in splits or paths == entries else {}
 
 
 def identity(source: str, reading: Reading) -> list[Any]:
@@ -93,7 +141,7 @@ def _survey(name: str, reading: Reading, skipped: Skipped) -> tuple[list[Path], 
 
 def _may_name_a_split(path: Path, root: Path) -> bool:
     """Tables may, and so may wiki.train.raw; train.py and train-journey.txt may not."""
-    if tables.has_suffix(path):
+    if has_table_suffix(path):
         return True
     name = plain_name(path.relative_to(root))
     name = name.with_suffix("") if name.suffix in _PROSE else name
@@ -157,8 +205,8 @@ def _holds(folder: Path, *names: str) -> bool:
 
 def _is_output(folder: Path) -> bool:
     """Ours. Read as text, it would change the data of the very run that it belongs to."""
-    return _holds(folder, "run.json", "prepared.json", "sweep.json") and _holds(
-        folder, ".lock", "tokens.bin", "sweep.txt"
+    return _holds(folder, "run.json", PREPARED, "sweep.json") and _holds(
+        folder, "metrics.jsonl", "tokens.bin", "sweep.txt"
     )
 
 
@@ -168,3 +216,75 @@ def _is_dataset(path: Path) -> bool:
 
 def is_file(source: str) -> bool:
     return Path(parse(source)[0]).is_file()
+
+
+class NotText(UserError):
+    """The file is whole, but no text in the given encoding."""
+
+
+def plain_name(path: Path) -> Path:
+    """In lower case, and without the suffix of a compression."""
+    name = Path(path.as_posix().lower())
+    return name.with_suffix("") if name.suffix in _COMPRESSIONS else name
+
+
+def suffix(path: Path) -> str:
+    return plain_name(path).suffix
+
+
+def open_file(path: Path, encoding: str | None = None) -> IO:
+    """As bytes; or as text, without a byte-order mark and with every line end read as \\n."""
+    name = _COMPRESSIONS.get(path.suffix.lower(), "io")
+    library = need(name, "data") if name == "pyzstd" else importlib.import_module(name)
+    if encoding and encoding.lower() in ("utf-8", "utf8"):
+        encoding = "utf-8-sig"
+    return library.open(path, "rt" if encoding else "rb", encoding=encoding)
+
+
+def blocks(path: Path, encoding: str, by_line: bool = False) -> Iterator[str]:
+    with open_file(path, encoding) as file:
+        try:
+            while block := file.readline(MAX_LINE + 1) if by_line else file.read(2**18):
+                if "\0" in block:
+                    raise UnicodeError
+                yield block
+        except UnicodeError:
+            raise NotText(_why_not_text(path, encoding)) from None
+        except Exception as error:  # each library has error types of its own
+            raise UserError(f"{path} is damaged ({summary(error)}); fetch it again") from error
+
+
+def _why_not_text(path: Path, encoding: str) -> str:
+    if suffix(path) in (".xls", ".xlsx", ".ods"):
+        return f"{path} is a spreadsheet; save it as CSV"
+    with open_file(path) as file:
+        start = file.read(4096)
+    in_utf16 = start[:2] in (b"\xff\xfe", b"\xfe\xff")
+    if not in_utf16 and (b"\0\0" in start or start.startswith(b"%PDF")):
+        return f"{path} is a binary file; unpack it if it is an archive, or save it as plain text"
+    return (
+        f"{path} is not {encoding} text; save it as UTF-8 or, where the command has "
+        "--encoding, name one such as utf-16 or cp1252"
+    )
+
+
+def opening(path: Path, encoding: str) -> str:
+    """Enough of a file to tell its kind. Nothing if it is not text."""
+    try:
+        return next(blocks(path, encoding), "")
+    except NotText:
+        return ""
+
+
+def lines(path: Path, encoding: str, blank: bool = False) -> Iterator[tuple[str, str]]:
+    """Each line after its place, in the words that an error would use. `blank` ones too?"""
+    for number, line in enumerate(blocks(path, encoding, by_line=True), 1):
+        if len(line) > MAX_LINE:
+            raise UserError(f"{path} line {number} is over {MAX_LINE:,} characters; split it")
+        if blank or not line.isspace():
+            yield f"{path} line {number}", line
+
+
+def has_table_suffix(path: Path) -> bool:
+    """Of a table, though a sheet or a JSON file may turn out to be mere text."""
+    return path.is_dir() or suffix(path) in (*TABLES, *SHEETS, ".json")

@@ -14,29 +14,105 @@ A folder with gaps has format 2. Most have none, and so no such file.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
+import os
+import shutil
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from config import Notes
+from core.console import warn
+from core.files import FORMAT, check_format, digest, digest_files, flush, read_json, write_json
+from core.vocabulary import load_tokenizer, save_tokenizer
 from data import Dataset, Example, Joined, Stream, Windows, permute
 from errors import UserError
-from hf.vocabulary import load_tokenizer, same_ids, save_tokenizer
-from ingest.file_array import FileArray
-from support.cache_folder import digest_files
-from support.console import warn
-from support.files import FORMAT, check_format, digest, read_json, write_json
+from ingest.sources import PREPARED as META
 from tokenizer import Tokenizer
 
-META = "prepared.json"
 ARRAYS = ["tokens", "documents", "row_tokens", "rows", "conditions", "gaps"]
 # Validation takes a tenth of a corpus, but no more than is of use.
 VAL_DOCUMENTS = 2000
 VAL_TAIL = 5_000_000
+
+
+@dataclass(frozen=True)
+class FileArray:
+    """An array that stays in its file, and is read a slice at a time.
+
+    A memory map would do, but for its failures: it holds a file descriptor for each of perhaps a
+    thousand shards, shows a rewritten file's new content, and answers a truncated one with SIGBUS.
+    """
+
+    path: Path
+    stamp: tuple[int, ...]
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    offset: int  # in bytes
+
+    @staticmethod
+    def open(path: Path, dtype: Any, shape: tuple[int, ...], offset: int = 0) -> Any:
+        """It passes for a numpy array wherever that is only sliced, or given to numpy."""
+        array = FileArray(path.absolute(), _stamp(path.stat()), np.dtype(dtype), shape, offset)
+        _opened(array.path, array.stamp)  # while it is open, it can be read even if it is deleted
+        return array
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, part: slice) -> FileArray:
+        start, stop, _ = part.indices(len(self))
+        offset = self.offset + start * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return replace(self, shape=(max(0, stop - start), *self.shape[1:]), offset=offset)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        values = np.empty(self.shape, self.dtype)
+        if values.size:
+            file = _opened(self.path, self.stamp)
+            file.seek(self.offset)
+            file.readinto(values.data)
+            if _stamp(os.fstat(file.fileno())) != self.stamp:
+                raise UserError(
+                    f"{self.path} has changed while it was in use; "
+                    "with the content that it had, a run resumes from its last checkpoint"
+                )
+        return values
+
+
+@functools.lru_cache(64)  # macOS allows a process 256 files
+def _opened(path: Path, stamp: tuple[int, ...]) -> BufferedReader:
+    return path.open("rb")
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def fill_folder(draft: Path, folder: Path, write: Callable[[Path], None]) -> None:
+    """Let `write` fill a draft, which becomes the folder once it is whole."""
+    written = False
+    try:
+        write(draft)
+        flush(draft)
+        written = True
+        if folder.exists():  # it counts as prepared once its description is there
+            for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == META):
+                entry.rename(folder / entry.name)
+            draft.rmdir()
+        else:
+            draft.rename(folder)
+    except OSError as error:
+        kept = f"; the finished files are in {draft}" if written else ""
+        raise UserError(f"cannot prepare {folder}: {error}{kept}") from error
+    finally:
+        if not written and not any(draft.rglob("progress.json")):  # a Hub stream can go on from it
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 class Writer:
@@ -87,7 +163,7 @@ class Writer:
         first = targets
         if isinstance(targets, np.ndarray):
             first = int(targets.argmax())
-            self._append("gaps", self.counts["row_tokens"] + _gaps(targets))
+            self._append("gaps", self.counts["row_tokens"] + find_gaps(targets))
         self._append("row_tokens", ids.astype(self.dtype, copy=False))
         if condition is not None:
             self._append("conditions", condition.astype("<f2"))
@@ -149,19 +225,6 @@ class Rows:
     context: int = 2**62
     without: int = -1  # an id to leave out where a row opens with it
 
-    @staticmethod
-    def of(examples: Sequence[Example]) -> Rows:
-        """Rows in memory, from examples that each have a target."""
-        conditions = [e.condition for e in examples if e.condition is not None]
-        index = np.zeros((1 + len(examples), 3), np.int64)
-        index[1:, 0] = np.cumsum([len(e.ids) for e in examples])
-        index[1:, 1] = [e.is_target.argmax() for e in examples]
-        index[1:, 2] = np.cumsum([len(c) for c in conditions]) if conditions else 0
-        vectors = np.concatenate(conditions) if conditions else np.empty((0, 0))
-        gaps = [at + _gaps(e.is_target) for at, e in zip(index[:, 0], examples, strict=False)]
-        tokens = np.concatenate([e.ids for e in examples])
-        return Rows(tokens, index, vectors, np.arange(len(examples)), np.concatenate(gaps))
-
     def __len__(self) -> int:
         return len(self.numbers)
 
@@ -202,13 +265,14 @@ class Corpus:
     @staticmethod
     def open(folder: Path, tokenizer: Tokenizer, name: str = "") -> Corpus:
         meta = read_meta(folder)
-        if meta["tokenizer"] != tokenizer.fingerprint and not same_ids(
-            load_tokenizer(folder), tokenizer
-        ):
-            raise UserError(
-                f"{folder} was prepared with another tokenizer; "
-                "prepare it again, with --tokenizer naming the model or the other data"
-            )
+        if meta["tokenizer"] != tokenizer.fingerprint:
+            from core import migrate
+
+            if not migrate.same_ids(load_tokenizer(folder), tokenizer):
+                raise UserError(
+                    f"{folder} was prepared with another tokenizer; "
+                    "prepare it again, with --tokenizer naming the model or the other data"
+                )
 
         def array(name: str, dtype: str, *width: int) -> np.ndarray:
             return FileArray.open(folder / f"{name}.bin", dtype, (meta["counts"][name], *width))
@@ -242,11 +306,6 @@ class Corpus:
         if cut := (rows.lengths() > context + 1).sum():
             warn(f"{self.name}: cut {cut:,} of {len(no_room):,} rows at the context of {context}")
         return Joined([Windows(self.text, context, stride, tail), rows])
-
-    def without_start(self, start: int) -> Corpus:
-        opens = len(self.text) and np.asarray(self.text.slice(0, 1)[0])[0] == start
-        text = Stream(self.text.slice(int(opens), len(self.text)))
-        return replace(self, text=text, rows=replace(self.rows, without=start))
 
     def capped(self, max_tokens: int) -> Corpus:
         """The first `max_tokens` tokens, if that is not 0."""
@@ -295,7 +354,7 @@ def _format(counts: dict[str, int]) -> int:
     return 2 if "gaps" in counts else FORMAT  # code that knows no gaps would train on them
 
 
-def _gaps(is_target: np.ndarray) -> np.ndarray:
+def find_gaps(is_target: np.ndarray) -> np.ndarray:
     """After the first target, the places where targets stop and resume, in turn."""
     return np.flatnonzero(np.diff(is_target, prepend=False, append=True))[1:].astype("<i8")
 

@@ -13,19 +13,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from errors import UserError, need, summary
-from ingest import text_files
-from ingest.text_files import suffix
+from ingest import sources
+from ingest.sources import SHEETS, TABLES, suffix
 
 Usable = Callable[[Collection[str]], bool]  # given a row's field names, in lower case
 Rows = Iterator[tuple[str, Any]]  # each after its place, in the words that an error would use
 
-ALWAYS = (".jsonl", ".ndjson", ".parquet")
-SHEETS = (".csv", ".tsv")
 MAX_JSON = 2**30  # characters in a file that is one JSON value, and so is read whole
 _WRAPPERS = ("data", "rows", "records", "examples", "instances")  # as in {"data": [...]}
 _ARRAY = re.compile(rf'\s*(\{{[^\[\]]*?"({"|".join(_WRAPPERS)})"\s*:\s*)?\[\s*')
 _NO_NAME = re.compile(r"[\d.-]+|.* .*[.!?]|.{60,}")  # a number, or a sentence
-_ROWS = re.compile(r'\s*(\[\s*\{\s*"|\{\s*".*\}\s*\n\s*\{\s*")')
 
 
 def lowered(row: Any) -> dict[str, Any]:
@@ -47,14 +44,9 @@ def nested(value: Any) -> Any:
         return value
 
 
-def has_suffix(path: Path) -> bool:
-    """Of a table, though a sheet or a JSON file may turn out to be mere text."""
-    return path.is_dir() or suffix(path) in (*ALWAYS, *SHEETS, ".json")
-
-
 def holds(path: Path, encoding: str, usable: Usable) -> bool:
     """Whether a file that could be mere text opens as a table with usable fields."""
-    start = text_files.opening(path, encoding)
+    start = sources.opening(path, encoding)
     if suffix(path) in SHEETS:
         return bool(start) and find_header(path, encoding, usable) is not None
     array = _ARRAY.match(start)
@@ -68,10 +60,6 @@ def holds(path: Path, encoding: str, usable: Usable) -> bool:
     return False
 
 
-def looks_like_one(path: Path, start: str) -> bool:
-    return suffix(path) in SHEETS or bool(_ROWS.match(start))
-
-
 def rows(path: Path, encoding: str = "utf-8", usable: Usable = bool) -> Rows:
     if path.is_dir() or suffix(path) == ".parquet":
         return _arrow_rows(path)
@@ -79,8 +67,8 @@ def rows(path: Path, encoding: str = "utf-8", usable: Usable = bool) -> Rows:
 
 
 def _json_rows(path: Path, encoding: str, usable: Usable) -> Rows:
-    values = text_files.lines(path, encoding)
-    if re.match(r"\s*(\[|\{\s*\n|\{.*[\[,]\s*\n)", text_files.opening(path, encoding)):
+    values = sources.lines(path, encoding)
+    if re.match(r"\s*(\[|\{\s*\n|\{.*[\[,]\s*\n)", sources.opening(path, encoding)):
         values = iter([(str(path), _whole(path, encoding))])
     for where, text in values:
         try:
@@ -102,7 +90,7 @@ def _json_rows(path: Path, encoding: str, usable: Usable) -> Rows:
 
 
 def _whole(path: Path, encoding: str) -> str:
-    parts = list(islice(text_files.blocks(path, encoding), MAX_JSON // 2**18 + 1))
+    parts = list(islice(sources.blocks(path, encoding), MAX_JSON // 2**18 + 1))
     if sum(map(len, parts)) > MAX_JSON:
         raise UserError(f"{path} is one JSON value of over {MAX_JSON:,} characters; use JSONL")
     return "".join(parts)
@@ -110,9 +98,9 @@ def _whole(path: Path, encoding: str) -> str:
 
 def sheet_rows(path: Path, encoding: str, usable: Usable, ragged: bool = False) -> Rows:
     """`ragged` rows may have more cells than the header. In text, those show a broken cell."""
-    next(text_files.blocks(path, encoding), "")  # fails unless it is text
+    next(sources.blocks(path, encoding), "")  # fails unless it is text
     if not (header := find_header(path, encoding, usable)):
-        first = next(text_files.lines(path, encoding), ("", ""))[1].strip()[:100]
+        first = next(sources.lines(path, encoding), ("", ""))[1].strip()[:100]
         raise UserError(f"{path} has no header with the columns needed; it opens with {first!r}")
     names = header.names
     for where, cells in _records(path, encoding, header):
@@ -139,7 +127,7 @@ class Header(NamedTuple):
 
 def find_header(path: Path, encoding: str, usable: Usable) -> Header | None:
     """The first line, or one that looks like names and has only titles above it."""
-    opening = text_files.opening(path, encoding).split("\n", 31)[:31]
+    opening = sources.opening(path, encoding).split("\n", 31)[:31]
     lines = [(n, line[:10_000]) for n, line in enumerate(opening, 1) if line.strip(" \t,;|")]
     best = None
     for (number, line), (_, below) in pairwise([*lines, (0, "")]):
@@ -169,11 +157,11 @@ def _records(path: Path, encoding: str, header: Header) -> Iterator[tuple[str, l
     places: list[str] = []  # of the record's lines
 
     def texts() -> Iterator[str]:
-        for where, line in islice(text_files.lines(path, encoding, blank=True), header.line, None):
+        for where, line in islice(sources.lines(path, encoding, blank=True), header.line, None):
             places.append(where)
             yield line
 
-    csv.field_size_limit(text_files.MAX_LINE)
+    csv.field_size_limit(sources.MAX_LINE)
     records: Iterator[list[str]] = csv.reader(
         texts(), delimiter=header.separator, skipinitialspace=header.spaced, strict=True
     )
@@ -189,7 +177,7 @@ def _records(path: Path, encoding: str, header: Header) -> Iterator[tuple[str, l
 
 
 def _has_whole_lines(path: Path, encoding: str, header: Header) -> bool:
-    below = islice(text_files.lines(path, encoding, blank=True), header.line, None)
+    below = islice(sources.lines(path, encoding, blank=True), header.line, None)
     return all(line.count("\t") == len(header.names) - 1 for _, line in below if line.strip())
 
 
@@ -217,4 +205,4 @@ def count_rows(path: Path, encoding: str) -> int:
         return len(need("datasets", "data").load_from_disk(str(path)))
     if suffix(path) == ".parquet":
         return need("pyarrow.parquet", "data").read_metadata(path).num_rows
-    return sum(1 for _ in text_files.lines(path, encoding)) if suffix(path) in ALWAYS else 0
+    return sum(1 for _ in sources.lines(path, encoding)) if suffix(path) in TABLES else 0

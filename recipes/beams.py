@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from batches import pad_conditions, padded
-from cache import Cache
+from core.trials import cache_agrees
+from generate import last_vectors, start_cache
 from model import GPT, Condition
 
 
@@ -28,11 +29,15 @@ def beam_search(
     """The `keep` likeliest continuations found for each prompt in turn, in `allowed` (V,) tokens
     and without their `end`. They stop at the end of the context. One beam is greedy decoding."""
     device, B, V = model.head.device, len(prompts), len(allowed)
-    T = padded(max(map(len, prompts)))
-    cache = Cache(T + max_tokens, torch.tensor([T - len(p) for p in prompts], device=device))
-    ids = torch.tensor([[0] * (T - len(p)) + list(p) for p in prompts], device=device)
-    condition = pad_conditions(conditions, device, padded) if len(conditions) else None
-    x = model.transform(ids, condition, cache)[0][:, -1]
+    lengths = torch.tensor(list(map(len, prompts)), device=device)
+    ids, cache = start_cache([list(prompt) for prompt in prompts], max_tokens, device)
+    T = ids.shape[1]
+    cached = cache_agrees(model, T + max_tokens)
+    condition = pad_conditions(conditions, device, padded)
+    if cached:
+        x = model.transform(ids, condition, cache)[0][:, -1]
+    else:
+        x = last_vectors(model, [list(prompt) for prompt in prompts], condition)
 
     # A prompt is read once, and copied for its beams. At first only one of them counts.
     owners = torch.arange(B, device=device).repeat_interleave(K)
@@ -43,8 +48,8 @@ def beam_search(
     ending = torch.where(torch.arange(V, device=device) == end, 0.0, -torch.inf)
     done = torch.zeros(B * K, 1, dtype=torch.bool, device=device)
     for _ in range(max_tokens):
-        log_p = model.logits(x)[:, :V].float().masked_fill(~allowed, -torch.inf).log_softmax(dim=1)
-        done |= cache.length - cache.padding >= model.config.context
+        log_p = model.exact_logits(x)[:, :V].masked_fill(~allowed, -torch.inf).log_softmax(dim=1)
+        done |= lengths[owners, None] + written.shape[1] >= model.config.context
         log_p = torch.where(done, ending, log_p)  # an ended beam keeps its score
         # Of every beam with every token, (B, K * V), the best K survive.
         scores, best = (scores.view(-1, 1) + log_p).view(B, K * V).topk(K)
@@ -52,6 +57,10 @@ def beam_search(
         written, done = torch.cat([written[parents], tokens], dim=1), tokens == end
         if done.view(B, K)[:, :keep].all():  # scores only fall, so no other beam can overtake these
             break
+        if not cached:
+            whole = [[*prompts[n // K], *new] for n, new in enumerate(written.tolist())]
+            x = last_vectors(model, [ids[: model.config.context] for ids in whole], condition)
+            continue
         # Each survivor takes over its parent's keys and values.
         for kept in (tensor for pair in cache.layers.values() for tensor in pair):
             kept[:, :, T : cache.length] = kept[parents, :, T : cache.length]

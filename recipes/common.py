@@ -16,13 +16,12 @@ from typing import Any, TypeVar
 
 import checkpoint
 from checkpoint import Checkpoint
-from config import Notes, Presets, Settings, flag_name
+from config import Notes, Parser, Presets, Settings, flag_name
+from core.console import Skipped, say
 from devices import Machine, choose_machine, cores
 from errors import UserError, command
 from ingest.store import META, read_meta
 from plan import read_settings
-from support.console import Skipped, say
-from support.flags import Parser
 
 Verb = Callable[[Sequence[str]], None]
 T = TypeVar("T")
@@ -62,20 +61,25 @@ def prepare_parser(description: str | None, sources: str, options: Any) -> Parse
 
 
 def parse_training(
-    description: str | None, argv: Sequence[str], presets: Presets, recipe: str, own: Any = None
-) -> tuple[Settings, dict[str, Any]]:
-    """The flags of train.py, whose --data names prepared folders, and those of `own`."""
-    settings, flags = read_settings(description, argv, presets, f"runs/{recipe}", own)
-    if "data" not in settings.given():
+    description: str | None,
+    argv: Sequence[str],
+    presets: Presets,
+    recipe: str,
+    kind: Any = Settings,
+) -> Any:
+    """The settings of train.py, or of a subclass, whose --data names prepared folders."""
+    presets = {name: {"out": f"runs/{recipe}", **preset} for name, preset in presets.items()}
+    settings = read_settings(description, argv, presets, kind)
+    if settings.data == Settings.data:
         raise UserError(f"give --data, a folder from: {spelled(recipe, 'prepare')}")
     for source in settings.data + settings.val:
         prepared_notes(Path(source), recipe)
-    return settings, flags
+    return settings
 
 
 def refuse_flags(settings: Settings, *names: str) -> None:
     """For the flags of train.py that a recipe has no use for: better an error than no effect."""
-    for name in settings.given() & set(names):
+    for name in filter(vars(settings).get, names):
         raise UserError(f"{flag_name(name)} does not apply to this recipe; leave it out")
 
 
@@ -96,11 +100,17 @@ def model_parser(description: str | None, optional: bool = False) -> Parser:
     add, nargs = parser.add_argument, "?" if optional else None
     add("model", nargs=nargs, metavar="MODEL", help="a run, a checkpoint or a Hub id")
     add("--device", default="auto", help="cuda, mps or cpu")
+    add(
+        "--allow-changed-code",
+        action="store_true",
+        help="use the weights although the model's code has changed",
+    )
     return parser
 
 
 def load_model(args: Any) -> tuple[Checkpoint, Machine]:
-    machine, loaded = choose_machine(args.device, "fp32"), checkpoint.load(args.model)
+    machine = choose_machine(args.device, "fp32")
+    loaded = checkpoint.load(args.model, allow_changed_code=args.allow_changed_code)
     loaded.model.to(machine.device)
     return loaded, machine
 

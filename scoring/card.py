@@ -2,18 +2,17 @@
 
 import os
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import checkpoint
-from config import flag_name
-from errors import UserError
+from config import FREE, Settings, flag_name, flag_values, read_run
+from core.console import count
+from core.files import read_json, read_versioned, write_text
 from runs import Metrics, read_metrics
 from scoring import plots
 from scoring.results import Results, hash_weights
-from support.console import count, warn
-from support.continuing import FREE
-from support.files import read_json, read_versioned, write_text
 
 
 def without_paths(value: Any) -> Any:
@@ -27,7 +26,7 @@ def without_paths(value: Any) -> Any:
 
 def write(folder: Path, last: Path, repo: str, results: Results) -> None:
     """README.md and curve.png, for a run up to its checkpoint `last`."""
-    loaded, described = checkpoint.load(last), read_versioned(last.parent / "run.json")
+    loaded, described = checkpoint.load(last, allow_changed_code=True), read_run(last.parent)
     metrics = read_versioned(last / checkpoint.INFO)["metrics"]
     logged = [m for m in read_metrics(last.parent) if m["step"] <= metrics["step"]]
     is_gpt2 = read_json(last / "config.json")["model_type"] == "gpt2"
@@ -40,7 +39,7 @@ def write(folder: Path, last: Path, repo: str, results: Results) -> None:
         f"tokens. Each tag is a step of the run, and `main` is step {metrics['step']}.",
         _usage(repo, is_gpt2 and not loaded.model.config.condition_width, loaded.notes),
         "## Training",
-        _curve(folder, logged),
+        _curve(folder, last.parent),
         _validations(logged),
         _scores(results, hash_weights(loaded.model)),
         "## Settings",
@@ -59,15 +58,10 @@ def _usage(repo: str, plain: bool, notes: Any) -> str:
     )
 
 
-def _curve(folder: Path, logged: Sequence[Metrics]) -> str:
-    try:
-        [axes] = plots.panels(1)
-    except UserError as error:
-        warn(f"the card gets no picture: {error}")
+def _curve(folder: Path, run: Path) -> str:
+    if not find_spec("matplotlib"):
         return ""
-    plots.draw_log(axes, logged, "loss")
-    axes.legend()
-    plots.save(axes, folder / "curve.png")
+    plots.draw_run(run, folder / "curve.png")
     return "![Training and validation loss](curve.png)"
 
 
@@ -95,7 +89,7 @@ def _settings(settings: dict[str, Any]) -> str:
     rows = [
         [f"`{flag_name(name)}`", " ".join(map(str, value)) if isinstance(value, list) else value]
         for name, value in settings.items()
-        if name not in FREE and (value or name == "seed")
+        if name in flag_values(Settings()).keys() - FREE and (value or name == "seed")
     ]
     return _table(["Flag", "Value"], rows)
 

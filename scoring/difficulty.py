@@ -1,12 +1,43 @@
-"""How hard each example is, from its tokens alone. A curriculum ranks the examples by that."""
+"""How hard each example is, by its tokens or by the model's loss. A curriculum ranks by that."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 
-from data import Dataset
+from core import scores
+from core.watch import Progress
+from curriculum import STAGES, Order
+from data import Dataset, Example
+from model import GPT
 
 Tick = Callable[[float], None]  # is told the share of some work that is done
+
+
+def rank_examples(order: Order, model: GPT, micro_batch: int, progress: Progress) -> None:
+    """Sort the stage's candidates. After Ctrl-C, the order is left as it was."""
+    plan, machine = progress.plan, progress.machine
+
+    def tick(done: float) -> None:
+        if progress.is_stopped():
+            raise InterruptedError
+        progress.show(f"ranking the examples  {done:.0%}", done)
+
+    def difficulty(indices: np.ndarray) -> np.ndarray:
+        if measure := {"rarity": rarity, "entropy": entropy}.get(plan.difficulty):
+            return measure(Subset(order.dataset, indices), tick)
+        # Scoring a token costs a third of training on it, and must not outweigh the stage.
+        draws = plan.paced_steps * plan.batch_size / STAGES
+        dataset = Subset(order.dataset, indices, shortened=len(indices) > 2 * draws)
+        sums = scores.block_sums(
+            machine.whole_model(model), progress.data.tokenizer, dataset, machine, micro_batch,
+            blocks=len(dataset), tick=tick, rough=True,
+        )  # fmt: skip
+        return sums[:, scores.LOSS] / sums[:, scores.TOKENS].clip(min=1)
+
+    with suppress(InterruptedError):
+        order.sort(progress.step, difficulty)
 
 
 def rarity(dataset: Dataset, tick: Tick) -> np.ndarray:
@@ -47,3 +78,25 @@ def _flat_chunks(dataset: Dataset, tick: Tick) -> Iterator[tuple[np.ndarray, ...
         lengths = np.array([len(example) for example in examples])
         owners = np.repeat(np.arange(len(examples)), lengths)
         yield owners, np.concatenate([example.ids[1:] for example in examples]), lengths
+
+
+@dataclass
+class Subset:
+    """Some of a dataset's examples, read only when asked for."""
+
+    dataset: Dataset
+    indices: np.ndarray
+    shortened: bool = False  # each then ends after a third of its targets
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
+        examples = self.dataset.examples(self.indices[indices], seeds)
+        return list(map(_first_third, examples)) if self.shortened else examples
+
+
+def _first_third(example: Example) -> Example:
+    counted = example.is_target.cumsum()
+    keep = slice(max(2, np.searchsorted(counted, counted[-1] / 3) + 1))
+    return Example(example.ids[keep], example.is_target[keep], example.condition)

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from core.console import columns
+from core.files import check_format, read_json, write_text
 from errors import UserError
 from model import GPT
-from scoring.scores import standard_error
-from support.console import columns
-from support.files import check_format, read_json, write_text
 
 Record = dict[str, Any]
 Curve = dict[str, Record]  # by revision
@@ -35,7 +34,6 @@ class Results:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.models = read_json(path) if path.exists() else {}
-        self._lines: dict[tuple[str, ...], str] = {}
         try:
             for _, _, curve in self.curves():
                 for record in curve.values():
@@ -69,21 +67,7 @@ class Results:
         if earlier := [r for r in known if r and r.get("protocol") != record["protocol"]]:
             record = record | {"earlier": earlier}
         self.models.setdefault(model, {}).setdefault(name, {})[revision] = record
-        self._lines.pop((model, name, revision), None)
-        write_text(self.path, self._text(self.models) + "\n")
-
-    def _text(self, value: Any, keys: tuple[str, ...] = ()) -> str:
-        """JSON with a record on each line. The lines are kept, as only one changes at a time."""
-        if len(keys) == 3:
-            if keys not in self._lines:
-                self._lines[keys] = json.dumps(value, ensure_ascii=False)
-            return self._lines[keys]
-        entries = [
-            f"{json.dumps(key, ensure_ascii=False)}: {self._text(inner, (*keys, key))}"
-            for key, inner in value.items()
-        ]
-        indent = "\n" + " " * len(keys)
-        return "{" + ",".join(f"{indent} {entry}" for entry in entries) + indent + "}"
+        write_text(self.path, json.dumps(self.models, ensure_ascii=False) + "\n")
 
     def twin(self, model: str, name: str, revision: str) -> str | None:
         """An earlier revision with the same weights."""
@@ -94,14 +78,17 @@ class Results:
         )[0]
         return None if first == revision else first
 
+    def records(self) -> Iterator[Record]:
+        """All that say how they were scored, current or set aside."""
+        for _, _, curve in self.curves():
+            for current in curve.values():
+                yield from (r for r in [current, *current.get("earlier", [])] if "protocol" in r)
+
     def passages(self, protocol: dict[str, Any]) -> int | None:
         """How many passages an earlier call drew for this sample."""
-        same_sample = {key: protocol[key] for key in ("data", "max_tokens", "seed")}
-        for _, _, curve in self.curves():
-            for record in (r for now in curve.values() for r in [now, *now.get("earlier", [])]):
-                if same_sample.items() <= record.get("protocol", {}).items():
-                    return record["passages"]
-        return None
+        sample = {key: protocol[key] for key in ("data", "max_tokens", "seed")}
+        alike = (r for r in self.records() if sample.items() <= r["protocol"].items())
+        return next((record["passages"] for record in alike), None)
 
 
 def _as_record(entry: Any) -> Record:
@@ -146,16 +133,17 @@ def table(curve: Curve) -> str:
 
 
 def comparison(first: Curve, other: Curve) -> str:
-    """Another model minus the first: at each revision that both have, and at the last of each."""
+    """Another model minus the first: at each revision that both have, and at the last of each.
+    It gives no verdict, since two runs also differ by their seeds."""
     pairs = [(r, r) for r in other if r in first] + [(list(first)[-1], list(other)[-1])]
     rows = []
     for one, two in dict.fromkeys(pairs):
         before, after = first[one], other[two]
         by_bytes = f"{after['bits_per_byte'] - before['bits_per_byte']:+.4f}"
-        loss, verdict = _verdict(before, after) or ("not paired: other tokens or text", "")
+        loss, _ = _verdict(before, after) or ("not paired: other tokens or text", "")
         by_bytes *= before["protocol"] == after["protocol"]
         revisions = two if one == two else f"{two} - {one}"
-        rows.append({"revision": revisions, "loss": loss, "": verdict, "bits/byte": by_bytes})
+        rows.append({"revision": revisions, "loss": loss, "bits/byte": by_bytes})
     return columns(rows)
 
 
@@ -165,3 +153,17 @@ def hash_weights(model: GPT) -> str:
     for tensor in model.state_dict().values():
         content.update(tensor.numpy().data)
     return content.hexdigest()
+
+
+def standard_error(losses: np.ndarray, tokens: np.ndarray) -> float | None:
+    """The error of sum(losses) / sum(tokens), from how much the blocks disagree.
+
+    Neighbouring tokens are far from independent; long blocks nearly are. Given the blocks'
+    differences between two models, this is the paired error, in which the text's own ups and downs
+    have cancelled.
+    """
+    n = len(losses)
+    if n < 2:
+        return None
+    residuals = losses - tokens * losses.sum() / tokens.sum()
+    return float(np.sqrt(n / (n - 1) * (residuals**2).sum()) / tokens.sum())

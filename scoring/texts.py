@@ -8,18 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from checkpoint import Checkpoint
-from config import Reading, flag_values, make_settings
-from data import Dataset, Example, Joined, Stream, Windows
+from config import Reading, Settings, flag_values, read_run, run_around
+from core.console import Skipped, say
+from core.files import digest, digest_files
+from data import Dataset, Example, Joined, Stream, Windows, fixed_sample, shuffled
 from errors import UserError
-from ingest import fineweb, prepare, readers, sources, tables
-from ingest.corpora import fingerprint, open_splits
-from ingest.documents import Conversation, Ids
-from ingest.store import META, Corpus, Rows
-from ingest.text_files import suffix
-from support.cache_folder import digest_files
-from support.console import Skipped, say
-from support.files import digest, read_versioned
-from support.samples import fixed_sample, shuffled
+from ingest import prepare, rows, sources
+from ingest.corpora import fingerprint, open_sources, open_splits
+from ingest.sources import suffix
+from ingest.store import META, Corpus, Rows, find_gaps
+from scoring.results import Results
 from tokenizer import Tokenizer
 
 _BYTES = Tokenizer.from_merges()
@@ -41,7 +39,7 @@ class EvalText:
         if self._latest is None or self._latest[0] != key:  # revisions seldom differ in these
             corpora = self.corpora(loaded.tokenizer)
             if not start_token:
-                corpora = [corpus.without_start(loaded.tokenizer.start) for corpus in corpora]
+                corpora = [_without_start(corpus, loaded.tokenizer.start) for corpus in corpora]
             if wrong := {corpus.rows.conditions.shape[1] for corpus in corpora} - {width}:
                 raise UserError(
                     f"the model takes conditions of width {width}, and the data's have {min(wrong)}"
@@ -64,17 +62,13 @@ class RunValidation(EvalText):
     """All that a run held out, found again from its settings."""
 
     def __init__(self, model: str, max_tokens: int, seed: int) -> None:
-        runs = [
-            f for f in (Path(model), Path(model).absolute().parent) if (f / "run.json").exists()
-        ]
-        if not runs or not Path(model).exists():
-            raise UserError(f"{model} is not a run with validation data of its own; give --data")
-        described = read_versioned(runs[0] / "run.json")
+        try:
+            described = read_run(run_around(model))
+        except UserError as error:
+            raise UserError(f"{error}; give --data") from error
         super().__init__(described["data"]["fingerprint"], max_tokens, seed)
-        wanted = ["data", "val", "weights", "fineweb_shards", *flag_values(Reading())]
-        stored = {name: value for name, value in described["settings"].items() if name in wanted}
-        settings = make_settings(rules=described.get("rules", 1), **stored)
-        self.settings = replace(settings, from_flags=frozenset(described["flags"]))
+        wanted = ["data", "val", "weights", "fineweb_shards", *vars(Reading())]
+        self.settings = Settings(**{n: v for n, v in described["settings"].items() if n in wanted})
 
     def corpora(self, tokenizer: Tokenizer) -> list[Corpus]:
         train, val = open_splits(self.settings, tokenizer)
@@ -86,37 +80,40 @@ class RunValidation(EvalText):
 class Sources(EvalText):
     """`--data`. A sample of it is drawn as text, so that every tokenizer is given the same."""
 
-    def __init__(self, names: Sequence[str], reading: Reading, seed: int) -> None:
-        own = Reading(**flag_values(reading, Reading), from_field=reading.from_field)
-        self.reading = replace(own, max_tokens=0)
-        self.names = [self._split_to_score(name) for name in names]
-        whole = [[self._content(name) for name in self.names], self.reading.key()]
-        whole += ["as rows"] * any(map(self._was_misread, self.names))
-        super().__init__(digest(whole), reading.max_tokens, seed)
+    def __init__(self, names: Sequence[str], reading: Reading, seed: int, results: Results) -> None:
+        self.reading = replace(Reading(**flag_values(reading, Reading)), max_tokens=0)
+        self.names = list(map(self._split_to_score, names))
+        contents, flags = list(map(self._content, self.names)), flag_values(self.reading)
+        super().__init__(digest([contents, flags]), reading.max_tokens, seed)
+        stored = {record["protocol"]["data"] for record in results.records()}
+        if stored and self.fingerprint not in stored:
+            from core import migrate
+
+            earlier = migrate.text_fingerprint(contents, flags, any(map(self._as_rows, self.names)))
+            self.fingerprint = earlier if earlier in stored else self.fingerprint
 
     def _split_to_score(self, name: str) -> str:
-        if prepare.is_tokenized(name):
+        if sources.is_tokenized(name):
             return name
         if split := sources.held_out(name, self.reading, ["test", *sources.VALIDATION]):
             say(f"{name} has several splits; scoring {split}")
         return split or name
 
-    def _was_misread(self, name: str) -> bool:
-        """Under rules 1, whose scores of the same files must not be taken for ours."""
-        if name.startswith("hf:") or prepare.is_tokenized(name):
+    def _as_rows(self, name: str) -> bool:
+        """Whether it has sheets, JSON in a folder, conversations or labels."""
+        if name.startswith("hf:") or sources.is_tokenized(name):
             return False
         first, named = self._first(name), sources.is_file(name)
-        if isinstance(first, Ids):
-            return not first.is_target[1:].all()
-        paths = sources.find(name, self.reading, Skipped())
-        others = [p for p in paths if p.is_file() and suffix(p) not in tables.ALWAYS]
-        others = [] if named and suffix(paths[0]) == ".json" else others
-        return isinstance(first, Conversation) or any(
-            readers.is_table(path, self.reading, named) for path in others
+        if type(first) is rows.Row:
+            return not first.content[1][1:].all()
+        plain = (*sources.TABLES, ".json") if named else sources.TABLES
+        paths = filter(Path.is_file, sources.find(name, self.reading, Skipped()))
+        return isinstance(first, rows.Conversation) or any(
+            suffix(path) not in plain and rows.is_table(path, self.reading, named) for path in paths
         )
 
     def _first(self, name: str) -> object:
-        return next(readers.read(name, self.reading, Skipped(), set()), None)
+        return next(prepare.read(name, self.reading, Skipped(), set()), None)
 
     def corpora(self, tokenizer: Tokenizer) -> list[Corpus]:
         reading = self.reading
@@ -124,9 +121,9 @@ class Sources(EvalText):
         if any(name.startswith("hf:") for name in self.names):
             reading = replace(reading, max_tokens=8 * self.max_tokens)
         if not self.max_tokens or any(map(self._holds_ids, self.names)):
-            return prepare.open_sources(self.names, tokenizer, reading)
+            return open_sources(self.names, tokenizer, reading)
 
-        [raw] = prepare.open_sources(self.names, _BYTES, reading)
+        [raw] = open_sources(self.names, _BYTES, reading)
         size = max(1, min(PASSAGE, self.max_tokens // 2))
         units = Joined([Windows(raw.text, size, tail=True), raw.rows])
         chosen: list[Example] = []
@@ -140,26 +137,26 @@ class Sources(EvalText):
             chosen.append(example)
         self.passages = len(chosen)
         if len(chosen) == len(units):  # all of it fits, so it need not be cut into passages
-            return prepare.open_sources(self.names, tokenizer, reading)
+            return open_sources(self.names, tokenizer, reading)
         if not len(raw.text):
-            return [replace(raw, rows=Rows.of(chosen))]
+            return [replace(raw, rows=_as_rows(chosen))]
         return [
             Corpus(raw.name, "", Stream([e.ids]))
             if e.is_target[1]
-            else Corpus(raw.name, "", Stream([]), rows=Rows.of([e]))
+            else Corpus(raw.name, "", Stream([]), rows=_as_rows([e]))
             for e in chosen
         ]
 
     def _holds_ids(self, name: str) -> bool:
-        return prepare.is_tokenized(name) or isinstance(self._first(name), Ids)
+        return sources.is_tokenized(name) or type(self._first(name)) is rows.Row
 
     def _content(self, name: str) -> object:
         path, split = sources.parse(name)
-        if prepare.is_prepared(name):
+        if sources.is_prepared(name):
             return [digest_files(sorted(Path(path).rglob(META))), split]
-        if fineweb.is_named(name):
+        if sources.is_fineweb(name):
             return name
-        if name.startswith("hf:") or prepare.is_tokenized(name):  # too large to read for a hash
+        if name.startswith("hf:") or sources.is_tokenized(name):  # too large to read for a hash
             return sources.identity(name, self.reading)
         return digest_files(sources.files(name, self.reading))
 
@@ -182,3 +179,22 @@ def _retokenize(unit: Example, tokenizer: Tokenizer) -> Example:
         encoded = encode(unit.ids[places]) or [tokenizer.end] * counts
         ids, is_target = ids + encoded, is_target + [counts] * len(encoded)
     return Example(np.array(ids), np.array(is_target), unit.condition)
+
+
+def _without_start(corpus: Corpus, start: int) -> Corpus:
+    opens = len(corpus.text) and np.asarray(corpus.text.slice(0, 1)[0])[0] == start
+    text = Stream(corpus.text.slice(int(opens), len(corpus.text)))
+    return replace(corpus, text=text, rows=replace(corpus.rows, without=start))
+
+
+def _as_rows(examples: Sequence[Example]) -> Rows:
+    """Rows in memory, from examples that each have a target."""
+    conditions = [e.condition for e in examples if e.condition is not None]
+    index = np.zeros((1 + len(examples), 3), np.int64)
+    index[1:, 0] = np.cumsum([len(e.ids) for e in examples])
+    index[1:, 1] = [e.is_target.argmax() for e in examples]
+    index[1:, 2] = np.cumsum([len(c) for c in conditions]) if conditions else 0
+    vectors = np.concatenate(conditions) if conditions else np.empty((0, 0))
+    gaps = [at + find_gaps(e.is_target) for at, e in zip(index[:, 0], examples, strict=False)]
+    tokens = np.concatenate([e.ids for e in examples])
+    return Rows(tokens, index, vectors, np.arange(len(examples)), np.concatenate(gaps))

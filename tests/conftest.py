@@ -5,9 +5,9 @@ import pytest
 import torch
 from helpers import prose
 
+from core import watch
 from recipes.music import midi
 
-os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # so that a GPU can be held to float32's tolerances
 # A job in a shell's background ignores Ctrl-C, and so would the commands that it starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -16,6 +16,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def private_cache(tmp_path_factory):
     os.environ["FLATGPT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     torch.set_num_threads(1)
+    watch.find_spec = lambda name: None  # drawing loss.png would take longer than most runs here
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import runpy
+import signal
 import subprocess
 import sys
 import time
@@ -17,16 +18,15 @@ import torch
 import checkpoint
 import plan
 from config import Reading, flag_name, make_settings
-from devices import Machine
-from ingest import prepare
-from model import GPT, GPTConfig
+from curriculum import Order
+from ingest import corpora
+from model import GPT, Condition, GPTConfig
 from runs import read_metrics
-from support.progress import Watch
 from tokenizer import Tokenizer
-from train import set_up, train
+from train import train
 
 ROOT = Path(__file__).parent.parent
-_FOLDERS = ["speedups", "support", "hf", "ingest", "scoring", "benchmarks", "recipes", "examples"]
+_FOLDERS = ["core", "hf", "ingest", "scoring", "benchmarks", "recipes", "examples"]
 SOURCES = [*ROOT.glob("*.py"), *(path for name in _FOLDERS for path in (ROOT / name).rglob("*.py"))]
 CPU = torch.device("cpu")
 BYTES = Tokenizer.from_merges()
@@ -91,17 +91,6 @@ def run_training(data, out, **flags):
     return train(settings, plan.load_data(settings))
 
 
-def trainer_for(settings, data=None, machine=None):
-    settings = plan.inherit(settings)
-    data, machine = data or plan.load_data(settings), machine or Machine(CPU)
-    model = plan.build_model(settings, data)
-    torch.manual_seed(0)
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    planned = plan.make_plan(settings, data, model, machine)
-    return set_up(model, data, planned, machine, Watch(planned.steps, machine.gather), None)
-
-
 def arguments(flags):
     words = []
     for name, value in flags.items():
@@ -140,22 +129,37 @@ def wait_for(condition, process):
         time.sleep(0.001)
 
 
+def last_model(run):
+    return checkpoint.load(list(checkpoint.checkpoints(run).values())[-1]).model
+
+
 def last_weights(run):
-    return checkpoint.load(list(checkpoint.checkpoints(run).values())[-1]).model.state_dict()
+    return last_model(run).state_dict()
 
 
 def column(run, name):
     return [metrics[name] for metrics in read_metrics(run) if name in metrics]
 
 
-def assert_same_run(one, other, tolerance=0.0, idle=()):
-    """`idle` weights have no effect, so their gradient is rounding, which Muon scales up."""
-    a, b = ({n: w for n, w in last_weights(run).items() if n not in idle} for run in (one, other))
-    torch.testing.assert_close(a, b, rtol=0, atol=tolerance)
+def assert_same_run(one, other, tolerance=0.0):
+    a, b = (last_model(run) for run in (one, other))
+    if tolerance:
+        # Some weights have no effect, such as the keys' bias, and the optimizer scales up the
+        # rounding in their gradients. So compare what the models compute.
+        torch.testing.assert_close(some_logits(a), some_logits(b), rtol=0, atol=20 * tolerance)
+    else:
+        torch.testing.assert_close(a.state_dict(), b.state_dict(), rtol=0, atol=0)
     assert column(one, "step") == column(other, "step")
     # Adam and Muon hide a gradient of the wrong size; its logged norm does not.
     for name in "loss", "grad_norm", "val_loss", "tokens":
         torch.testing.assert_close(column(one, name), column(other, name), rtol=tolerance, atol=0)
+
+
+@torch.no_grad()
+def some_logits(model):
+    width = model.config.condition_width
+    condition = Condition(torch.ones(1, 1, width), torch.ones(1, 1, dtype=torch.bool))
+    return model(97 + IDS, condition=condition if width else None)
 
 
 def flat(dataset):
@@ -163,14 +167,15 @@ def flat(dataset):
 
 
 def stop_at(monkeypatch, steps_done):
-    """Act as if Ctrl-C came when this much was done."""
-    training = Watch.training
+    """Press Ctrl-C as the step after these draws its examples."""
+    examples = Order.examples
 
-    def interrupted(self, done, *more):
-        self._signal = 2 if done >= steps_done else 0
-        training(self, done, *more)
+    def interrupted(order, step, *rank):
+        if step >= steps_done:
+            signal.raise_signal(signal.SIGINT)
+        return examples(order, step, *rank)
 
-    monkeypatch.setattr(Watch, "training", interrupted)
+    monkeypatch.setattr(Order, "examples", interrupted)
 
 
 def interrupted_at(steps_done, data, out, **flags):
@@ -179,19 +184,22 @@ def interrupted_at(steps_done, data, out, **flags):
         run_training(data, out, **flags)
 
 
-def saved(folder, seed=0, tokenizer=BYTES):
-    model = random_model(seed, vocab_size=len(tokenizer))
-    checkpoint.Saver(model.config, tokenizer).save(folder, model.state_dict())
+def save(folder, model, tokenizer=BYTES):
+    checkpoint.save(folder, model.config, model.state_dict(), tokenizer)
     return model
 
 
+def saved(folder, seed=0, tokenizer=BYTES):
+    return save(folder, random_model(seed, vocab_size=len(tokenizer)), tokenizer)
+
+
 def initial_model(data, **flags):
-    settings = plan.inherit(small_settings(data, **flags))
+    settings = small_settings(data, **flags)
     return plan.build_model(settings, plan.load_data(settings)).eval()
 
 
 def opened(path, tokenizer=BYTES, **reading):
-    return prepare.open_sources([str(path)], tokenizer, Reading(**reading))[0]
+    return corpora.open_sources([str(path)], tokenizer, Reading(**reading))[0]
 
 
 def documents(corpus):

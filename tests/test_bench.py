@@ -11,7 +11,7 @@ from helpers import CPU, write_rows
 import bench
 from benchmarks import check_device, sides
 from devices import Machine
-from ingest import prepare
+from ingest import folders
 
 
 @pytest.mark.parametrize("work", sides.SIDES)
@@ -26,7 +26,7 @@ def test_every_side_runs(work, corpus):
 def test_padding_is_counted(tmp_path):
     rows = [{"prompt": "", "completion": "x" * length} for length in [9, 19, 20] * 30]
     source, data = str(write_rows(tmp_path / "a.jsonl", rows)), str(tmp_path / "data")
-    prepare.main([source, "--tokenizer", "bytes", "--out", data])
+    folders.main([source, "--tokenizer", "bytes", "--out", data])
     found = sides.padding(sides.Job(data=data, batch_size=81))
     assert found["unsorted"] == pytest.approx(1 - 17 / 21, abs=0.02)
     assert 0.1 < found["flatgpt"] < 0.35

@@ -10,13 +10,13 @@ import sys
 import pytest
 import torch
 from helpers import (
-    BYTES,
     ROOT,
     arguments,
     column,
     last_weights,
     random_model,
     run_training,
+    save,
     saved,
     small_flags,
 )
@@ -130,7 +130,7 @@ def test_an_ordinary_module_is_seeded_optimized_and_saved(tmp_path, monkeypatch)
     assert optimizer.widening[layer.up.weight] == 3  # nn.Linear is stored (out, in)
 
     changed, ids = random_model(), torch.arange(9)[None]
-    checkpoint.Saver(changed.config, BYTES).save(tmp_path, changed.state_dict())
+    save(tmp_path, changed)
     assert described(tmp_path)["model_type"] == "flatgpt"
     assert torch.equal(checkpoint.load(tmp_path).model(ids), changed(ids))
 

@@ -13,10 +13,10 @@ import eval_revisions
 import sample
 from bpe import learn_merges
 from config import Reading
+from core.vocabulary import save_tokenizer
 from hf import chat
 from hf.chat import Turn
-from hf.vocabulary import save_tokenizer
-from ingest import prepare
+from ingest import folders
 from ingest.store import read_meta
 from scoring.results import Results
 from tokenizer import Tokenizer
@@ -92,7 +92,7 @@ def test_labels_are_the_mask_also_when_cut_and_scored(tmp_path):
 
 def test_only_a_folder_with_gaps_has_format_2_and_the_stored_one_opens(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"instruction": "a", "output": "b"}])
-    prepare.prepare([str(path)], tmp_path / "one", BYTES, Reading())
+    folders.prepare([str(path)], tmp_path / "one", BYTES, Reading())
     assert read_meta(tmp_path / "one")["format"] == 1
     stored = ROOT / "tests/format-2/conversations"
     assert read_meta(stored)["format"] == 2

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    BYTES,
     CPU,
     IDS,
     assert_same_run,
@@ -14,6 +13,7 @@ from helpers import (
     opened,
     random_model,
     run_training,
+    save,
     saved,
     write_rows,
 )
@@ -48,7 +48,7 @@ def word_rows(path, width=3):
 def test_cross_attention_equals_transformers_and_checkpoints_go_both_ways(tmp_path):
     transformers = pytest.importorskip("transformers")
     ours, condition = random_model(condition_width=16), random_condition([5, 2], 16)
-    checkpoint.Saver(ours.config, BYTES).save(tmp_path / "ours", ours.state_dict())
+    save(tmp_path / "ours", ours)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
     ids = torch.arange(20).view(2, 10)
     expected = theirs(

@@ -19,11 +19,9 @@ from helpers import (
 
 import plan
 from batches import PASS_COST, Batcher, collate
-from data import Example, Stream, Windows, draw, permute
-from devices import Machine
+from data import Example, Stream, Windows, draw, fixed_sample, permute
+from devices import Machine, parameter_counts
 from errors import UserError
-from support.memory import parameter_counts
-from support.samples import fixed_sample
 
 
 @pytest.mark.parametrize("n", [1, 2, 7, 64, 65, 1000])

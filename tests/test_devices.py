@@ -18,14 +18,13 @@ from helpers import (
     small_settings,
     start,
 )
+from support import failures
 
 import devices
 import plan
 import train
-from devices import Machine
+from devices import Machine, bytes_per_token
 from errors import UserError
-from support import failures
-from support.memory import bytes_per_token
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a compiler")

@@ -93,8 +93,7 @@ def commands():
 
 
 def test_commands_are_understood(monkeypatch):
-    from config import PRESETS
-    from support.flags import Parser
+    from config import PRESETS, Parser
 
     class Understood(Exception):
         pass

@@ -13,6 +13,7 @@ from helpers import (
     prose,
     random_model,
     run_training,
+    save,
     saved,
     start,
     wait_for,
@@ -22,11 +23,11 @@ from helpers import (
 import checkpoint
 import eval_revisions
 from bpe import learn_merges
+from core.scores import standard_error
 from errors import UserError
 from generate import Sampling, generate
 from scoring import plots
 from scoring.results import Results, change, natural_order
-from scoring.scores import standard_error
 from tokenizer import Tokenizer
 
 
@@ -76,7 +77,7 @@ def test_scores_equal_one_token_at_a_time(context, stride, text, tmp_path, evalu
 def test_a_tie_is_not_a_right_answer(text, tmp_path, evaluate):
     model = random_model()
     model.wte.weight.data.zero_()
-    checkpoint.Saver(model.config, BYTES).save(tmp_path / "model", model.state_dict())
+    save(tmp_path / "model", model)
     [curve] = evaluate(tmp_path / "model", "--data", text)
     assert (curve["main"]["top5"], curve["main"]["perplexity"]) == pytest.approx((0, 257))
 
@@ -89,7 +90,7 @@ def test_the_standard_error_of_equal_blocks_is_the_textbooks():
 def test_exact_match_is_what_greedy_decoding_writes(tmp_path, evaluate):
     model = random_model()
     model.wte.weight.data[128:] = 0  # so that it writes ASCII
-    checkpoint.Saver(model.config, BYTES).save(tmp_path / "model", model.state_dict())
+    save(tmp_path / "model", model)
     written = generate(model, BYTES, [[256, *b"ab"], [256, *b"c"]], Sampling(4, temperature=0))
     pairs = [("ab", BYTES.decode(written[0])), ("c", BYTES.decode(written[1])), ("c", "no")]
     rows = write_rows(tmp_path / "qa.jsonl", [{"prompt": p, "completion": c} for p, c in pairs])

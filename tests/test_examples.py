@@ -13,6 +13,7 @@ from helpers import (
     column,
     random_model,
     run_training,
+    save,
     small_settings,
     trainer_for,
 )
@@ -44,7 +45,7 @@ def test_logits_loss_and_samples_are_the_plain_ones():
 
 def test_train_py_reaches_the_plain_loops_weights(corpus, tmp_path):
     start = random_model(n_inner=64)
-    checkpoint.Saver(start.config, BYTES).save(tmp_path / "start", start.state_dict())
+    save(tmp_path / "start", start)
     flags = dict(init=str(tmp_path / "start"), lr=0.01, steps=8, warmup_steps=3, micro_batch=3)
     flags["optimizer"] = "adamw"
     run = run_training(corpus, tmp_path / "run", **flags)

@@ -4,9 +4,8 @@ import shutil
 
 import pytest
 import torch
-from helpers import BYTES, IDS, initial_model, random_model, run_training, saved, write_rows
+from helpers import IDS, initial_model, random_model, run_training, save, saved, write_rows
 
-import checkpoint
 import sample
 from errors import UserError
 
@@ -14,7 +13,7 @@ from errors import UserError
 def test_added_tokens_leave_old_logits_and_are_improbable(corpus, tmp_path):
     model = random_model()
     model.wte.weight.data[:, 0], model.ln_f.bias.data[0] = -10, 10  # logits near -100, as GPT-2's
-    checkpoint.Saver(model.config, BYTES).save(tmp_path, model.state_dict())
+    save(tmp_path, model)
     logits = initial_model(corpus, init=str(tmp_path), add_tokens=["<a>", "<b>"], context=12)(IDS)
     torch.testing.assert_close(logits[..., :257], model(IDS))
     assert logits.softmax(2)[..., 257:].max() < 1 / 257

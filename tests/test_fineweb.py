@@ -11,8 +11,8 @@ import eval_revisions
 import plan
 from benchmarks.sides import pair_tokenizer
 from config import make_settings
+from core.vocabulary import save_tokenizer
 from errors import UserError
-from hf.vocabulary import save_tokenizer
 from ingest import fineweb
 
 TOKENS = 100_000

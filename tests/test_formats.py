@@ -17,8 +17,8 @@ from helpers import ROOT, assert_same_run, flat, prose
 import checkpoint
 import eval_revisions
 import train
+from core.vocabulary import load_tokenizer
 from errors import UserError
-from hf.vocabulary import load_tokenizer
 from ingest.store import Corpus
 
 STORED = ROOT / "tests" / "format-1"

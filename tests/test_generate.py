@@ -1,12 +1,11 @@
 import pytest
 import torch
-from helpers import BYTES, random_model
+from helpers import BYTES, random_model, save
+from support.text_stream import TextStream
 
-import checkpoint
 import sample
 from errors import UserError
 from generate import Sampling, choose, generate, next_tokens
-from support.text_stream import TextStream
 
 
 @pytest.mark.parametrize("experts", [0, 3])
@@ -63,7 +62,7 @@ def test_stop_strings_are_never_shown(text, shown):
 def test_the_command_prints_each_prompt_with_its_continuation(tmp_path, capsys):
     model = random_model()
     model.wte.weight.data[128:] = 0  # so that it writes ASCII
-    checkpoint.Saver(model.config, BYTES).save(tmp_path, model.state_dict())
+    save(tmp_path, model)
     sample.main([str(tmp_path), "--prompt", "hi", "", "--max-tokens", "5", "--temperature", "0"])
     one, other = map(BYTES.decode, generate(model, BYTES, [list(b"hi"), [256]], Sampling(5, 0)))
     assert capsys.readouterr().out == f"hi{one}\n{sample.SEPARATOR}\n{other}\n"

@@ -23,9 +23,9 @@ from helpers import (
 import checkpoint
 import eval_revisions
 import sample
+from core.vocabulary import save_tokenizer
 from errors import UserError
 from hf import download, gpt2_vocabulary
-from hf.vocabulary import save_tokenizer
 from scoring.results import Results
 
 

@@ -1,24 +1,23 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, random_model
+from helpers import CPU, random_model, save
 
-import checkpoint
 import loss
 import plan
 from batches import collate
 from cache import Cache
 from config import make_settings
 from data import Data, Example
+from devices import parameter_counts
 from model import GPT, GPTConfig
-from support.memory import parameter_counts
 from tokenizer import Tokenizer
 
 
 def test_logits_and_gradients_equal_transformers(tmp_path, device):
     transformers = pytest.importorskip("transformers")
     ours = random_model()
-    checkpoint.Saver(ours.config, Tokenizer.from_merges()).save(tmp_path, ours.state_dict())
+    save(tmp_path, ours)
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, output_loading_info=True
     )

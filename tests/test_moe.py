@@ -6,8 +6,8 @@ from helpers import CPU, IDS, column, initial_model, random_model, run_training,
 import checkpoint
 from batches import collate
 from data import Example
+from devices import parameter_counts
 from moe import routing_losses
-from support.memory import parameter_counts
 
 
 def one_token_at_a_time(layer, x):

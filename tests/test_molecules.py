@@ -7,14 +7,14 @@ import torch
 from helpers import CPU, arguments, column, finish, flat, start
 
 import checkpoint
+from core.console import Skipped
+from core.vocabulary import load_tokenizer
 from errors import UserError
-from hf.vocabulary import load_tokenizer
 from ingest.store import Corpus
 from recipes import common
 from recipes.molecules import __main__ as molecules
 from recipes.molecules import chemistry, decoding
 from recipes.molecules.corpus import Options, read_molecules
-from support.console import Skipped
 
 pytest.importorskip("rdkit")
 FEW = ["CCO", "CCN", "c1ccccc1", "CC(=O)[O-]", "C[C@H](N)O", "C[C@@H](N)O", "CCCl", "OC=O"]

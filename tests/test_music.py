@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import CPU, arguments, column, write_midi
+from recipes.music.first_rules import SentenceEncoder
 
 import checkpoint
 from errors import UserError
@@ -15,7 +16,6 @@ from recipes.encoders import FrozenEncoder
 from recipes.music import __main__ as music
 from recipes.music import captions, files, judging, midi, wordings
 from recipes.music.excerpts import Excerpts
-from recipes.music.first_rules import SentenceEncoder
 
 mido, symusic = pytest.importorskip("mido"), pytest.importorskip("symusic")
 pytest.importorskip("miditok")

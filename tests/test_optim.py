@@ -3,9 +3,9 @@ import copy
 import pytest
 import torch
 from helpers import random_model
+from support.key_bias import freeze_key_bias
 
 from optim import MUON_MOMENTUM, Optimizer, lr_factor, orthogonalise
-from support.key_bias import freeze_key_bias
 
 
 def step_both(ours, theirs, step_ours, step_theirs):

@@ -11,7 +11,7 @@ from helpers import BYTES, documents, finish, flat, opened, prose, small_setting
 import plan
 from config import Reading
 from errors import UserError
-from ingest import prepare, readers, store
+from ingest import folders, readers, store
 from tokenizer import Tokenizer
 
 
@@ -31,7 +31,7 @@ def test_a_prepared_folder_brings_its_tokenizer_and_refuses_another(corpus, tmp_
     words = [corpus, "--out", out, "--tokenizer", "bpe:270", "--val", tmp_path / "val.txt"]
     printed, _ = finish(start("data.py", *words, env={"LC_ALL": "C"}))
     assert "in 20 documents" in printed
-    prepare.main(list(map(str, words)))  # the same again is no error
+    folders.main(list(map(str, words)))  # the same again is no error
     settings = small_settings(out)
     data = plan.load_data(type(settings)(data=(str(out),), context=16))
     assert len(data.tokenizer) == 270
@@ -39,7 +39,7 @@ def test_a_prepared_folder_brings_its_tokenizer_and_refuses_another(corpus, tmp_
     with pytest.raises(UserError, match="another tokenizer"):
         opened(out, Tokenizer.from_merges([(b"x", bytes([n])) for n in range(13)]))
     with pytest.raises(UserError, match="holds other data"):
-        prepare.main([str(corpus), "--out", str(out), "--tokenizer", "bytes"])
+        folders.main([str(corpus), "--out", str(out), "--tokenizer", "bytes"])
     (out / "tokens.bin").write_bytes(b"cut")
     with pytest.raises(UserError, match="damaged"):
         opened(out, data.tokenizer)
@@ -51,7 +51,7 @@ def test_a_full_disk_leaves_no_half_corpus(corpus, tmp_path, monkeypatch):
 
     monkeypatch.setattr(store.Writer, "add_text", full)
     with pytest.raises(UserError, match="No space"):
-        prepare.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
+        folders.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
     assert not os.listdir(tmp_path)
 
 
@@ -71,7 +71,7 @@ def test_max_tokens_and_skip_documents(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"text": letter * 4} for letter in "abcd"])
     assert documents(opened(path, max_tokens=9)) == ["aaaa", "bb"]
     assert documents(opened(path, skip_documents=3)) == ["dddd"]
-    prepare.prepare([str(path)], tmp_path / "out", BYTES, Reading())
+    folders.prepare([str(path)], tmp_path / "out", BYTES, Reading())
     assert len(opened(tmp_path / "out", max_tokens=9).text) == 9
 
 

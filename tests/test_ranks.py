@@ -8,9 +8,9 @@ import subprocess
 import pytest
 import torch
 from helpers import CPU, arguments, finish, prose, small_flags, start
+from support import ranks
 
 from errors import UserError
-from support import ranks
 
 TRAIN = """
 import json, os, sys, time

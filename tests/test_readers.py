@@ -16,9 +16,9 @@ from helpers import (
 )
 
 from config import Reading
+from core.console import Skipped
 from errors import UserError
-from ingest import prepare, sources, text_files
-from support.console import Skipped
+from ingest import folders, sources
 
 CLEAN = '{"text": "één\\ntwee"}\n{"text": "drie"}\n'
 
@@ -83,7 +83,7 @@ def test_bad_input_is_named_and_leaves_nothing(name, content, message, tmp_path,
     monkeypatch.setattr(text_files, "MAX_LINE", 100)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        prepare.main([str(tmp_path / name), "--out", str(tmp_path / "out"), "--tokenizer", "bytes"])
+        folders.main([str(tmp_path / name), "--out", str(tmp_path / "out"), "--tokenizer", "bytes"])
     assert os.listdir(tmp_path) == [name]
 
 
@@ -111,7 +111,7 @@ def test_a_folder_of_code_ignores_our_outputs_and_the_names_of_its_tables(corpus
     (folder / "results.json").write_text("{}")
     assert opened(folder).fingerprint == before.fingerprint
     with pytest.raises(UserError, match="new or an empty folder"):
-        prepare.prepare([str(folder)], folder, BYTES, Reading())
+        folders.prepare([str(folder)], folder, BYTES, Reading())
     with pytest.raises(UserError, match="not a table with the field body"):
         opened(folder / "00.txt", text_field="body")
 

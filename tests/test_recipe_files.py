@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from helpers import write_midi, write_rows, write_tones
 
+from core.console import Skipped
 from recipes.molecules.corpus import Options, read_molecules
 from recipes.music import corpus as music
 from recipes.music import files, versions
 from recipes.speech import audio, manifests, wer
-from support.console import Skipped
 
 MOLECULES = ["CCO", "CC(=O)O", "ClCCl", "C[C@H](N)CO"]
 SPACED = ["C C O", "C C ( = O ) O", "Cl C C l", "C [C@H] ( N ) C O"]

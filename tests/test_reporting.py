@@ -12,11 +12,11 @@ from helpers import (
     small_settings,
     trainer_for,
 )
+from support import progress
+from support.announce import announce
 
 import runs
 from devices import Machine
-from support import progress
-from support.announce import announce
 
 
 def test_a_run_of_days_says_so_within_its_first_step(monkeypatch, capsys):

@@ -20,6 +20,8 @@ from helpers import (
     uneven_rows,
     write_rows,
 )
+from scoring.validation import Validator
+from support import progress
 
 import checkpoint
 import plan
@@ -27,8 +29,6 @@ import train
 from config import PRESETS
 from errors import UserError
 from runs import RESUME, cut_log
-from scoring.validation import Validator
-from support import progress
 
 
 @pytest.mark.parametrize("steps_done", [2, 3, 3.5, 4])

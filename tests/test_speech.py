@@ -15,6 +15,7 @@ from helpers import (
     arguments,
     column,
     random_model,
+    save,
     tiny_wav2vec2,
     write_rows,
     write_tones,
@@ -263,7 +264,7 @@ def test_from_recordings_to_transcripts_in_two_stages(tmp_path, capsys):
 
 def test_a_text_model_grows_to_take_a_codecs_tokens(codec_rows, tmp_path, capsys):
     model = random_model(context=2048)  # then fewer rows are decoded at once
-    checkpoint.Saver(model.config, BYTES).save(tmp_path / "text", model.state_dict())
+    save(tmp_path / "text", model)
     speech.train(
         arguments(dict(data=codec_rows, init=tmp_path / "text", out=tmp_path / "run", steps=2))
     )

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import BYTES, documents, flat, opened, prose, write_rows
+from support import cache_folder
 
 from config import Reading
+from core.files import write_text
 from errors import UserError
-from ingest import prepare, text_files, token_files
-from support import cache_folder
-from support.files import write_text
+from ingest import corpora, folders, prepare, sources, token_files
 
 
 def peak_memory(work):
@@ -39,7 +39,7 @@ def test_a_changed_prepared_folder_is_refused_and_a_whole_one_is_read_once(
     corpus, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(cache_folder, "_LARGE", 1000)
-    prepare.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
+    folders.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
     opened(tmp_path / "out")
     assert capsys.readouterr().err.count("checking") == 1
     np.fromfile(tmp_path / "out/tokens.bin", "<u2")[::-1].tofile(tmp_path / "out/tokens.bin")
@@ -73,7 +73,7 @@ def test_a_token_file_is_never_in_memory_nor_read_past_max_tokens(tmp_path, monk
 
 def test_a_text_is_not_read_far_past_max_tokens(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("the cat " * 5_000_000)
-    sizes, blocks = [], text_files.blocks
+    sizes, blocks = [], sources.blocks
     monkeypatch.setattr(
         text_files, "blocks", lambda *a: (sizes.append(len(b)) or b for b in blocks(*a))
     )
@@ -94,7 +94,7 @@ def test_the_cache_keeps_only_what_the_files_are_now(tmp_path, monkeypatch):
     in_use, _ = opened(tmp_path / "a.txt"), opened(tmp_path / "other.txt")
     for words in range(100, 103):
         (tmp_path / "a.txt").write_text(prose(words), encoding="utf-8")
-        learnt = prepare.make_tokenizer("bpe:260", [str(tmp_path / "a.txt")], Reading())
+        learnt = corpora.make_tokenizer("bpe:260", [str(tmp_path / "a.txt")], Reading())
         opened(tmp_path / "a.txt", learnt), opened(tmp_path / "a.txt")
     kinds = [p.name.partition("-")[0] for p in (tmp_path / "cache").iterdir() if p.is_dir()]
     assert sorted(kinds) == ["corpus"] * 3 + ["tokenizer"]
@@ -114,16 +114,16 @@ def test_out_may_be_a_link_or_a_disk_of_its_own(kind, corpus, tmp_path, monkeypa
         (disk / "lost+found").mkdir(parents=True)
         monkeypatch.setattr(Path, "rename", within_a_disk)
     out.symlink_to(disk)
-    prepare.prepare([str(corpus)], disk if kind == "mount point" else out, BYTES, Reading())
+    folders.prepare([str(corpus)], disk if kind == "mount point" else out, BYTES, Reading())
     assert len(documents(opened(out))) == 20 and not list(tmp_path.rglob("*.partial"))
 
 
 def test_a_finished_corpus_outlives_a_failed_rename(corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(UserError, match="finished files are in"):
         patch.setattr(Path, "rename", lambda *_: shutil.copy("/no/such", "/no/such"))
-        prepare.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
+        folders.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
     monkeypatch.setattr(prepare, "write_corpus", None)
-    prepare.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
+    folders.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
     assert len(documents(opened(tmp_path / "out"))) == 20
 
 

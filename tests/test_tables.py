@@ -13,7 +13,7 @@ import eval_revisions
 import train
 from config import Reading
 from errors import UserError
-from ingest import prepare
+from ingest import folders
 from ingest.corpora import open_splits
 from scoring.results import Results
 
@@ -95,7 +95,7 @@ def test_other_json_stays_text_and_what_looks_like_rows_gets_a_warning(tmp_path,
     assert documents(opened(wiki)) == [lines] and "--text-field" in capsys.readouterr().err
     settings = small_settings(wiki, text_field="text", val=[str(wiki)])
     assert documents(open_splits(settings, BYTES)[0][0]) == ["a", "b"]
-    prepare.main([str(wiki), "--text-field", "text", "--tokenizer=bytes", f"--out={tmp_path}/out"])
+    folders.main([str(wiki), "--text-field", "text", "--tokenizer=bytes", f"--out={tmp_path}/out"])
     assert documents(opened(tmp_path / "out")) == ["a", "b"]
 
 
@@ -130,7 +130,7 @@ def test_text_files_name_splits(pattern, tmp_path):
     texts = {split: f"{split} " * 20 for split in ("train", "valid", "test")}
     folder = write(tmp_path / "in", {pattern.format(s): text for s, text in texts.items()})
     write(folder, {"README.md": "about"})
-    prepare.prepare([str(folder)], tmp_path / "out", BYTES, Reading())
+    folders.prepare([str(folder)], tmp_path / "out", BYTES, Reading())
     for source in folder, tmp_path / "out":
         [trained], [val] = open_splits(small_settings(source), BYTES)
         assert (documents(trained), documents(val)) == ([texts["train"]], [texts["valid"]])

@@ -6,16 +6,16 @@ from itertools import pairwise
 
 import pytest
 import regex
-from helpers import ROOT, opened, prose, random_model, run_training
+from helpers import ROOT, opened, prose, random_model, run_training, save
 
 import checkpoint
 import tokenizer as tokenizer_module
 from bpe import WORD, learn_merges
 from config import Reading
+from core.vocabulary import load_tokenizer, save_tokenizer
 from errors import UserError
-from hf.gpt2_vocabulary import gpt2_tokenizer
-from hf.vocabulary import load_tokenizer, save_tokenizer
-from ingest import prepare
+from hf.download import gpt2_tokenizer
+from ingest import folders
 from tokenizer import Tokenizer
 
 CODE = (ROOT / "model.py").read_text(encoding="utf-8")
@@ -126,7 +126,7 @@ def test_robertas_kind_keeps_its_ids_and_its_start_and_end(tmp_path):
 def with_special_tokens(folder, embeddings, **tokens):
     """A model whose tokenizer `transformers` has given more special tokens, and saved."""
     model = random_model(vocab_size=embeddings)
-    checkpoint.Saver(model.config, Tokenizer.from_merges()).save(folder, model.state_dict())
+    save(folder, model)
     theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
     theirs.add_special_tokens(tokens)
     theirs.save_pretrained(folder)
@@ -148,7 +148,7 @@ def test_special_tokens_stay_whole_and_keep_their_roles(corpus, tmp_path):
 
     # A folder that was prepared when no text could spell such a token still fits this model.
     earlier = replace(ours, control=ours.control | ours.added, added=frozenset())
-    prepare.prepare([str(corpus)], tmp_path / "data", earlier, Reading())
+    folders.prepare([str(corpus)], tmp_path / "data", earlier, Reading())
     assert len(opened(tmp_path / "data", ours).text)
 
 

@@ -4,9 +4,6 @@ An example is a molecule's SMILES, with its embedding as the condition. That is 
 this recipe adds only the chemistry that tells whether a generated molecule is the right one.
 """
 
-from errors import UserError, need, run_command
-
-# isort: split
 from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import islice
@@ -17,11 +14,14 @@ import numpy as np
 
 import plan
 import train as loop
-from config import Notes, Presets
-from data import Example, Listed
+from config import Notes, Parser, Presets, given_flags
+from core import scores
+from core.console import Skipped, say, warn
+from core.vocabulary import load_tokenizer
+from data import Example, Listed, shuffled
 from devices import Machine
-from hf.vocabulary import load_tokenizer
-from ingest.documents import as_condition, load_array
+from errors import UserError, need, run_command
+from ingest.rows import as_condition, load_array
 from ingest.store import Corpus
 from model import GPT
 from recipes import common
@@ -29,10 +29,6 @@ from recipes.molecules import chemistry
 from recipes.molecules.chemistry import Embedder
 from recipes.molecules.corpus import Options, own_vectors, prepare_molecules, read_molecules
 from recipes.molecules.decoding import SCORES, decode, judge, search
-from scoring import scores
-from support.console import Skipped, say, warn
-from support.flags import Parser, given_flags, warn_unused
-from support.samples import shuffled
 from tokenizer import Tokenizer
 
 PRESETS: Presets = {
@@ -58,17 +54,13 @@ def prepare(argv: Sequence[str]) -> None:
     """Canonicalise, deduplicate, embed and tokenize molecules."""
     args = common.prepare_parser(prepare.__doc__, ".smi, CSV or TSV", Options).parse_args(argv)
     files, options = list(map(Path, args.sources)), Options(**given_flags(args, Options))
-    if options.tokenizer:
-        warn_unused(given_flags(args, Options), "with --tokenizer", "fragments")
-    if options.encoder == chemistry.MORGAN:
-        warn_unused(given_flags(args, Options), "without a Hub --encoder", "device")
     prepare_molecules(files, args.out, options)
     say(f"prepared {args.out}; what was left out is listed there in skipped.tsv")
 
 
 def train(argv: Sequence[str]) -> None:
     """Train on a prepared folder. `--best exact` picks the checkpoint by exact matches."""
-    settings, _ = common.parse_training(train.__doc__, argv, PRESETS, "molecules")
+    settings = common.parse_training(train.__doc__, argv, PRESETS, "molecules")
     chemistry.rdkit()
     data = plan.load_data(settings)
     corpora = [Corpus.open(Path(folder), data.tokenizer) for folder in settings.data]
@@ -176,13 +168,6 @@ def generate(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if min(args.interpolate, args.neighbours) < 0:
         raise UserError("--interpolate and --neighbours cannot be negative")
-    given = parser.changed(args)
-    if not args.file:
-        warn_unused(given, "without --file", "column", "encoding")
-    if not args.neighbours:
-        warn_unused(given, "without --neighbours", "temperature", "seed")
-    if args.vectors and args.search == 1:
-        warn_unused(given, "with --vectors and no --search", "encoder")
     decoder = _Decoder(args)
 
     if args.vectors:
@@ -229,12 +214,6 @@ def score(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if args.limit < 0 or (args.vectors and args.data.is_dir()):
         raise UserError("--limit cannot be negative, and --vectors goes with a file of SMILES")
-    if args.data.is_dir():
-        warn_unused(parser.changed(args), "with a prepared folder", "column", "encoding")
-    if not args.limit:
-        warn_unused(parser.changed(args), "with --limit 0", "seed")
-    if args.search == 1 and (args.vectors or args.data.is_dir()):
-        warn_unused(parser.changed(args), "when nothing is embedded", "encoder")
     decoder = _Decoder(args)
     model, tokenizer, machine = decoder.model, decoder.tokenizer, decoder.machine
     if args.data.is_dir():

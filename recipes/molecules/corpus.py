@@ -10,24 +10,23 @@ import numpy as np
 
 from bpe import learn_merges
 from checkpoint import tokenizer_of
-from config import Reading, check_flags, flag, flag_values
+from config import Flags, Reading, flag
+from core.console import Skipped, StatusLine, say, size
 from data import permute
 from devices import choose_machine
 from errors import UserError
 from ingest import sources
-from ingest.documents import as_condition, load_array
 from ingest.folders import make_folder
+from ingest.rows import as_condition, load_array
 from ingest.store import Writer
 from recipes.common import Rejects, chunks, encoder_name, in_workers
 from recipes.molecules import chemistry
 from recipes.molecules.files import read_smiles
-from support.console import Skipped, StatusLine, say, size
-from support.files import digest
 from tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(Flags):
     encoder: str = flag(
         chemistry.MORGAN, "morgan, or a Hub encoder whose vectors are averaged", group="options"
     )
@@ -40,7 +39,7 @@ class Options:
     device: str = flag("auto", "where a Hub encoder runs")
 
     def __post_init__(self) -> None:
-        check_flags(self)
+        super().__post_init__()
         Reading(encoding=self.encoding)
         if self.vectors and self.encoder != chemistry.MORGAN:
             raise UserError("give --vectors or --encoder, not both")
@@ -92,7 +91,7 @@ def own_vectors(n_rows: int, options: Options) -> np.ndarray:
 
 
 def prepare_molecules(paths: Sequence[Path], out: Path, options: Options) -> None:
-    def write(folder: Path) -> None:
+    def write(folder: Path, key: str) -> None:
         molecules, n_rows = read_molecules(paths, options, Rejects(folder))
         if options.vectors:
             vectors = own_vectors(n_rows, options)
@@ -117,8 +116,7 @@ def prepare_molecules(paths: Sequence[Path], out: Path, options: Options) -> Non
             writer.finish(key=key, notes={"recipe": "molecules", "encoder": encoder})
 
     files = [*paths, Path(options.vectors)] if options.vectors else paths
-    key = digest([list(map(sources.stamp, files)), flag_values(options)])
-    make_folder(out, key, write)
+    make_folder(out, [list(map(sources.stamp, files))], options, write)
 
 
 def choose_tokenizer(options: Options, sample: Sequence[str]) -> Tokenizer:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from generate import Sampling, generate
+from core.console import StatusLine
+from generate import Sampling, generate, generation_batch
 from model import GPT
 from recipes.beams import beam_search
 from recipes.common import chunks
 from recipes.molecules import chemistry
 from recipes.molecules.chemistry import Embedder
-from support.console import StatusLine
-from support.memory import generation_batch
 from tokenizer import Tokenizer
 
 SCORES = ["validity", "exact", "tanimoto"]

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from errors import UserError
-from ingest import tables, text_files
+from ingest import sources, tables
 from recipes.molecules import chemistry
 
 Found = Iterator[tuple[str, str]]  # each row's place and its SMILES, valid or not
@@ -16,10 +16,10 @@ _EXTENSION = re.compile(r" +\|[^|]*\|?")  # CXSMILES' notes, as in "CCO |&1:1|"
 
 
 def read_smiles(path: Path, encoding: str = "utf-8", column: str = "") -> Found:
-    if text_files.suffix(path) in (".sdf", ".sd", ".mol"):
+    if sources.suffix(path) in (".sdf", ".sd", ".mol"):
         return _from_sdf(path, encoding)
     columns = partial(_columns, column)
-    if tables.has_suffix(path):
+    if sources.has_table_suffix(path):
         return _from_table(path, encoding, column)
     header = tables.find_header(path, encoding, lambda names: bool(columns(names)))
     return (_from_table if header and header.width > 1 else _from_list)(path, encoding, column)
@@ -47,14 +47,14 @@ def _from_table(path: Path, encoding: str, column: str) -> Found:
         return bool(_columns(column, names))
 
     rows = tables.rows(path, encoding, usable)
-    if text_files.suffix(path) in tables.SHEETS or not tables.has_suffix(path):
-        if text_files.opening(path, encoding) and not tables.find_header(path, encoding, usable):
+    if sources.suffix(path) in sources.SHEETS or not sources.has_table_suffix(path):
+        if sources.opening(path, encoding) and not tables.find_header(path, encoding, usable):
             _the_column(column, [], path)
         rows = tables.sheet_rows(path, encoding, usable, ragged=True)
     for where, row in rows:
         fields = tables.lowered(row)
         cell = _EXTENSION.sub("", str(fields[_the_column(column, fields, path)] or "").strip())
-        if tables.has_suffix(path) or not str(next(iter(fields.values()))).startswith("#"):
+        if sources.has_table_suffix(path) or not str(next(iter(fields.values()))).startswith("#"):
             yield where, _joined(cell.split()) or cell
 
 
@@ -62,7 +62,7 @@ def _from_list(path: Path, encoding: str, column: str) -> Found:
     """Without a header, the column is the first that holds the most molecules."""
 
     def rows() -> Iterator[tuple[str, list[str]]]:
-        lines = text_files.lines(path, encoding)
+        lines = sources.lines(path, encoding)
         return ((where, _cells(line)) for where, line in lines if not line.lstrip().startswith("#"))
 
     def valid(index: int, below: list[list[str]]) -> int:
@@ -110,7 +110,7 @@ def _joined(words: list[str]) -> str:
 
 def _from_sdf(path: Path, encoding: str) -> Found:
     chem, block = chemistry.rdkit(), ""
-    for where, line in chain(text_files.lines(path, encoding, blank=True), [(str(path), "$$$$")]):
+    for where, line in chain(sources.lines(path, encoding, blank=True), [(str(path), "$$$$")]):
         if not line.startswith("$$$$"):
             block += line
         elif block.strip():

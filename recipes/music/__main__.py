@@ -4,36 +4,33 @@ An example is a few bars of music as tokens. Its condition is its caption, as a 
 it. Whether the music obeys is measured on what can be read off the notes.
 """
 
-from errors import UserError, run_command
-
-# isort: split
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 import checkpoint
 import train as loop
-from config import Presets, flag_name
+from config import Parser, Presets, flag_name, given_flags
+from core.console import say, warn
+from core.files import digest, digest_files
 from data import Data, Joined
 from devices import Machine, choose_machine
+from errors import UserError, run_command
 from generate import Sampling
 from model import GPT
-from plan import inherit, origin_of
 from recipes import common
 from recipes.encoders import FrozenEncoder
 from recipes.music import bundled, midi
-from recipes.music.captions import describe, unknown_terms
+from recipes.music.captions import describe, sentences, unknown_terms
 from recipes.music.composer import compose
-from recipes.music.corpus import PIECES, MusicNotes, Options, is_manifest, prepare_music
+from recipes.music.corpus import PIECES, MusicNotes, Options, prepare_music
 from recipes.music.excerpts import Excerpts
-from recipes.music.first_rules import FirstExcerpts, SentenceEncoder
 from recipes.music.judging import SCORES, judge, report
-from support.cache_folder import digest_files
-from support.console import say, warn
-from support.files import digest
-from support.flags import Parser, given_flags, warn_unused
 
 PRESETS: Presets = {
     "cpu": dict(
@@ -52,23 +49,19 @@ def prepare(argv: Sequence[str]) -> None:
     """Tokenize pieces, and split them between training, validation and test."""
     kinds = "MidiCaps' JSONL, or MIDI or ABC files or folders"
     args = common.prepare_parser(prepare.__doc__, kinds, Options).parse_args(argv)
-    paths, given = list(map(Path, args.sources)), given_flags(args, Options)
-    if not any(map(is_manifest, paths)):
-        warn_unused(given, "without a JSONL of captions", "midi_root")
-    prepare_music(paths, args.out, Options(**given))
+    prepare_music(list(map(Path, args.sources)), args.out, Options(**given_flags(args, Options)))
 
 
 def train(argv: Sequence[str]) -> None:
     """Train on prepared folders. `--best key` picks the checkpoint that gets most keys right."""
-    settings = inherit(common.parse_training(train.__doc__, argv, PRESETS, "music")[0])
+    settings = common.parse_training(train.__doc__, argv, PRESETS, "music")
     common.refuse_flags(settings, "tokenizer", "add_tokens", "max_tokens", "skip_documents")
-    if settings.init and (before := checkpoint.notes_of(origin_of(settings)).get("encoder")):
-        settings = settings.inherit(encoder=before)
-    machine, current = choose_machine(settings.device, settings.precision), settings.rules > 1
-    encoder = _encoder(settings.encoder, machine, current, bf16=machine.precision == "bf16")
-    excerpts = partial(
-        Excerpts if current else FirstExcerpts, context=settings.context, encoder=encoder
-    )
+    if not settings.encoder:  # left open by --init
+        before = checkpoint.notes_of(settings.origin).get("encoder")
+        settings = replace(settings, encoder=before or PRESETS[settings.preset]["encoder"])
+    machine = choose_machine(settings.device, settings.precision)
+    encoder = FrozenEncoder(settings.encoder, machine.device, "music", machine.precision == "bf16")
+    excerpts = partial(Excerpts, context=settings.context, encoder=encoder)
     training = [excerpts(Path(folder), "train") for folder in settings.data]
     held_out = [excerpts(Path(folder), "val") for folder in settings.val or settings.data]
     codec, sample = training[0].codec, held_out[0].openings(TRAINING_SAMPLE, TRAINING_BARS)
@@ -78,7 +71,7 @@ def train(argv: Sequence[str]) -> None:
     def evaluate(model: GPT, machine: Machine) -> dict[str, float]:
         own = sample[machine.rank :: machine.world]
         conditions = encoder.vectors([caption for _, caption, _ in own])
-        written = compose(model, codec, conditions, SAMPLING, TRAINING_BARS, with_header=current)
+        written = compose(model, codec, conditions, SAMPLING, TRAINING_BARS)
         sums = judge([codec.decode(ids) for ids in written], [facts for *_, facts in own])
         return common.pooled(machine, sums, len(own))
 
@@ -86,16 +79,9 @@ def train(argv: Sequence[str]) -> None:
     fingerprint = digest([captions, *(part.corpus.fingerprint for part in training + held_out)])
     notes = training[0].notes.copy()
     notes.update({"encoder": common.encoder_name(settings.encoder), "start_token": True})
-    if current:
-        notes["known"] = sorted({term for part in training for term in part.known_terms()})
+    notes["known"] = sorted({term for part in training for term in part.known_terms()})
     data = Data(codec.tokenizer, training, Joined(held_out), fingerprint, encoder.width, notes)
     loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
-
-
-def _encoder(name: str, machine: Machine, current: bool, bf16: bool = False) -> FrozenEncoder:
-    if current:
-        return FrozenEncoder(name, machine.device, "music", bf16)
-    return SentenceEncoder(name, machine.device)
 
 
 def generate(argv: Sequence[str]) -> None:
@@ -160,19 +146,25 @@ class _Composer:
         if args.bars < 1:
             raise UserError("--bars must be at least 1")
         self.bars, self.sampling = args.bars, Sampling(**given_flags(args, Sampling))
-        if self.sampling.temperature == 0:
-            given = [n for n in ("top_p", "seed") if getattr(args, n) != getattr(SAMPLING, n)]
-            warn_unused(given, "with --temperature 0", *given)
         loaded, machine = common.load_model(args)
         self.model, notes = loaded.model, cast(MusicNotes, loaded.notes)
         if notes.get("recipe") != "music" or "encoder" not in notes:
             raise UserError(f"{args.model} is not a model from: {common.spelled('music', 'train')}")
-        self.codec, self.known = midi.open_codec(json.dumps(notes["remi"])), notes.get("known")
-        self.encoder = _encoder(notes["encoder"], machine, current=bool(self.known))
+        if "known" not in notes:
+            from core import migrate
+
+            notes = migrate.music_notes(notes)
+        self.notes, self.known = notes, notes["known"]
+        self.codec = midi.open_codec(json.dumps(notes["remi"]))
+        self.encoder = FrozenEncoder(notes["encoder"], machine.device, "music")
 
     def compose(self, captions: Sequence[str]) -> list[Any]:
         """A score for each caption, or None where the model wrote no notes."""
-        conditions, with_header = self.encoder.vectors(captions), bool(self.known)
+        encode, with_header = self.encoder.vectors, self.notes.get("header", True)
+        if self.notes.get("by_sentence"):
+            conditions = [np.concatenate(encode(sentences(caption))) for caption in captions]
+        else:
+            conditions = encode(captions)
         pieces = compose(self.model, self.codec, conditions, self.sampling, self.bars, with_header)
         return list(map(self.codec.decode, pieces))
 

@@ -3,9 +3,9 @@
 from functools import partial
 from pathlib import Path
 
+from core.console import StatusLine
 from errors import need
 from recipes.common import in_workers
-from support.console import StatusLine
 
 QUARTETS = ["haydn/*/*", "mozart/k1*/*", "mozart/k458/*", "mozart/k80/*", "beethoven/opus18no1/*"]
 STRINGS, CHOIR, WINDS = [40, 40, 41, 42], [52] * 4, [73, 68, 71, 70]  # programs, from the top

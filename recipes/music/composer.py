@@ -13,12 +13,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from generate import Sampling, generate
+from core.console import StatusLine
+from generate import Sampling, generate, generation_batch
 from model import GPT
 from recipes.common import chunks
 from recipes.music.midi import Codec
-from support.console import StatusLine
-from support.memory import generation_batch
 
 
 def compose(

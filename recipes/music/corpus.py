@@ -15,7 +15,9 @@ from typing import Any, NamedTuple, NotRequired
 
 import numpy as np
 
-from config import Notes, check_flags, flag, flag_values
+from config import Flags, Notes, flag
+from core.console import Skipped, StatusLine, say, warn
+from core.files import write_text
 from errors import UserError
 from ingest import sources, tables
 from ingest.folders import make_folder
@@ -24,27 +26,24 @@ from ingest.tables import fields_of
 from recipes.common import Rejects, in_workers
 from recipes.music import files, midi, versions
 from recipes.music.midi import Facts
-from support.console import Skipped, StatusLine, say, warn
-from support.files import digest, write_text
 
 PIECES = "pieces.jsonl"
 MIDI_SUFFIXES = (".mid", ".midi", ".kar", ".rmi")
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(Flags):
     midi_root: str = flag(
         "", "the folder that a table's locations start from (default: its own)", group="options"
     )
     velocities: int = flag(8, "levels of loudness (0: none, for music without dynamics)", most=127)
 
-    def __post_init__(self) -> None:
-        check_flags(self)
-
 
 class MusicNotes(Notes):
     remi: dict[str, Any]  # MidiTok's description of the tokens
-    known: NotRequired[list[str]]  # what a caption can ask of a model; none under rules 1
+    known: NotRequired[list[str]]  # what a caption can ask of a model
+    header: NotRequired[bool]  # False: its excerpts had none
+    by_sentence: NotRequired[bool]  # True: its captions were encoded a sentence at a time
 
 
 class Entry(NamedTuple):
@@ -109,7 +108,7 @@ def _tokenize(description: str, entry: Entry) -> tuple[np.ndarray, Facts, versio
 
 
 def prepare_music(paths: Sequence[Path], out: Path, options: Options) -> None:
-    def write(folder: Path) -> None:
+    def write(folder: Path, key: str) -> None:
         description, skipped = midi.describe_remi(options.velocities), Rejects(folder)
         codec = midi.open_codec(description)
         entries = (entry for path in paths for entry in _entries(path, options, skipped))
@@ -144,8 +143,7 @@ def prepare_music(paths: Sequence[Path], out: Path, options: Options) -> None:
 
     entries = (entry for path in paths for entry in _entries(path, options, Skipped()))
     read = sorted(filter(Path.is_file, {*paths, *(entry.path for entry in entries)}))
-    key = digest([list(map(sources.stamp, read)), flag_values(options)])
-    make_folder(out, key, write)
+    make_folder(out, [list(map(sources.stamp, read))], options, write)
 
 
 def _warn_of_metres(pieces: Sequence[Facts]) -> None:

@@ -17,6 +17,7 @@ from typing import cast
 
 import numpy as np
 
+from core.console import warn
 from data import Example
 from errors import UserError
 from ingest import tables
@@ -27,7 +28,6 @@ from recipes.music import captions, midi, wordings
 from recipes.music.captions import TEMPO_EDGES, TOPICS, pick
 from recipes.music.corpus import PIECES, MusicNotes
 from recipes.music.midi import Codec, Facts
-from support.console import warn
 
 Captioned = tuple[np.ndarray, str, Facts]  # tokens, their caption, and what is true of them
 HIGH = [0, 6, 19, 21, 24, 40, 41, 46, 48, 52, 56, 65, 68, 71, 73]  # programs that may take a part
@@ -46,7 +46,7 @@ class Excerpts:
         self.facts = [Facts(*piece["facts"]) for piece in self.pieces]
         self.numbers = [n for n, piece in enumerate(self.pieces) if piece["split"] == split]
         # The start token, the header, a restated tempo and the end token come on top.
-        self.rooms = {n: context - 3 - len(self.header(self.facts[n])) for n in self.numbers}
+        self.rooms = {n: context - 3 - len(self.codec.header(self.facts[n])) for n in self.numbers}
         if min(self.rooms.values()) < 8:
             raise UserError(f"--context {context} is too short for a bar of music")
         spans = [(n, *span) for n in self.numbers for span in self._cut(n)]
@@ -74,7 +74,7 @@ class Excerpts:
         bars = self.codec.excerpt(whole, start, stop)
         ids, caption, facts = self.captioned(bars, number, random, sparse)
         ending = [tokenizer.end] if stop == len(whole) else []
-        return np.array([tokenizer.start, *self.header(facts), *ids, *ending]), caption, facts
+        return np.array([tokenizer.start, *self.codec.header(facts), *ids, *ending]), caption, facts
 
     def openings(self, n: int, bars: int) -> list[Captioned]:
         """The first bars of `n` pieces, for scoring. Pieces without a caption of their own get a
@@ -95,9 +95,6 @@ class Excerpts:
         random = np.random.default_rng(0)
         drawn = (self.draw(index, random) for index in random.integers(len(self), size=2000))
         return {term for *_, facts in drawn for term in captions.terms(facts)}
-
-    def header(self, facts: Facts) -> list[int]:
-        return self.codec.header(facts)
 
     def repeats(self, numbers: Sequence[int]) -> np.ndarray:
         """How often a pass takes each excerpt: up to four times, if its kind of music is rare."""

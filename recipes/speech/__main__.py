@@ -3,15 +3,12 @@
 A list of rare words before the transcript helps the model spell names that it has never heard.
 """
 
-from errors import UserError, run_command
-
-# isort: split
 import math
 import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -21,24 +18,22 @@ import numpy as np
 import checkpoint
 import train as loop
 from bpe import learn_merges
-from config import Presets, Settings, flag_values
+from config import Parser, Presets, Settings, given_flags
+from core.console import Skipped, is_first_rank, say, warn
+from core.files import digest, digest_files
 from data import Data, Joined
 from devices import Machine, choose_machine
-from ingest.prepare import is_prepared, make_tokenizer, merges_wanted
-from ingest.sources import VALIDATION
+from errors import UserError, run_command
+from ingest.corpora import make_tokenizer, merges_wanted
+from ingest.sources import VALIDATION, is_prepared
 from model import GPT
-from plan import inherit, origin_of
 from recipes import common
 from recipes.speech import corpus, manifests, voices, wer
 from recipes.speech.corpus import UTTERANCES, Options, Prepared, SpeechNotes
 from recipes.speech.decoding import Transcriber
 from recipes.speech.manifests import Utterance, read_utterances
-from recipes.speech.rows import UNSTORED, Rows, Tasks
+from recipes.speech.rows import Rows, Tasks
 from recipes.speech.tasks import Prompter
-from support.cache_folder import digest_files
-from support.console import Skipped, is_first_rank, say, warn
-from support.files import digest
-from support.flags import Parser, given_flags, warn_unused
 from tokenizer import Tokenizer
 
 PRESETS: Presets = {
@@ -55,6 +50,11 @@ RECORDINGS = (".wav", ".flac", ".ogg", ".mp3")
 SCORES = ["wer", "cer", "u_wer", "b_wer", "entity_precision", "entity_recall", "entity_f1"]
 
 
+@dataclass(frozen=True)
+class SpeechSettings(Tasks, Settings):
+    """The flags of train.py, and this recipe's own."""
+
+
 def prepare(argv: Sequence[str]) -> None:
     """Fit the audio tokens on the training split, and turn every recording into them."""
     kinds = "manifests, tables or LibriSpeech folders"
@@ -63,37 +63,25 @@ def prepare(argv: Sequence[str]) -> None:
     add("--val", nargs="+", default=[], metavar="SOURCE", help="(default: a twentieth, held out)")
     add("--device", default="auto", help="for a Hub encoder: cuda, mps or cpu")
     args = parser.parse_args(argv)
-    given = given_flags(args, Options)
-    options = Options(**given)
-    if options.audio_like:
-        warn_unused(given, "with --audio-like", *sorted(given.keys() - {"audio_like", "tagger"}))
-    elif options.encoder == Options.encoder:
-        warn_unused(given, "without a Hub --encoder", "layer")
+    options = Options(**given_flags(args, Options))
     corpus.prepare_speech(args.sources, args.val, args.out, options, choose_machine(args.device))
 
 
 def train(argv: Sequence[str]) -> None:
     """Train on prepared folders, from scratch or from --init. The lowest WER is the best."""
-    settings, flags = common.parse_training(train.__doc__, argv, PRESETS, "speech", Tasks)
+    settings = common.parse_training(train.__doc__, argv, PRESETS, "speech", SpeechSettings)
     common.refuse_flags(settings, "encoder", "max_tokens", "skip_documents")
-    settings = inherit(settings)
-    tasks = Tasks(**_tasks_so_far(settings) | flags)
     folders = {name: Prepared(Path(name)) for name in settings.data + settings.val}
     sources = [folders[name] for name in settings.data]
-    earlier = cast(SpeechNotes, checkpoint.notes_of(origin_of(settings)) if settings.init else {})
+    earlier = cast(SpeechNotes, checkpoint.notes_of(settings.origin) if settings.init else {})
     notes = _shared_audio([earlier, *(folder.notes for folder in folders.values())])
-    if not notes["codebook"]:
-        warn_unused(flags, "with a codec's audio_tokens", "blur")
-    if not tasks.task_weights[1]:
-        of_lists = "list_size", "without_true_words", "drill", "respell"
-        warn_unused(flags, "without the biased task", *of_lists)
-    common_words, rare_words = corpus.word_lists(sources, tasks.rare_words)
+    common_words, rare_words = corpus.word_lists(sources, settings.rare_words)
     common_words = sorted({*common_words, *earlier.get("common_words", [])} - set(rare_words))
     tokenizer = _text_tokenizer(settings, sources).with_tokens(settings.add_tokens)
-    prompter = Prompter(tokenizer, notes["audio_tokens"], common_words, rare_words, tasks.pack)
+    prompter = Prompter(tokenizer, notes["audio_tokens"], common_words, rare_words)
 
     def dataset(name: str, split: str) -> Rows:
-        return Rows(folders[name], split, prompter, tasks, settings.context)
+        return Rows(folders[name], split, prompter, settings, settings.context)
 
     training = [dataset(name, "train") for name in settings.data]
     # A folder that is only validated on counts whole.
@@ -102,13 +90,15 @@ def train(argv: Sequence[str]) -> None:
         for name in settings.val or settings.data
     ]
     _report(settings, [name for part in training + held_out for name in part.too_long])
-    untrained = _untrained(tasks, sources, rare_words)
+    untrained = _untrained(settings, sources, rare_words)
     notes["untrained"] = [task for task in untrained if task in earlier.get("untrained", untrained)]
     pool = [(part, number) for part in held_out for number in part.numbers]
     chosen = np.random.default_rng(0).permutation(len(pool))[:TRAINING_SAMPLE]
     sample = [pool[index][0].folder[pool[index][1]] for index in chosen]
-    run_rows = (settings.steps or math.inf) * (settings.batch_size or math.inf)
-    n_drills = min(tasks.drill, run_rows / 10) * ("biased" not in untrained)
+    run_rows = (settings.resumed_steps or settings.steps or math.inf) * (
+        settings.batch_size or math.inf
+    )
+    n_drills = min(settings.drill, run_rows / 10) * ("biased" not in untrained)
     random = np.random.default_rng(settings.seed)
     drills = [training[0].drill(random) for _ in range(int(n_drills))]
 
@@ -123,21 +113,12 @@ def train(argv: Sequence[str]) -> None:
         digest_files([Path(name) / UTTERANCES]) + f.corpus.fingerprint
         for name, f in folders.items()
     ]
-    fingerprint = digest([contents, rare_words, tasks.key()])
+    fingerprint = digest([contents, rare_words, *settings.migrated.get("hashed_tasks", [])])
     longest = max(earlier.get("longest", 0), *(part.longest for part in training))
     notes.update({"common_words": common_words, "start_token": True, "longest": longest})
-    words_file = tasks.rare_words and os.path.abspath(tasks.rare_words)
-    notes["tasks"] = flag_values(replace(tasks, rare_words=words_file))
+    notes.update({"list_size": settings.list_size, "list_first": True})
     data = Data(prompter.tokenizer, training, Joined(held_out), fingerprint, 0, notes, drills)
     loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
-
-
-def _tasks_so_far(settings: Settings) -> dict[str, Any]:
-    """This recipe's own flags, as a run that is being resumed or branched from had them."""
-    if (origin := origin_of(settings)) == settings.init:
-        return {}
-    stored = cast(SpeechNotes, checkpoint.notes_of(origin)).get("tasks", {})
-    return UNSTORED | {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
 
 
 def _untrained(tasks: Tasks, sources: Sequence[Prepared], rare_words: Sequence[str]) -> list[str]:
@@ -175,12 +156,13 @@ def _report(settings: Settings, too_long: Sequence[str]) -> None:
 
 
 def _text_tokenizer(settings: Settings, folders: Sequence[Prepared]) -> Tokenizer:
-    if settings.branch or (settings.init and "tokenizer" not in settings.given()):
-        return checkpoint.tokenizer_of(origin_of(settings))
-    if settings.tokenizer.startswith("bpe:"):
+    if settings.origin != settings.init or (settings.init and not settings.tokenizer):
+        return checkpoint.tokenizer_of(settings.origin)
+    name = settings.tokenizer or settings.preset_tokenizer
+    if name.startswith("bpe:"):
         texts = (folder.lines[n]["text"] for folder in folders for n in folder.numbers("train"))
-        return Tokenizer.from_merges(learn_merges(texts, merges_wanted(settings.tokenizer)))
-    return make_tokenizer(settings.tokenizer, [], settings)
+        return Tokenizer.from_merges(learn_merges(texts, merges_wanted(name)))
+    return make_tokenizer(name, [], settings)
 
 
 def generate(argv: Sequence[str]) -> None:
@@ -192,8 +174,6 @@ def generate(argv: Sequence[str]) -> None:
     add("--entities", action="store_true", help="mark people, places and organisations")
     args = parser.parse_args(argv)
     words = _listed_words(args.words)
-    if not words:
-        warn_unused(parser.changed(args), "without --words", "favour")
     (transcriber, notes, machine), skipped = _load(args), Skipped()
     for task, flag, asked in ("biased", "words", words), ("entities", "entities", args.entities):
         if asked and task in notes.get("untrained", []):
@@ -220,12 +200,8 @@ def score(argv: Sequence[str]) -> None:
     add("--hyps", type=Path, metavar="HYPS.tsv", help="a system's transcripts of them")
     args = parser.parse_args(argv)
     if args.refs and args.hyps and not args.model:
-        unused = "data", "list_size", "rare_words", "favour", "beams", "device"
-        warn_unused(parser.changed(args), "without a MODEL", *unused)
         found = _scores(wer.count_files(args.refs, args.hyps))
     elif args.model and args.data and args.list_size >= 0 and not (args.refs or args.hyps):
-        if not args.list_size:
-            warn_unused(parser.changed(args), "without --list-size", "rare_words", "favour")
         found = _score_model(args)
     else:
         parser.error("give a MODEL with --data, or --refs with --hyps")
@@ -282,8 +258,9 @@ def _load(args: Any) -> tuple[Transcriber, SpeechNotes, Machine]:
         raise UserError("--beams must be from 1 to 64")
     loaded, _ = common.load_model(args)
     notes = corpus.speech_notes(loaded.notes, args.model)
-    packed = notes.get("tasks", {}).get("pack", False)
-    prompter = Prompter(loaded.tokenizer, notes["audio_tokens"], notes["common_words"], [], packed)
+    prompter = Prompter(
+        loaded.tokenizer, notes["audio_tokens"], notes["common_words"], [], notes["list_first"]
+    )
     transcriber = Transcriber(loaded.model, prompter, notes, args.beams)
     return transcriber, notes, choose_machine(args.device)
 

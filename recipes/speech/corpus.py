@@ -18,22 +18,21 @@ from typing import Any, cast
 import numpy as np
 
 import checkpoint
-from config import Notes, Reading, check_flags, flag, flag_values
+from config import Flags, Notes, Reading, flag
+from core.console import Skipped, say, warn
+from core.files import read_json, write_json, write_text
 from data import permute
 from devices import Machine
 from errors import UserError
-from ingest import sources, tables, text_files
+from ingest import sources, tables
 from ingest.folders import make_folder
 from ingest.store import Corpus, Writer
 from recipes.common import Rejects, encoder_name, prepared_notes, spelled
 from recipes.speech.audio import MFCC, Codebook, read_parts
-from recipes.speech.listening import LAYER, choose_features, listen, tokenized
+from recipes.speech.listening import choose_features, listen, tokenized
 from recipes.speech.manifests import MAX_AUDIO_TOKEN, Utterance, held_out, read_utterances
 from recipes.speech.tagger import Tagger
 from recipes.speech.wer import normalise
-from support.console import Skipped, say, warn
-from support.files import digest, read_json, write_json, write_text
-from support.flags import warn_unused
 from tokenizer import Tokenizer
 
 UTTERANCES = "utterances.jsonl"
@@ -43,7 +42,7 @@ COMMIT_SECONDS = 20  # the most work that an interruption loses, once the codebo
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(Flags):
     clusters: int = flag(
         512, "how many audio tokens there are", group="options", least=2, most=MAX_AUDIO_TOKEN
     )
@@ -58,20 +57,13 @@ class Options:
     )
     tagger: str = flag("", "a Hub model that labels entities, such as dslim/bert-base-NER")
 
-    def __post_init__(self) -> None:
-        check_flags(self)
-
-    def key(self) -> dict[str, Any]:
-        """For a folder's key, which a flag must not change until it is used."""
-        used = {n: v for n, v in flag_values(self).items() if v or n != "tagger"}
-        return used | {"layer": LAYER if self.layer is None else self.layer}
-
 
 class SpeechNotes(Notes, total=False):
     audio_tokens: int  # how many there are
     codebook: dict[str, Any] | None  # None: they come from the user's own codec
     common_words: list[str]  # of a model: those that were not rare in training
-    tasks: dict[str, Any]  # of a model: the recipe's own flags
+    list_size: int  # of a model: the most words that it has seen in a list
+    list_first: bool  # of a model: whether the list stands before the audio
     untrained: list[str]  # of a model: the tasks that it has never been shown
     longest: int  # of a model: the most audio tokens that it heard at once in training
 
@@ -109,15 +101,10 @@ def _choose_tokens(
     if options.audio_like:
         notes = speech_notes(checkpoint.notes_of(options.audio_like), options.audio_like)
         return {"audio_tokens": notes["audio_tokens"], "codebook": notes["codebook"]}, []
-    given = [n for n, value in flag_values(options).items() if value != getattr(Options, n)]
     if train[0].path is None:
-        warn_unused(given, "for rows with audio_tokens", "clusters", "per_second", "encoder")
         highest = max(int(utterance.audio.max(initial=0)) for utterance in [*train, *others])
         return {"audio_tokens": options.codec_size or highest + 1, "codebook": None}, []
-    warn_unused(given, "for recordings", "codec_size")
     features = choose_features(encoder_name(options.encoder), options.layer, options.per_second)
-    if features.ctc:
-        warn_unused(given, "with a CTC head, which gives a token for each letter", "per_second")
     shuffled = [train[i] for i in permute(np.arange(len(train)), len(train), [0])]
     sample, wanted, unreadable = [], max(KMEANS_VECTORS, 50 * options.clusters), Skipped()
     for utterance, heard in listen(shuffled, features, machine, unreadable, MAX_SECONDS):
@@ -136,6 +123,10 @@ def _choose_tokens(
 def speech_notes(notes: Notes, name: str) -> SpeechNotes:
     if notes.get("recipe") != "speech" or "common_words" not in notes:
         raise UserError(f"{name} is not a model from: {spelled('speech', 'train')}")
+    if "list_first" not in notes:
+        from core import migrate
+
+        return migrate.speech_notes(notes)
     return cast(SpeechNotes, notes)
 
 
@@ -149,7 +140,7 @@ def prepare_speech(
     def read(part: Sequence[str], skipped: Skipped) -> list[Utterance]:
         return [utterance for name in part for utterance in read_utterances(name, skipped)]
 
-    def write(folder: Path) -> None:
+    def write(folder: Path, key: str) -> None:
         skipped = Rejects(folder)
         train, held = _split(read(names, skipped), read(val, skipped))
         n_lines = _write(folder, train, held, options, machine, skipped, key)
@@ -159,8 +150,7 @@ def prepare_speech(
     val = val or [split for name in names if (split := held_out(name))]
     paths = {path for path, _ in _clips(read([*names, *val], Skipped()))}
     recordings = sorted(filter(Path.is_file, paths))
-    key = digest([files, list(map(sources.stamp, recordings)), options.key()])
-    make_folder(out, key, write)
+    make_folder(out, [files, list(map(sources.stamp, recordings))], options, write)
 
 
 def _split(train: list[Utterance], held: list[Utterance]) -> tuple[list[Utterance], ...]:
@@ -273,7 +263,7 @@ def word_lists(folders: Sequence[Prepared], rare_file: str) -> tuple[list[str], 
 
 
 def read_words(path: Path) -> list[str]:
-    text = " ".join(line for _, line in text_files.lines(path, "utf-8"))
+    text = " ".join(line for _, line in sources.lines(path, "utf-8"))
     return split_words(text)
 
 

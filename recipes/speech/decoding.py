@@ -8,8 +8,11 @@ from difflib import SequenceMatcher
 import numpy as np
 import torch
 
+from core.console import warn
+from core.scores import LOSS, block_sums
 from data import Example, Listed
 from devices import Machine
+from generate import generation_batch
 from model import GPT
 from recipes.beams import beam_search
 from recipes.common import by_length
@@ -18,9 +21,6 @@ from recipes.speech.corpus import SpeechNotes
 from recipes.speech.cutting import pieces
 from recipes.speech.manifests import Utterance
 from recipes.speech.tasks import END, MARKS, TOKENS, Prompter, unmark
-from scoring.scores import LOSS, block_sums
-from support.console import warn
-from support.memory import generation_batch
 
 BONUS = 2.5  # nats for each letter of a listed word: about the surprise in a letter of a name
 
@@ -40,8 +40,8 @@ class Transcriber:
     def __init__(self, model: GPT, prompter: Prompter, notes: SpeechNotes, beams: int = 1) -> None:
         self.beams = beams
         self.model, self.prompter, self.context = model, prompter, model.config.context
-        tasks, features = notes.get("tasks", {}), (notes["codebook"] or {}).get("features", {})
-        self.list_size, self.ctc = tasks.get("list_size", 25), features.get("ctc", False)
+        features = (notes["codebook"] or {}).get("features", {})
+        self.list_size, self.ctc = notes["list_size"], features.get("ctc", False)
         self.longest = notes.get("longest", self.context * 3 // 4)
         self.letters_per_token = 1.2 if self.ctc else 25 / features.get("per_second", 50)  # at most
 

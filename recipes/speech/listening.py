@@ -18,13 +18,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from core.console import Skipped, StatusLine, duration
 from devices import Machine, cores
 from errors import UserError, need
 from recipes.common import by_length, chunks, in_workers
 from recipes.encoders import load_pretrained
 from recipes.speech.audio import MFCC, RATE, Codebook, Features, cepstra, read_parts
 from recipes.speech.manifests import Utterance
-from support.console import Skipped, StatusLine, duration
 
 LAYER = 6  # the default; with a CTC head, it is the last
 

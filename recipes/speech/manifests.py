@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from config import Reading
+from core.console import Skipped
 from errors import UserError
-from ingest import sources, tables, text_files
+from ingest import sources, tables
 from ingest.conversations import NULL
 from ingest.tables import fields_of, nested
 from recipes.speech.audio import WHOLE, Segment
 from recipes.speech.wer import Entity, normalise
-from support.console import Skipped
 
 ENTITY_TYPES = ["PER", "LOC", "ORG"]
 MAX_AUDIO_TOKEN = 2**17
@@ -42,7 +42,7 @@ def read_utterances(source: str, skipped: Skipped, need_text: bool = True) -> It
     root = Path(sources.parse(source)[0])
     if root.is_dir() and (transcripts := sorted(root.rglob("*.trans.txt"))):
         for path in transcripts:
-            for _, line in text_files.lines(path, "utf-8"):
+            for _, line in sources.lines(path, "utf-8"):
                 name, _, text = line.strip().partition(" ")
                 yield Utterance(name, normalise(text), path=path.with_name(f"{name}.flac"))
         return
@@ -52,8 +52,8 @@ def read_utterances(source: str, skipped: Skipped, need_text: bool = True) -> It
         return has_text and any(name in names for name in (*_PATHS, "audio_tokens"))
 
     def is_manifest(path: Path) -> bool:
-        surely = path == root or path.is_dir() or text_files.suffix(path) in tables.ALWAYS
-        return tables.has_suffix(path) and (surely or tables.holds(path, "utf-8", usable))
+        surely = path == root or path.is_dir() or sources.suffix(path) in sources.TABLES
+        return sources.has_table_suffix(path) and (surely or tables.holds(path, "utf-8", usable))
 
     if not (paths := list(filter(is_manifest, _tables(source)))):
         kind = "does not hold transcripts: it is not" if need_text else "is not a WAV or FLAC file,"
@@ -64,7 +64,7 @@ def read_utterances(source: str, skipped: Skipped, need_text: bool = True) -> It
             if not usable(tables.lowered(row)):
                 raise UserError(f"{where} needs text, and audio_filepath or audio_tokens")
             given = fields_of(row)
-            if text_files.suffix(path) in tables.SHEETS:  # an empty cell is its null
+            if sources.suffix(path) in sources.SHEETS:  # an empty cell is its null
                 given = {name: cell for name, cell in given.items() if cell.strip()}
             if not usable(given):
                 skipped.add(NULL, where)

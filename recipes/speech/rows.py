@@ -13,12 +13,12 @@ A user's longer list pushes the transcript further along, and such rows train ev
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
-from config import check_flags, flag, flag_values
+from config import BY_OUTCOME, IN_A_BRANCH, Flags, flag
+from core.files import absolute
 from data import Example
 from errors import UserError
 from recipes.speech.audio import Codebook
@@ -28,40 +28,45 @@ from recipes.speech.manifests import Utterance
 from recipes.speech.spelling import Speller, any_of
 from recipes.speech.tasks import Prompter
 
-OFF: dict[str, Any] = dict(span=0, drill=0, respell=0.0, pack=False)
-# The defaults of a run whose checkpoints do not store these flags.
-UNSTORED = OFF | dict(task_weights=(2.0, 1.0, 1.0), without_true_words=0.2, blur=0.3)
 SILENCE = Utterance("", "", rare=[])
 
 
 @dataclass(frozen=True)
-class Tasks:
+class Tasks(Flags):
     task_weights: tuple[float, ...] = flag(
-        (1.0, 3.0, 1.0), "the shares of plain, biased and entities", group="speech"
+        (1.0, 3.0, 1.0), "shares of plain, biased and entities", group="speech", free=IN_A_BRANCH
     )
-    list_size: int = flag(25, "the most words in a biasing list", least=1)
-    without_true_words: float = flag(0.1, "the share of lists that hold only distractors", most=1)
+    list_size: int = flag(25, "the most words in a biasing list", least=1, free=IN_A_BRANCH)
+    without_true_words: float = flag(
+        0.1, "the share of lists that hold only distractors", most=1, free=IN_A_BRANCH
+    )
     rare_words: str = flag(
-        "", "a file of rare words (default: the b_words, or all but the 5,000 commonest)"
+        "",
+        "a file of rare words (default: the b_words, or all but the 5,000 commonest)",
+        free=BY_OUTCOME,
     )
-    loss_on: str = flag("transcript", "all also predicts the audio", choices=["transcript", "all"])
-    blur: float = flag(0.1, "the share of audio tokens swapped for one that sounds alike", most=1)
-    span: int = flag(24, "with a CTC head: the most audio tokens in a span (0: whole utterances)")
-    drill: int = flag(3200, "rows that open the run and only copy a list (at most a tenth of it)")
-    respell: float = flag(0.5, "with --pack: the share of listed words that are respelled", most=1)
-    pack: bool = flag(True, "put the list first, and fill the row with utterances that share it")
+    loss_on: str = flag(
+        "transcript", "all also predicts the audio", choices=["transcript", "all"], free=IN_A_BRANCH
+    )
+    blur: float = flag(
+        0.1, "the share of audio tokens swapped for one that sounds alike", most=1, free=IN_A_BRANCH
+    )
+    span: int = flag(
+        24, "with a CTC head: the most audio tokens in a span (0: no spans)", free=IN_A_BRANCH
+    )
+    drill: int = flag(
+        3200, "rows that open the run and only copy a list (at most a tenth)", free=IN_A_BRANCH
+    )
+    respell: float = flag(0.5, "the share of listed words respelled", most=1, free=IN_A_BRANCH)
 
     def __post_init__(self) -> None:
-        check_flags(self)
+        super().__post_init__()
+        if self.rare_words:  # so that the run finds it again from any folder
+            object.__setattr__(self, "rare_words", absolute(self.rare_words))
         if len(self.task_weights) != 3 or not sum(self.task_weights):
             raise UserError(
                 "--task-weights needs three numbers, not all 0: plain, biased, entities"
             )
-
-    def key(self) -> dict[str, Any]:
-        """For a run's fingerprint, which a flag must not change while it is off."""
-        values = flag_values(replace(self, rare_words=""))
-        return {name: value for name, value in values.items() if value != OFF.get(name)}
 
 
 class Rows:
@@ -91,8 +96,6 @@ class Rows:
 
     def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
         utterances = [self.folder[self.numbers[index]] for index in indices]
-        if seeds is None and not self.tasks.pack:  # validation is then of the plain task
-            return [self._example(spans(u, self.span)[:1]) for u in utterances]
         seeds = indices if seeds is None else seeds
         return list(map(self._draw, utterances, map(np.random.default_rng, seeds)))
 
@@ -103,19 +106,18 @@ class Rows:
         return self._example([replace(SILENCE, text=" ".join(random.permutation(words)))], words)
 
     def _draw(self, utterance: Utterance, random: Generator) -> Example:
-        tasks, words, has_lists = self.tasks, list[str](), len(self.prompter.distractors) > 0
+        tasks, has_lists = self.tasks, len(self.prompter.distractors) > 0
         weights = np.array([1, has_lists, utterance.entities is not None]) * tasks.task_weights
         if not weights.any():
             weights = np.array([1.0, 0, 0])
         task = random.choice(["plain", "biased", "entities"], p=weights / weights.sum())
         listed, marked = task == "biased", task == "entities"
-        if marked and tasks.pack:  # it gets a list as often as the other rows do
+        if marked:  # it gets a list as often as the other rows do
             listed = random.random() * weights[:2].sum() < weights[1]
         truthful = listed and random.random() >= tasks.without_true_words
-        size, said = self._size(random) if listed else 0, list[Utterance]()
-        if tasks.pack:
-            said, words = self._packed(utterance, size, truthful, marked, random)
-        if not said:  # no --pack, or not even one fits beside the list, which is then shortened
+        size = self._size(random) if listed else 0
+        said, words = self._packed(utterance, size, truthful, marked, random)
+        if not said:  # not even one fits beside the list, which is then shortened
             said = [next(self._spoken(utterance, random))]
             words = self.prompter.draw_list(said[0], size, truthful, random) if size else []
         example = self._example([self._blurred(u, random) for u in said], words, marked)
@@ -162,7 +164,7 @@ class Rows:
     def _size(self, random: Generator) -> int:
         """Log-uniform, since short lists are easier to learn from. The top third are full."""
         most = self.tasks.list_size
-        return min(most, int((5 * most) ** random.random())) if self.tasks.pack else most
+        return min(most, int((5 * most) ** random.random()))
 
     def _turn(
         self, said: Utterance, words: Sequence[str], marked: bool

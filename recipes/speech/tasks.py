@@ -3,8 +3,6 @@
 plain     audio <|startoftranscript|> text <|endoftranscript|>
 biased    <|startofprompt|> word <|sepofprompt|> word <|endofprompt|>, then as plain
 entities  perhaps a list, audio, <|detectentities|>, and text like <|entity:PER|>ada<|entity|>
-
-A model that was trained without --pack has the list after the audio.
 """
 
 import re
@@ -34,7 +32,7 @@ class Prompter:
         audio_tokens: int,
         common: Collection[str],
         distractors: Sequence[str],
-        list_first: bool = False,
+        list_first: bool = True,  # some stored models read it after the audio
     ) -> None:
         self.tokenizer = tokenizer.with_tokens([*audio_names(audio_tokens), *TOKENS])
         self.ids = self.tokenizer.added_ids

@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from core.console import StatusLine
+from core.files import write_text
 from devices import cores
 from errors import UserError
-from ingest import text_files
+from ingest import sources
 from recipes.speech.manifests import ENTITY_TYPES
-from support.console import StatusLine
-from support.files import write_text
 
 VOICES = ["en-us", "en-us+f3", "en-us+m3", "en-gb"]
 SENTENCES = [
@@ -41,7 +41,7 @@ def made_up_names(n: int = 6000) -> dict[str, list[str]]:
 def labelled_names(path: Path) -> dict[str, list[str]]:
     """The words of a CoNLL file's names (lines like `Paris I-LOC`), each under one type only."""
     kinds: dict[str, str] = {}
-    for _, line in text_files.lines(path, "utf-8"):
+    for _, line in sources.lines(path, "utf-8"):
         word, tag = line.split()[0].lower(), line.split()[-1][2:]
         if tag in ENTITY_TYPES and re.fullmatch("[a-z]{4,}", word):
             kinds.setdefault(word, tag)

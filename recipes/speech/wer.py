@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from errors import UserError
-from ingest import text_files
+from ingest import sources
 
 Entity = tuple[str, str]  # its words, and its type
 
@@ -138,7 +138,7 @@ def count_files(references: Path, hypotheses: Path, encoding: str = "utf-8") -> 
 
 def _by_id(path: Path, encoding: str) -> dict[str, tuple[str, str, str]]:
     rows: dict[str, tuple[str, str, str]] = {}
-    for where, line in text_files.lines(path, encoding):
+    for where, line in sources.lines(path, encoding):
         id, text, listed, *_ = [*(cell.strip() for cell in line.split("\t")), "", ""]
         if "\t" not in line and " " in id:
             raise UserError(f"{where} has no tab between its id and its text")

@@ -6,15 +6,16 @@ taken once, at the end, so neither batching nor the number of ranks can change t
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from batches import Batch, Batcher
-from data import Dataset
+from config import Settings
+from core.console import StatusLine
+from data import Data, Dataset, fixed_sample
 from devices import Machine
 from errors import UserError
 from loss import chunk_size
@@ -58,20 +59,18 @@ def block_sums(
 def _sequence_sums(
     model: GPT, tokenizer: Tokenizer, batch: Batch, end_token: bool, rough: bool
 ) -> np.ndarray:
-    x = batch.targets.select(model.transform(batch.ids, batch.condition)[0])
+    B, T = batch.ids.shape
+    targets = batch.targets
+    x = targets.select(model.transform(batch.ids, batch.condition)[0])
     size = chunk_size(model.config.vocab_size, x.device)
     losses, rivals = [], []
-    for chunk, right in zip(x.split(size), batch.targets.ids.clamp(min=0).split(size), strict=True):
-        # GPT-2's logits lie near -100, where bf16 moves in steps of 0.5.
-        with nullcontext() if rough else torch.autocast(x.device.type, enabled=False):
-            logits = model.logits(chunk.float()).float()
+    for chunk, right in zip(x.split(size), targets.ids.split(size), strict=True):
+        logits = model.logits(chunk).float() if rough else model.exact_logits(chunk)
         losses.append(F.cross_entropy(logits, right, reduction="none"))
         # How many tokens score as high or higher: counted, since a sort would cost far more.
         rivals.append(logits.ge_(logits.gather(1, right[:, None])).sum(dim=1) - 1)
-    (B, T), targets = batch.ids.shape, batch.targets
     by_target = torch.cat(losses), torch.cat(rivals), targets.ids, targets.positions // T
-    real = targets.real.cpu()
-    loss, above, ids, owners = (values.cpu()[real].numpy() for values in by_target)
+    loss, above, ids, owners = (values.cpu().numpy() for values in by_target)
 
     def by_sequence(values: np.ndarray) -> np.ndarray:
         return np.bincount(owners, values, minlength=B)
@@ -96,30 +95,39 @@ def means(sums: np.ndarray) -> dict[str, float]:
     }
 
 
-def check_best(best: str, own_scores: Sequence[str] = ()) -> None:
-    if best not in (names := [*VALIDATION, *own_scores]):
-        raise UserError(f"--best {best} is not among {', '.join(names)}")
+class Evaluation(NamedTuple):
+    """A recipe's own scores. At each validation, every rank computes them with the whole model."""
+
+    names: Sequence[str]
+    compute: Callable[[GPT, Machine], dict[str, float]]
 
 
-def step_means(sums: dict[str, torch.Tensor], machine: Machine) -> dict[str, Any]:
-    """A training step's sums over all ranks: losses per target, and experts' loads as shares."""
-    totals = {name: machine.sum(value.tolist()) for name, value in sums.items()}
-    load, targets = totals.pop("expert_load", None), max(1, int(totals.pop("targets")))
-    found: dict[str, Any] = {name: float(total) / targets for name, total in totals.items()}
-    if load is not None:
-        found["expert_load"] = (load / load.sum(axis=1, keepdims=True)).round(4).tolist()
-    return found
+class Validation:
+    """Scores a model while it trains, always on the same sample of the held-out data."""
 
+    def __init__(
+        self,
+        data: Data,
+        plan: Settings,
+        machine: Machine,
+        batcher: Batcher,
+        evaluation: Evaluation | None,
+    ) -> None:
+        self.tokenizer, self.machine, self.batcher = data.tokenizer, machine, batcher
+        self.evaluation = evaluation or Evaluation([], lambda model, machine: {})
+        if plan.best not in (names := [*VALIDATION, *self.evaluation.names]):
+            raise UserError(f"--best {plan.best} is not among {', '.join(names)}")
+        self.sample = fixed_sample(data.val, plan.val_tokens)
+        if not len(self.sample):
+            raise UserError(f"--val-tokens {plan.val_tokens} holds no target; raise it")
 
-def standard_error(losses: np.ndarray, tokens: np.ndarray) -> float | None:
-    """The error of sum(losses) / sum(tokens), from how much the blocks disagree.
-
-    Neighbouring tokens are far from independent; long blocks nearly are. Given the blocks'
-    differences between two models, this is the paired error, in which the text's own ups and downs
-    have cancelled.
-    """
-    n = len(losses)
-    if n < 2:
-        return None
-    residuals = losses - tokens * losses.sum() / tokens.sum()
-    return float(np.sqrt(n / (n - 1) * (residuals**2).sum()) / tokens.sum())
+    def scores(self, model: GPT, status: StatusLine) -> dict[str, float]:
+        sums = block_sums(
+            model, self.tokenizer, self.sample, self.machine, self.batcher.most,
+            tick=lambda done: status.show(f"validating  {done:.0%}", done),
+        )  # fmt: skip
+        found = {f"val_{name}": value for name, value in means(sums).items()}
+        if math.isfinite(found["val_loss"]):  # else the run has diverged, and is about to end
+            with self.machine.evaluating(model):
+                found |= self.evaluation.compute(model, self.machine)
+        return found

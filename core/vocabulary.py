@@ -2,14 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from config import Notes
+from core.files import read_json, write_json, write_text
 from errors import UserError, summary
-from hf import chat
-from support.files import read_json, write_json, write_text
 from tokenizer import END_OF_TEXT, Tokenizer
 
 FILES = [
@@ -39,12 +37,6 @@ def _unspell(text: str) -> bytes:
 
 def has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer.json").is_file() or (folder / "merges.txt").is_file()
-
-
-def same_ids(one: Tokenizer, other: Tokenizer) -> bool:
-    """Whether they differ at most in which special tokens a text can spell."""
-    a, b = (replace(t, control=t.control | t.added, added=frozenset()) for t in (one, other))
-    return a == b
 
 
 def save_tokenizer(
@@ -95,6 +87,8 @@ def save_tokenizer(
     if context:
         config["model_max_length"] = context
     if notes.get("chat"):  # the template has the start token, which must not come twice
+        from hf import chat
+
         config["chat_template"] = chat.TEMPLATE
     elif notes.get("start_token"):
         description["post_processor"] = _opening_with(start, tokenizer.start)
@@ -200,17 +194,3 @@ def _assemble(
             f"{name} is not a whole byte-level BPE with an end token (stopped at {summary(error)})"
         ) from error
     return tokenizer
-
-
-def within(tokenizer: Tokenizer, n_embeddings: int) -> Tokenizer:
-    """Without a last token for padding, which people add and then give no embedding."""
-    last = len(tokenizer) - 1
-    if last != n_embeddings or ("pad", last) not in tokenizer.roles or last == tokenizer.end:
-        return tokenizer
-    return replace(
-        tokenizer,
-        tokens=tokenizer.tokens[:last],
-        control=tokenizer.control - {last},
-        added=tokenizer.added - {last},
-        roles=tuple(role for role in tokenizer.roles if role[1] != last),
-    )

@@ -24,7 +24,7 @@ def open_tracker(
                     writer.add_scalar(name, value, metrics["step"])
 
             yield write
-    elif settings.track == "wandb":
+    else:
         wandb = need("wandb", "wandb")
         try:
             run = wandb.init(project="flatgpt", name=folder.name, id=id, resume="allow", dir=folder)
@@ -34,8 +34,6 @@ def open_tracker(
             run.config.update(flag_values(settings), allow_val_change=True)
             run.define_metric("*", step_metric="step")
             yield lambda metrics: run.log(_numbers(metrics))
-    else:
-        yield lambda metrics: None
 
 
 def _numbers(metrics: dict[str, Any]) -> dict[str, float]:

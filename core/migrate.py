@@ -1,0 +1,117 @@
+"""What earlier releases stored, as today's code needs it. Nothing else knows of those releases,
+and nothing imports this file until it meets one of theirs. tests/format-* has samples of each.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from core.files import checkpoints, digest, read_json
+from core.trials import agree
+from model import GPT, Condition
+
+# The speech recipe's flags, for a model that did not store them.
+_FIRST_TASKS = dict(
+    task_weights=[2.0, 1.0, 1.0], list_size=25, without_true_words=0.2, loss_on="transcript",
+    blur=0.3, span=0, drill=0, respell=0.0, pack=False,
+)  # fmt: skip
+
+
+def run(described: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A run.json of format 1. It had a list of the flags given, and a value for every setting."""
+    settings, flags = described["settings"], described["flags"]
+    settings["preset_tokenizer"] = settings["tokenizer"]
+    left_open: dict[str, Any] = dict(tokenizer=None, compile=None, micro_batch=0)
+    if settings["text_field"] == "text":
+        left_open["text_field"] = ""
+    settings |= {name: value for name, value in left_open.items() if name not in flags}
+    settings["branch"] = settings.get("branch", "")
+    if "steps" in flags:
+        settings["epochs"] = 0.0
+    described["id"] = described.get("id") or digest(str(folder.absolute()))
+
+    migrated = settings.setdefault("migrated", {})
+    if described.get("rules", 1) == 1:
+        # Token files were hashed past --max-tokens, and a row's text won over its conversation.
+        migrated |= {"whole_shards": True, "text_wins": True}
+    for saved in reversed(checkpoints(folder).values()):
+        if (saved / "flatgpt.json").exists():
+            notes = read_json(saved / "flatgpt.json").get("notes", {})
+            if notes.get("recipe") == "speech":
+                settings |= _speech_tasks(notes, migrated)
+            break
+    return described
+
+
+def _speech_tasks(notes: dict[str, Any], migrated: dict[str, Any]) -> dict[str, Any]:
+    """They were kept in checkpoints, and were part of the fingerprint unless switched off."""
+    tasks = _FIRST_TASKS | {"rare_words": ""} | notes.get("tasks", {})
+    optional = "span", "drill", "respell", "pack"
+    hashed = {name: value for name, value in tasks.items() if value or name not in optional}
+    migrated["hashed_tasks"] = [hashed | {"rare_words": ""}]
+    return tasks
+
+
+def speech_notes(notes: Any) -> Any:
+    """Of a speech model. One that was trained without --pack reads its list after the audio."""
+    tasks = _FIRST_TASKS | notes.get("tasks", {})
+    return notes | {"list_first": tasks["pack"], "list_size": tasks["list_size"]}
+
+
+def music_notes(notes: Any) -> Any:
+    """Of a music model from before headers. Its captions were encoded a sentence at a time."""
+    return notes | {"known": [], "header": False, "by_sentence": True}
+
+
+def probe_agrees(model: GPT, stored: list[float]) -> bool:
+    """A checkpoint recorded its own weights' answer to 16 tokens: at each, the highest logit and
+    that of the token before."""
+    config = model.config
+    ids = (37 * torch.arange(min(16, config.context)) + 11) % config.vocab_size
+    vectors = torch.arange(2.0 * config.condition_width).sin().view(1, 2, config.condition_width)
+    condition = Condition(vectors, torch.ones(1, 2, dtype=torch.bool))
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        x, router_logits = model.transform(ids[None], condition if vectors.numel() else None)
+        logits = model.logits(x)[0].nan_to_num()
+    found = torch.stack([logits.amax(dim=1), logits[torch.arange(len(ids)), ids.roll(1)]])
+
+    # From a router's tie on, another processor may have chosen another expert.
+    tied = torch.zeros(len(ids), dtype=torch.bool)
+    for routed in router_logits if config.experts > config.experts_per_token else []:
+        *_, last, next_best = routed[0].topk(config.experts_per_token + 1).values.T
+        tied |= last - next_best < 1e-4
+    clear = tied.cumsum(dim=0) == 0
+    return agree(torch.tensor(stored).view(2, -1)[:, clear], found[:, clear], 1e-4)
+
+
+def same_ids(one: Any, other: Any) -> bool:
+    """Whether two tokenizers differ at most in which special tokens a text can spell. Once, it
+    could spell none."""
+    a, b = ((t.tokens, t.merges, t.start, t.end, t.control | t.added) for t in (one, other))
+    return a == b and one.prefix_space == other.prefix_space
+
+
+def _as_first_hashed(flags: dict[str, Any]) -> dict[str, Any]:
+    """Flags that came later were left out until they were used, and two had other defaults."""
+    hashed = {n: v for n, v in flags.items() if v or n not in ("separator", "tagger")}
+    if "text_field" in flags:
+        hashed["text_field"] = flags["text_field"] or "text"
+    if flags.get("layer", 0) is None:
+        hashed["layer"] = 6
+    return hashed
+
+
+def folder_key(states: list[Any], flags: dict[str, Any]) -> str:
+    """What a prepared folder recorded of the files and the flags that it was made from."""
+    flags = _as_first_hashed(flags)
+    if "text_field" not in flags:  # a recipe's
+        return digest([*states, flags])
+    *parts, tokenizer = states
+    return digest([digest([1, part, flags, tokenizer]) for part in parts])
+
+
+def text_fingerprint(contents: list[Any], flags: dict[str, Any], as_rows: bool) -> str:
+    """What a result recorded of the text that it was scored on. `as_rows` is for the sources that
+    the first release misread, whose scores from then must not be taken for today's."""
+    return digest([contents, _as_first_hashed(flags), *["as rows"] * as_rows])

@@ -1,0 +1,237 @@
+"""A table's rows as documents: text, or examples that stand alone, such as a prompt's answer."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from config import Reading
+from core.console import Skipped, say, size
+from errors import UserError, need, summary
+from hf import chat
+from hf.chat import Turn
+from ingest import sources, tables
+from ingest.conversations import NULL, as_text, is_conversation, turns_of
+from ingest.sources import Bookmark, Text, Unusable, suffix
+from ingest.tables import fields_of, lowered, nested
+from tokenizer import Tokenizer
+
+_EMPTY = "empty rows"
+
+
+@dataclass
+class Row:
+    """A row of token ids. The other kinds have texts, which become such."""
+
+    where: str
+    condition: np.ndarray | None
+    content: Any
+    has_text = False
+    is_chat = False
+
+    def texts(self) -> list[str]:
+        raise UserError(f"{self.where} holds input_ids; give the --tokenizer that made them")
+
+    def size(self) -> int:
+        return len(self.content[0])
+
+    def encode(self, tokenizer: Tokenizer) -> tuple[np.ndarray, int | np.ndarray]:
+        """Its ids; and which are targets, or the place from which on all are."""
+        return self.content
+
+
+class Completion(Row):
+    has_text = True
+
+    def texts(self) -> list[str]:
+        return self.content  # the prompt and its completion
+
+    def size(self) -> int:
+        return sum(map(len, self.content))
+
+    def encode(self, tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
+        """The two are encoded apart, so that the prompt has the ids that it has in generation."""
+        dtype = np.min_scalar_type(len(tokenizer))  # a list of numbers would take 20 times more
+        prompt, completion = (
+            [tokenizer.encode_piece(piece).astype(dtype) for piece in tokenizer.pieces([text])]
+            for text in self.content
+        )
+        start, end = np.array([[tokenizer.start], [tokenizer.end]], dtype)
+        return np.concatenate([start, *prompt, *completion, end]), 1 + sum(map(len, prompt))
+
+
+class Conversation(Row):
+    has_text = is_chat = True
+
+    def texts(self) -> list[str]:
+        return ["".join(f"{turn.role.capitalize()}:\n{turn.content}\n" for turn in self.content)]
+
+    def size(self) -> int:
+        return sum(len(turn.content) for turn in self.content)
+
+    def encode(self, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+        example = chat.encode(self.content, tokenizer)
+        return example.ids, example.is_target
+
+
+def is_table(path: Path, reading: Reading, named: bool) -> bool:
+    """Some files are by their names. Others may be text, such as a repository's package.json."""
+    if path.is_dir() or suffix(path) in sources.TABLES:
+        return True
+    if suffix(path) == ".json" and (named or path.suffix.lower() != ".json"):
+        return True
+    could_be = sources.has_table_suffix(path) or bool(reading.text_field)
+    return could_be and has_our_rows(path, reading)
+
+
+def has_our_rows(path: Path, reading: Reading) -> bool:
+    return tables.holds(path, reading.encoding, partial(has_our_fields, reading))
+
+
+def read_table(path: Path, reading: Reading, skipped: Skipped) -> Iterator[Any]:
+    rows = tables.rows(path, reading.encoding, partial(has_our_fields, reading))
+    return _documents(rows, reading, skipped)
+
+
+def read_hub(source: str, reading: Reading, skipped: Skipped, bookmark: Any) -> Iterator[Any]:
+    numbered = enumerate(_hub_rows(source, bookmark), 1)
+    return _documents(((f"{source} row {n}", row) for n, row in numbered), reading, skipped)
+
+
+def _documents(rows: tables.Rows, reading: Reading, skipped: Skipped) -> Iterator[Any]:
+    for where, row in rows:
+        try:
+            yield row if isinstance(row, Bookmark) else from_row(row, where, reading)
+        except Unusable as reason:
+            skipped.add(str(reason), where)
+
+
+def _hub_rows(source: str, bookmark: Any) -> Iterator[Any]:
+    name, split = sources.parse(source)
+    parts = name.removeprefix("hf:").split("/", 2)
+    if len(parts) < 2:
+        raise UserError(f"{source} should have the form hf:OWNER/NAME or hf:OWNER/NAME/CONFIG")
+    datasets = need("datasets", "data")
+    try:
+        splits = datasets.load_dataset("/".join(parts[:2]), *parts[2:], streaming=True)
+        stream = sources.choose_split(name, splits, split)
+        if bookmark:
+            stream.load_state_dict(bookmark)
+        for number, row in enumerate(stream, 1):
+            yield row
+            if number % 1000 == 0:
+                yield Bookmark(stream.state_dict())
+    except UserError:
+        raise
+    except Exception as error:  # the network and the Hub fail in many ways; all mean the same here
+        raise UserError(
+            f"cannot read {source}: {summary(error)}; the same command goes on where this stopped"
+        ) from error
+
+
+def announce_conditions(first: np.ndarray, names: Collection[str], reading: Reading) -> None:
+    local = [name for name in names if not name.startswith("hf:")]
+    paths = [path for name in local for path in sources.find(name, reading, Skipped())]
+    n_rows = sum(tables.count_rows(path, reading.encoding) for path in paths)
+    total = f", about {size(n_rows * first.nbytes)} for all {n_rows:,}" if n_rows else ""
+    say(f"conditions are stored in float16: {first.nbytes:,} bytes for the first row{total}")
+
+
+def has_our_fields(reading: Reading, names: Collection[str]) -> bool:
+    field = reading.text_field.lower() or "text"
+    if field in names or field != "text":
+        return field in names
+    return "input_ids" in names or {"prompt", "completion"} <= {*names} or is_conversation(names)
+
+
+def from_row(row: Any, where: str, reading: Reading) -> Text | Row:
+    """Raises Unusable for a row that holds nothing to learn from."""
+    field, names, given = reading.text_field.lower() or "text", lowered(row), fields_of(row)
+    if row is None or row == {}:
+        raise Unusable(_EMPTY)
+    if not isinstance(row, dict):
+        raise UserError(f'{where} should be an object, such as {{"{field}": "..."}}')
+    if not has_our_fields(reading, names):
+        texts = [name for name in row if isinstance(row[name], str) and "role" not in names]
+        longest = max(texts, key=lambda name: len(row[name]), default="")
+        hint = f"; rename them, or learn one alone, as with --text-field {longest}" * bool(texts)
+        kinds = ", or prompt and completion, or messages, or instruction and output, or input_ids"
+        needs = field + kinds * (field == "text")
+        raise UserError(f"{where} has the fields {', '.join(row)}, but needs {needs}{hint}")
+    condition = None
+    if (vectors := nested(given.get("encoder_hidden_states"))) is not None:
+        condition = as_condition(vectors, f"{where}: encoder_hidden_states")
+
+    if field == "text":  # another field that the user names wins over these
+        if nested(given.get("input_ids")) is not None:
+            return Row(where, condition, _ids(given, where))
+        if {"prompt", "completion"} <= given.keys():
+            pair = [as_text(given[n], f"{where}: {n}") for n in ("prompt", "completion")]
+            if not any(pair):
+                raise Unusable(_EMPTY)
+            return Completion(where, condition, pair)
+        # Alpaca also has each row spelled out as text, which is taken only if it is named.
+        as_spelled = field in given and (reading.text_field or reading.migrated.get("text_wins"))
+        if is_conversation(given) and not as_spelled:
+            return Conversation(where, condition, _answered(turns_of(given, where)))
+    if field not in given:
+        raise Unusable(NULL)
+    if not (text := as_text(given[field], f"{where}: {field}")):
+        raise Unusable(_EMPTY)
+    return Text([text]) if condition is None else Completion(where, condition, ["", text])
+
+
+def _answered(turns: list[Turn]) -> list[Turn]:
+    """Up to the last answer: nothing is learnt from what follows it."""
+    answers = [n for n, t in enumerate(turns) if t.role == "assistant" and t.learnt and t.content]
+    if not answers:
+        raise Unusable("conversations without an answer")
+    return turns[: answers[-1] + 1]
+
+
+def as_condition(value: Any, where: str) -> np.ndarray:
+    """A vector or a matrix, as the float16 matrix (n, width) that is stored."""
+    try:
+        with np.errstate(over="ignore"):
+            condition = np.atleast_2d(np.asarray(value, np.float16))
+    except (TypeError, ValueError):
+        condition = np.empty(0, np.float16)
+    if condition.ndim != 2 or not condition.size or np.isscalar(value):
+        raise UserError(f"{where} should be a vector or a matrix of numbers")
+    if not np.isfinite(condition).all():
+        raise UserError(f"{where} holds a NaN, an infinity or a number beyond float16's 65504")
+    return condition
+
+
+def load_array(path: Path) -> np.ndarray:
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except ValueError as error:
+        raise UserError(f"{path} is not a .npy file of numbers: {summary(error)}") from error
+
+
+def _ids(given: dict[str, Any], where: str) -> tuple[np.ndarray, np.ndarray]:
+    """The ids that the mask shows, and which of them are targets."""
+    ids, mask, labels = (nested(given.get(n)) for n in ("input_ids", "attention_mask", "labels"))
+    if not isinstance(ids, list) or not all(type(id) is int and 0 <= id < 2**32 for id in ids):
+        raise UserError(f"{where}: input_ids should be a list of token ids")
+    mask = [1] * len(ids) if mask is None else mask
+    if not isinstance(mask, list) or len(mask) != len(ids) or any(m not in (0, 1) for m in mask):
+        raise UserError(f"{where}: attention_mask should hold a 0 or a 1 for each of the input_ids")
+    if isinstance(labels, str) and labels.lstrip().startswith("["):
+        raise UserError(f"{where}: labels should be a list in JSON, with commas")
+    shown = np.array(mask, bool)
+    is_target = np.ones(shown.sum(), bool)
+    if isinstance(labels, list):  # a single label is a classifier's
+        pairs = zip(compress(ids, mask), compress(labels, mask), strict=True)
+        if len(labels) != len(ids) or any(label not in (id, -100) for id, label in pairs):
+            raise UserError(f"{where}: labels should repeat the input_ids, unshifted, or be -100")
+        is_target = np.array([label != -100 for label in compress(labels, mask)], bool)
+    is_target[:1] = False
+    if not is_target.any():
+        raise Unusable("rows without a target" if len(is_target) > 1 else _EMPTY)
+    return np.array(ids, np.int64)[shown], is_target
