@@ -32,6 +32,7 @@ from data import Data
 from devices import Machine
 from errors import Diverged, Incompatible, UserError
 from model import GPT
+from optim import Optimizer
 
 Metrics = dict[str, Any]  # one step's numbers: a line of metrics.jsonl
 
@@ -69,6 +70,8 @@ class Run:
 
     def restore(self) -> Metrics:
         """Take up the newest checkpoint, if there is one. Returns its step's metrics."""
+        if self.plan.shard and not isinstance(self.optimizer, Optimizer):
+            raise UserError("--shard takes only the optimizer of optim.py; leave it out")
         state, self._second_warmup = self.machine.from_main(self._begin)
         if not state:
             return {"step": 0, "tokens": 0, "seconds": 0.0}

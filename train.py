@@ -84,7 +84,8 @@ def compute_gradients(
             scaler.scale(share * loss).backward()
         progress.loss = loss.detach()
         for name, value in losses.logged.items():  # a mean over no targets is NaN, and counts 0
-            logged[name] += share * value.detach() if share else torch.zeros_like(value)
+            value = torch.as_tensor(value).detach()
+            logged[name] += share * value if share else torch.zeros_like(value)
     return logged
 
 

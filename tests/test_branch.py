@@ -16,8 +16,8 @@ from helpers import (
 
 import checkpoint
 import train
+from checkpoint import RESUME
 from errors import UserError
-from runs import RESUME
 
 FLAGS = dict(schedule="wsd", warmup_steps=4, save_every=2, eval_every=2, dropout=0.1, seed=3)
 
@@ -60,11 +60,6 @@ def test_under_two_ranks(parent, tmp_path):
 def test_a_cool_down_equals_a_run_that_was_that_short(parent, corpus, tmp_path, capsys):
     short = run_training(corpus, tmp_path / "short", steps=15, tokenizer="bpe:270", **FLAGS)
     assert_same_run(branch(parent, 12, tmp_path / "cooled", steps=15), short)
-    assert "jumps" not in capsys.readouterr().err
-    branch(parent, 12, tmp_path / "sudden", steps=15, schedule="linear")
-    assert (
-        "jumps from 100% of its peak to 27%; --schedule wsd --steps 14" in capsys.readouterr().err
-    )
 
 
 def test_without_state_it_warms_up_again_also_across_a_stop(parent, tmp_path, capsys):
@@ -110,5 +105,5 @@ def test_it_needs_a_folder_of_its_own_and_a_parent_run(parent, tmp_path):
     with pytest.raises(UserError, match="needs --out"):
         train.main(["--branch", str(parent)])
     shutil.copytree(parent / "step-000012", tmp_path / "step-000012")
-    with pytest.raises(UserError, match="not a checkpoint in its run's folder"):
+    with pytest.raises(UserError, match="or a checkpoint in its run's folder"):
         branch(tmp_path, 12, tmp_path / "out")

@@ -1,4 +1,4 @@
-"""Editing the model, as a researcher would: in a copy of the checkout, through its commands."""
+"""Editing the model and the loop, as a researcher would: any ordinary edit gives the right result."""
 
 import json
 import re
@@ -6,102 +6,338 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import (
+    BYTES,
+    IDS,
     ROOT,
     arguments,
+    assert_same_run,
     column,
-    last_weights,
+    initial_model,
+    interrupted_at,
+    last_model,
     random_model,
     run_training,
     save,
     saved,
     small_flags,
+    small_settings,
+    uneven_rows,
 )
 from torch import nn
 
 import checkpoint
+import loss
 import model
+import plan
+import train
+from core import trials
+from curriculum import Order
 from errors import UserError
+from generate import Sampling, next_tokens
 from model import GPT, GPTConfig
 from optim import Optimizer
 
 PAGE = (ROOT / "docs/changing.md").read_text("utf-8")
 
 
-@pytest.fixture
-def checkout(tmp_path):
-    left_out = shutil.ignore_patterns(".*", "tests", "docs", "runs", "data", "build", "*.egg-info")
-    return shutil.copytree(ROOT, tmp_path / "checkout", ignore=left_out)
-
-
-def run(checkout, *words):
-    done = subprocess.run(
-        [sys.executable, "-B", *map(str, words)], cwd=checkout, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout, done.stderr
-
-
-def edit(checkout, before, after):
-    [path] = [p for p in checkout.glob("*.py") if before in p.read_text("utf-8")]
-    path.write_text(path.read_text("utf-8").replace(before, after), "utf-8")
-
-
 def described(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-def test_the_docs_change_is_swept_saved_and_loaded(checkout, corpus, tmp_path):
+@pytest.fixture(scope="module")
+def edited(tmp_path_factory):
+    """Runs Python in a copy of the checkout that has all of the page's edits."""
+    left_out = shutil.ignore_patterns(".*", "tests", "docs", "runs", "data", "build", "*.egg-info")
+    checkout = shutil.copytree(ROOT, tmp_path_factory.mktemp("edited") / "copy", ignore=left_out)
     for diff in re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL):
         lines = diff.splitlines(keepends=True)
-        edit(checkout, *("".join(x[1:] for x in lines if x[0] != sign) for sign in "+-"))
+        before, after = ("".join(x[1:] for x in lines if x[0] != sign) for sign in "+-")
+        [path] = [p for p in checkout.glob("*.py") if p.read_text("utf-8").count(before) == 1]
+        path.write_text(path.read_text("utf-8").replace(before, after), "utf-8")
+
+    def run(*words):
+        command = [sys.executable, "-B", *map(str, words)]
+        done = subprocess.run(command, cwd=checkout, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr
+        return done.stdout, done.stderr
+
+    run.checkout = checkout
+    return run
+
+
+def plain_logits(w, ids):
+    """The page's model, from its weights alone, for one sequence. Rotation is a complex product."""
+
+    def norm(x, name):
+        return F.layer_norm(x, [16], w[f"{name}.weight"], w[f"{name}.bias"])
+
+    def linear(x, name, transposed=False):
+        return (
+            x @ (w[f"{name}.weight"].T if transposed else w[f"{name}.weight"]) + w[f"{name}.bias"]
+        )
+
+    def rotated(x):
+        angles = torch.outer(torch.arange(len(ids)), 1e4 ** -(torch.arange(4) / 4))
+        z = torch.complex(x[..., :4], x[..., 4:]) * torch.exp(1j * angles)
+        return torch.cat([z.real, z.imag], dim=2)
+
+    x = w["wte.weight"][ids]
+    for h in "h.0", "h.1":
+        q, k, v = (
+            linear(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn").view(-1, 3, 2, 8).permute(1, 2, 0, 3)
+        )
+        y = F.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
+        x = x + linear(y.transpose(0, 1).flatten(1), f"{h}.attn.c_proj")
+        gate, up = (linear(norm(x, f"{h}.ln_2"), f"{h}.mlp.{n}", True) for n in ("gate", "up"))
+        x = x + linear(F.silu(gate) * up, f"{h}.mlp.c_proj", True)
+    return norm(x, "ln_f") @ w["wte.weight"].T
+
+
+def stored_weights(folder):
+    stored = torch.load(folder / checkpoint.WEIGHTS)
+    return {name.removeprefix("transformer."): weight for name, weight in stored.items()}
+
+
+SCRIPT = """
+import json, shutil, sys
+import sample, train
+words, out = json.loads(sys.argv[1]), sys.argv[2]
+train.main([*words, "--out", out])
+shutil.copytree(out, out + "-again")
+shutil.rmtree(out + "-again/step-000006")
+train.main(["--out", out + "-again"])
+print("greedy")
+sample.main([out + "/step-000006", "--prompt", "the", "--temperature", "0", "--max-tokens", "9"])
+"""
+
+
+def test_the_pages_five_edits_give_plain_torchs_numbers(edited, tmp_path):
+    rows, run = uneven_rows(tmp_path / "rows.jsonl"), tmp_path / "run"
+    flags = small_flags(rows, "", lr=0.3, warmup_steps=2, save_every=1, micro_batch=3, clip=0.0)
+    del flags["out"]
+    words = [*arguments(flags), "--swiglu"]
+    out, err = edited("-c", SCRIPT, json.dumps(words), run)
+    assert "rates    SGD 0.3;" in err and "differs" not in err and "warning" not in err
+    again = tmp_path / "run-again"
+    last = stored_weights(run / "step-000006")
+    torch.testing.assert_close(stored_weights(again / "step-000006"), last, rtol=0, atol=0)
+
+    # The last step, by hand. The momentum before it shows in how far the weights had just moved.
+    w = {name: x.requires_grad_() for name, x in stored_weights(run / "step-000005").items()}
+    optimizer = torch.optim.SGD(w.values(), lr=0.3 / 4, momentum=0.9)  # the schedule's last
+    before = stored_weights(run / "step-000004")
+    for name, weight in w.items():
+        optimizer.state[weight]["momentum_buffer"] = (before[name] - weight.detach()) / (0.3 / 2)
+    examples = Order(plan.load_data(small_settings(rows)).train, 8).examples(5)
+    logits = torch.cat(
+        [plain_logits(w, torch.tensor(e.ids[:-1]))[e.is_target[1:]] for e in examples]
+    )
+    y = torch.tensor(np.concatenate([e.ids[e.is_target] for e in examples]))
+    cross_entropy, z = F.cross_entropy(logits, y), logits.logsumexp(dim=1).square().mean()
+    (cross_entropy + 1e-2 * z).backward()
+    norms = [
+        torch.cat([x.grad.flatten() for n, x in w.items() if n.startswith(h)]).norm().item()
+        for h in ("h.0.", "h.1.")
+    ]
+    optimizer.step()
+    torch.testing.assert_close(last, w, atol=1e-5, rtol=1e-4)
+
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    shutil.rmtree(again / "step-000006")
+    edited(*torchrun, "train.py", "--out", again, "--micro-batch", 1)
+    torch.testing.assert_close(stored_weights(again / "step-000006"), w, atol=1e-5, rtol=1e-4)
+    for folder in run, again:
+        assert column(folder, "loss")[-1] == pytest.approx(cross_entropy.item(), rel=1e-5)
+        assert column(folder, "logit_z")[-1] == pytest.approx(z.item(), rel=1e-5)
+        assert column(folder, "norms")[-1] == pytest.approx(norms, rel=1e-4)
+
+    ids = [256, *b"the"]
+    while len(ids) < 13 and (token := plain_logits(last, torch.tensor(ids))[-1].argmax()) != 256:
+        ids.append(int(token))
+    assert out.endswith(f"greedy\n{BYTES.decode(ids[1:])}\n")
+    with pytest.raises(UserError, match="swiglu = True"):  # this code is not that code
+        checkpoint.load(run)
+
+
+def test_the_pages_sweep_runs_and_notices_a_later_edit(edited, corpus, tmp_path):
     _, *words = shlex.split(re.search(r"python sweep.py.*", PAGE)[0])
-    small = arguments(small_flags(corpus, tmp_path / "sweep", n_inner=24))
-    table, _ = run(checkout, *words, *small)
-    assert re.search(r"swiglu=true .* ± ", table)
-
-    plain, gated = (tmp_path / f"sweep/swiglu={x}/seed-0/step-000006" for x in ("false", "true"))
-    assert (described(plain)["model_type"], described(gated)["model_type"]) == ("gpt2", "flatgpt")
-    _, err = run(checkout, "eval_revisions.py", gated, "--max-tokens", 128, "--out", "r.json")
-    assert f"loss {column(gated.parent, 'val_loss')[-1]:.4f}" in err and "warning" not in err
-    assert last_weights(plain.parent)  # the unedited code still loads GPT-2, and only that
-    with pytest.raises(UserError, match="swiglu = True"):
-        checkpoint.load(gated)
+    words += arguments(small_flags(corpus, tmp_path, steps=2, seeds=2))
+    assert re.search(r"swiglu=true .* ± ", edited(*words)[0])
+    path = edited.checkout / "optim.py"
+    before = path.read_text("utf-8")
+    path.write_text(before + "# an edit\n", "utf-8")
+    assert "changed since these runs were trained: optim.py\n" in edited(*words)[0]
+    shutil.unpack_archive(tmp_path / "swiglu=true/seed-0/code-000000.zip", tmp_path / "then")
+    assert (tmp_path / "then/optim.py").read_text("utf-8") == before
 
 
-def test_an_edit_is_noticed_by_resuming_and_by_a_sweep(checkout, corpus, tmp_path):
-    sweep = ["sweep.py", "--vary", "lr=0.01", "--seeds", 1]
-    sweep += arguments(small_flags(corpus, tmp_path / "sweep"))
-    table, err = run(checkout, *sweep)
-    assert "code" not in err and "changed" not in table
-    before = (checkout / "model.py").read_text("utf-8")
-    edit(checkout, 'F.gelu(self.c_fc(x), approximate="tanh")', "F.relu(self.c_fc(x))")
-    assert "changed since these runs were trained: model.py\n" in run(checkout, *sweep)[0]
+def soft_cap(patch):
+    patch.setattr(GPT, "logits", lambda self, x: 30 * torch.tanh(x @ self.head.T / 30))
 
-    folder = tmp_path / "sweep/lr=0.01/seed-0"
-    flags = small_flags(corpus, folder, steps=7, lr=0.01)
-    _, err = run(checkout, "train.py", *arguments(flags))
-    assert re.search("trained by other code.*model.py", err) and "answers a fixed input" in err
-    assert described(folder / "step-000007")["model_type"] == "flatgpt"
-    shutil.unpack_archive(folder / "code-000000.zip", tmp_path / "then")
-    assert (tmp_path / "then/model.py").read_text("utf-8") == before
+
+def after_init(patch, change):
+    init = GPT.__init__
+    patch.setattr(GPT, "__init__", lambda self, *a: (init(self, *a), change(self))[0])
+
+
+def untied_head(patch):
+    def add_head(self):  # it starts as a copy, so only the gradients can tell
+        self.lm_head = nn.Parameter(self.wte.weight.detach().clone())
+
+    after_init(patch, add_head)
+    patch.setattr(GPT, "logits", lambda self, x: x @ self.lm_head.T)
+
+
+def shared_layer(patch):
+    after_init(patch, lambda self: self.h.__setitem__(1, self.h[0]))
+
+
+def sliding_window(patch):
+    def attention(q, k, v, mask, dropout):  # written with no thought of a cache
+        near = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril().triu(-10)
+        return F.scaled_dot_product_attention(q, k, v, near)
+
+    patch.setattr(model, "attention", attention)
+
+
+def token_shift(patch):
+    forward = model.MLP.forward
+    patch.setattr(model.MLP, "forward", lambda self, x: forward(self, x + F.pad(x, (0, 0, 1, -1))))
+
+
+def relu(patch):
+    patch.setattr(model.MLP, "forward", lambda self, x: self.c_proj(self.c_fc(x).relu()))
+
+
+def exact_gelu(patch):
+    patch.setattr(model.MLP, "forward", lambda self, x: self.c_proj(F.gelu(self.c_fc(x))))
+
+
+def wrong_shortcut(patch):
+    chunk = loss._loss_and_gradient
+    patch.setattr(loss, "_loss_and_gradient", lambda z, *a: chunk(30 * (z / 30).tanh(), *a))
+
+
+@pytest.mark.parametrize(
+    "edit, gives_up",
+    [
+        (soft_cap, ["chunked loss"]),
+        (untied_head, ["chunked loss"]),
+        (wrong_shortcut, ["chunked loss"]),
+        (shared_layer, []),
+        (sliding_window, ["KV cache"]),
+        (token_shift, ["KV cache"]),
+    ],
+)
+def test_an_edit_trains_resumes_and_samples_as_it_is_written(
+    edit, gives_up, corpus, tmp_path, monkeypatch, capsys
+):
+    edit(monkeypatch)
+    start = save(tmp_path / "start", random_model())
+    monkeypatch.setattr(train, "make_optimizer", lambda m, p, _: torch.optim.SGD(m.parameters(), 1))
+    flags = dict(
+        init=str(tmp_path / "start"), steps=2, schedule="constant", clip=0.0, micro_batch=3
+    )
+    interrupted_at(1, corpus, tmp_path / "run", **flags)
+    trained = last_model(run_training(corpus, tmp_path / "run", **flags))
+
+    order = Order(plan.load_data(small_settings(corpus)).train, 8)
+    for step in 0, 1:
+        ids = torch.tensor(np.stack([example.ids for example in order.examples(step)]))
+        start.zero_grad()
+        F.cross_entropy(start(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()).backward()
+        torch.optim.SGD(start.parameters(), 1).step()
+    torch.testing.assert_close(trained.state_dict(), start.state_dict(), atol=1e-4, rtol=1e-4)
+
+    prompts = [[1], [5, 4, 3]]
+    written = list(next_tokens(trained, BYTES, prompts, Sampling(13, temperature=0)))
+    for row, ids in enumerate(prompts):
+        for tokens in written:
+            ids = [*ids, trained(torch.tensor([ids]))[0, -1].argmax().item()]
+            assert tokens[row] == ids[-1]
+    said = re.findall("(chunked loss|KV cache) differs", capsys.readouterr().err)
+    assert list(dict.fromkeys(said)) == gives_up
+    model_type = described(tmp_path / "run/step-000002")["model_type"]
+    assert model_type == ("gpt2" if edit is wrong_shortcut else "flatgpt")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_trials_pass_on_the_unedited_model_and_change_nothing(seed):
+    random = np.random.default_rng(seed)
+    heads, experts = int(random.integers(1, 5)), int(random.choice([0, 0, 2, 8]))
+    config = GPTConfig(
+        vocab_size=int(random.choice([2, 257, 5000])), context=int(random.choice([1, 2, 9, 300])),
+        n_layer=int(random.integers(1, 13)), n_head=heads, n_embd=heads * int(random.integers(1, 40)),
+        n_inner=7, dropout=0.5, experts=experts, condition_width=int(random.choice([0, 0, 3])),
+    )  # fmt: skip
+    new, state = GPT(config, seed), torch.get_rng_state()
+    assert trials.chunked_loss_agrees(new, 0.1 * (seed % 2)) and trials.cache_agrees(new, 300)
+    assert trials.answer(config) == trials.answer(replace(config, dropout=0.0)) != []
+    assert torch.equal(state, torch.get_rng_state()) and new.training
+    assert all(weight.grad is None for weight in new.parameters())
+
+
+def test_a_layer_that_is_put_in_later_is_not_taken_on_trust():
+    changed = random_model()
+    changed.h[0].mlp = nn.Sequential(changed.h[0].mlp)
+    assert not trials.cache_agrees(changed, 16)
 
 
 @pytest.mark.parametrize("recorded", [True, False])  # other programs' checkpoints have no record
-def test_loading_warns_only_when_the_code_answers_otherwise(
-    recorded, tmp_path, monkeypatch, capsys
-):
+@pytest.mark.parametrize("edit", [relu, exact_gelu, soft_cap, sliding_window])
+def test_weights_are_refused_by_code_that_answers_otherwise(edit, recorded, tmp_path, monkeypatch):
     saved(tmp_path)
     if not recorded:
         (tmp_path / checkpoint.INFO).unlink()
     checkpoint.load(tmp_path)
-    assert not capsys.readouterr().err
-    monkeypatch.setattr(model.MLP, "forward", lambda self, x: self.c_proj(self.c_fc(x).relu()))
-    checkpoint.load(tmp_path)
-    assert "the model's code has changed" in capsys.readouterr().err
+    edit(monkeypatch)
+    with pytest.raises(UserError, match="other code.*--allow-changed-code"):
+        checkpoint.load(tmp_path)
+    assert checkpoint.load(tmp_path, allow_changed_code=True)
+
+
+def test_resuming_under_changed_code_takes_the_flag_each_time(corpus, tmp_path, monkeypatch):
+    run = run_training(corpus, tmp_path / "run", save_every=3)
+    relu(monkeypatch)
+    for words in ["--out", run, "--steps", 7], ["--branch", run, "--out", tmp_path, "--steps", 7]:
+        with pytest.raises(UserError, match="--allow-changed-code"):
+            train.main(list(map(str, words)))
+    assert list(checkpoint.checkpoints(run)) == [3, 6]  # and none was taken for damaged
+    run_training(corpus, run, steps=7, allow_changed_code=True)
+    monkeypatch.undo()
+    with pytest.raises(UserError, match="--allow-changed-code"):
+        run_training(corpus, run, steps=8)
+
+
+def test_init_goes_on_from_other_code_and_names_what_it_left(corpus, tmp_path, monkeypatch, capsys):
+    before = saved(tmp_path)
+    untied_head(monkeypatch)
+    assert torch.equal(initial_model(corpus, init=str(tmp_path)).wte.weight, before.wte.weight)
+    assert "start as in a new model: lm_head\n" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Adadelta", "Adafactor", "Adagrad", "Adam", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"],
+)
+def test_torchs_optimizers_resume_bit_for_bit(name, corpus, tmp_path, monkeypatch):
+    def make(model, plan, machine):
+        return getattr(torch.optim, name)([{"params": list(model.parameters())[::-1]}], lr=plan.lr)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "make_optimizer", make)
+        interrupted_at(2, corpus, tmp_path / "broken", steps=4)
+        run_training(corpus, tmp_path / "broken", steps=4)
+        assert_same_run(tmp_path / "broken", run_training(corpus, tmp_path / "whole", steps=4))
+    with pytest.raises(UserError, match="another class of optimizer"):
+        run_training(corpus, tmp_path / "broken", steps=5)
 
 
 class Unusual(nn.Module):
@@ -127,17 +363,7 @@ def test_an_ordinary_module_is_seeded_optimized_and_saved(tmp_path, monkeypatch)
     muon, decayed, plain = (set(group["params"]) for group in optimizer.param_groups)
     assert {layer.up.weight, layer.down.weight} < muon and layer.mix.weight in decayed
     assert {layer.up.bias, layer.norm.weight, layer.scale} < plain
-    assert optimizer.widening[layer.up.weight] == 3  # nn.Linear is stored (out, in)
 
-    changed, ids = random_model(), torch.arange(9)[None]
-    save(tmp_path, changed)
+    changed = saved(tmp_path)
     assert described(tmp_path)["model_type"] == "flatgpt"
-    assert torch.equal(checkpoint.load(tmp_path).model(ids), changed(ids))
-
-
-def test_an_edit_that_training_would_miss_gets_a_warning(corpus, tmp_path, monkeypatch, capsys):
-    run_training(corpus, tmp_path / "before")
-    assert "warning" not in capsys.readouterr().err
-    monkeypatch.setattr(GPT, "logits", lambda self, x: (x @ self.head.T).tanh())
-    run_training(corpus, tmp_path / "after")
-    assert "not compute the loss of GPT.logits" in capsys.readouterr().err
+    assert torch.equal(checkpoint.load(tmp_path).model(IDS), changed(IDS))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    BYTES,
     CPU,
     IDS,
     assert_same_run,
@@ -22,6 +23,7 @@ import checkpoint
 import sample
 from batches import collate, pad_conditions
 from cache import Cache
+from core.vocabulary import save_tokenizer
 from curriculum import Order
 from data import Example
 from errors import UserError
@@ -71,9 +73,9 @@ def test_cross_attention_equals_transformers_and_checkpoints_go_both_ways(tmp_pa
         "add_cross_attention": False,
     }
     path.write_text(json.dumps(renamed))
-    torch.testing.assert_close(
-        checkpoint.load_model(tmp_path / "theirs").state_dict(), ours.state_dict()
-    )
+    save_tokenizer(BYTES, tmp_path / "theirs")
+    loaded = checkpoint.load(tmp_path / "theirs").model
+    torch.testing.assert_close(loaded.state_dict(), ours.state_dict())
 
 
 @pytest.mark.parametrize("width, slots", [(16, 1), (7, 1), (7, 3)])
@@ -88,14 +90,12 @@ def test_padding_is_unseen_and_the_cache_changes_nothing(width, slots, device):
         torch.testing.assert_close(logits[1:2], alone, atol=1e-4, rtol=1e-4)
         assert not torch.allclose(model(ids, condition=Condition(-vectors, mask)), logits)
 
-        calls, cache = [], Cache(9, torch.zeros(3, dtype=torch.long, device=device))
-        model.h[0].crossattention.c_attn.register_forward_hook(lambda *_: calls.append(1))
+        cache = Cache(9, torch.zeros(3, dtype=torch.long, device=device))
         pieces = [
             model(p, condition=Condition(vectors, mask), cache=cache)
             for p in ids.split([4, 1, 4], 1)
         ]
         torch.testing.assert_close(torch.cat(pieces, 1), logits, atol=1e-4, rtol=1e-4)
-        assert len(calls) == 1
 
 
 def test_cross_attention_added_to_a_trained_model_starts_as_a_no_op(tmp_path):

@@ -1,7 +1,7 @@
 import math
+import signal
 import statistics
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,10 +12,11 @@ from helpers import (
     interrupted_at,
     run_training,
     small_settings,
-    trainer_for,
     uneven_rows,
 )
 
+import checkpoint
+import plan
 from curriculum import POOLS, Order
 from data import Data, Example, Listed
 from model import GPT
@@ -85,18 +86,37 @@ def test_scores_equal_their_definitions():
 
 
 def test_the_loss_ranking_is_the_models_own_and_is_renewed_each_stage(tmp_path):
-    flags = dict(curriculum="hybrid", difficulty="loss", steps=20, rules=1)  # which ranks all
-    trainer = trainer_for(small_settings(uneven_rows(tmp_path / "a.jsonl"), **flags))
-    trainer.advance()
-    trainer.advance()
-    first, losses = trainer.order.ranking, []
-    for example in flat(trainer.order.dataset):
+    rows = uneven_rows(tmp_path / "a.jsonl")
+    flags = dict(
+        curriculum="hybrid", difficulty="loss", steps=20, batch_size=16, save_every=1, keep_state=1
+    )
+    interrupted_at(3, rows, tmp_path / "run", **flags)  # a stage is two steps
+    first, second = (
+        torch.load(tmp_path / f"run/step-00000{n}/resume.pt")["ranking"] for n in (2, 3)
+    )
+    model, losses = checkpoint.load(tmp_path / "run/step-000002").model, []
+    for example in flat(plan.load_data(small_settings(rows)).train[0]):
         ids = torch.tensor(example.ids)
-        log_p = trainer.model(ids[None, :-1])[0].log_softmax(1)[range(len(example)), ids[1:]]
+        log_p = model(ids[None, :-1])[0].log_softmax(1)[range(len(example)), ids[1:]]
         losses.append(-log_p[example.is_target[1:]].mean().item())
-    trainer.advance()
-    assert (np.diff(np.array(losses)[trainer.order.ranking]) > -1e-5).all()
-    assert (first != trainer.order.ranking).any()
+    assert (np.diff(np.array(losses)[second]) > -1e-5).all() and (first != second).any()
+
+
+def test_ctrl_c_ends_a_ranking_and_loses_nothing(tmp_path, monkeypatch):
+    rows, sort = uneven_rows(tmp_path / "a.jsonl"), Order.sort
+    flags = dict(curriculum="hybrid", difficulty="loss", steps=10)
+
+    def interrupted(order, step, difficulty):
+        if step == 4:
+            signal.raise_signal(signal.SIGINT)
+        sort(order, step, difficulty)
+        assert step < 4
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(Order, "sort", interrupted)
+        run_training(rows, tmp_path / "broken", **flags)
+    run_training(rows, tmp_path / "broken", **flags)
+    assert_same_run(tmp_path / "broken", run_training(rows, tmp_path / "whole", **flags))
 
 
 @pytest.mark.parametrize("steps_done", [2, 3])  # within a stage, and between two
@@ -114,21 +134,6 @@ def test_sources_mix_by_size_or_by_weight(weights, from_first):
     counts = np.bincount(np.concatenate([order.indices(step) for step in range(15)]), minlength=100)
     assert counts[:10].sum() == from_first
     assert np.ptp(counts[:10]) <= 1 and np.ptp(counts[10:]) <= 1
-
-
-def test_a_short_job_ranks_only_a_part_and_shows_its_progress(tmp_path):
-    np.random.default_rng(0).integers(256, size=10**6).astype("<u2").tofile(tmp_path / "a.bin")
-    settings = small_settings(
-        tmp_path / "a.bin", curriculum="curriculum", steps=2000, batch_size=10
-    )
-    trainer, shown = trainer_for(settings), []
-    trainer.watch.ranking = shown.append
-    trainer.advance()
-    assert len(set(trainer.order.ranking)) == 10_000
-    assert shown == sorted(shown) and shown[0] == 0 and shown[-1] > 0.9
-    old = trainer_for(replace(settings, rules=1))
-    old.advance()
-    assert sorted(old.order.ranking) == list(range(len(old.order.dataset)))
 
 
 @pytest.mark.parametrize("curriculum", POOLS)
@@ -153,7 +158,7 @@ def test_ranking_by_loss_costs_less_than_training(n_examples, tmp_path, monkeypa
     transform, tokens = GPT.transform, Counter()
 
     def counting(self, ids, *args, **options):
-        tokens[self.training] += ids.numel()
+        tokens[self.training] += ids.numel() * (self.config.vocab_size == 257)
         return transform(self, ids, *args, **options)
 
     monkeypatch.setattr(GPT, "transform", counting)

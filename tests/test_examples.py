@@ -15,11 +15,12 @@ from helpers import (
     run_training,
     save,
     small_settings,
-    trainer_for,
 )
 
 import checkpoint
+import plan
 from batches import collate
+from curriculum import Order
 from data import Example
 from examples import plain, waves
 from generate import Sampling, next_tokens
@@ -43,7 +44,7 @@ def test_logits_loss_and_samples_are_the_plain_ones():
     assert plain.sample(plain_copy(model), [1, 2], 20, temperature=1e-6) == greedy
 
 
-def test_train_py_reaches_the_plain_loops_weights(corpus, tmp_path):
+def test_train_py_reaches_the_plain_loops_model(corpus, tmp_path):
     start = random_model(n_inner=64)
     save(tmp_path / "start", start)
     flags = dict(init=str(tmp_path / "start"), lr=0.01, steps=8, warmup_steps=3, micro_batch=3)
@@ -51,15 +52,14 @@ def test_train_py_reaches_the_plain_loops_weights(corpus, tmp_path):
     run = run_training(corpus, tmp_path / "run", **flags)
     assert max(column(run, "grad_norm")) > 1  # so the clipping is compared too
 
-    order, copy = trainer_for(small_settings(corpus, **flags)).order, plain_copy(start)
+    order, copy = Order(plan.load_data(small_settings(corpus)).train, 8), plain_copy(start)
     batches = [np.stack([example.ids for example in order.examples(step)]) for step in range(8)]
     plain.train(copy, list(map(torch.tensor, batches)), peak_lr=0.01, warmup=3)
     trained = checkpoint.load(run).model
-    for block in [*copy.h, *trained.h]:
-        block.attn.c_attn.bias.data[16:32] = (
-            0  # the keys' bias does nothing; see support/key_bias.py
-        )
-    torch.testing.assert_close(trained.state_dict(), copy.state_dict(), atol=1e-4, rtol=0)
+    # Not the weights: the keys' bias does nothing, so AdamW only scales up its rounding.
+    ids = torch.tensor(batches[0][:, :-1])
+    torch.testing.assert_close(trained(ids), copy(ids), atol=1e-4, rtol=0)
+    assert (start(ids) - copy(ids)).abs().max() > 0.1
 
 
 def test_plain_py_learns_a_file(tmp_path, capsys):

@@ -1,8 +1,12 @@
-"""What format version 1 stored must open in every later version.
+"""What earlier releases stored must open in every later one. These folders are never made anew.
 
-format-1/ is never made anew. It holds two prepared corpora (text with completions; rows with
-conditions), a run on each (Muon with a curriculum; AdamW with experts), and their results.json;
-and for each recipe a prepared folder and a run on it. t5/ is the music run's encoder.
+format-1/ holds two prepared corpora (text with completions; rows with conditions), a run on each
+(Muon with a curriculum; AdamW with experts), their results.json, and a run on part of a token file;
+and for each recipe a prepared folder and a run on it. t5/ is the music runs' encoder.
+
+format-2/ holds runs on files (text with a learnt tokenizer; conversations), a branch, a run of each
+recipe, results.json, and in written.json what the speech and music models wrote at the time.
+format-3/ holds a run.
 """
 
 import importlib
@@ -12,35 +16,42 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, assert_same_run, flat, prose
+from helpers import ROOT, assert_same_run, column, flat, prose
 
 import checkpoint
 import eval_revisions
+import model
 import train
+from core import migrate
 from core.vocabulary import load_tokenizer
 from errors import UserError
 from ingest.store import Corpus
 
-STORED = ROOT / "tests" / "format-1"
-SHAPE = "--n-layer 1 --n-head 2 --n-embd 8 --n-inner 8 --context 16 --batch-size 4 --steps 4"
-COMMON = f"{SHAPE} --eval-every 2 --log-every 1 --device cpu"
-COMMANDS = {
-    "run": f"--data corpus --out run {COMMON} --curriculum hybrid --difficulty loss",
-    "experts": f"--data conditions --out experts {COMMON} --experts 3 --slots 2 --optimizer adamw",
-}
-RECIPES = {  # the library that each needs, and its own flags
-    "molecules": ("rdkit", "--context 16 --slots 1"),
-    "music": ("miditok", "--context 48 --encoder t5"),
-    "speech": ("soundfile", "--context 32 --list-size 2"),
-}
+LIBRARIES = {"molecules": "rdkit", "music": "miditok", "speech": "soundfile"}
+STORED = ROOT / "tests"
 
 
-@pytest.fixture(autouse=True)
-def in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+@pytest.fixture
+def enter(tmp_path, monkeypatch):
+    def enter(version):
+        folder = shutil.copytree(STORED / f"format-{version}", tmp_path / "copy")
+        for name in "t5", "molecules-data", "music-data":
+            shutil.copytree(STORED / "format-1" / name, folder / name, dirs_exist_ok=True)
+        monkeypatch.chdir(folder)
+
+    return enter
 
 
-def test_the_corpora_open_whole():
+def command(run):
+    """The `main` of whatever trained a run, and the words before its flags."""
+    if (name := run.partition("-")[0]) not in LIBRARIES:
+        return train.main, []
+    pytest.importorskip(LIBRARIES[name])
+    return importlib.import_module(f"recipes.{name}.__main__").main, ["train"]
+
+
+def test_the_corpora_open_whole(enter):
+    enter(1)
     tokenizer = load_tokenizer(Path("corpus"))
     corpus = Corpus.open(Path("corpus"), tokenizer)
     text = tokenizer.decode(np.concatenate(corpus.text.parts))
@@ -54,68 +65,130 @@ def test_the_corpora_open_whole():
         assert row.condition.tolist() == [[n / 8, 1 - n / 8, n % 2]]
 
 
-@pytest.mark.parametrize("run", COMMANDS)
-def test_a_run_resumes_to_the_weights_that_it_reached_then(run, capsys):
-    shutil.rmtree(f"{run}/step-000004")
-    train.main(COMMANDS[run].split())
-    assert f"resuming {run} at step 2" in capsys.readouterr().err
-    assert_same_run(Path(run), STORED / run, 1e-4)
+@pytest.mark.parametrize(
+    "version, run, as_it_was",  # else today's behaviour differs, in a curriculum or a recipe's rows
+    [
+        *[(1, run, True) for run in ("experts", "capped", "molecules")],
+        *[(1, run, False) for run in ("run", "music", "speech")],
+        *[(2, run, True) for run in ("run", "experts", "branch", "molecules")],
+        *[(2, run, False) for run in ("music", "speech", "speech-unpacked")],
+        (3, "run", True),
+    ],
+)
+def test_a_run_goes_on_with_its_optimizer_and_its_data(version, run, as_it_was, enter, capsys):
+    enter(version)
+    (main, verb), stored = command(run), STORED / f"format-{version}" / run
+    first, last = checkpoint.checkpoints(Path(run))
+    shutil.rmtree(f"{run}/step-{last:06}")
+    main([*verb, "--out", run, "--precision", "fp32"])
+    err = capsys.readouterr().err
+    assert f"resuming {run} at step {first}" in err
+    assert err.count("under today's behaviour") == (version < 3)
+    assert column(Path(run), "lr") == column(stored, "lr")
+    if as_it_was:
+        assert_same_run(Path(run), stored, 1e-4)
+    main([*verb, "--out", run, "--steps", str(last + 1)])  # and again, now in today's format
+    err = capsys.readouterr().err
+    assert f"at step {last}" in err and "today's behaviour" not in err
 
 
-def test_out_alone_resumes_a_run_whose_data_has_moved():
-    shutil.rmtree("run/step-000004")
-    train.main(["--out", "run", "--data", "corpus"])
-    assert_same_run(Path("run"), STORED / "run", 1e-4)
+def test_the_command_that_began_a_run_resumes_it(enter, capsys):
+    enter(2)
+    shape = "--n-layer 1 --n-head 2 --n-embd 8 --n-inner 8 --batch-size 4 --context 16"
+    own = "--tokenizer bpe:264 --curriculum hybrid --difficulty loss --extra-epochs 0.1 --steps 3"
+    shutil.rmtree("run/step-000005")
+    train.main(f"--data notes --out run {shape} {own}".split())
+    assert_same_run(Path("run"), STORED / "format-2/run", 1e-4)
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_recipes_run_resumes_on_its_prepared_folder_and_is_scored(name, capsys):
-    library, flags = RECIPES[name]
-    pytest.importorskip(library)
-    recipe = importlib.import_module(f"recipes.{name}.__main__")
-    recipe.main(f"score {name} --data {name}-data --device cpu".split())
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_a_recipes_first_model_is_scored_on_its_prepared_folder(name, enter, capsys):
+    enter(1)
+    command(name)[0](f"score {name} --data {name}-data --device cpu".split())
     scored = json.loads(capsys.readouterr().out)
     assert scored[{"music": "pieces", "speech": "utterances"}.get(name, name)] == 1
-    shutil.rmtree(f"{name}/step-000004")
-    recipe.main(f"train --data {name}-data --out {name} {COMMON} --n-embd 4 {flags}".split())
-    assert f"resuming {name} at step 2" in capsys.readouterr().err
-    one_vector = ["h.0.crossattention.q_attn.weight"] * (name == "molecules")  # nothing to choose
-    assert_same_run(Path(name), STORED / name, 1e-4, idle=one_vector)
-    recipe.main(f"train --out {name} --steps 5".split())
-    assert f"resuming {name} at step 4" in capsys.readouterr().err
 
 
-def test_checkpoints_score_as_recorded_and_results_are_reused(capsys):
-    eval_revisions.main([*COMMANDS, "--device", "cpu", "--out", "anew.json"])
-    stored, anew = (json.loads(Path(name).read_text()) for name in ("results.json", "anew.json"))
-    for run in COMMANDS:
-        assert list(stored[run]["validation"]) == ["2", "4"]
-        for step, record in stored[run]["validation"].items():
-            assert anew[run]["validation"][step]["loss"] == pytest.approx(record["loss"], rel=1e-5)
-    capsys.readouterr()
-    eval_revisions.main([*COMMANDS, "--device", "cpu"])
+WRITTEN = json.loads((STORED / "format-2/written.json").read_text("utf-8"))
+
+
+def test_speech_models_transcribe_as_they_did(enter, capsys):
+    enter(2)
+    for words, written in WRITTEN["speech"].items():
+        command("speech")[0](words.split())
+        assert capsys.readouterr().out == written
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_music_models_compose_as_they_did(version, enter):
+    enter(version)
+    words = ["--caption", "A slow tune. It is in 3/4 time.", "--bars", "2", "--device", "cpu"]
+    command("music")[0](["generate", "music/step-000004", *words])
+    tracks = pytest.importorskip("symusic").Score("music.mid").tracks
+    notes = [[track.program, note.time, note.pitch] for track in tracks for note in track.notes]
+    assert notes == WRITTEN["music"][f"format-{version}"]
+
+
+@pytest.mark.parametrize(
+    "version, words",
+    [
+        (1, "run experts"),
+        (2, "run/step-000002"),
+        *[(2, f"experts/step-000002 --data {d}") for d in ("notes", "chat.jsonl", "pairs.jsonl")],
+    ],
+)
+def test_results_are_reused_and_checkpoints_score_as_recorded(version, words, enter, capsys):
+    enter(version)
+    stored = json.loads(Path("results.json").read_text())
+    eval_revisions.main([*words.split(), "--device", "cpu"])
     assert "loss" not in capsys.readouterr().err
     assert json.loads(Path("results.json").read_text()) == stored
+    eval_revisions.main([*words.split(), "--device", "cpu", "--out", "anew.json"])
+    for name, sets in json.loads(Path("anew.json").read_text()).items():
+        [(text, records)] = sets.items()
+        for step, record in records.items():
+            assert record["loss"] == pytest.approx(stored[name][text][step]["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("run", ["run", "experts"])
+def test_a_stored_answer_still_notices_an_edit(run, enter, monkeypatch):
+    enter(2)
+    checkpoint.load(run)
+    monkeypatch.setattr(model, "attention", lambda q, k, v, mask, dropout: v)
+    with pytest.raises(UserError, match="--allow-changed-code"):
+        checkpoint.load(run)
+
+
+def test_a_routers_tie_never_refuses_a_stored_answer(enter):
+    enter(2)
+    loaded = checkpoint.load("experts")
+    stored = checkpoint.read_info(loaded.folder)["probe"]
+    router = loaded.model.h[0].mlp.router.weight.data
+    router.neg_()  # other experts, and by a clear margin
+    assert not migrate.probe_agrees(loaded.model, stored)
+    router.zero_()
+    assert migrate.probe_agrees(loaded.model, stored)
 
 
 @pytest.mark.parametrize(
     "pattern, use",
     [
-        ("corpus/prepared.json", lambda: train.main(COMMANDS["run"].split())),
-        ("run/run.json", lambda: train.main(COMMANDS["run"].split())),
-        ("run/step-000004/flatgpt.json", lambda: train.main(COMMANDS["run"].split())),
+        ("corpus/prepared.json", lambda: train.main(["--out", "run"])),
+        ("run/run.json", lambda: train.main(["--out", "run"])),
+        ("run/step-000004/flatgpt.json", lambda: train.main(["--out", "run"])),
         ("run/*/flatgpt.json", lambda: checkpoint.load("run")),
         ("results.json", lambda: eval_revisions.main(["run"])),
     ],
 )
-def test_a_newer_format_is_refused_and_left_as_it_is(pattern, use):
+def test_a_newer_format_is_refused_and_left_as_it_is(pattern, use, enter):
+    enter(1)
     for path in Path().glob(pattern):
-        path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
+        path.write_text(path.read_text().replace('"format": 1', '"format": 9'))
 
     def contents():
         return {p: p.read_bytes() for p in Path().rglob("*.json*")}
 
     before = contents()
-    with pytest.raises(UserError, match="has format 2"):
+    with pytest.raises(UserError, match="has format 9"):
         use()
     assert contents() == before

@@ -7,16 +7,12 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, SOURCES
+from helpers import ROOT, SOURCES, arguments, finish, small_flags, start
 
 NETWORK = ["loss", "cache", "moe", "model"]
 LESSON = [*NETWORK, "bpe", "tokenizer", "data", "batches", "curriculum", "optim", "generate"]
-# A file imports only from its own folder, and from what stands before it here.
-ORDER = [
-    "errors", "config", *LESSON, "speedups", "support", "devices", "hf", "checkpoint", "ingest",
-    "plan", "runs", "scoring", "sample", "train", "benchmarks", "bench", "sweep", "eval_revisions",
-    "publish", "recipes", "examples", "__main__",
-]  # fmt: skip
+ADD_ONS = ["hf", "scoring", "benchmarks", "recipes", "examples"]
+COMMANDS = ["sample", "bench", "sweep", "eval_revisions", "publish"]
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}
 
 
@@ -37,19 +33,30 @@ def top(module):
     return module.partition(".")[0]
 
 
-def test_imports_follow_the_order():
-    assert set(ORDER) == set(map(top, MODULES))
+def test_imports_point_one_way():
     needs = {module: imported(module) & MODULES.keys() for module in MODULES}
+    graphlib.TopologicalSorter(needs).prepare()  # raises on a circle
     for module, others in needs.items():
-        assert not [o for o in others if ORDER.index(top(o)) > ORDER.index(top(module))], module
+        assert top(module) == "recipes" or "recipes" not in map(top, others), module
+        assert not others & set(COMMANDS), module
         if module.count(".") == 2:  # a recipe never needs another
             assert not [o for o in others if o.count(".") == 2 and o[:12] != module[:12]], module
-    graphlib.TopologicalSorter(needs).prepare()  # raises on a cycle within a folder
+
+
+def test_a_plain_run_loads_no_add_on(corpus, tmp_path):
+    script = "import sys; sys.modules['matplotlib'] = None; import train; train.main(sys.argv[1:])"
+    words = arguments(small_flags(corpus, tmp_path, tokenizer="bpe:270"))
+    out, _ = finish(start("-c", script + "; print(*sys.modules)", *words))
+    loaded = set(out.splitlines()[-1].split()) & MODULES.keys()
+    assert "train" in loaded and not set(map(top, loaded)) & {*ADD_ONS, *COMMANDS}
+    assert not {name.partition(".")[2] for name in loaded} & {
+        "tables", "rows", "conversations", "shards", "parallel", "trackers", "migrate", "branches"
+    }  # fmt: skip
 
 
 @pytest.mark.parametrize("module", [*LESSON, "examples.plain"])
 def test_the_lesson_needs_nothing_around_it(module):
-    allowed = {*LESSON, "config", "errors", "torch", "numpy", "tiktoken", "regex"}
+    allowed = {*LESSON, "config", "errors", "core", "torch", "numpy", "tiktoken", "regex"}
     if module in NETWORK:
         allowed = {*NETWORK, "torch"}
     if module == "examples.plain":
@@ -60,15 +67,13 @@ def test_the_lesson_needs_nothing_around_it(module):
 
 ALONE = """
 import torch
-from loss import Targets
 from model import GPT, GPTConfig
 
 model = GPT(GPTConfig(vocab_size=10, context=8, n_layer=1, n_head=2, n_embd=16, experts=4))
 optimizer, ids = torch.optim.AdamW(model.parameters(), 0.01), torch.arange(9)
-targets = Targets.of(ids[None, 1:])
 for _ in range(30):
     optimizer.zero_grad()
-    model(ids[None, :-1], targets).objective().backward()
+    model(ids[None, :-1], ids[None, 1:]).mean.backward()
     optimizer.step()
 print(model(ids[None, :-1]).argmax(dim=2).tolist())
 """

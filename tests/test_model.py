@@ -14,7 +14,8 @@ from model import GPT, GPTConfig
 from tokenizer import Tokenizer
 
 
-def test_logits_and_gradients_equal_transformers(tmp_path, device):
+@pytest.mark.parametrize("chunked", [False, True])
+def test_logits_and_gradients_equal_transformers(chunked, tmp_path, device):
     transformers = pytest.importorskip("transformers")
     ours = random_model()
     save(tmp_path, ours)
@@ -26,7 +27,7 @@ def test_logits_and_gradients_equal_transformers(tmp_path, device):
     expected = theirs(ids, labels=ids)
     expected.loss.backward()
 
-    ours.to(device)
+    ours.to(device).chunked_loss = chunked
     torch.testing.assert_close(ours(ids.to(device)).cpu(), expected.logits, atol=1e-4, rtol=1e-4)
     mean = ours(*collate([Example.of(row) for row in ids.tolist()], device)).cross_entropy / 45
     mean.backward()
@@ -121,6 +122,7 @@ def test_chunked_loss_in_16_bits_keeps_tiny_gradients(dtype, error, device):
 
 def test_training_never_holds_all_the_logits():
     model = random_model(vocab_size=8000, context=128)
+    model.chunked_loss = True
     batch = collate([Example.of(range(129))] * 32, CPU)
     with torch.profiler.profile(profile_memory=True) as profile:
         model(*batch).cross_entropy.backward()
@@ -133,3 +135,30 @@ def test_a_new_model_starts_near_a_blind_guess(width):
     model = GPT(GPTConfig(vocab_size=2048, context=64, n_layer=1, n_head=2, n_embd=width))
     x, y = torch.randint(2048, (2, 8, 64), generator=torch.Generator().manual_seed(0))
     assert model(x, loss.Targets.of(y)).objective().item() / 512 == pytest.approx(7.62, abs=0.25)
+
+
+def test_the_fp16_loss_does_not_overflow_on_gpt2s_large_activations(device):
+    x, weight = torch.zeros(512, 8, device=device), torch.zeros(101, 8, device=device)
+    x[:, 0], ids = 200, torch.zeros(512, dtype=torch.long, device=device)
+    exact = gradients(lambda x, w: loss.cross_entropy(x, w, ids), x, weight, 1 / 512)
+    with torch.autocast(device.type, torch.float16):
+        rough = gradients(lambda x, w: loss.cross_entropy(x, w, ids), x, weight, 1 / 512)
+    torch.testing.assert_close(rough, exact, rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_plain_tensor_of_targets_gives_torchs_mean(chunked):
+    model = random_model()
+    model.chunked_loss = chunked
+    x, y = torch.randint(257, (2, 3, 9), generator=torch.Generator().manual_seed(0))
+    y[0, :4] = -100
+    expected = F.cross_entropy(model(x).flatten(0, 1), y.flatten())
+    torch.testing.assert_close(model(x, y).mean, expected)
+    torch.testing.assert_close(model(x, loss.Targets.of(y)).objective(), 23 * expected)
+
+
+def test_at_first_only_the_zero_projections_get_a_gradient_in_a_block():
+    model = GPT(GPTConfig(vocab_size=50, context=8, n_layer=1, n_head=2, n_embd=8, n_inner=8))
+    model(torch.arange(8)[None], torch.arange(1, 9)[None]).mean.backward()
+    moved = {name for name, weight in model.h[0].named_parameters() if weight.grad.any()}
+    assert {name.split(".")[1] for name in moved} == {"c_proj"}

@@ -27,7 +27,7 @@ def one_token_at_a_time(layer, x):
 def test_the_layer_equals_a_loop_over_tokens(experts, per_token, device):
     layer = random_model(experts=experts, experts_per_token=per_token).h[0].mlp.to(device)
     torch.manual_seed(0)
-    x = torch.randn(2, 5, 16, device=device, requires_grad=True)
+    x = torch.randn(2, 15, 16, device=device, requires_grad=True)
     upstream = torch.randn_like(x)
     found = [
         (y, torch.autograd.grad(y, [x, *layer.parameters()], upstream))
@@ -57,17 +57,19 @@ def test_layers_that_collapse_onto_different_experts_do_not_cancel():
     targets = collate([Example.of(range(5))], CPU).targets
     collapsed = [20 * F.one_hot(torch.full((1, 4), e), 4).float() for e in (0, 1)]
     even = [20 * torch.eye(4)[None]] * 2
-    assert routing_losses(collapsed, targets, 1).balance_loss / 4 == pytest.approx(4)
+    assert routing_losses(collapsed, targets, 1)["balance_loss"] == pytest.approx(4)
     routing = routing_losses(even, targets, 1)
-    assert (routing.balance_loss / 4, routing.z_loss / 4) == pytest.approx((1, 400))
-    assert routing.expert_load.tolist() == [[1] * 4] * 2
+    assert (routing["balance_loss"], routing["z_loss"]) == pytest.approx((1, 400))
+    assert routing["expert_load"].tolist() == [[0.25] * 4] * 2
 
 
 def test_padding_and_neighbours_change_no_loss():
     model, examples = random_model(experts=4), [Example.of(range(4)), Example.of(range(14), 9)]
-    together = model(*collate(examples, CPU)).named()
-    one, other = (model(*collate([example], CPU)).named() for example in examples)
-    torch.testing.assert_close(together, {name: one[name] + other[name] for name in one})
+    together = model(*collate(examples, CPU)).logged
+    one, other = (model(*collate([example], CPU)).logged for example in examples)
+    torch.testing.assert_close(
+        together, {name: (3 * one[name] + 5 * other[name]) / 8 for name in one}
+    )
 
 
 @pytest.mark.parametrize("per_token", [1, 2])

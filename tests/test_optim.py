@@ -3,7 +3,6 @@ import copy
 import pytest
 import torch
 from helpers import random_model
-from support.key_bias import freeze_key_bias
 
 from optim import MUON_MOMENTUM, Optimizer, lr_factor, orthogonalise
 
@@ -11,11 +10,9 @@ from optim import MUON_MOMENTUM, Optimizer, lr_factor, orthogonalise
 def step_both(ours, theirs, step_ours, step_theirs):
     torch.manual_seed(0)
     for _ in range(3):
-        for (name, a), b in zip(ours.named_parameters(), theirs.parameters(), strict=True):
+        for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
             a.grad = torch.randn_like(a)
             b.grad = a.grad.clone()
-            if name.endswith("c_attn.bias"):
-                b.grad[16:32] = 0  # the keys' part, which is zero but for rounding
         step_ours()
         step_theirs()
 
@@ -30,7 +27,6 @@ def test_adamw_equals_torchs_and_decays_only_matrices(device):
         betas=(0.9, 0.95),
     )
     optimizer = Optimizer(ours, lr=0.05, weight_decay=0.5)
-    freeze_key_bias(ours, optimizer)
     step_both(ours, theirs, optimizer.step, reference.step)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 

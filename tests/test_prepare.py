@@ -11,7 +11,7 @@ from helpers import BYTES, documents, finish, flat, opened, prose, small_setting
 import plan
 from config import Reading
 from errors import UserError
-from ingest import folders, readers, store
+from ingest import folders, rows, store
 from tokenizer import Tokenizer
 
 
@@ -56,7 +56,7 @@ def test_a_full_disk_leaves_no_half_corpus(corpus, tmp_path, monkeypatch):
 
 
 def test_memory_is_flat_in_a_files_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("ingest.tokenize_corpus.cores", lambda: 1)
+    monkeypatch.setattr("ingest.prepare.cores", lambda: 1)
     peaks = []
     for copies in 20, 200:
         (tmp_path / "a.txt").write_text(prose(20_000) * copies, encoding="utf-8")
@@ -83,7 +83,7 @@ def test_an_interrupted_stream_goes_on_where_it_stopped(tmp_path, monkeypatch):
         part = datasets.Dataset.from_dict({"text": texts[1750 * shard : 1750 * (shard + 1)]})
         part.to_parquet(tmp_path / "owner" / "name" / f"train-{shard}.parquet")
     monkeypatch.chdir(tmp_path)
-    commit, from_row, seen = store.Writer.commit, readers.from_row, []
+    commit, from_row, seen = store.Writer.commit, rows.from_row, []
 
     def interrupt(writer, place):
         if writer.counts["documents"] > 2500:
@@ -93,7 +93,7 @@ def test_an_interrupted_stream_goes_on_where_it_stopped(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(store.Writer, "commit", interrupt)
         opened("hf:owner/name", skip_documents=5)
-    monkeypatch.setattr(readers, "from_row", lambda *a: seen.append(a) or from_row(*a))
+    monkeypatch.setattr(rows, "from_row", lambda *a: seen.append(a) or from_row(*a))
     assert documents(opened("hf:owner/name", skip_documents=5)) == texts[5:]
     assert len(seen) == 1500
     assert len(opened("hf:owner/name", max_tokens=100).text) == 100

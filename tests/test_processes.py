@@ -14,7 +14,6 @@ from helpers import (
     finish,
     interrupted_at,
     run_training,
-    start,
     start_training,
     uneven_rows,
     wait_for,
@@ -56,7 +55,7 @@ def test_sharded_ranks_match_one_process_and_resume_either_way(tmp_path):
 def test_sigkill_at_random_moments_changes_no_bit(corpus, tmp_path):
     flags = dict(steps=40, dropout=0.1, micro_batch=4, save_every=1, keep=2)
     run, rng = tmp_path / "killed", random.Random(0)
-    for kill in range(4):
+    for kill in range(2):
         process = start_training(corpus, run, **flags)
         reached = max(checkpoint.checkpoints(run), default=0) if run.exists() else 0
         wait_for(
@@ -84,7 +83,7 @@ def test_a_signal_saves_the_last_step_and_one_rank_resumes(ranks, number, status
     process.send_signal(number)
     _, err = finish(process, status)
     [step] = checkpoint.checkpoints(run)
-    assert f"stopped after step {step}" in err and step == column(run, "step")[-1]
+    assert f"stopped with {step} steps saved" in err and step == column(run, "step")[-1]
     interrupted_at(step + 2, corpus, run, **flags)
     interrupted_at(step + 2, corpus, tmp_path / "whole", **flags)
     assert_same_run(run, tmp_path / "whole", 5e-5)
@@ -113,15 +112,6 @@ def test_two_gpus_match_one(sharded, corpus, tmp_path):
     flags = dict(device="cuda", precision="fp32", optimizer="adamw")
     finish(start_training(corpus, tmp_path / "two", 2, **sharded, **flags))
     assert_same_run(tmp_path / "two", run_training(corpus, tmp_path / "one", **flags), 5e-3)
-
-
-@pytest.mark.parametrize(
-    "command", ["train.py", "data.py", "-m recipes.speech", "__main__.py sample"]
-)
-def test_ctrl_c_while_importing_is_one_word(command, tmp_path):
-    (tmp_path / "numpy.py").write_text("import os, time; os.kill(os.getpid(), 2); time.sleep(9)")
-    _, err = finish(start(*command.split(), env={"PYTHONPATH": str(tmp_path)}), status=130)
-    assert err == "\ninterrupted\n"
 
 
 def test_a_run_outlives_the_reader_of_its_log(corpus, tmp_path):

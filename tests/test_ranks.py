@@ -7,10 +7,7 @@ import subprocess
 
 import pytest
 import torch
-from helpers import CPU, arguments, finish, prose, small_flags, start
-from support import ranks
-
-from errors import UserError
+from helpers import arguments, finish, prose, small_flags, start
 
 TRAIN = """
 import json, os, sys, time
@@ -20,16 +17,17 @@ import torch.distributed as dist
 from config import make_settings
 from errors import run_command
 from plan import load_data
-from train import Evaluation, Trainer, train
+from train import Evaluation, train
+from curriculum import Order
 
-rank, advance = int(os.environ["RANK"]), Trainer.advance
+rank, examples = int(os.environ["RANK"]), Order.examples
 settings = make_settings(**json.loads(sys.argv[1]))
 
 def main(evaluation=None):
     train(settings, load_data(settings), evaluation)
 
 def on_rank_1(trouble):
-    Trainer.advance = lambda self: trouble() if rank and self.step == 2 else advance(self)
+    Order.examples = lambda o, step, *a: trouble() if rank and step == 2 else examples(o, step, *a)
     dist.destroy_process_group = lambda: time.sleep(600)  # as NCCL's would wait
 """
 
@@ -73,7 +71,7 @@ def test_a_stuck_rank_ends_the_job_but_a_late_one_does_not(script):
     ending = "time.sleep(6 * rank)\non_rank_1(lambda: time.sleep(600))\nrun_command(main)"
     first, _ = script(ending, env={"FLATGPT_TIMEOUT": "4"})
     _, err = finish(first, status=1, seconds=60)
-    assert "parameters" in err and "has not answered for 4 s" in err
+    assert "parameters" in err and "raise FLATGPT_TIMEOUT" in err
 
 
 # Pauses gloo's threads before each time they take Python's lock, as a busy machine may.
@@ -102,24 +100,23 @@ def test_a_script_can_train_twice_and_ends_cleanly(script, tmp_path):
         finish(process, seconds=120)
 
 
-def test_ctrl_c_on_one_rank_ends_an_evaluation_on_all(script, tmp_path):
+def test_ctrl_c_on_one_rank_stops_all_after_the_evaluation(script, tmp_path):
     ending = """
 def compute(model, machine):
-    while rank:
+    if rank:
         os.kill(os.getpid(), 2)
-        model(torch.zeros(1, 1, dtype=int))
     return {"score": float(machine.sum([1.0, 2.0, 3.0])[0])}
 
 main(Evaluation(["score"], compute))
 """
-    for process in script(ending):
+    for process in script(ending, eval_every=2):
         finish(process, status=130, seconds=60)
-    assert (tmp_path / "run/step-000006").is_dir()
+    assert [path.name for path in tmp_path.glob("run/step-*")] == ["step-000002"]
 
 
 @pytest.mark.parametrize(
     "words, flags, named",
-    [(900, {}, "the data, the tokenizer"), (800, {"seed": 1, "lr": 0.1}, "--lr, --seed")],
+    [(900, {}, "the data, the tokenizer"), (800, {"seed": 1, "lr": 0.1}, "--seed, --lr")],
 )
 def test_ranks_that_disagree_refuse(words, flags, named, tmp_path):
     (tmp_path / "0.txt").write_text(prose(800, 800), encoding="utf-8")
@@ -138,22 +135,8 @@ def test_ranks_that_disagree_refuse(words, flags, named, tmp_path):
     assert not list(tmp_path.glob("run*"))
 
 
-def test_ranks_that_cannot_connect_are_told_the_variable(monkeypatch):
-    def meet(_):
-        raise RuntimeError("Gloo connectFullMesh failed with Connection refused")
-
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(ranks, "_meet", meet)
-    with pytest.raises(UserError, match="set GLOO_SOCKET_IFNAME"), ranks.process_group(CPU):
-        pass
-
-
 def test_a_rank_that_fails_on_its_data_ends_the_wait_for_it(corpus, tmp_path):
-    (tmp_path / "late.py").write_text(
-        "import sys, time, runpy; sys.path.insert(0, '.'); import train; time.sleep(2)\n"
-        "runpy.run_path('train.py', run_name='__main__')"
-    )
     good, bad = (arguments(small_flags(data, tmp_path / "run")) for data in (corpus, "missing"))
-    first, second = two(["train.py", *good], [tmp_path / "late.py", *bad])
-    finish(second, status=1, seconds=60)
-    assert "rank 1 has failed: missing: no such" in finish(first, status=1, seconds=60)[1]
+    first, second = two(["train.py", *good], ["train.py", *bad])
+    assert "missing: no such" in finish(second, status=1, seconds=60)[1]
+    assert "another rank has ended" in finish(first, status=1, seconds=60)[1]

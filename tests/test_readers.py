@@ -80,7 +80,7 @@ def test_a_literal_end_token_and_half_a_surrogate_stay_text(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_input_is_named_and_leaves_nothing(name, content, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "MAX_LINE", 100)
+    monkeypatch.setattr(sources, "MAX_LINE", 100)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         folders.main([str(tmp_path / name), "--out", str(tmp_path / "out"), "--tokenizer", "bytes"])

@@ -5,12 +5,11 @@ import os
 import re
 import shutil
 import signal
-import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import (
-    IDS,
     assert_same_run,
     column,
     interrupted_at,
@@ -18,20 +17,17 @@ from helpers import (
     small_settings,
     stop_at,
     uneven_rows,
-    write_rows,
 )
-from scoring.validation import Validator
-from support import progress
 
 import checkpoint
 import plan
 import train
+from checkpoint import RESUME
 from config import PRESETS
 from errors import UserError
-from runs import RESUME, cut_log
 
 
-@pytest.mark.parametrize("steps_done", [2, 3, 3.5, 4])
+@pytest.mark.parametrize("steps_done", [2, 3, 4])
 def test_resuming_around_an_epochs_end_is_exact(steps_done, tmp_path):
     rows = uneven_rows(tmp_path / "a.jsonl", 26)  # 24 to train on: an epoch is three steps
     flags = dict(dropout=0.2, micro_batch=2, eval_every=2)
@@ -41,15 +37,33 @@ def test_resuming_around_an_epochs_end_is_exact(steps_done, tmp_path):
     assert_same_run(tmp_path / "broken", run_training(rows, tmp_path / "whole", **flags))
 
 
-def test_a_validation_that_was_interrupted_is_made_up(corpus, tmp_path, monkeypatch):
-    def stop(*_):
-        raise progress.Stopped(15)
+@pytest.mark.parametrize("presses, error", [(1, SystemExit), (2, KeyboardInterrupt)])
+def test_ctrl_c_waits_for_a_validation_and_a_second_does_not(presses, error, corpus, tmp_path):
+    def compute(model, machine):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        return {"score": 1.0}
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(progress.Watch, "scoring", stop)
-        run_training(corpus, tmp_path / "broken", eval_every=0)
-    run_training(corpus, tmp_path / "broken", eval_every=0)
-    assert_same_run(tmp_path / "broken", run_training(corpus, tmp_path / "whole", eval_every=0))
+    settings = small_settings(corpus, tmp_path, eval_every=2)
+    with pytest.raises(error):
+        train.train(settings, plan.load_data(settings), train.Evaluation(["score"], compute))
+    assert list(checkpoint.checkpoints(tmp_path)) == [2] * (presses == 1)
+    assert column(tmp_path, "score") == [1] * (presses == 1)
+
+
+def test_a_refused_resume_keeps_the_tokens_that_the_run_can_go_on_from(
+    corpus, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("FLATGPT_CACHE", str(tmp_path / "cache"))
+    notes, run = shutil.copytree(corpus, tmp_path / "notes"), tmp_path / "run"
+    interrupted_at(3, notes, run)
+    tokens = Path(re.search("preparing .* in (.*)", capsys.readouterr().err)[1])
+    (notes / "00.txt").write_text("an edit")
+    with pytest.raises(UserError, match="data or its tokens have changed"):
+        run_training(notes, run)
+    assert_same_run(run_training(tokens, run), run_training(corpus, tmp_path / "whole"))
+    run_training(notes, tmp_path / "anew")
+    assert not tokens.exists()
 
 
 @pytest.mark.parametrize("file", ["pytorch_model.bin", RESUME, "flatgpt.json", "tokenizer.json"])
@@ -84,9 +98,11 @@ def test_what_is_saved_and_what_is_kept(corpus, tmp_path, monkeypatch):
     assert len(checkpoint.checkpoints(run)) == 6
     assert sorted(p.parent.name for p in run.glob(f"*/{RESUME}")) == ["step-000005", "step-000006"]
 
-    losses = {1: 3.0, 2: 2.0, 3: 4.0, 4: 5.0}
-    monkeypatch.setattr(Validator, "metrics", lambda _, step: {"val_loss": losses[step]})
-    run = run_training(corpus, tmp_path / "best", steps=4, eval_every=1, save_every=0, keep=1)
+    losses = iter([3.0, 2.0, 4.0, 5.0])
+    flags = dict(steps=4, eval_every=1, save_every=0, keep=1, best="my_loss")
+    settings = small_settings(corpus, tmp_path / "best", **flags)
+    evaluation = train.Evaluation(["my_loss"], lambda *_: {"my_loss": next(losses)})
+    run = train.train(settings, plan.load_data(settings), evaluation)
     assert list(checkpoint.checkpoints(run)) == [2, 4]
     assert checkpoint.load(run).folder.name == "step-000002"
 
@@ -107,7 +123,6 @@ def test_what_may_change_on_resuming(corpus, tmp_path, capsys):
 
     moved = data.rename(tmp_path / "moved")
     run_training(moved, run, steps=44, micro_batch=3, precision="bf16", keep=3, log_every=11)
-    assert "rate jumps" in capsys.readouterr().err
     assert column(run, "step")[:7] == [1, 2, 3, 4, 5, 6, 10] and column(run, "step")[-1] == 44
     (moved / "new.txt").write_text("more")
     with pytest.raises(UserError, match="data or its tokens have changed"):
@@ -124,7 +139,7 @@ def test_another_programs_run_is_left_alone(corpus, tmp_path):
 def test_a_missing_key_is_an_error(corpus, tmp_path):
     path = run_training(corpus, tmp_path, steps=1) / "step-000001" / checkpoint.WEIGHTS
     torch.save({k: v for k, v in torch.load(path).items() if "ln_f.bias" not in k}, path)
-    with pytest.raises(UserError, match="no weights for: ln_f.bias"):
+    with pytest.raises(UserError, match="Missing key.*ln_f.bias"):
         checkpoint.load(tmp_path)
 
 
@@ -163,33 +178,11 @@ def test_out_alone_resumes_whatever_the_defaults_have_become(length, corpus, tmp
 
 def test_a_run_that_saved_nothing_binds_no_later_command(corpus, tmp_path, capsys):
     interrupted_at(0, corpus, tmp_path, dropout=0.5)
-    assert "no checkpoint" in capsys.readouterr().err
+    assert "0 steps saved" in capsys.readouterr().err
     run_training(corpus, tmp_path)
     assert json.loads((tmp_path / "run.json").read_text())["settings"]["dropout"] == 0
 
     interrupted_at(0, corpus, tmp_path / "named", dropout=0.5)  # unless it is only named
     train.main(["--out", str(tmp_path / "named"), "--micro-batch", "2"])
-    assert (
-        "--dropout 0.5" in capsys.readouterr().err and column(tmp_path / "named", "step")[-1] == 6
-    )
-
-
-def test_a_long_log_is_cut_without_holding_it(tmp_path):
-    path = write_rows(tmp_path / "metrics.jsonl", [{"step": n} for n in range(1, 30_000)])
-    tracemalloc.start()
-    cut_log(path, 29_000)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert column(path, "step") == list(range(1, 29_000)) and peak < 100_000
-
-
-def test_ctrl_c_ends_a_recipes_evaluation_and_saves(corpus, tmp_path):
-    def compute(model, machine):
-        os.kill(os.getpid(), signal.SIGINT)
-        model(IDS)
-        pytest.fail("the evaluation went on")
-
-    settings = small_settings(corpus, tmp_path)
-    with pytest.raises(SystemExit, match="130"):
-        train.train(settings, plan.load_data(settings), train.Evaluation([], compute))
-    assert list(checkpoint.checkpoints(tmp_path)) == [6]
+    settings = json.loads((tmp_path / "named/run.json").read_text())["settings"]
+    assert settings["dropout"] == 0.5 and column(tmp_path / "named", "step")[-1] == 6

@@ -7,14 +7,15 @@ from dataclasses import replace
 
 import pytest
 from helpers import (
-    arguments,
+    CPU,
     run_training,
-    small_flags,
-    trainer_for,
+    saved,
 )
 
+import plan
 import train
 from config import Settings, flag_name, flag_values, make_settings
+from devices import Machine
 from errors import UserError
 
 
@@ -43,7 +44,10 @@ def test_help_has_every_flag(capsys):
     with pytest.raises(SystemExit):
         train.main(["--help"])
     text = capsys.readouterr().out
-    assert all(flag_name(name) in text for name in flag_values(Settings())) and "optimizer:" in text
+    assert all(flag_name(name) in text for name in flag_values(Settings()))
+    first = text.split("what most runs need:")[1].split("\n\n")[0]
+    assert len(re.findall("^  --", first, re.MULTILINE)) == 12 and "--data" in first
+    assert text.index(first) < text.index("--encoding")
 
 
 def test_fine_tuning_defaults_lie_over_the_preset():
@@ -53,7 +57,8 @@ def test_fine_tuning_defaults_lie_over_the_preset():
 
 def test_values_given_in_python_are_kept(corpus, tmp_path):
     def planned(settings):
-        return trainer_for(settings).plan
+        data = plan.load_data(settings)
+        return plan.make_plan(settings, data, plan.build_model(settings, data), Machine(CPU))
 
     shape = dict(data=(str(corpus),), tokenizer="bytes", n_layer=1, n_head=2, n_embd=16, context=16)
     assert (Settings().steps, Settings().lr, Settings().batch_size) == (None, None, None)
@@ -63,20 +68,13 @@ def test_values_given_in_python_are_kept(corpus, tmp_path):
     assert (replaced.lr, replaced.batch_size) == (0.125, 3)
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        dict(slots=2),
-        dict(experts_per_token=1),
-        dict(difficulty="loss"),
-        dict(muon_lr=0.1, optimizer="adamw"),
-        dict(min_lr=1e-5, schedule="constant"),
-        dict(shard=True),
-        dict(include="*.txt"),
-        dict(),
-    ],
-)
-def test_a_flag_that_does_nothing_gets_a_warning(flags, corpus, tmp_path, capsys):
-    train.main(arguments(small_flags(corpus / "00.txt", tmp_path, steps=1, **flags)))
-    warned = re.findall(r"warning: (\S+) does nothing", capsys.readouterr().err)
-    assert warned == [flag_name(name) for name in list(flags)[:1]]
+def test_each_layer_of_settings_lies_over_the_one_before(corpus, tmp_path):
+    presets = {"mine": dict(n_layer=7, lr=0.5, weight_decay=0.3, clip=2.0, seed=1)}
+    saved(tmp_path / "base")
+    flags = dict(init=str(tmp_path / "base"), out=str(tmp_path / "run"), data=[str(corpus)])
+    new = make_settings(presets, **flags, steps=2, muon_lr=0.25, clip=3.0)
+    train.train(new, plan.load_data(new))
+    s = make_settings({"mine": {}}, out=flags["out"], seed=9)
+    assert s.label_smoothing == 0 and s.weight_decay == 0.3  # the default; the preset
+    assert (s.n_layer, s.lr) == (2, 1e-4)  # --init
+    assert (s.muon_lr, s.clip, s.seed) == (0.25, 3.0, 9)  # the run; this command

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BYTES, documents, flat, opened, prose, write_rows
-from support import cache_folder
+from helpers import BYTES, documents, flat, opened, prose, run_training, write_rows
 
 from config import Reading
+from core import files
 from core.files import write_text
 from errors import UserError
-from ingest import corpora, folders, prepare, sources, token_files
+from ingest import folders, sources
 
 
 def peak_memory(work):
@@ -38,7 +38,7 @@ def test_a_token_file_that_changes_in_use_is_an_error(content, tmp_path):
 def test_a_changed_prepared_folder_is_refused_and_a_whole_one_is_read_once(
     corpus, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(cache_folder, "_LARGE", 1000)
+    monkeypatch.setattr(files, "LARGE", 1000)
     folders.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
     opened(tmp_path / "out")
     assert capsys.readouterr().err.count("checking") == 1
@@ -60,24 +60,22 @@ def test_more_shards_than_file_descriptors(tmp_path):
     assert ids.tolist() == [n // 2 % 256 for n in range(2060)]
 
 
-def test_a_token_file_is_never_in_memory_nor_read_past_max_tokens(tmp_path, monkeypatch):
+def test_a_token_file_is_never_in_memory_nor_read_past_max_tokens(tmp_path):
     with (tmp_path / "a.bin").open("wb") as file:
         file.truncate(10**8)
     assert peak_memory(lambda: opened(tmp_path / "a.bin")) < 2e7
-    scanned, scan = [], token_files._scan
-    monkeypatch.setattr(token_files, "_scan", lambda part: scanned.append(len(part)) or scan(part))
-    opened(tmp_path / "a.bin")
-    opened(tmp_path / "a.bin", max_tokens=1000)
-    assert scanned == [1000]
+    with (tmp_path / "a.bin").open("ab") as file:
+        file.write(b"\xff\xff")  # no token, which would be refused if it were read
+    assert len(opened(tmp_path / "a.bin", max_tokens=1000).text) == 1000
 
 
 def test_a_text_is_not_read_far_past_max_tokens(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("the cat " * 5_000_000)
     sizes, blocks = [], sources.blocks
     monkeypatch.setattr(
-        text_files, "blocks", lambda *a: (sizes.append(len(b)) or b for b in blocks(*a))
+        sources, "blocks", lambda *a: (sizes.append(len(b)) or b for b in blocks(*a))
     )
-    monkeypatch.setattr("ingest.tokenize_corpus.cores", lambda: 1)
+    monkeypatch.setattr("ingest.prepare.cores", lambda: 1)
     assert len(opened(tmp_path / "a.txt", max_tokens=1000).text) == 1000
     assert sum(sizes) < 7_000_000
 
@@ -92,12 +90,11 @@ def test_the_cache_keeps_only_what_the_files_are_now(tmp_path, monkeypatch):
     for name in "a.txt", "other.txt":
         (tmp_path / name).write_text(prose(99), encoding="utf-8")
     in_use, _ = opened(tmp_path / "a.txt"), opened(tmp_path / "other.txt")
-    for words in range(100, 103):
+    for words in 100, 101:
         (tmp_path / "a.txt").write_text(prose(words), encoding="utf-8")
-        learnt = corpora.make_tokenizer("bpe:260", [str(tmp_path / "a.txt")], Reading())
-        opened(tmp_path / "a.txt", learnt), opened(tmp_path / "a.txt")
-    kinds = [p.name.partition("-")[0] for p in (tmp_path / "cache").iterdir() if p.is_dir()]
-    assert sorted(kinds) == ["corpus"] * 3 + ["tokenizer"]
+        run_training(tmp_path / "a.txt", tmp_path / str(words), tokenizer="bpe:260", steps=1)
+    assert len(list(tmp_path.glob("cache/**/tokens.bin"))) == 2
+    assert len(list(tmp_path.glob("cache/**/tokenizer.json"))) == 3
     assert documents(in_use) == [prose(99)]
 
 
@@ -122,7 +119,7 @@ def test_a_finished_corpus_outlives_a_failed_rename(corpus, tmp_path, monkeypatc
     with monkeypatch.context() as patch, pytest.raises(UserError, match="finished files are in"):
         patch.setattr(Path, "rename", lambda *_: shutil.copy("/no/such", "/no/such"))
         folders.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
-    monkeypatch.setattr(prepare, "write_corpus", None)
+    monkeypatch.setattr(folders, "write_corpus", None)
     folders.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
     assert len(documents(opened(tmp_path / "out"))) == 20
 

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ from helpers import BYTES, documents, flat, opened, prose, run_training, small_s
 
 import checkpoint
 import eval_revisions
-import train
 from config import Reading
 from errors import UserError
 from ingest import folders
@@ -175,7 +173,7 @@ def test_wide_ids_are_refused_by_name(bits, highest, tmp_path):
 
 def test_nanogpts_checkpoint_is_named(tmp_path):
     for name in write(tmp_path, {"ckpt.pt": "x"}), tmp_path / "ckpt.pt":
-        with pytest.raises(UserError, match="nanoGPT's own kind"):
+        with pytest.raises(UserError, match="nanoGPT's ckpt.pt"):
             checkpoint.load(name)
 
 
@@ -183,15 +181,3 @@ def test_rows_with_null_are_counted(tmp_path, capsys):
     rows = [{"prompt": None, "completion": "a"}, {"prompt": "a", "completion": None}, *ROWS]
     assert pairs(opened(write(tmp_path, {"a.json": json.dumps(rows)}))) == PAIRS
     assert "passed over 2 rows with null" in capsys.readouterr().err
-
-
-def test_a_run_on_a_misread_file_is_refused_with_the_reason_and_a_way_on(tmp_path):
-    sheet = "prompt,completion\n" + "".join(f"{n},{n + 1}\n" for n in range(99))
-    run = run_training(write(tmp_path, {"a.txt": sheet}) / "a.txt", tmp_path / "run", rules=1)
-    shutil.move(tmp_path / "a.txt", tmp_path / "a.csv")  # which the first rules read as text too
-    with pytest.raises(UserError, match=f"misread these files.*--init {run}"):
-        train.main(["--out", str(run), "--data", str(tmp_path / "a.csv")])
-    np.arange(99, dtype="<i4").tofile(tmp_path / "a.bin")
-    with pytest.raises(UserError, match=f"32-bit ids.*--init {run}"):
-        train.main(["--out", str(run), "--data", str(tmp_path / "a.bin")])
-    run_training(tmp_path / "a.csv", tmp_path / "on", init=str(run))

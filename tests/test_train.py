@@ -3,6 +3,8 @@
 import json
 import math
 from dataclasses import replace
+from functools import partial
+from itertools import count
 
 import pytest
 import torch
@@ -11,22 +13,27 @@ from helpers import (
     arguments,
     column,
     finish,
+    flat,
+    last_model,
     last_weights,
+    random_model,
     run_training,
+    save,
     small_flags,
     small_settings,
     start,
-    trainer_for,
     uneven_rows,
 )
 
 import checkpoint
 import plan
+import train
+from batches import collate
+from checkpoint import RESUME
+from curriculum import Order
 from data import Example, Listed
-from devices import Machine
 from errors import UserError
-from runs import RESUME
-from train import Trainer
+from model import GPT
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -38,84 +45,78 @@ def test_the_loss_falls(optimizer, precision, corpus, tmp_path, device):
     assert column(run, "val_loss")[-1] < 2.8
 
 
+@pytest.fixture
+def descending(monkeypatch, tmp_path):
+    """Trains one step of plain gradient descent, so that the weights' move is the gradient."""
+    monkeypatch.setattr(train, "make_optimizer", lambda m, *_: torch.optim.SGD(m.parameters(), 1))
+
+    def descending(start, rows, **flags):
+        folder = tmp_path / str(flags)
+        save(folder / "start", start)
+        run = run_training(rows, folder / "run", init=str(folder / "start"), steps=1, **flags)
+        return run, {n: w - last_weights(run)[n] for n, w in start.state_dict().items()}
+
+    return descending
+
+
 @pytest.mark.parametrize("experts", [0, 4])
-def test_micro_batches_give_the_whole_batchs_gradient(experts, tmp_path):
-    found = []
+def test_micro_batches_give_the_whole_batchs_gradient(experts, descending, tmp_path):
+    model, rows = random_model(experts=experts), uneven_rows(tmp_path / "a.jsonl")
+    examples = Order(plan.load_data(small_settings(rows)).train, 8).examples(0)
+    batch = collate(examples, CPU)
+    losses = model(*batch)
+    losses.mean.backward()
+    logits = model(batch.ids).flatten(0, 1)[batch.targets.positions]
+    plain = torch.nn.functional.cross_entropy(logits, batch.targets.ids).item()
     for micro_batch in 8, 3, 1:
-        settings = small_settings(
-            uneven_rows(tmp_path / "a.jsonl"), micro_batch=micro_batch, experts=experts, clip=0.0
-        )
-        trainer = trainer_for(settings)
-        trainer.optimizer.step = lambda: None  # so that the gradients stay those of these weights
-        trainer.advance()
-        found.append(
-            (torch.tensor(trainer.measure()["loss"]), [p.grad for p in trainer.model.parameters()])
-        )
-    torch.testing.assert_close(found[0], found[1])
-    torch.testing.assert_close(found[0], found[2])
-    if not experts:  # and that gradient is plain cross-entropy's, as a mean over the targets
-        trainer.model.zero_grad()
-        losses = []
-        for example in trainer.order.examples(0):
-            ids = torch.tensor(example.ids)
-            each = torch.nn.functional.cross_entropy(
-                trainer.model(ids[None, :-1])[0], ids[1:], reduction="none"
-            )
-            losses.append(each[example.is_target[1:]])
-        torch.cat(losses).mean().backward()
-        torch.testing.assert_close(found[0][1], [p.grad for p in trainer.model.parameters()])
+        run, gradient = descending(model, rows, micro_batch=micro_batch, clip=0.0)
+        torch.testing.assert_close(gradient, {n: w.grad for n, w in model.named_parameters()})
+        assert column(run, "loss") == [pytest.approx(plain)]
 
 
-def test_a_step_without_targets_is_finite(corpus):
-    settings = small_settings(corpus)
-    data = replace(
-        plan.load_data(settings), train=[Listed([Example.of([1, 2, 3], first_target=9)])]
-    )
-    trainer = trainer_for(settings, data)
-    trainer.advance()
-    assert (trainer.measure()["loss"], trainer.measure()["grad_norm"]) == (0, 0)
+@pytest.mark.parametrize("chunked", [True, False])
+def test_a_step_without_targets_is_finite(chunked, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(train, "chunked_loss_agrees", lambda *_: chunked)
+    settings, nothing = small_settings(corpus, tmp_path), Example.of([1, 2, 3], first_target=9)
+    train.train(settings, replace(plan.load_data(settings), train=[Listed([nothing])]))
+    assert column(tmp_path, "loss") == column(tmp_path, "grad_norm") == [0] * 6
 
 
-def test_validation_is_free_of_dropout_and_smoothing(corpus):
-    trainer = trainer_for(small_settings(corpus, dropout=0.5, label_smoothing=0.3))
-    plain = trainer_for(small_settings(corpus))
-    assert (
-        trainer.validator.metrics(0) == trainer.validator.metrics(0) == plain.validator.metrics(0)
-    )
-    assert trainer.model.training
+def test_validation_is_free_of_dropout_and_smoothing_and_changes_no_step(corpus, tmp_path):
+    flags = dict(dropout=0.5, label_smoothing=0.3, val_tokens=10**6)
+    often = run_training(corpus, tmp_path / "often", eval_every=1, **flags)
+    once = run_training(corpus, tmp_path / "once", eval_every=0, **flags)
+    assert column(often, "loss") == column(once, "loss")
+    batch = collate(flat(plan.load_data(small_settings(corpus)).val), CPU)
+    assert column(once, "val_loss") == [pytest.approx(last_model(once)(*batch).mean.item())]
 
 
-def test_fp16_skips_an_overflow_and_remembers_the_scale(corpus, tmp_path):
-    trainer = trainer_for(small_settings(corpus), machine=Machine(CPU, "fp16"))
-    trainer.scaler = torch.amp.GradScaler("cpu", init_scale=64)
-    exact = trainer_for(small_settings(corpus))
-    trainer.advance()
-    exact.advance()
-    assert trainer.measure()["grad_norm"] == pytest.approx(exact.measure()["grad_norm"], rel=0.01)
-    before = {name: p.clone() for name, p in trainer.model.state_dict().items()}
-    trainer.model.ln_f.bias.register_hook(lambda grad: grad + math.inf)
-    trainer.advance()
-    torch.testing.assert_close(trainer.model.state_dict(), before, rtol=0, atol=0)
-    assert trainer.scaler.get_scale() == 32
+def test_fp16_clips_the_true_gradient_skips_an_overflow_and_remembers_the_scale(
+    descending, corpus, tmp_path, monkeypatch
+):
+    model = random_model()
+    monkeypatch.setattr(torch.amp, "GradScaler", partial(torch.amp.GradScaler, init_scale=64))
+    _, exact = descending(model, corpus, clip=0.01)
+    _, rough = descending(model, corpus, clip=0.01, precision="fp16")
+    torch.testing.assert_close(rough, exact, atol=2e-5, rtol=0)
 
-    run = run_training(corpus, tmp_path, precision="fp16", steps=2)
-    state = torch.load(run / "step-000002" / RESUME)
-    state["scaler"]["scale"] = 8.0
-    torch.save(state, run / "step-000002" / RESUME)
-    run_training(corpus, tmp_path, precision="fp16", steps=3)
-    assert torch.load(run / "step-000003" / RESUME)["scaler"]["scale"] == 8
+    monkeypatch.setattr(torch.amp, "GradScaler", partial(torch.amp.GradScaler, init_scale=2**40))
+    run, skipped = descending(model, corpus, precision="fp16")
+    assert not any(moved.any() for moved in skipped.values())
+    train.main(["--out", str(run), "--steps", "2"])
+    assert torch.load(run / "step-000002" / RESUME)["scaler"]["scale"] == 2**38
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_nan_stops_the_run_and_spares_the_checkpoints(precision, corpus, tmp_path, monkeypatch):
-    advance = Trainer.advance
+    forward, steps = GPT.forward, count()
 
-    def poisoned(self):
-        if self.step == 4:
-            self.model.ln_f.bias.data[0] = math.nan
-        advance(self)
+    def poisoned(model, *batch, **named):
+        if next(steps) == 4:
+            model.ln_f.bias.data[0] = math.nan
+        return forward(model, *batch, **named)
 
-    monkeypatch.setattr(Trainer, "advance", poisoned)
+    monkeypatch.setattr(GPT, "forward", poisoned)
     with pytest.raises(UserError, match="not finite at step [5-7]"):
         run_training(corpus, tmp_path, steps=50, save_every=2, keep=1, precision=precision)
     assert list(checkpoint.checkpoints(tmp_path)) == [2, 4]
@@ -131,7 +132,8 @@ def test_the_core_runs_without_any_extra(corpus, tmp_path):
     words = arguments(small_flags(corpus, tmp_path / "run", tokenizer="bpe:280"))
     out, err = finish(start("train.py", *words, env=env))
     assert out.strip() and "parameters" in err and "sample.py" in err and "\r" not in err
-    assert json.loads((tmp_path / "run" / "run.json").read_text())["format"] == 1
+    assert "loss.png" in err.splitlines()[-1] and "'.[plot]'" in err
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["format"] == 3
     assert last_weights(tmp_path / "run")["wte.weight"].shape == (280, 16)
     _, err = finish(start("sample.py", "owner/name", env=env), status=1)
     assert err.count("\n") == 1 and "pip install '.[hub]'" in err
