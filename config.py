@@ -375,7 +375,7 @@ def _recall(run: Path, flags: dict[str, Any]) -> dict[str, Any]:
             run = run_around(flags["branch"])
         elif "out" not in flags or flags.keys() & {"data", "preset", "init"}:
             return {}  # a run that has saved nothing binds only a command that merely names it
-    if not (stored := read_run(run).get("settings")):
+    if not (stored := read_run(run, flags).get("settings")):
         return {}
 
     stored["resumed_steps"] = stored.pop("steps")
@@ -395,7 +395,7 @@ def run_around(name: str) -> Path:
     raise UserError(f"{name} is not a run, or a checkpoint in its run's folder")
 
 
-def read_run(folder: Path) -> dict[str, Any]:
+def read_run(folder: Path, flags: dict[str, Any] | None = None) -> dict[str, Any]:
     """A run's run.json; nothing, where there is none of ours."""
     path = folder / "run.json"
     described = read_json(path) if path.is_file() else {}
@@ -404,7 +404,7 @@ def read_run(folder: Path) -> dict[str, Any]:
     if described.get("format") == 1:
         from core import migrate
 
-        return migrate.run(described, folder)
+        return migrate.run(described, folder, flags or {})
     return check_format(described, path, RUN_FORMAT)
 
 

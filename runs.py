@@ -203,7 +203,7 @@ class Run:
         files.check_writable(folder / "run.json")
         refusal = f"another process is training in {folder}; stop it, or choose another --out"
         self._held.enter_context(files.locked(folder / ".lock", refusal))
-        before, now, state = read_run(folder), self._describe(), {}
+        before, now, state = read_run(folder, vars(plan)), self._describe(), {}
         theirs = (folder / "run.json").exists() or (folder / LOG).exists() or checkpoints(folder)
         if theirs and not before:
             raise UserError(f"{folder} holds another program's run; choose another --out")

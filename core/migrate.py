@@ -14,11 +14,11 @@ from model import GPT, Condition
 # The speech recipe's flags, for a model that did not store them.
 _FIRST_TASKS = dict(
     task_weights=[2.0, 1.0, 1.0], list_size=25, without_true_words=0.2, loss_on="transcript",
-    blur=0.3, span=0, drill=0, respell=0.0, pack=False,
+    blur=0.3, span=0, drill=0, respell=0.0, pack=False, rare_words="",
 )  # fmt: skip
 
 
-def run(described: dict[str, Any], folder: Path) -> dict[str, Any]:
+def run(described: dict[str, Any], folder: Path, asked: dict[str, Any]) -> dict[str, Any]:
     """A run.json of format 1. It had a list of the flags given, and a value for every setting."""
     settings, flags = described["settings"], described["flags"]
     settings["preset_tokenizer"] = settings["tokenizer"]
@@ -39,14 +39,17 @@ def run(described: dict[str, Any], folder: Path) -> dict[str, Any]:
         if (saved / "flatgpt.json").exists():
             notes = read_json(saved / "flatgpt.json").get("notes", {})
             if notes.get("recipe") == "speech":
-                settings |= _speech_tasks(notes, migrated)
+                # At first they were only hashed, so today's command has to say them again.
+                again = {name: asked[name] for name in _FIRST_TASKS if name in asked}
+                settings |= _speech_tasks(notes.get("tasks", again), migrated)
             break
     return described
 
 
-def _speech_tasks(notes: dict[str, Any], migrated: dict[str, Any]) -> dict[str, Any]:
+def _speech_tasks(stored: dict[str, Any], migrated: dict[str, Any]) -> dict[str, Any]:
     """They were kept in checkpoints, and were part of the fingerprint unless switched off."""
-    tasks = _FIRST_TASKS | {"rare_words": ""} | notes.get("tasks", {})
+    tasks: dict[str, Any] = _FIRST_TASKS | stored
+    tasks["task_weights"] = list(tasks["task_weights"])
     optional = "span", "drill", "respell", "pack"
     hashed = {name: value for name, value in tasks.items() if value or name not in optional}
     migrated["hashed_tasks"] = [hashed | {"rare_words": ""}]

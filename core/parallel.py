@@ -84,8 +84,8 @@ class Ranks(Machine):
         everyone = [facts] * self.world
         dist.all_gather_object(everyone, facts)  # in the patient group: this follows the data
         for rank, own in enumerate(everyone):
-            pairs = {name: (everyone[0][name], own.get(name)) for name in everyone[0]}
-            if names := [n for n, (a, b) in pairs.items() if None not in (a, b) and a != b]:
+            # None is still open: only the first node need have the run's folder.
+            if names := [n for n in own if own[n] not in (None, everyone[0].get(n))]:
                 raise UserError(
                     f"ranks 0 and {rank} differ in {', '.join(names)}; "
                     "every node needs the same command and the same files"

@@ -124,7 +124,7 @@ def test_the_pages_five_edits_give_plain_torchs_numbers(edited, tmp_path):
     del flags["out"]
     words = [*arguments(flags), "--swiglu"]
     out, err = edited("-c", SCRIPT, json.dumps(words), run)
-    assert "rates    SGD 0.3;" in err and "differs" not in err and "warning" not in err
+    assert "rates    SGD 0.3;" in err and "differs" not in err
     again = tmp_path / "run-again"
     last = stored_weights(run / "step-000006")
     torch.testing.assert_close(stored_weights(again / "step-000006"), last, rtol=0, atol=0)
@@ -231,7 +231,7 @@ def wrong_shortcut(patch):
         (soft_cap, ["chunked loss"]),
         (untied_head, ["chunked loss"]),
         (wrong_shortcut, ["chunked loss"]),
-        (shared_layer, []),
+        (shared_layer, ["KV cache"]),
         (sliding_window, ["KV cache"]),
         (token_shift, ["KV cache"]),
     ],

@@ -136,10 +136,12 @@ def test_logits_far_from_zero_are_sampled_and_scored_exactly_in_16_bits(device):
 def test_the_blocks_and_the_loss_compile_whole_and_once(corpus, tmp_path, monkeypatch):
     graphs, compile = [], torch.compile
 
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
     def tracing(function, **options):
-        return compile(
-            function, backend=lambda g, _: graphs.append(g) or g, fullgraph=True, **options
-        )
+        return compile(function, backend=backend, fullgraph=True, **options)
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", tracing)

@@ -80,7 +80,8 @@ def test_a_run_goes_on_with_its_optimizer_and_its_data(version, run, as_it_was, 
     (main, verb), stored = command(run), STORED / f"format-{version}" / run
     first, last = checkpoint.checkpoints(Path(run))
     shutil.rmtree(f"{run}/step-{last:06}")
-    main([*verb, "--out", run, "--precision", "fp32"])
+    unstored = ["--list-size", "2"] * ((version, run) == (1, "speech"))
+    main([*verb, "--out", run, "--precision", "fp32", *unstored])
     err = capsys.readouterr().err
     assert f"resuming {run} at step {first}" in err
     assert err.count("under today's behaviour") == (version < 3)

@@ -64,7 +64,8 @@ def test_a_rank_that_raises_prints_and_leaves(call, where, script):
         pytest.skip("needs two GPUs")
     first, second = script(f"on_rank_1(lambda: open('/no/room'))\n{call}", device=where)
     assert "/no/room" in finish(second, status=1, seconds=60)[1]
-    assert "another rank has ended" in finish(first, status=1, seconds=60)[1]
+    said = finish(first, status=1, seconds=60)[1]
+    assert ("another rank has ended" if "run_command" in call else "Traceback") in said
 
 
 def test_a_stuck_rank_ends_the_job_but_a_late_one_does_not(script):

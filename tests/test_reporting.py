@@ -13,6 +13,9 @@ from helpers import (
     run_training,
 )
 
+from config import read_run
+from core import watch
+
 
 def test_the_line_moves_within_a_step(corpus, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(watch.Progress, "is_due", lambda _: True)
