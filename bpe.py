@@ -20,7 +20,7 @@ LONGEST_WORD = 100  # longer ones are noise, and slow to redo
 
 
 def learn_merges(texts: Iterable[str], n_merges: int, pattern: str = WORD) -> list[Pair]:
-    """The merges in the order learnt; fewer than asked for if the text runs out of pairs."""
+    """The merges in the order learnt; fewer than asked for if no other pair occurs twice."""
     counts: Counter[str] = Counter()
     for text in texts:
         counts.update(regex.findall(pattern, text))
@@ -41,6 +41,8 @@ def learn_merges(texts: Iterable[str], n_merges: int, pattern: str = WORD) -> li
         negative_count, best = heapq.heappop(heap)
         if -negative_count != frequency[best]:
             continue
+        if frequency[best] < 2:  # it would shorten nothing else, and might spell out a password
+            break
         merges.append(best)
         change: Counter[Pair] = Counter()
         for word in found_in.pop(best):

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from config import Notes
 from core import trials
-from core.console import warn
 from core.files import FORMAT, checkpoints, read_json, read_versioned, write_json
 from core.vocabulary import has_tokenizer, load_tokenizer, save_tokenizer
 from errors import Incompatible, UserError, summary
@@ -221,13 +220,20 @@ def read_model(
         return read(folder)
     if (Path(name) / "config.json").is_file():
         return read(Path(name))
-    for folder in best_first(Path(name)):
+    folders = best_first(Path(name))
+    if weights:  # whichever has lost its score may have been the best
+        folders.sort(key=lambda folder: peek(folder, "format") is not None)
+    for folder in folders:
         try:
+            if weights:
+                read_versioned(folder / INFO)
             return read(folder)
         except Incompatible:
             raise
-        except (UserError, OSError) as error:  # damaged; or pruned, by a run that is still training
-            warn(f"passing over {folder}: {error}")
+        except (UserError, OSError) as error:
+            # A run that is still training may have pruned it. All have one shape and one tokenizer.
+            if weights and folder.exists():
+                raise UserError(f"{error}; or name another of the checkpoints in {name}") from error
     raise UserError(
         f"{name} is not a run with a whole checkpoint, a `transformers` folder or a Hub id "
         "(OWNER/NAME); nanoGPT's ckpt.pt is none of these"

@@ -17,7 +17,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NoReturn, TypedDict, get_args, get_origin, get_type_hints
 
@@ -27,6 +27,7 @@ from errors import UserError
 Presets = Mapping[str, Mapping[str, Any]]
 
 RUN_FORMAT = 3  # of run.json
+RENAME = "give tables' fields our names, as in question=prompt answer=completion"
 FINE_TUNING = {"optimizer": "adamw", "lr": 1e-4, "muon_lr": 5e-4}  # --init lays it over any preset
 PRESETS: Presets = {
     "tiny": dict(
@@ -49,6 +50,9 @@ PRESETS: Presets = {
 ALWAYS = "always"  # it decides how the run is computed, not what it computes
 BY_OUTCOME = "by outcome"  # on resuming, the tokens and the number of steps are compared instead
 IN_A_BRANCH = "in a branch"
+
+# Settings whose rule depends on the run's length, and so is applied again when that changes.
+BY_LENGTH = ["eval_every", "save_every", "warmup_steps", "fineweb_shards"]
 
 _BOUNDS = {
     "least": ("at least", operator.ge),
@@ -107,13 +111,17 @@ class Reading(Flags):
         (), "in folders, read only files like these, as in '*.py'", free=BY_OUTCOME
     )
     text_field: str = flag("", "the field that holds a row's text (default: text)", free=BY_OUTCOME)
+    rename: tuple[str, ...] = flag((), RENAME, free=BY_OUTCOME)
     separator: str = flag(
         "", "cut text files into documents at this text; \\n is a line break", free=BY_OUTCOME
     )
     max_tokens: int = flag(0, "use at most N tokens of each source (0: all)", free=BY_OUTCOME)
     skip_documents: int = flag(0, "pass over each source's first documents", free=BY_OUTCOME)
 
-    # Not a flag: what core/migrate.py has noted, so that a stored run finds its data unchanged.
+    # Not flags.
+    without: tuple[str, ...] = ()  # the real paths of --val's files, which may lie inside --data
+    n_shards: int | None = None  # of FineWeb
+    # What core/migrate.py has noted, so that a stored run finds its data unchanged.
     migrated: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
@@ -122,6 +130,11 @@ class Reading(Flags):
             codecs.lookup(self.encoding)
         except LookupError:
             raise UserError(f"--encoding {self.encoding} is unknown; try cp1252") from None
+        if wrong := [pair for pair in self.rename if not all(pair.rpartition("="))]:
+            raise UserError(f"--rename takes OLD=NEW, as in answer=completion, not {wrong[0]}")
+
+    def for_validation(self) -> Reading:
+        return replace(self, skip_documents=0, without=())
 
 
 @dataclass(frozen=True)
@@ -297,6 +310,8 @@ class Settings(Reading):
 
     # Not flags.
     preset_tokenizer: str = "gpt2"  # for text, where nothing else brings one
+    max_context: int = 0  # how far the context may grow, to fit the training rows
+    derived: tuple[str, ...] = ()  # those of BY_LENGTH that a rule decides
     resumed_steps: int = 0  # the stored run's whole length, unless a new one is asked for
     paced_steps: int = 0  # the steps before --extra-epochs
 
@@ -305,6 +320,11 @@ class Settings(Reading):
         object.__setattr__(self, "out", str(self.out or f"runs/{self.preset}"))  # it is frozen
         if self.weights and len(self.weights) != len(self.data):
             raise UserError(f"--weights needs one number for each of the {len(self.data)} sources")
+
+    @property
+    def reading(self) -> Reading:
+        flags = flag_values(self, Reading)
+        return Reading(**flags, n_shards=self.fineweb_shards, migrated=self.migrated)
 
     @property
     def origin(self) -> str:
@@ -327,6 +347,7 @@ class Notes(TypedDict, total=False):
     """How to use a model, kept as JSON in its checkpoints. A recipe adds keys of its own."""
 
     start_token: bool  # whether a prompt should open with the start token
+    moves_space: bool  # whether a space that ended a prompt was learnt as part of the completion
     chat: bool  # whether it was trained on conversations, in the template of hf/chat.py
     one_vector: bool  # whether every condition in training was a single vector
     encoder: str  # what made the conditions
@@ -361,9 +382,13 @@ def make_settings(presets: Presets = PRESETS, kind: Any = Settings, **flags: Any
     values["preset_tokenizer"] = values.pop("tokenizer", "gpt2")
     if flags.get("init"):
         values |= FINE_TUNING | dict.fromkeys(SHAPE) | {"encoder": ""}  # open, for its model
+    elif "context" not in flags:
+        values["max_context"] = 1024
     stored = _recall(Path(flags.get("out", values["out"])), flags)
     values |= {f.name: stored[f.name] for f in fields(kind) if f.name in stored}
-    return kind(**values | flags)
+    values |= flags
+    derived = [n for n in BY_LENGTH if values.get(n) is None or n in stored.get("derived", [])]
+    return kind(**values | {"derived": [name for name in derived if name not in flags]})
 
 
 def _recall(run: Path, flags: dict[str, Any]) -> dict[str, Any]:
@@ -381,10 +406,17 @@ def _recall(run: Path, flags: dict[str, Any]) -> dict[str, Any]:
     stored["resumed_steps"] = stored.pop("steps")
     lengths = flags.keys() & {"steps", "epochs", "tokens_per_parameter"}
     if any(flags[name] != stored.get(name) for name in lengths):
-        stored |= {"resumed_steps": 0, "epochs": 0.0}
+        again = set(stored["derived"]) & {"eval_every", "save_every"}
+        if not flags.get("branch") and flags.get("steps", math.inf) < stored["resumed_steps"]:
+            again |= set(stored["derived"]) & {"warmup_steps"}  # the old one may outlast the run
+        stored |= dict.fromkeys(again) | {"resumed_steps": 0, "epochs": 0.0}
     if len(flags.get("data", stored["data"])) != len(stored["data"]):
         stored["weights"] = ()
-    return stored | {"out": str(flags.get("out", run)), "allow_changed_code": False}
+    return stored | {
+        "out": str(flags.get("out", run)),
+        "allow_changed_code": False,
+        "max_context": 0,
+    }
 
 
 def run_around(name: str) -> Path:
@@ -398,7 +430,8 @@ def run_around(name: str) -> Path:
 def read_run(folder: Path, flags: dict[str, Any] | None = None) -> dict[str, Any]:
     """A run's run.json; nothing, where there is none of ours."""
     path = folder / "run.json"
-    described = read_json(path) if path.is_file() else {}
+    advice = f"restore it, or train in a new --out with --init {folder}"
+    described = read_json(path, advice) if path.is_file() else {}
     if "settings" not in described:
         return {}
     if described.get("format") == 1:
@@ -417,7 +450,8 @@ def differences(
         new = now["settings"][f.name]
         old = before["settings"].get(f.name, new)
         is_same_path = f.name in ("init", "branch") and os.path.abspath(new) == os.path.abspath(old)
-        if f.metadata and f.metadata.get("free") not in free and old != new and not is_same_path:
+        is_bound = f.metadata and f.metadata.get("free") not in free and f.name not in plan.derived
+        if is_bound and old != new and not is_same_path:
             was = "not given" if old in (None, "") else old
             found.append(f"{flag_name(f.name)} was {was} and is now {new}")
     return found

@@ -58,6 +58,7 @@ class Data:
     condition_width: int = 0
     notes: Notes = field(default_factory=Notes)
     opening: Sequence[Example] = ()  # trained on once, before all else
+    context: int = 0  # if not 0, a new model's: the examples may need more than the preset's
 
 
 class Stream:

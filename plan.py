@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from config import (
     make_settings,
 )
 from core.console import warn
+from core.files import checkpoints
 from data import Data, Joined, sample_lengths
 from devices import Machine, can_compile, choose_machine, fitting_micro_batch, parameter_counts
 from errors import OUT_OF_MEMORY, UserError
@@ -73,14 +75,23 @@ def with_shape(settings: Settings) -> Settings:
     if None in (getattr(settings, name) for name in SHAPE):
         config = model_config(settings)
         settings = _derive(settings, **{name: getattr(config, name, None) for name in SHAPE})
-    if not settings.fineweb_shards and any(map(sources.is_fineweb, settings.data)):
+    is_open = not settings.fineweb_shards or (
+        "fineweb_shards" in settings.derived and not settings.resumed_steps
+    )
+    if is_open and any(map(sources.is_fineweb, settings.data)):
         from ingest import shards
 
         with torch.device("meta"):  # shapes without memory
             active = parameter_counts(GPT(model_config(settings)))[1]
         budget = settings.tokens_per_parameter * active
         step_tokens = _batch_size(settings, budget, settings.context) * settings.context
-        settings = replace(settings, fineweb_shards=shards.needed(settings, budget, step_tokens))
+        needed, had = shards.needed(settings, budget, step_tokens), settings.fineweb_shards or 0
+        if 0 < had < needed and checkpoints(Path(settings.out)):
+            raise UserError(
+                f"that length needs {needed} of FineWeb's shards, and {settings.out} has {had}; "
+                f"go on with --branch {settings.out} and a new --out"
+            )
+        settings = replace(settings, fineweb_shards=max(needed, had))
     return settings
 
 
@@ -100,13 +111,14 @@ def model_config(settings: Settings) -> GPTConfig:
 
 def load_data(settings: Settings) -> Data:
     """The settings' sources as datasets, in the tokens and the context that the model will have."""
-    settings = with_shape(settings)
-    return corpora.open_data(settings, corpora.choose_tokenizer(settings))
+    return corpora.open_data(with_shape(settings))
 
 
 def build_model(settings: Settings, data: Data) -> GPT:
     """The model that a run starts from, on the CPU: new, or with the weights of --init."""
     sizes = {"vocab_size": len(data.tokenizer), "condition_width": data.condition_width}
+    if settings.max_context and data.context:
+        sizes["context"] = data.context
     model = GPT(replace(model_config(settings), **sizes), settings.seed)
     model.activation_checkpointing = settings.activation_checkpointing
     if settings.positions == "sinusoids":
@@ -137,7 +149,7 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> S
         **asked,
         "--precision": machine.precision,
     })  # fmt: skip
-    s, train = with_shape(settings), Joined(data.train)
+    s, train = replace(with_shape(settings), context=model.config.context), Joined(data.train)
     lengths = sample_lengths(train)
     if lengths.max() > s.context:
         raise UserError(f"an example has {lengths.max()} tokens, and --context is {s.context}")

@@ -108,7 +108,7 @@ class Run:
             others = map(checkpoint.badness, checkpoints(self.folder).values())
             return self._badness(metrics) < min(others, default=math.inf)
 
-        return self.plan.best in metrics and self.machine.from_main(beats_all)
+        return self._can_judge(metrics) and self.machine.from_main(beats_all)
 
     def save(self, metrics: Metrics) -> None:
         if not metrics["step"]:
@@ -154,6 +154,11 @@ class Run:
                 state.setdefault(numbers[weight], {})[key] = self.machine.slice_like(value, weight)
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
 
+    def _can_judge(self, metrics: Metrics) -> bool:
+        """The best on a few rows is luck. Without one, a run's folder means its last checkpoint."""
+        has_few_rows = self.data.notes.get("start_token") and len(self.data.val) < 10
+        return self.plan.best in metrics and not has_few_rows
+
     def _badness(self, metrics: Metrics) -> float:
         score = metrics[self.plan.best]
         return score if self.plan.best.endswith(_LOWER_IS_BETTER) else -score
@@ -169,7 +174,7 @@ class Run:
         kept_every = plan.keep_state * plan.save_every
         info = {
             "metrics": _finite(metrics),
-            "badness": self._badness(metrics) if plan.best in metrics else None,
+            "badness": self._badness(metrics) if self._can_judge(metrics) else None,
             "notes": self.data.notes,
             "keeps_state": plan.keep_state == 1 or (kept_every > 0 and step % kept_every == 0),
         }
@@ -192,7 +197,7 @@ class Run:
                 continue
             if plan.keep and age >= keep and folder != best:
                 files.delete(folder)
-            elif age >= 2:
+            elif age >= (1 if step == plan.steps else 2):
                 (folder / RESUME).unlink(missing_ok=True)
 
     def _begin(self) -> tuple[dict[str, Any], range]:
@@ -206,7 +211,10 @@ class Run:
         before, now, state = read_run(folder, vars(plan)), self._describe(), {}
         theirs = (folder / "run.json").exists() or (folder / LOG).exists() or checkpoints(folder)
         if theirs and not before:
-            raise UserError(f"{folder} holds another program's run; choose another --out")
+            raise UserError(
+                f"{folder} holds a run without our run.json; choose another --out and, to go on "
+                f"from its weights, give --init {folder}"
+            )
 
         if checkpoints(folder):
             self._check_same_run(before, now)
@@ -268,8 +276,8 @@ class Run:
 
     def _check_same_run(self, before: dict[str, Any], now: dict[str, Any]) -> None:
         found = differences(self.plan, before, now, [ALWAYS, BY_OUTCOME])
-        if self.plan.steps < before["settings"]["steps"]:
-            found.append(f"--steps was {before['settings']['steps']} and can only grow")
+        if self.plan.steps < (passed := max(checkpoints(self.folder))):
+            found.append(f"it has passed step {self.plan.steps}, and is at {passed}")
         if before["data"] != now["data"]:
             found.insert(0, "the data or its tokens have changed")
         if found:

@@ -36,6 +36,9 @@ class Tokenizer:
     added: frozenset[int] = frozenset()
     prefix_space: bool = False  # some of RoBERTa's kind put a space before every text
     roles: tuple[tuple[str, int], ...] = field(default=(), compare=False)  # as in ("pad", 50257)
+    # Of added tokens: (id, "lstrip") swallows the whitespace before it, "rstrip" that after it, and
+    # a "single_word" is not found inside a word.
+    manners: frozenset[tuple[int, str]] = frozenset()
 
     @staticmethod
     def from_merges(merges: Sequence[Pair] = ()) -> Tokenizer:
@@ -91,9 +94,13 @@ class Tokenizer:
         if not self.added:
             return self._merge(piece)
         ids: list[int] = []
-        for number, part in enumerate(self._added_pattern.split(piece)):  # text, added token, ...
-            if part:
-                ids += [self.added_ids[part]] if number % 2 else self._merge(part).tolist()
+        parts = self._added_pattern.split(piece)  # text, added token, text, ...
+        added = [None, *(self.added_ids[token] for token in parts[1::2]), None]
+        for text, before, after in zip(parts[::2], added, added[1:], strict=False):
+            text = text.lstrip() if (before, "rstrip") in self.manners else text
+            text = text.rstrip() if (after, "lstrip") in self.manners else text
+            ids += self._merge(text).tolist() if text else []
+            ids += [] if after is None else [after]
         return np.array(ids, np.int32)
 
     @cached_property
@@ -109,15 +116,19 @@ class Tokenizer:
     def fingerprint(self) -> str:
         tokens, merges = [t.hex() for t in self.tokens], [(a + b).hex() for a, b in self.merges]
         whole = [tokens, merges, self.start, self.end, sorted(self.added), self.prefix_space]
+        whole += sorted(self.manners)
         return hashlib.sha256(json.dumps(whole).encode()).hexdigest()[:16]
 
     def _cut(self, text: str, start: int) -> int:
         word_end = _LAST_WORD_END.match(text, start, start + PIECE)
         cut = word_end.end() if word_end else start + PIECE
         if self.added:
-            for token in self._added_pattern.finditer(text, start, start + 2 * PIECE):
-                if token.start() < cut < token.end():
-                    return token.end()
+            for token in [*self._added_pattern.finditer(text, start, start + 2 * PIECE)][::-1]:
+                if token.start() < cut <= token.end():  # it may care what stands next to it
+                    word_end = _LAST_WORD_END.match(text, start, token.start())
+                    if not word_end:
+                        return token.end()
+                    cut = word_end.end()
         return cut
 
     def _merge(self, text: str) -> np.ndarray:
@@ -136,5 +147,8 @@ class Tokenizer:
 
     @cached_property
     def _added_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self.added_ids, key=len, reverse=True)
-        return re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
+        patterns = []
+        for token in sorted(self.added_ids, key=len, reverse=True):
+            is_word = (self.added_ids[token], "single_word") in self.manners
+            patterns.append(rf"(?<!\w){re.escape(token)}(?!\w)" if is_word else re.escape(token))
+        return re.compile(f"({'|'.join(patterns)})")

@@ -16,7 +16,7 @@ def begin(plan: Settings, now: dict[str, Any]) -> dict[str, Any]:
     """The state to go on from. `now` is the branch's run.json, which gets its second warm-up."""
     run = run_around(plan.branch)
     parent = read_run(run, vars(plan))
-    folder = checkpoint.read_model(plan.branch, Path)
+    folder = checkpoint.read_model(plan.branch, Path, weights=True)
     state = checkpoint.read_state(folder, plan.allow_changed_code)
     step = state["metrics"]["step"]
     _check(plan, parent, now, step)

@@ -99,21 +99,14 @@ class Skipped:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.names: dict[str, list[str]] = {}
-        self.doubts: dict[str, list[str]] = {}
 
     def add(self, reason: str, name: object) -> None:
         self.counts[reason] += 1
         if self.counts[reason] <= _NAMES_SHOWN:
             self.names.setdefault(reason, []).append(str(name))
 
-    def doubt(self, warning: str, name: object) -> None:
-        """For what was read, but perhaps not as the user meant."""
-        self.doubts.setdefault(warning, []).append(str(name))
-
     def report(self) -> None:
         for reason, number in self.counts.items():
-            names = ", ".join(self.names[reason]) + (", ..." if number > _NAMES_SHOWN else "")
-            _write(f"passed over {number:,} {reason}: {names}\n")
-        for warning, all_names in self.doubts.items():
-            more = f" and {len(all_names) - 1:,} more" * (len(all_names) > 1)
-            _write(f"warning: {warning}: {all_names[0]}{more}\n")
+            names = self.names.get(reason, [])
+            more = ["..."] if number > len(names) else []
+            say(f"passed over {number:,} {reason}: {', '.join(names + more)}")

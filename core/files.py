@@ -22,13 +22,13 @@ LARGE = 2**26  # bytes; a smaller file is read faster than a user notices
 _states_in_use: dict[Path, Path] = {}  # in the cache: for some sources, the folder of their state
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, advice: str = "restore or remove it") -> dict[str, Any]:
     try:
         value = json.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}); restore or remove it") from error
+        raise UserError(f"{path} is not valid JSON ({error}); {advice}") from error
     if not isinstance(value, dict):
-        raise UserError(f"{path} should hold a JSON object; restore or remove it")
+        raise UserError(f"{path} should hold a JSON object; {advice}")
     return value
 
 

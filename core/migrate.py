@@ -5,10 +5,12 @@ and nothing imports this file until it meets one of theirs. tests/format-* has s
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from core.files import checkpoints, digest, read_json
 from core.trials import agree
+from data import permute
 from model import GPT, Condition
 
 # The speech recipe's flags, for a model that did not store them.
@@ -31,7 +33,10 @@ def run(described: dict[str, Any], folder: Path, asked: dict[str, Any]) -> dict[
         settings["epochs"] = 0.0
     described["id"] = described.get("id") or digest(str(folder.absolute()))
 
-    migrated = settings.setdefault("migrated", {})
+    by_rule = "eval_every", "save_every", "warmup_steps", "fineweb_shards"
+    settings["derived"] = [name for name in by_rule if name not in flags and settings.get(name)]
+
+    migrated = settings["migrated"] = {"by_position": True}
     if described.get("rules", 1) == 1:
         # Token files were hashed past --max-tokens, and a row's text won over its conversation.
         migrated |= {"whole_shards": True, "text_wins": True}
@@ -97,7 +102,7 @@ def same_ids(one: Any, other: Any) -> bool:
 
 def _as_first_hashed(flags: dict[str, Any]) -> dict[str, Any]:
     """Flags that came later were left out until they were used, and two had other defaults."""
-    hashed = {n: v for n, v in flags.items() if v or n not in ("separator", "tagger")}
+    hashed = {n: v for n, v in flags.items() if v or n not in ("separator", "tagger", "rename")}
     if "text_field" in flags:
         hashed["text_field"] = flags["text_field"] or "text"
     if flags.get("layer", 0) is None:
@@ -111,6 +116,8 @@ def folder_key(states: list[Any], flags: dict[str, Any]) -> str:
     if "text_field" not in flags:  # a recipe's
         return digest([*states, flags])
     *parts, tokenizer = states
+    if any("#" in name for name, *_ in parts[1]):  # a source's own split, which was not recorded
+        parts[1] = []
     return digest([digest([1, part, flags, tokenizer]) for part in parts])
 
 
@@ -118,3 +125,30 @@ def text_fingerprint(contents: list[Any], flags: dict[str, Any], as_rows: bool) 
     """What a result recorded of the text that it was scored on. `as_rows` is for the sources that
     the first release misread, whose scores from then must not be taken for today's."""
     return digest([contents, _as_first_hashed(flags), *["as rows"] * as_rows])
+
+
+def _drawn(sizes: np.ndarray) -> list[int]:
+    """Documents, taken in a fixed random order, that together make up to a tenth of the text."""
+    room = int(sizes.sum()) // 10
+    candidates = permute(np.arange(min(len(sizes), 2000)), len(sizes), [0]).tolist()
+    held, size = [], 0
+    for candidate in candidates:
+        if size + int(sizes[candidate]) <= room:
+            held.append(candidate)
+            size += int(sizes[candidate])
+    too_large = set(candidates) - set(held)
+    if size > room // 10 or len(held) > 1000 or not too_large:
+        return held
+    # Only scraps fit. Add the smallest of the large documents; if there is but one, split that.
+    return [*held, min(too_large, key=lambda c: (sizes[c], c))] if len(too_large) > 1 else []
+
+
+def held_out_by_position(sizes: np.ndarray) -> np.ndarray:
+    """The split of folders without hashes, and of the runs that began before there were any."""
+    return np.isin(np.arange(len(sizes)), _drawn(sizes))
+
+
+def content(folder: Path) -> dict[str, str]:
+    """What a prepared folder's arrays hold, and those of any folder inside it."""
+    found = folder.rglob("prepared.json")
+    return {str(path.relative_to(folder)): read_json(path)["fingerprint"] for path in found}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ FILES = [
     "merges.txt",
 ]
 _ROLES = ["bos", "eos", "unk", "pad", "sep", "cls", "mask"]
+_MANNERS = ["single_word", "lstrip", "rstrip"]
 
 # These files spell each byte as one visible character: as itself if it is visible in Latin-1, and
 # otherwise as the next free character from U+0100. That is why a space looks like Ġ.
@@ -50,7 +52,6 @@ def save_tokenizer(
     if len(vocab) < len(names):
         twin = next(name for id, name in enumerate(names) if vocab[name] != id)
         raise UserError(f"{twin!r} is how tokenizer files spell another token, so cannot be added")
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     byte_level = {
         "type": "ByteLevel",
         "add_prefix_space": tokenizer.prefix_space,
@@ -60,7 +61,8 @@ def save_tokenizer(
     description = {
         "version": "1.0",
         "added_tokens": [
-            {"id": id, "content": names[id], "special": id in special, **flags}
+            {"id": id, "content": names[id], "special": id in special, "normalized": False}
+            | {manner: (id, manner) in tokenizer.manners for manner in _MANNERS}
             for id in sorted(literal)
         ],
         "pre_tokenizer": byte_level,
@@ -130,7 +132,13 @@ def load_tokenizer(folder: Path, name: str = "") -> Tokenizer:
         merges = _merge_lines((folder / "merges.txt").read_text(encoding="utf-8-sig"))
         added = optional("added_tokens.json")
     added |= {t["content"]: int(id) for id, t in config.get("added_tokens_decoder", {}).items()}
-    return _assemble(name, vocab, merges, added, config)
+    tokenizer = _assemble(name, vocab, merges, added, config)
+    listed = [
+        *description.get("added_tokens", []),
+        *config.get("added_tokens_decoder", {}).values(),
+    ]
+    manners = {(added[t["content"]], m) for t in listed for m in _MANNERS if t.get(m)}
+    return replace(tokenizer, manners=frozenset(m for m in manners if m[0] in tokenizer.added))
 
 
 def _merge_lines(text: str) -> list[str]:

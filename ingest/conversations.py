@@ -5,8 +5,9 @@ from typing import Any
 
 from errors import UserError
 from hf.chat import Turn
-from ingest.sources import Unusable
-from ingest.tables import fields_of, nested
+from ingest.tables import are_turns, fields_of, nested
+from ingest.textfiles import Unusable
+from tokenizer import END_OF_TEXT
 
 _LISTS = ("messages", "conversations", "conversation")
 ANSWERS = ("output", "response")
@@ -16,8 +17,9 @@ _ROLES = {
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "bing", "bard"], "assistant"),
     **dict.fromkeys(["tool", "function", "observation"], "tool"),
 }
-_BEYOND_TEXT = "conversations with tool calls, pictures or sound"
-NULL = "rows with null in a field that is needed"
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+BEYOND_TEXT = "rows with tool calls, pictures, video or sound"
+NULL = "rows with null or NaN in a field that is needed"
 
 
 def is_conversation(names: Collection[str], answered: bool = True) -> bool:
@@ -30,6 +32,9 @@ def turns_of(given: dict[str, Any], where: str) -> list[Turn]:
     listed = next((name for name in _LISTS if nested(given.get(name)) is not None), None)
     if listed:
         turns = [_turn(message, where) for message in _list(given, listed, where)]
+    elif has_turns(given):  # as TRL has them: only the completion's are learnt
+        turns = [turn._replace(learnt=False) for turn in _side(given, "prompt", "user", where)]
+        turns += _side(given, "completion", "assistant", where)
     elif "instruction" in given:
         turns = []
         for pair in _list(given, "history", where):
@@ -38,13 +43,35 @@ def turns_of(given: dict[str, Any], where: str) -> list[Turn]:
             turns += [Turn("user", _text(pair[0], where)), Turn("assistant", _text(pair[1], where))]
         parts = [_text(given.get(name, ""), where) for name in ("instruction", "input", "context")]
         turns.append(Turn("user", "\n\n".join(part for part in parts if part.strip())))
-        turns += [Turn("assistant", _text(given[n], where)) for n in ANSWERS if n in given][:1]
+        turns += [Turn("assistant", answer(given[n], given, where)) for n in ANSWERS if n in given][
+            :1
+        ]
     else:
         raise Unusable(NULL)
     system = _text(given.get("system") or given.get("system_prompt") or "", where)
     if system and not any(turn.role == "system" for turn in turns):
         turns.insert(0, Turn("system", system))
     return turns
+
+
+def has_turns(given: dict[str, Any]) -> bool:
+    """Whether its prompt or its completion is a list of turns."""
+    return any(are_turns(nested(given.get(name))) for name in ("prompt", "completion"))
+
+
+def has_media(given: dict[str, Any]) -> bool:
+    return any(nested(given.get(name)) for name in _MEDIA)
+
+
+def is_false(value: Any) -> bool:
+    """In JSON, or in a sheet's cell."""
+    return value is False or (isinstance(value, str) and value.strip().lower() == "false")
+
+
+def _side(given: dict[str, Any], name: str, role: str, where: str) -> list[Turn]:
+    if are_turns(nested(given.get(name))):
+        return [_turn(message, where) for message in _list(given, name, where)]
+    return [_turn({"role": role, "content": given[name]}, where)] if name in given else []
 
 
 def _list(given: dict[str, Any], name: str, where: str) -> list[Any]:
@@ -56,8 +83,9 @@ def _list(given: dict[str, Any], name: str, where: str) -> list[Any]:
 def _turn(message: Any, where: str) -> Turn:
     given = fields_of(message)
     role, content = given.get("role", given.get("from")), given.get("content", given.get("value"))
-    if given.get("tool_calls") or given.get("function_call") or role == "function_call":
-        raise Unusable(_BEYOND_TEXT)
+    calls_tool = given.get("tool_calls") or given.get("function_call") or role == "function_call"
+    if calls_tool or has_media(given):
+        raise Unusable(BEYOND_TEXT)
     if not isinstance(role, str):
         raise UserError(f"{where}: each turn needs role and content, or from and value")
     if role.strip().lower() not in _ROLES:
@@ -67,9 +95,24 @@ def _turn(message: Any, where: str) -> Turn:
     if isinstance(content, list):  # parts, as in [{"type": "text", "text": "Hi"}]
         parts = [fields_of(part).get("text") for part in content]
         if None in parts:
-            raise Unusable(_BEYOND_TEXT)
+            raise Unusable(BEYOND_TEXT)
         content = "".join(_text(part, where) for part in parts)
-    return Turn(_ROLES[role.strip().lower()], _text(content, where), given.get("weight") != 0)
+    role = _ROLES[role.strip().lower()]
+    text = answer(content, given, where) if role == "assistant" else _text(content, where)
+    is_off = any(given.get(name) == 0 for name in ("weight", "train", "training"))  # or false
+    return Turn(role, text, not is_off)
+
+
+def answer(content: Any, given: dict[str, Any], where: str) -> str:
+    text = without_end(_text(content, where))
+    if text and (reasoning := _text(given.get("reasoning_content", ""), where).strip()):
+        return f"<think>\n{reasoning}\n</think>\n\n{text}"
+    return text
+
+
+def without_end(text: str) -> str:
+    """A row gets the end token anyway, so one that spells it out does not learn the letters."""
+    return text.rstrip().removesuffix(END_OF_TEXT) if text.rstrip().endswith(END_OF_TEXT) else text
 
 
 def _text(value: Any, where: str) -> str:

@@ -4,11 +4,15 @@ What is not yet tokens goes into the cache folder, once. Its entries are named b
 on: a changed file or tokenizer is another entry. `data.py --out` makes a folder to keep instead.
 """
 
+import math
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import islice
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 import checkpoint
 from bpe import learn_merges
@@ -19,14 +23,27 @@ from core.vocabulary import load_tokenizer, save_tokenizer
 from data import Data, Joined
 from errors import UserError
 from ingest import prepare, sources
-from ingest.sources import Text, is_prepared, is_tokenized
-from ingest.store import Corpus, fill_folder
+from ingest.sources import Part, is_prepared, is_tokenized
+from ingest.store import (
+    FORMAT,
+    LOW_HASH,
+    VAL_DOCUMENTS,
+    Corpus,
+    fill_folder,
+    held_out,
+    report_skipped,
+)
+from ingest.textfiles import Bookmark, Text
 from tokenizer import Tokenizer
 
 BPE_SAMPLE = 20_000_000  # characters that a tokenizer learns from
 
 
-def choose_tokenizer(settings: Settings) -> Tokenizer:
+def parts_of(settings: Settings) -> list[Part]:
+    return sources.divide(settings.data, settings.val, settings.reading, bool(settings.weights))
+
+
+def choose_tokenizer(settings: Settings, parts: Sequence[Part]) -> Tokenizer:
     """A stored run keeps its own. A new one takes --tokenizer; else that of --init; else the one
     that made the data; else the preset's."""
     prepared = [sources.parse(source)[0] for source in settings.data if is_prepared(source)]
@@ -36,12 +53,12 @@ def choose_tokenizer(settings: Settings) -> Tokenizer:
         tokenizer = load_tokenizer(Path(prepared[0]))
     else:
         usual = "gpt2" if any(map(is_tokenized, settings.data)) else settings.preset_tokenizer
-        tokenizer = make_tokenizer(settings.tokenizer or usual, settings.data, settings)
+        tokenizer = make_tokenizer(settings.tokenizer or usual, parts)
     return tokenizer.with_tokens(settings.add_tokens)
 
 
-def make_tokenizer(name: str, names: Sequence[str], reading: Reading) -> Tokenizer:
-    """The tokenizer that `--tokenizer` names; `bpe:N` is learnt from the sources `names`."""
+def make_tokenizer(name: str, parts: Sequence[Part]) -> Tokenizer:
+    """The tokenizer that `--tokenizer` names; `bpe:N` is learnt from what is trained on."""
     if name == "gpt2":
         from hf.download import gpt2_tokenizer
 
@@ -52,19 +69,23 @@ def make_tokenizer(name: str, names: Sequence[str], reading: Reading) -> Tokeniz
         if "/" not in name and not Path(name).exists():
             raise UserError(f"--tokenizer {name} is not gpt2, bytes, bpe:N, a folder or a Hub id")
         return checkpoint.tokenizer_of(name)
-    n_merges = merges_wanted(name)
+    n_merges, names = merges_wanted(name), [source for part in parts for source in part.train]
     if tokenized := [source for source in names if is_tokenized(source)]:
         raise UserError(f"{tokenized[0]} is tokenized already; leave out --tokenizer {name}")
 
     def learn(folder: Path) -> None:
         say(f"learning the tokenizer {name} from {_describe(names)}")
-        tokenizer = Tokenizer.from_merges(learn_merges(_sample(names, reading), n_merges))
+        tokenizer = Tokenizer.from_merges(learn_merges(_sample(parts), n_merges))
         if 0 < len(tokenizer.merges) < n_merges:
-            warn(f"the text has only enough pairs for {len(tokenizer)} tokens")
+            warn(f"the text has only enough repeated pairs for {len(tokenizer)} tokens")
         folder.mkdir(parents=True, exist_ok=True)
         save_tokenizer(tokenizer, folder)
 
-    return load_tokenizer(_cached(names, reading, name, learn))
+    return load_tokenizer(
+        _cached(
+            names, parts[0].reading, [name, [(len(p.train), bool(p.val)) for p in parts]], learn
+        )
+    )
 
 
 def merges_wanted(name: str) -> int:
@@ -74,36 +95,63 @@ def merges_wanted(name: str) -> int:
     return int(size) - 257
 
 
-def _sample(names: Sequence[str], reading: Reading) -> Iterator[str]:
-    """The opening of each source, in pieces that end between words."""
-    cutter = Tokenizer.from_merges()
+def _sample(parts: Sequence[Part]) -> Iterator[str]:
+    """The opening of each source, less what is held out, in pieces that end between words."""
+    cutter, share = Tokenizer.from_merges(), BPE_SAMPLE // sum(len(part.train) for part in parts)
+    for part in parts:
+        trained = _trained_characters(part)
+        for name in part.train:
+            room = min(share, 2 * part.reading.max_tokens or share)
+            for document in _documents([name], part.reading):
+                own = min(room, trained(document))
+                blocks = document.blocks if isinstance(document, Text) else document.texts()
+                texts = [blocks] if isinstance(document, Text) else [[text] for text in blocks]
+                for piece in (piece for text in texts for piece in cutter.pieces(text)):
+                    if own <= 0:
+                        break
+                    yield piece[:own]
+                    room, own = room - len(piece[:own]), own - len(piece)
+                if room <= 0:
+                    break
+
+
+def _trained_characters(part: Part) -> Callable[[Any], int]:
+    """For each document, how much of it is sure to be trained on."""
+    if part.val:
+        return lambda document: BPE_SAMPLE
+    first = islice(_documents(part.train, part.reading), VAL_DOCUMENTS)
+    found = [(isinstance(document, Text), document.hash, document.size) for document in first]
+    if len(found) == VAL_DOCUMENTS:  # among so many, only low hashes are held out
+        return lambda document: BPE_SAMPLE * (document.hash >= LOW_HASH)
+    is_text, hashes, sizes = np.array(found, np.uint64).reshape(-1, 3).T
+    sizes, texts = sizes.astype(int), is_text > 0
+    is_held = np.zeros(len(found), bool)
+    is_held[texts] = held_out(hashes[texts], sizes[texts])
+    is_held[~texts] = held_out(hashes[~texts], np.ones(sum(~texts)))
+    trained = np.where(is_held, 0, BPE_SAMPLE)
+    if not is_held[texts].any():  # the dominant text gives its tail
+        trained[texts] = 0.8 * sizes[texts] * (sizes[texts] == sizes[texts].max(initial=0))
+    by_hash = dict(zip(hashes.tolist(), trained.tolist(), strict=True))
+    return lambda document: by_hash.get(document.hash, 0)
+
+
+def _documents(names: Sequence[str], reading: Reading) -> Iterator[Any]:
+    seen: set[int] = set()
     for name in names:
-        room = min(BPE_SAMPLE // len(names), 4 * reading.max_tokens or BPE_SAMPLE)
-        for piece in (p for blocks in _texts(name, reading) for p in cutter.pieces(blocks)):
-            yield piece
-            room -= len(piece)
-            if room <= 0:
-                break
-
-
-def _texts(name: str, reading: Reading) -> Iterator[Iterable[str]]:
-    for document in prepare.read(name, reading, Skipped(), set()):
-        if isinstance(document, Text):
-            yield document.blocks
-        elif not isinstance(document, sources.Bookmark):
-            yield from ([text] for text in document.texts())
+        found = prepare.read(name, reading, Skipped(), seen)
+        yield from (document for document in found if not isinstance(document, Bookmark))
 
 
 def _cached(
-    names: Sequence[str], reading: Reading, how: str, write: Callable[[Path], None]
+    names: Sequence[str], reading: Reading, how: object, write: Callable[[Path], None]
 ) -> Path:
     """The cache's folder for these sources as they are now, made by `write` if need be. Of several
     ranks one does the work, and the rest wait."""
     library = sysconfig.get_path("stdlib") if "stdlib" in names else ""
     folder = cache_entry(
-        sources=[*map(absolute, names), library, reading.include],
+        sources=[*map(absolute, names), library, reading.include, reading.without],
         state=[sources.identity(name, reading) for name in names],
-        how=[how, flag_values(reading, Reading), reading.migrated],
+        how=[FORMAT, how, flag_values(reading, Reading), reading.migrated],
     )
     with locked(lock_for(folder)):
         if not folder.exists():
@@ -111,12 +159,8 @@ def _cached(
     return folder
 
 
-def open_sources(
-    names: Sequence[str], tokenizer: Tokenizer, reading: Reading, apart: bool = False
-) -> list[Corpus]:
-    """The corpora of some sources. Unless wanted `apart`, all that needs preparing becomes one."""
-    if apart:
-        return [open_sources([name], tokenizer, reading)[0] for name in names]
+def open_sources(names: Sequence[str], tokenizer: Tokenizer, reading: Reading) -> list[Corpus]:
+    """The corpora of some sources. All that needs preparing becomes one."""
     corpora = [_open_tokenized(name, tokenizer, reading) for name in names if is_tokenized(name)]
     if raw := [name for name in names if not is_tokenized(name)]:
 
@@ -126,6 +170,11 @@ def open_sources(
 
         folder = _cached(raw, reading, tokenizer.fingerprint, write)
         corpora.append(Corpus.open(folder, tokenizer, _describe(raw)))
+        skipped = Skipped()  # a file that is passed over may have come since
+        for name in raw:
+            if not name.startswith("hf:"):
+                sources.find(name, reading, skipped)
+        report_skipped(folder, skipped)
     return corpora
 
 
@@ -135,6 +184,7 @@ def _open_tokenized(source: str, tokenizer: Tokenizer, reading: Reading) -> Corp
     name, split = sources.parse(source)
     if is_prepared(source):
         corpus = Corpus.open(Path(name), tokenizer)
+        report_skipped(Path(name), Skipped())
         if split:
             part = sources.choose_split(
                 name, dict(zip(("train", "val"), corpus.split(), strict=True)), split
@@ -151,34 +201,33 @@ def _describe(names: Sequence[str]) -> str:
     return " ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} more"
 
 
-def open_splits(settings: Settings, tokenizer: Tokenizer) -> tuple[list[Corpus], list[Corpus]]:
+def open_splits(parts: Sequence[Part], tokenizer: Tokenizer) -> tuple[list[Corpus], list[Corpus]]:
     """The corpora to train on, and those to validate on."""
-    raw = [name for name in settings.data if not is_tokenized(name)]
-    own_val = {name: split for name in raw if (split := sources.held_out(name, settings))}
-    apart = bool(settings.weights or (own_val and not settings.val))
-    corpora = open_sources(settings.data, tokenizer, settings, apart)
-    reading = Reading(**flag_values(settings, Reading), migrated=settings.migrated)
-    reading = replace(reading, skip_documents=0)
-    if settings.val:
-        for val, source in product(settings.val, settings.data):
-            if Path(val).exists() and Path(val).resolve().is_relative_to(Path(source).resolve()):
-                warn(f"--val {val} is part of --data {source}, so it is also trained on")
-        return corpora, open_sources(settings.val, tokenizer, reading)
-    for number, name in enumerate(settings.data):
-        if name in own_val:
-            [val_corpus] = open_sources([own_val[name]], tokenizer, reading)
-            corpora[number] = replace(corpora[number], val=val_corpus)
-    splits = [corpus.split() for corpus in corpora]
-    return [train for train, _ in splits], [val for _, val in splits]
+    train, val = [], []
+    for number, (names, val_names, reading) in enumerate(parts):
+        corpora = open_sources(names, tokenizer, reading)
+        if not val_names:
+            halves = [corpus.split("by_position" in reading.migrated) for corpus in corpora]
+            corpora = [half for half, _ in halves]
+            val += [half for _, half in halves]
+        elif not number or val_names != parts[0].val:  # all parts may share one --val
+            val += open_sources(val_names, tokenizer, reading.for_validation())
+        train += corpora
+    return train, val
 
 
 def fingerprint(train: Sequence[Corpus], val: Sequence[Corpus]) -> str:
     return digest([[corpus.fingerprint for corpus in part] for part in (train, val)])
 
 
-def open_data(settings: Settings, tokenizer: Tokenizer) -> Data:
+def open_data(settings: Settings) -> Data:
+    parts = parts_of(settings)
+    tokenizer = choose_tokenizer(settings, parts)
+    train, val = open_splits(parts, tokenizer)
+    longest = max(int(corpus.rows.lengths().max(initial=1)) - 1 for corpus in train)
     context = settings.context
-    train, val = open_splits(settings, tokenizer)
+    if context < min(longest, settings.max_context):
+        context = min(32 * math.ceil(longest / 32), settings.max_context)
     train_sets = [corpus.dataset(context) for corpus in train]
     for corpus, dataset in zip(train, train_sets, strict=True):
         if len(corpus.rows) and not len(dataset):
@@ -202,10 +251,12 @@ def open_data(settings: Settings, tokenizer: Tokenizer) -> Data:
     notes["start_token"] = any(len(corpus.rows) for corpus in train)
     if any(corpus.notes.get("chat") for corpus in train):
         notes["chat"] = True
+    notes["moves_space"] = any(corpus.notes.get("moves_space") for corpus in train)
     if conditions := [corpus.rows for corpus in train if len(corpus.rows.conditions)]:
         notes["one_vector"] = all(
             len(rows.conditions) == len(rows.index) - 1 for rows in conditions
         )
     if named:
         notes["encoder"] = named[0]
-    return Data(tokenizer, train_sets, val_set, fingerprint(train, val), widths.pop(), notes)
+    whole = fingerprint(train, val)
+    return Data(tokenizer, train_sets, val_set, whole, widths.pop(), notes, context=context)

@@ -1,18 +1,19 @@
 """Turn text into tokens once, in a folder to keep, so that training can read any part at once."""
 
+import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from config import Flags, Parser, Reading, flag_values, given_flags
-from core.console import count, say
+from core.console import Skipped, count, say
 from core.files import digest, lock_for, locked
 from errors import UserError
 from ingest import sources
 from ingest.corpora import make_tokenizer
 from ingest.prepare import write_corpus
-from ingest.store import META, fill_folder, read_meta
+from ingest.sources import Part
+from ingest.store import FORMAT, META, fill_folder, read_meta, report_skipped
 from tokenizer import Tokenizer
 
 
@@ -21,14 +22,11 @@ def make_folder(
 ) -> None:
     """Let `write` fill a draft that becomes `out`, unless that was made from files in these
     `states` and with these `options` before. `write` also gets the key that says so."""
-    out, key = out.resolve(), digest([*states, flag_values(options)])
+    out, key = out.resolve(), digest([FORMAT, *states, flag_values(options)])
     with locked(lock_for(out)):
         if (out / META).exists():
-            if (stored := read_meta(out).get("key")) != key:
-                from core import migrate
-
-                if stored != migrate.folder_key(states, flag_values(options)):
-                    raise UserError(f"{out} holds other data; delete it, or choose another --out")
+            if read_meta(out).get("key") != key:
+                _check_earlier(out, states, options, write)
             say(f"{out} is prepared from these sources already; delete it to prepare it again")
             return
         draft = out.with_name(f".{out.name}-{key}.partial")
@@ -41,21 +39,40 @@ def make_folder(
         fill_folder(draft, out, lambda draft: write(draft, key))
 
 
-def prepare(
-    names: Sequence[str], out: Path, tokenizer: Tokenizer, reading: Reading, val: Sequence[str] = ()
+def _check_earlier(
+    out: Path, states: list[Any], options: Flags, write: Callable[[Path, str], None]
 ) -> None:
+    """An earlier flatgpt may have made it from the same files. It must have read them alike."""
+    from core import migrate
+
+    if read_meta(out).get("key") != migrate.folder_key(states, flag_values(options)):
+        raise UserError(f"{out} holds other data; delete it, or choose another --out")
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as draft:
+        write(Path(draft), "")
+        if migrate.content(Path(draft)) != migrate.content(out):
+            raise UserError(
+                f"an earlier flatgpt read these sources in another way to make {out}; "
+                "it still opens, but to read them as today, delete it or choose another --out"
+            )
+
+
+def prepare(part: Part, out: Path, tokenizer: Tokenizer) -> None:
+    names, val, reading = part
     if tokenized := [name for name in [*names, *val] if sources.is_tokenized(name)]:
         raise UserError(f"{tokenized[0]} is tokenized already; train on it as it is")
-    states = [[sources.identity(name, reading) for name in part] for part in (names, val)]
-    val = val or [split for name in names if (split := sources.held_out(name, reading))]
 
     def write(draft: Path, key: str) -> None:
         if not (draft / META).exists():
-            write_corpus(names, draft, tokenizer, reading, key=key)
+            write_corpus(names, draft, tokenizer, reading, key=key, has_val=bool(val))
         if val:
-            write_corpus(val, draft / "val", tokenizer, replace(reading, skip_documents=0))
+            write_corpus(val, draft / "val", tokenizer, reading.for_validation())
 
+    states = [
+        [sources.identity(name, reading) for name in names],
+        [sources.identity(name, reading.for_validation()) for name in val],
+    ]
     make_folder(out, [*states, tokenizer.fingerprint], reading, write)
+    report_skipped(out, Skipped())
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -74,8 +91,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_flags(Reading)
     args = parser.parse_args(argv)
     reading = Reading(**given_flags(args, Reading))
-    tokenizer = make_tokenizer(args.tokenizer, args.sources, reading).with_tokens(args.add_tokens)
-    prepare(args.sources, args.out, tokenizer, reading, args.val)
+    parts = sources.divide(args.sources, args.val, reading)
+    train = [name for part in parts for name in part.train]
+    whole = Part(train, [name for part in parts for name in part.val], parts[0].reading)
+    tokenizer = make_tokenizer(args.tokenizer, [whole]).with_tokens(args.add_tokens)
+    prepare(whole, args.out, tokenizer)
     counts = read_meta(args.out)["counts"]
     tokens = counts["tokens"] + counts["row_tokens"]
     documents = counts["documents"] + counts["rows"] - 2  # each index opens with zeros

@@ -8,32 +8,32 @@ in the order read. Only a few jobs are under way at any time.
 import hashlib
 import re
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from config import Reading
-from core.console import Skipped, StatusLine, count, say, size
+from core.console import Skipped, StatusLine, count, say
 from devices import cores
 from errors import UserError
-from ingest import sources
-from ingest.sources import Bookmark, NotText, Text, Unusable
+from ingest import sources, textfiles
 from ingest.store import Writer
+from ingest.textfiles import Bookmark, NotText, OtherFields, Text, Unusable, hash_of
 from tokenizer import END_OF_TEXT, Tokenizer
 
 JOB_SIZE = 2**18  # characters, or numbers
-_END_ALONE = re.compile(rf"^ *{re.escape(END_OF_TEXT)} *$", re.MULTILINE)
-_LIKE_ROWS = re.compile(r'\s*(\[\s*\{\s*"|\{\s*".*\}\s*\n\s*\{\s*")')
+_END_OF_LINE = re.compile(rf"{re.escape(END_OF_TEXT)}[ \t]*\n")
 
 
 def read(
-    source: str, reading: Reading, skipped: Skipped, seen: set[bytes], bookmark: Any = None
+    source: str, reading: Reading, skipped: Skipped, seen: set[int], bookmark: Any = None
 ) -> Iterator[Any]:
     """The source's documents. `seen` holds the hashes of text files that were already read."""
     to_skip = 0 if bookmark else reading.skip_documents
@@ -50,93 +50,82 @@ def read(
             to_skip -= 1
 
 
-def _read_files(source: str, reading: Reading, skipped: Skipped, seen: set[bytes]) -> Iterator[Any]:
+def _read_files(source: str, reading: Reading, skipped: Skipped, seen: set[int]) -> Iterator[Any]:
     named = sources.is_file(source)  # what is named must be read; a folder may hold junk
-    paths, lost = sources.find(source, reading, skipped), Counter[str]()
-    for path in paths:
+    for path, split in sources.find(source, reading, skipped).items():
         try:
-            if sources.has_table_suffix(path) or reading.text_field:
-                from ingest import rows
-
-                if rows.is_table(path, reading, named):
-                    yield from rows.read_table(path, reading, skipped)
-                    continue
-            yield from _texts(path, reading, named, skipped, seen)
+            yield from _read_file(path, split, reading, named, skipped, seen)
         except Unusable as reason:
             skipped.add(str(reason), path)
-            lost[str(reason)] += path.stat().st_size
         except UserError as error:
-            hint = "" if named else "; --include picks which of a folder's files are read"
-            raise UserError(f"{error}{hint}") from error
-    if lost and 2 * lost.total() > (total := sum(path.stat().st_size for path in paths)):
-        why = f"most of a folder ({size(lost.total())} of {size(total)}) is passed over, as "
-        skipped.doubt(why + lost.most_common(1)[0][0], source)
-
-
-def _texts(
-    path: Path, reading: Reading, named: bool, skipped: Skipped, seen: set[bytes]
-) -> Iterator[Text]:
-    """A text file's documents: itself, or what lies between its separators."""
-    try:
-        start = next(sources.blocks(path, reading.encoding), "")
-        if reading.text_field not in ("", "text"):
             if named:
-                raise UserError(f"{path} is not a table with the field {reading.text_field}")
-            raise Unusable("files that have no --text-field")
-        content, ends = _survey(path, reading)
-    except NotText:
+                raise
+            if isinstance(error, NotText) and textfiles.is_binary(path):
+                skipped.add("binary files", path)
+            elif isinstance(error, NotText):
+                skipped.add(f"files that are not in {reading.encoding} (see --encoding)", path)
+            elif isinstance(error, OtherFields):
+                skipped.add("tables without our fields (see --rename)", path)
+            else:
+                raise UserError(f"{error}; --include picks a folder's files") from error
+
+
+def _read_file(
+    path: Path, split: str, reading: Reading, named: bool, skipped: Skipped, seen: set[int]
+) -> Iterator[Any]:
+    is_table = textfiles.is_table(path, reading.encoding)
+    is_table |= named and textfiles.suffix(path) == ".json"
+    if is_table or reading.text_field or textfiles.opens_with_rows(path, reading.encoding):
+        from ingest import rows
+
+        if is_table or rows.has_our_rows(path, reading):
+            yield from rows.read_table(path, split, reading, skipped)
+            return
+    text, has_ends = _survey(path, reading)
+    if reading.text_field not in ("", "text"):
         if named:
-            raise
-        raise Unusable(
-            f"files that are binary or not {reading.encoding} (see --encoding)"
-        ) from None
-    if not start or content in seen:
-        raise Unusable("exact duplicates" if start else "empty files")
-    seen.add(content)
-    if sources.suffix(path) in sources.SHEETS or _LIKE_ROWS.match(start):
-        what = "tables are read as plain text, with their syntax, unless --text-field names a field"
-        skipped.doubt(what, path)
-    if reading.separator:
-        yield from _separated(path, reading, skipped)
-        return
-    if ends >= 5:
-        what = f"lines of {END_OF_TEXT} stay text, unless --separator '{END_OF_TEXT}' cuts at them"
-        skipped.doubt(what, path)
-    yield Text(sources.blocks(path, reading.encoding))
+            raise UserError(f"{path} is not a table with the field {reading.text_field}")
+        raise Unusable("files that have no --text-field")
+    if not text.size or text.hash in seen:
+        raise Unusable("exact duplicates" if text.size else "empty files")
+    seen.add(text.hash)
+    separators = [re.escape(reading.separator.replace("\\n", "\n"))] if reading.separator else []
+    if has_ends and not textfiles.is_code(path):
+        separators.append(_END_OF_LINE.pattern)
+    yield from _separated(path, text, "|".join(separators)) if separators else [text]
 
 
-def _survey(path: Path, reading: Reading) -> tuple[bytes, int]:
-    """The text's hash, and how many of its lines spell the end token. Of a text that goes on far
-    beyond --max-tokens, only the opening and the size count."""
-    content, length, ends = hashlib.sha256(), 0, 0
-    for block in sources.blocks(path, reading.encoding):
+def _survey(path: Path, reading: Reading) -> tuple[Text, bool]:
+    """The file as one document, and whether any of its lines ends in the end token. Of a text that
+    goes on far beyond --max-tokens, only the opening and the size count."""
+    content, length, has_ends, before = hashlib.sha256(), 0, False, ""
+    for block in textfiles.blocks(path, reading.encoding):
         content.update(block.encode())
         length += len(block)
-        ends += len(_END_ALONE.findall(block)) if END_OF_TEXT in block else 0
+        has_ends |= bool(_END_OF_LINE.search(before + block))
+        before = block[-99:]
         if reading.max_tokens and length > 2**22 + 64 * reading.max_tokens:
             content.update(b"%d" % path.stat().st_size)
             break
-    return content.digest(), ends
+    text = Text(textfiles.blocks(path, reading.encoding), hash_of(content.digest()), length)
+    return text, has_ends or before.rstrip().endswith(END_OF_TEXT)
 
 
-def _separated(path: Path, reading: Reading, skipped: Skipped) -> Iterator[Text]:
-    separator, rest, found = reading.separator.replace("\\n", "\n"), "", False
-    for block in sources.blocks(path, reading.encoding):
-        *whole, rest = (rest + block).split(separator)
-        yield from (Text([text.strip("\n")]) for text in whole if text.strip())
-        found |= bool(whole)
-        if len(rest) > sources.MAX_LINE:
-            raise UserError(f"{path} has no --separator in {sources.MAX_LINE:,} characters")
-    if not found:
-        skipped.doubt("--separator does not occur in", path)
+def _separated(path: Path, text: Text, separator: str) -> Iterator[Text]:
+    rest = ""
+    for block in chain(text.blocks, ["\n"]):
+        *whole, rest = re.split(separator, rest + block)
+        yield from (Text.of(part.strip("\n")) for part in whole if part.strip())
+        if len(rest) > textfiles.MAX_LINE:
+            raise UserError(f"{path} has no separator in {textfiles.MAX_LINE:,} characters")
     if rest.strip():
-        yield Text([rest.strip("\n")])
+        yield Text.of(rest.strip("\n"))
 
 
 @dataclass
 class _Job:
     text: list[str | int] = field(default_factory=list)  # pieces to encode, and control tokens
-    ends: dict[int, int] = field(default_factory=dict)  # place in `text` -> its document's length
+    ends: dict[int, tuple[int, int]] = field(default_factory=dict)  # at a place: length and hash
     rows: list[Any] = field(default_factory=list)
     bookmark: Bookmark | None = None
     size: int = 0
@@ -145,7 +134,7 @@ class _Job:
 def write_corpus(
     names: Sequence[str], folder: Path, tokenizer: Tokenizer, reading: Reading, **notes: Any
 ) -> None:
-    skipped, seen = Skipped(), set[bytes]()
+    skipped, seen = Skipped(), set[int]()
     with closing(Writer(folder, tokenizer)) as writer, StatusLine() as status:
         place = writer.place or {"source": 0, "bookmark": None, "before": 0}
         if writer.place:
@@ -170,11 +159,11 @@ def write_corpus(
                 status.show(
                     f"{names[number]}: {count(writer.n_tokens)} tokens, {count(rate)} a second"
                 )
-        skipped.report()
         if writer.n_tokens < 2:
+            skipped.report()
             within = f" within --max-tokens {reading.max_tokens}" * bool(reading.max_tokens)
             raise UserError(f"found no text in {' '.join(names)}{within}")
-        writer.finish(sources=list(names), skipped=skipped.counts, **notes)
+        writer.finish(sources=list(names), skipped=skipped.counts, names=skipped.names, **notes)
 
 
 def _gather(documents: Iterable[Any], tokenizer: Tokenizer, opened: bool) -> Iterator[_Job]:
@@ -195,11 +184,11 @@ def _gather(documents: Iterable[Any], tokenizer: Tokenizer, opened: bool) -> Ite
                 job.text.append(piece)
                 job.size += len(piece)
                 length += len(piece)
-            job.ends[len(job.text)] = length
+            job.ends[len(job.text)] = length, document.hash
             job.text.append(tokenizer.end)
         else:
             job.rows.append(document)
-            job.size += document.size()
+            job.size += document.size
             job.size += 0 if document.condition is None else document.condition.size
         if job.size >= JOB_SIZE or job.bookmark:
             yield job
@@ -210,7 +199,7 @@ def _gather(documents: Iterable[Any], tokenizer: Tokenizer, opened: bool) -> Ite
 def _encode(job: _Job, tokenizer: Tokenizer) -> tuple[Any, ...]:
     parts = [tokenizer.encode_piece(item) if isinstance(item, str) else [item] for item in job.text]
     stops = np.cumsum([len(part) for part in parts])
-    ends = [(stops[place], length) for place, length in job.ends.items()]
+    ends = [(stops[place], *document) for place, document in job.ends.items()]
     rows = [row.encode(tokenizer) for row in job.rows]
     return np.concatenate(parts) if parts else np.empty(0), ends, rows
 
@@ -219,7 +208,7 @@ def _write(
     writer: Writer,
     job: _Job,
     text: np.ndarray,
-    ends: list[tuple[int, int]],
+    ends: list[tuple[int, int, int]],
     rows: list[tuple[np.ndarray, int | np.ndarray]],
     limit: int,
 ) -> bool:
@@ -228,14 +217,15 @@ def _write(
     if len(text) >= room:  # the last document is cut short, and closed like any other
         ends = [end for end in ends if end[0] < room]
         last = room - (ends[-1][0] if ends else 0)
-        writer.add_text(np.append(text[: room - 1], writer.tokenizer.end), [*ends, (room, last)])
+        ids = np.append(text[: room - 1], writer.tokenizer.end)
+        writer.add_text(ids, [*ends, (room, last, 2**64 - 1)])
         return False
     if len(text):
         writer.add_text(text, ends)
     for row, (ids, targets) in zip(job.rows, rows, strict=True):
         if writer.n_tokens + len(ids) > limit:
             return False
-        writer.add_row(ids, targets, row.condition, row.where)
+        writer.add_row(ids, targets, row.condition, row.where, row.hash)
         writer.completions += row.has_text
         writer.chat |= row.is_chat
     return writer.n_tokens < limit

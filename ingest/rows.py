@@ -1,5 +1,6 @@
 """A table's rows as documents: text, or examples that stand alone, such as a prompt's answer."""
 
+import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,13 +15,16 @@ from core.console import Skipped, say, size
 from errors import UserError, need, summary
 from hf import chat
 from hf.chat import Turn
-from ingest import sources, tables
-from ingest.conversations import NULL, as_text, is_conversation, turns_of
-from ingest.sources import Bookmark, Text, Unusable, suffix
+from ingest import conversations, sources, tables
+from ingest.conversations import NULL, as_text, is_conversation, turns_of, without_end
 from ingest.tables import fields_of, lowered, nested
+from ingest.textfiles import Bookmark, OtherFields, Text, Unusable, hash_of
 from tokenizer import Tokenizer
 
+MAX_ROW = 2**22  # characters or ids, in a row that is one example. No context is near as long.
 _EMPTY = "empty rows"
+_UNANSWERED = "rows without an answer"
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
 @dataclass
@@ -33,9 +37,19 @@ class Row:
     has_text = False
     is_chat = False
 
+    def __post_init__(self) -> None:
+        if self.size > MAX_ROW:
+            raise UserError(f"{self.where} is over {MAX_ROW:,} characters or ids; shorten it")
+
+    @property
+    def hash(self) -> int:
+        content = json.dumps(self.texts()).encode() if self.has_text else self.content[0].tobytes()
+        return hash_of(content if self.condition is None else content + self.condition.tobytes())
+
     def texts(self) -> list[str]:
         raise UserError(f"{self.where} holds input_ids; give the --tokenizer that made them")
 
+    @property
     def size(self) -> int:
         return len(self.content[0])
 
@@ -50,6 +64,7 @@ class Completion(Row):
     def texts(self) -> list[str]:
         return self.content  # the prompt and its completion
 
+    @property
     def size(self) -> int:
         return sum(map(len, self.content))
 
@@ -70,6 +85,7 @@ class Conversation(Row):
     def texts(self) -> list[str]:
         return ["".join(f"{turn.role.capitalize()}:\n{turn.content}\n" for turn in self.content)]
 
+    @property
     def size(self) -> int:
         return sum(len(turn.content) for turn in self.content)
 
@@ -78,32 +94,24 @@ class Conversation(Row):
         return example.ids, example.is_target
 
 
-def is_table(path: Path, reading: Reading, named: bool) -> bool:
-    """Some files are by their names. Others may be text, such as a repository's package.json."""
-    if path.is_dir() or suffix(path) in sources.TABLES:
-        return True
-    if suffix(path) == ".json" and (named or path.suffix.lower() != ".json"):
-        return True
-    could_be = sources.has_table_suffix(path) or bool(reading.text_field)
-    return could_be and has_our_rows(path, reading)
-
-
 def has_our_rows(path: Path, reading: Reading) -> bool:
-    return tables.holds(path, reading.encoding, partial(has_our_fields, reading))
+    return tables.holds(path, reading, partial(has_our_fields, reading))
 
 
-def read_table(path: Path, reading: Reading, skipped: Skipped) -> Iterator[Any]:
-    rows = tables.rows(path, reading.encoding, partial(has_our_fields, reading))
-    return _documents(rows, reading, skipped)
+def read_table(path: Path, split: str, reading: Reading, skipped: Skipped) -> Iterator[Any]:
+    rows = tables.rows(path, reading, partial(has_our_fields, reading), _needs(reading))
+    return _documents(rows, split, reading, skipped)
 
 
 def read_hub(source: str, reading: Reading, skipped: Skipped, bookmark: Any) -> Iterator[Any]:
     numbered = enumerate(_hub_rows(source, bookmark), 1)
-    return _documents(((f"{source} row {n}", row) for n, row in numbered), reading, skipped)
+    rows = ((f"{source} row {n}", tables.renamed(row, reading)) for n, row in numbered)
+    split = "train" if sources.parse(source)[1] in ("", "train") else ""
+    return _documents(rows, split, reading, skipped)
 
 
-def _documents(rows: tables.Rows, reading: Reading, skipped: Skipped) -> Iterator[Any]:
-    for where, row in rows:
+def _documents(rows: tables.Rows, split: str, reading: Reading, skipped: Skipped) -> Iterator[Any]:
+    for where, row in sources.in_split(rows, split, skipped):
         try:
             yield row if isinstance(row, Bookmark) else from_row(row, where, reading)
         except Unusable as reason:
@@ -148,20 +156,20 @@ def has_our_fields(reading: Reading, names: Collection[str]) -> bool:
     return "input_ids" in names or {"prompt", "completion"} <= {*names} or is_conversation(names)
 
 
+def _needs(reading: Reading) -> str:
+    others = ", or prompt and completion, or messages, or instruction and output, or input_ids"
+    return reading.text_field or f"text{others}"
+
+
 def from_row(row: Any, where: str, reading: Reading) -> Text | Row:
     """Raises Unusable for a row that holds nothing to learn from."""
-    field, names, given = reading.text_field.lower() or "text", lowered(row), fields_of(row)
+    field, given = reading.text_field.lower() or "text", fields_of(row)
     if row is None or row == {}:
         raise Unusable(_EMPTY)
     if not isinstance(row, dict):
         raise UserError(f'{where} should be an object, such as {{"{field}": "..."}}')
-    if not has_our_fields(reading, names):
-        texts = [name for name in row if isinstance(row[name], str) and "role" not in names]
-        longest = max(texts, key=lambda name: len(row[name]), default="")
-        hint = f"; rename them, or learn one alone, as with --text-field {longest}" * bool(texts)
-        kinds = ", or prompt and completion, or messages, or instruction and output, or input_ids"
-        needs = field + kinds * (field == "text")
-        raise UserError(f"{where} has the fields {', '.join(row)}, but needs {needs}{hint}")
+    if not has_our_fields(reading, lowered(row)):
+        raise UserError(str(OtherFields(where, row, _needs(reading))))
     condition = None
     if (vectors := nested(given.get("encoder_hidden_states"))) is not None:
         condition = as_condition(vectors, f"{where}: encoder_hidden_states")
@@ -169,28 +177,36 @@ def from_row(row: Any, where: str, reading: Reading) -> Text | Row:
     if field == "text":  # another field that the user names wins over these
         if nested(given.get("input_ids")) is not None:
             return Row(where, condition, _ids(given, where))
-        if {"prompt", "completion"} <= given.keys():
-            pair = [as_text(given[n], f"{where}: {n}") for n in ("prompt", "completion")]
-            if not any(pair):
-                raise Unusable(_EMPTY)
-            return Completion(where, condition, pair)
         # Alpaca also has each row spelled out as text, which is taken only if it is named.
         as_spelled = field in given and (reading.text_field or reading.migrated.get("text_wins"))
-        if is_conversation(given) and not as_spelled:
-            return Conversation(where, condition, _answered(turns_of(given, where)))
+        if {"prompt", "completion"} <= given.keys() or (is_conversation(given) and not as_spelled):
+            return _answered(given, where, condition)
     if field not in given:
         raise Unusable(NULL)
-    if not (text := as_text(given[field], f"{where}: {field}")):
+    if not (text := without_end(as_text(given[field], f"{where}: {field}"))):
         raise Unusable(_EMPTY)
-    return Text([text]) if condition is None else Completion(where, condition, ["", text])
+    return Text.of(text) if condition is None else Completion(where, condition, ["", text])
 
 
-def _answered(turns: list[Turn]) -> list[Turn]:
-    """Up to the last answer: nothing is learnt from what follows it."""
+def _answered(given: dict[str, Any], where: str, condition: np.ndarray | None) -> Row:
+    """A prompt with its completion, or a conversation."""
+    if conversations.is_false(given.get("label")):
+        raise Unusable("rows whose answer has the label false")
+    if condition is None and conversations.has_media(given):
+        raise Unusable(conversations.BEYOND_TEXT)
+    if {"prompt", "completion"} <= given.keys() and not conversations.has_turns(given):
+        prompt = as_text(given["prompt"], f"{where}: prompt")
+        completion = conversations.answer(given["completion"], given, where)
+        if not completion:
+            raise Unusable(_UNANSWERED)
+        if prompt.endswith(" "):  # a word's token holds the space before it
+            prompt, completion = prompt[:-1], " " + completion
+        return Completion(where, condition, [prompt, completion])
+    turns: list[Turn] = turns_of(given, where)
     answers = [n for n, t in enumerate(turns) if t.role == "assistant" and t.learnt and t.content]
     if not answers:
-        raise Unusable("conversations without an answer")
-    return turns[: answers[-1] + 1]
+        raise Unusable(_UNANSWERED)
+    return Conversation(where, condition, turns[: answers[-1] + 1])  # the rest teaches nothing
 
 
 def as_condition(value: Any, where: str) -> np.ndarray:
@@ -216,21 +232,30 @@ def load_array(path: Path) -> np.ndarray:
 
 def _ids(given: dict[str, Any], where: str) -> tuple[np.ndarray, np.ndarray]:
     """The ids that the mask shows, and which of them are targets."""
-    ids, mask, labels = (nested(given.get(n)) for n in ("input_ids", "attention_mask", "labels"))
+    ids, labels = nested(given["input_ids"]), nested(given.get("labels"))
     if not isinstance(ids, list) or not all(type(id) is int and 0 <= id < 2**32 for id in ids):
         raise UserError(f"{where}: input_ids should be a list of token ids")
-    mask = [1] * len(ids) if mask is None else mask
-    if not isinstance(mask, list) or len(mask) != len(ids) or any(m not in (0, 1) for m in mask):
-        raise UserError(f"{where}: attention_mask should hold a 0 or a 1 for each of the input_ids")
+
+    def mask(name: str) -> np.ndarray:
+        if (marks := nested(given.get(name))) is None:
+            return np.ones(len(ids), bool)
+        if (
+            not isinstance(marks, list)
+            or len(marks) != len(ids)
+            or any(m not in (0, 1) for m in marks)
+        ):
+            raise UserError(f"{where}: {name} should hold a 0 or a 1 for each of the input_ids")
+        return np.array(marks, bool)
+
     if isinstance(labels, str) and labels.lstrip().startswith("["):
         raise UserError(f"{where}: labels should be a list in JSON, with commas")
-    shown = np.array(mask, bool)
-    is_target = np.ones(shown.sum(), bool)
+    shown = mask("attention_mask")
+    is_target = np.all([mask(name) for name in _MASKS], axis=0)[shown]
     if isinstance(labels, list):  # a single label is a classifier's
-        pairs = zip(compress(ids, mask), compress(labels, mask), strict=True)
+        pairs = zip(compress(ids, shown), compress(labels, shown), strict=True)
         if len(labels) != len(ids) or any(label not in (id, -100) for id, label in pairs):
             raise UserError(f"{where}: labels should repeat the input_ids, unshifted, or be -100")
-        is_target = np.array([label != -100 for label in compress(labels, mask)], bool)
+        is_target &= np.array([label != -100 for label in compress(labels, shown)], bool)
     is_target[:1] = False
     if not is_target.any():
         raise Unusable("rows without a target" if len(is_target) > 1 else _EMPTY)

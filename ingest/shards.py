@@ -34,15 +34,16 @@ def open_source(source: str, tokenizer: Tokenizer, reading: Reading) -> Corpus:
     name, split = sources.parse(source)
     if sources.is_fineweb(source):
         split = "val" if split in sources.VALIDATION else split.removeprefix("train")
-        splits = _fineweb(split, tokenizer, getattr(reading, "fineweb_shards", None))
+        splits = _fineweb(split, tokenizer, reading.n_shards)
     else:
         splits = sources.token_files(source)
     limit = 0 if reading.migrated.get("whole_shards") else reading.max_tokens
-    val = next(filter(None, map(splits.get, sources.VALIDATION)), None)
-    if not split and val and "train" in splits:
-        train = _open(name, splits["train"], tokenizer, limit)
-        return replace(train, val=_open(name, val, tokenizer))
-    return _open(name, sources.choose_split(name, splits, split), tokenizer, limit)
+    paths = sources.choose_split(name, splits, split or "train")
+    paths = [path for path in paths if str(path.resolve()) not in reading.without]
+    corpus = _open(name, paths, tokenizer, limit)
+    if not split and (val := sources.first_of(sources.VALIDATION, splits)):
+        return replace(corpus, val=_open(name, val, tokenizer))
+    return corpus
 
 
 def needed(s: Settings, budget: float, step_tokens: int) -> int:

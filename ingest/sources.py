@@ -1,49 +1,302 @@
-"""Which files a source means, and the text in them.
+"""Which files a source means, and which of them may be trained on.
 
-A source is a file, a folder without its junk, one of its splits, or `stdlib`. A file's text comes
-in blocks or in lines, whatever compresses it and whichever system saved it.
+A source is a file, a folder without its junk and its secrets, one of its splits, or `stdlib`.
+What it marks as held out, by a name or in a `split` column, is never part of its training split.
+Text, rows and the recipes all find their files here.
 """
 
 import fnmatch
-import importlib
+import functools
 import os
 import re
+import subprocess
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from config import Reading
 from core.console import Skipped
-from core.files import absolute, read_json
+from core.files import absolute
 from core.files import parse_source as parse
-from errors import UserError, need, summary
+from errors import UserError, summary
+from ingest.textfiles import is_code, is_dataset, is_table, plain_name, suffix
 
+PREPARED = "prepared.json"
+VALIDATION = ("val", "validation", "valid", "dev", "eval")
+HELD_OUT = (*VALIDATION, "test")
+_WORD = re.compile(rf"(?<![a-z])(train|{'|'.join(HELD_OUT)})(?:ing)?(?![a-z])")
+_PLAIN = re.compile(rf"{_WORD.pattern}([\d_ -]|of|data|set|clean|other)*(\..*)?")
+_PRIVATE = re.compile(
+    r"id_(rsa|dsa|ecdsa|ed25519).*|.*\.(pem|key|ppk|p8|p12|pfx|jks|keystore|kdbx|ovpn)(\.bak)?"
+    r"|.*\.(env|tfvars|tfstate)(\..*)?|_netrc|htpasswd|kubeconfig|wp-config\.php|token\.json"
+    r"|(credentials?|secrets?|passwords?|api.?keys?)(\.txt|\.csv)?"
+    r"|.*(credential|secret|service.?account).*\.(json|ya?ml|toml|ini|cfg|conf|properties|xml)"
+)
 _NOT_TEXT = ("__pycache__", "node_modules", "site-packages")
 _STDLIB_TESTS = ("test", "tests", "idle_test", "dist-packages", "lib-dynload")
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|eval|test)(?:ing)?(?![a-z])")
-_PROSE = (".txt", ".text", ".md", ".raw", ".tokens")
-VALIDATION = ("val", "validation", "valid", "dev", "eval")
-PREPARED = "prepared.json"
-TABLES = (".jsonl", ".ndjson", ".parquet")  # these always are
-SHEETS = (".csv", ".tsv")
-MAX_LINE = 2**26  # characters
-_COMPRESSIONS = {".gz": "gzip", ".xz": "lzma", ".bz2": "bz2", ".zst": "pyzstd", ".zstd": "pyzstd"}
-Splits = dict[str, list[Path]]
+_PRIVATE_FILES = "files of keys and credentials"
+_DISPLACED = "tables beside a training table"
+Splits = dict[str, list[Path]]  # under "train" is all that may be trained on
 
 
-class Text(NamedTuple):
-    blocks: Iterable[str]  # a long text need not be in memory at once
+class Part(NamedTuple):
+    """Sources that are prepared together. With no `val`, some of their documents are held out."""
+
+    train: Sequence[str]
+    val: Sequence[str]
+    reading: Reading
 
 
-class Bookmark(NamedTuple):
-    """A place in a Hub stream from which reading can go on."""
+def divide(
+    data: Sequence[str], val: Sequence[str], reading: Reading, weighted: bool = False
+) -> list[Part]:
+    """What to train on and what to validate on, given --data and --val."""
+    val = [held_out(name, reading) or name for name in val]
+    if not reading.skip_documents:  # else --val may be the very documents that are skipped
+        whole = [name for name in val if os.path.exists(name) and not is_prepared(name)]
+        paths = {path for name in whole for path in [Path(name), *find(name, reading, Skipped())]}
+        reading = replace(reading, without=tuple(sorted(map(os.path.realpath, paths))))
+    skipped = Skipped()
+    train, named_val = _sort_named(data, reading, skipped)
+    skipped.report()
+    if not train:
+        raise UserError("all of --data is held out by --val; give other text, or leave --val out")
+    if weighted and len(train) < len(data):
+        raise UserError("a source that is passed over has one of the --weights; leave both out")
 
-    state: dict[str, Any]
+    val = val or named_val
+    raw = [name for name in train if not val and not is_tokenized(name)]
+    own = {name: [split] for name in raw if (split := held_out(name, reading))}
+    if weighted or own:
+        return [Part([name], own.get(name, val), reading) for name in train]
+    return [Part(train, val, reading)]
 
 
-class Unusable(Exception):
-    """A row or a file to pass over. The message is the reason, in the plural."""
+def _sort_named(
+    data: Sequence[str], reading: Reading, skipped: Skipped
+) -> tuple[list[str], list[str]]:
+    """Several sources, perhaps from the shell's *, are judged as a folder's entries would be."""
+    names = {Path(os.path.abspath(name)): name for name in data if os.path.exists(name)}
+    reasons = {p: "sources that are --val" for p in names if str(p.resolve()) in reading.without}
+    val: list[Path] = []
+    if names and len(data) > 1:
+        reasons |= {path: _PRIVATE_FILES for path in names if _is_private(path)}
+        splits = by_split([*names], Path(os.path.commonpath([p.parent for p in names])), depth=2)
+        held = splits.keys() & HELD_OUT
+        if held and len(data) > sum(len(splits[word]) for word in held):  # else all is as asked
+            reasons |= {p: _reason(w) for w in splits if w != "train" for p in splits[w]}
+            val = first_of(VALIDATION, splits) or []
+    for path, reason in reasons.items():
+        skipped.add(reason, names[path])
+    dropped = {names[path] for path in reasons}
+    return [name for name in data if name not in dropped], [names[path] for path in val]
+
+
+def held_out(source: str, reading: Reading, words: Sequence[str] = VALIDATION) -> str | None:
+    """`SOURCE#SPLIT`, for the first of these splits that the source has."""
+    if not os.path.exists(source) or is_tokenized(source):
+        return None
+    splits = _survey(source, reading, Skipped())
+    found = {*splits, *_by_column(splits, reading)}
+    return next((f"{source}#{word}" for word in words if word in found), None)
+
+
+def find(source: str, reading: Reading, skipped: Skipped) -> dict[Path, str]:
+    """A source's files and `datasets` folders, in an order that is the same everywhere. With each
+    comes the split that a row of it must be in, for `in_split`; "" if any will do."""
+    name, split = parse(source)
+    if source == "stdlib":
+        library = walk(Path(sysconfig.get_path("stdlib")), Skipped(), _STDLIB_TESTS)
+        return {path: "" for path in library if path.suffix == ".py"}
+    if split and is_dataset(Path(name, split)):  # `datasets` allows a split any name
+        return {Path(name, split): ""}
+    splits = _survey(name, reading, skipped)
+    if split not in ("", "train"):
+        in_column = _by_column(splits, reading)
+        if splits.get("train") == [Path(name)] and split == split_of(Path(name)):
+            return {Path(name): ""}
+        choose_split(name, splits | in_column, split)
+        whole = dict.fromkeys(splits.get(split, []), "")
+        return whole | dict.fromkeys(in_column.get(split, []), split)
+    for word in sorted(splits.keys() - {"train"}):
+        for path in splits[word]:
+            skipped.add(_reason(word), path)
+    paths = choose_split(name, splits, "train") if splits else []
+    is_as_asked = paths == [Path(name)] and split_of(Path(name)) in HELD_OUT
+    return dict.fromkeys(paths, "" if is_as_asked else "train")
+
+
+def in_split(
+    rows: Iterable[tuple[str, Any]], split: str, skipped: Skipped
+) -> Iterator[tuple[str, Any]]:
+    """Those of a table's rows that are in the split that `find` gave."""
+    for where, row in rows:
+        fields = row.items() if isinstance(row, dict) else []
+        marks = [_word_in(value) for name, value in fields if name.strip().lower() == "split"]
+        own = next(filter(None, marks), "train")
+        if split in ("", own):
+            yield where, row
+        elif split == "train":
+            skipped.add(f"rows of the {own} split", where)
+
+
+def _word_in(value: object) -> str:
+    match = _WORD.search(str(value).lower())
+    return match[1] if match else ""
+
+
+def _reason(split: str) -> str:
+    return f"files of the {split} split" if split in HELD_OUT else split
+
+
+def _by_column(splits: Splits, reading: Reading) -> Splits:
+    """The held-out splits that tables' `split` columns name, each with those tables."""
+    found = defaultdict(list)
+    for path in splits.get("train", []):
+        if is_table(path, reading.encoding):
+            from ingest import tables
+
+            for word in set(map(_word_in, tables.column(path, "split", reading))) & {*HELD_OUT}:
+                found[word].append(path)
+    return found
+
+
+def _survey(name: str, reading: Reading, skipped: Skipped) -> Splits:
+    root = Path(name)
+    if not name or not root.exists():
+        raise UserError(f"{name}: no such file or folder")
+    if root.is_file() or is_dataset(root):
+        return {"train": [root]}
+    paths, without = [], set(reading.without)
+    for path in walk(root, skipped):
+        names = path.name.lower(), path.relative_to(root).as_posix().lower()
+        if reading.include and not any(fnmatch.filter(names, p.lower()) for p in reading.include):
+            skipped.add("files outside --include", path)
+        elif without and str(path.resolve()) in without:
+            skipped.add("files that are --val", path)
+        else:
+            paths.append(path)
+    return by_split(paths, root)
+
+
+def by_split(paths: list[Path], root: Path, depth: int | None = None) -> Splits:
+    """Files by the split that their names give them, or those of their folders below `root`."""
+    named = functools.cache(split_of)
+    with_training_table = {p.parent for p in paths if named(p) == "train" and is_table(p)}
+    among_code = any(map(is_code, paths))
+    splits = defaultdict(list)
+    for path in paths:
+        below = [path, *path.parents][: len(path.relative_to(root).parts)][:depth]
+        marked = next((entry for entry in below if named(entry) in HELD_OUT), None)
+        if marked and among_code and not is_table(path) and not _has_twin(marked):
+            splits["test"].append(path)  # requirements/dev.txt is nothing to validate on
+        elif marked:
+            splits[named(marked)].append(path)
+        elif path.parent in with_training_table and not named(path) and is_table(path):
+            splits[_DISPLACED].append(path)  # Common Voice's validated.tsv repeats its test rows
+        else:
+            splits["train"].append(path)
+    return dict(splits)
+
+
+def split_of(path: Path) -> str:
+    """The split that one file's or folder's own name marks; "" for none. docs/data.md lists how."""
+    word = _word_in(path.name)
+    if not word or is_code(path):
+        return ""
+    if is_table(path) or suffix(path) == ".bin" or (word != "train" and _has_twin(path)):
+        return word
+    is_plain = _PLAIN.fullmatch(plain_name(Path(path.name)).name)
+    return word if is_plain and not any(map(is_code, path.rglob("*"))) else ""
+
+
+def _has_twin(path: Path) -> bool:
+    """Whether the same name, with "train" for its split, is beside it."""
+    siblings = (name.lower().replace("training", "train") for name in os.listdir(path.parent))
+    return _WORD.sub("train", path.name.lower(), 1) in siblings
+
+
+def first_of(words: Sequence[str], splits: Splits) -> list[Path] | None:
+    return next((splits[word] for word in words if word in splits), None)
+
+
+def choose_split(name: str, splits: dict[str, Any], split: str) -> Any:
+    if split in splits:
+        return splits[split]
+    if not split and len(splits) == 1:
+        return next(iter(splits.values()))
+    if names := [known for known in splits if known not in ("train", _DISPLACED)]:
+        listed = ", ".join(known for known in splits if known != _DISPLACED)
+        raise UserError(f"{name} has the splits {listed}; name one, as in '{name}#{names[0]}'")
+    raise UserError(f"{name} has no splits; leave out #{split}")
+
+
+def walk(
+    folder: Path, skipped: Skipped, unwanted: tuple[str, ...] = (), ignored: Collection[Path] = ()
+) -> Iterator[Path]:
+    """Every file and `datasets` folder that could be the user's data."""
+    if (folder / ".git").exists():
+        ignored = _ignored_by_git(folder)
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        path = folder / entry.name
+        if entry.name.startswith("."):
+            skipped.add("hidden files and folders", path)
+        elif entry.name in ("results.json", "dataset_dict.json") or _is_output(path):
+            skipped.add("runs, results and prepared corpora", path)
+        elif path in ignored:
+            skipped.add("files and folders that git ignores", path)
+        elif _is_private(path):
+            skipped.add(_PRIVATE_FILES, path)
+        elif entry.is_file() or is_dataset(path):
+            yield path
+        elif not entry.is_dir(follow_symlinks=False):
+            skipped.add("links to folders and special files", path)
+        elif entry.name in _NOT_TEXT + unwanted or _holds(path, "pyvenv.cfg", "conda-meta"):
+            skipped.add("virtual environments and caches", path)
+        else:
+            yield from walk(path, skipped, unwanted, ignored)
+
+
+def _is_private(path: Path) -> bool:
+    """A link is judged by its target's name too. Hidden files, such as .netrc, count."""
+    names = [path.name, path.resolve().name] if path.is_symlink() else [path.name]
+    is_named_so = any(name[:1] == "." or _PRIVATE.fullmatch(name.lower()) for name in names)
+    return is_named_so and path.is_file()
+
+
+def _ignored_by_git(root: Path) -> set[Path]:
+    # A repository from elsewhere can name a program as its fsmonitor, which git would run.
+    ask = (
+        "git -c core.fsmonitor=false ls-files -z --others --ignored --exclude-standard --directory"
+    )
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    env["GIT_CEILING_DIRECTORIES"] = str(root.resolve().parent)  # this repository, or none
+    try:
+        listed = subprocess.run(ask.split(), cwd=root, env=env, capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        why = os.fsdecode(getattr(error, "stderr", b"")).strip() or summary(error)
+        raise UserError(
+            f"git cannot say which files of {root} it ignores, and they may be private ({why}); "
+            "mend that, or name the folders inside it"
+        ) from error
+    return {root / name for name in os.fsdecode(listed.stdout).split("\0") if name}
+
+
+def _holds(folder: Path, *names: str) -> bool:
+    return any((folder / name).exists() for name in names)
+
+
+def _is_output(folder: Path) -> bool:
+    """Ours. Read as text, it would change the data of the very run that it belongs to."""
+    is_described = folder.is_dir() and _holds(folder, "run.json", PREPARED, "sweep.json")
+    return is_described and _holds(folder, "metrics.jsonl", "tokens.bin", "sweep.txt")
+
+
+def is_file(source: str) -> bool:
+    return Path(parse(source)[0]).is_file()
 
 
 def is_prepared(source: str) -> bool:
@@ -59,17 +312,17 @@ def is_tokenized(source: str) -> bool:
     return is_prepared(source) or is_fineweb(source) or bool(token_files(source))
 
 
-def token_files(source: str) -> dict[str, list[Path]]:
+def token_files(source: str) -> Splits:
     """A source's token files by split; nothing if it is another kind of source."""
     root = Path(parse(source)[0])
     if root.is_file():
-        return {"": [root]} if root.suffix.lower() == ".bin" else {}
+        return {"train": [root]} if root.suffix.lower() == ".bin" else {}
     if not root.is_dir() or is_prepared(source):
         return {}
     entries = sorted(path for path in root.iterdir() if not path.name.startswith("."))
     paths = [path for path in entries if path.suffix.lower() == ".bin"]
-    splits = by_split(paths, root)
-    return splits if "train" in splits or paths == entries else {}
+    is_split_up = any(split_of(path) == "train" for path in paths)
+    return by_split(paths, root) if is_split_up or paths == entries else {}
 
 
 def identity(source: str, reading: Reading) -> list[Any]:
@@ -87,204 +340,3 @@ def files(source: str, reading: Reading) -> list[Path]:
 def stamp(path: Path) -> list[Any]:
     status = path.stat()
     return [str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def find(source: str, reading: Reading, skipped: Skipped) -> list[Path]:
-    """The files and `datasets` folders of a source, in an order that is the same everywhere."""
-    name, split = parse(source)
-    if source == "stdlib":
-        root = Path(sysconfig.get_path("stdlib"))
-        return [path for path in walk(root, Skipped(), _STDLIB_TESTS) if path.suffix == ".py"]
-    paths, splits = _survey(name, reading, skipped)
-    if not split and not _is_split_up(paths, splits):
-        loosely = by_split(paths, Path(name)) if len(paths) > 1 else {}
-        loosely.pop("", None)
-        if _is_split_up(paths, loosely):
-            what = "files that may be held out are read too, unless --include leaves them out"
-            skipped.doubt(what, next(loosely[word][0] for word in loosely if word != "train"))
-        return paths
-    chosen = choose_split(name, splits, split or "train" * ("train" in splits))
-    for path in [] if split else sorted(set(paths) - set(chosen)):
-        skipped.add("files outside the training split", path)
-    return chosen
-
-
-def held_out(source: str, reading: Reading, words: Sequence[str] = VALIDATION) -> str | None:
-    """`SOURCE#SPLIT` for the first of these splits that comes with a source's training split."""
-    if parse(source)[1] or not Path(source).is_dir():
-        return None
-    paths, splits = _survey(source, reading, Skipped())
-    found = [word for word in words if word in splits and "train" in splits]
-    return f"{source}#{found[0]}" if found and _is_split_up(paths, splits) else None
-
-
-def _survey(name: str, reading: Reading, skipped: Skipped) -> tuple[list[Path], Splits]:
-    root = Path(name)
-    if not name or not root.exists():
-        raise UserError(f"{name}: no such file or folder")
-    if (root / "dataset_dict.json").is_file():
-        names = read_json(root / "dataset_dict.json")["splits"]
-        return [root / split for split in names], {split: [root / split] for split in names}
-    if root.is_file() or _is_dataset(root):
-        return [root], {}
-    paths = []
-    for path in walk(root, skipped):
-        names = path.name.lower(), path.relative_to(root).as_posix().lower()
-        if not reading.include or any(fnmatch.filter(names, p.lower()) for p in reading.include):
-            paths.append(path)
-        else:
-            skipped.add("files outside --include", path)
-    splits = by_split([path for path in paths if _may_name_a_split(path, root)], root)
-    splits.pop("", None)
-    return paths, splits
-
-
-def _may_name_a_split(path: Path, root: Path) -> bool:
-    """Tables may, and so may wiki.train.raw; train.py and train-journey.txt may not."""
-    if has_table_suffix(path):
-        return True
-    name = plain_name(path.relative_to(root))
-    name = name.with_suffix("") if name.suffix in _PROSE else name
-    return bool(
-        re.search(rf"{_SPLIT_WORD.pattern}([\d_-]|of|data|set)*(/[^.]*)?$", name.as_posix())
-    )
-
-
-def _is_split_up(paths: list[Path], splits: Splits) -> bool:
-    """A folder of text, in which a few files happen to have such names, is not."""
-    if len(splits) < 2:
-        return False
-    named = [path for part in splits.values() for path in part]
-    if "train" not in splits:
-        return all(path.with_name("dataset_dict.json").exists() for path in named)
-    own, everything = (sum(path.stat().st_size for path in part) for part in (named, paths))
-    return 2 * len(named) >= len(paths) or 2 * own >= everything
-
-
-def by_split(paths: list[Path], root: Path) -> Splits:
-    """Files grouped by the split that their path names, as in data/train-00001.parquet."""
-    splits: Splits = {}
-    for path in paths:
-        *folders, name = path.relative_to(root).as_posix().lower().split("/")
-        found = [*map(_SPLIT_WORD.fullmatch, folders), *map(_SPLIT_WORD.search, [name, *folders])]
-        splits.setdefault(next((word[1] for word in found if word), ""), []).append(path)
-    return splits
-
-
-def choose_split(name: str, splits: dict[str, Any], split: str) -> Any:
-    if split and split in splits:
-        return splits[split]
-    if not split and len(splits) == 1:
-        return next(iter(splits.values()))
-    if names := [known for known in splits if known]:
-        raise UserError(f"{name} has the splits {', '.join(names)}; name one: '{name}#{names[0]}'")
-    raise UserError(f"{name} has no splits; leave out #{split}")
-
-
-def walk(folder: Path, skipped: Skipped, unwanted: tuple[str, ...] = ()) -> Iterator[Path]:
-    """Every file and `datasets` folder that could be the user's text."""
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        path = folder / entry.name
-        if entry.name.startswith("."):
-            skipped.add("hidden files and folders", path)
-        elif entry.name == "results.json" or (entry.is_dir() and _is_output(path)):
-            skipped.add("runs, results and prepared corpora", path)
-        elif entry.is_file() or _is_dataset(path):
-            yield path
-        elif not entry.is_dir(follow_symlinks=False):
-            skipped.add("links to folders and special files", path)
-        elif entry.name in _NOT_TEXT + unwanted or _holds(path, "pyvenv.cfg", "conda-meta"):
-            skipped.add("virtual environments and caches", path)
-        else:
-            yield from walk(path, skipped, unwanted)
-
-
-def _holds(folder: Path, *names: str) -> bool:
-    return any((folder / name).exists() for name in names)
-
-
-def _is_output(folder: Path) -> bool:
-    """Ours. Read as text, it would change the data of the very run that it belongs to."""
-    return _holds(folder, "run.json", PREPARED, "sweep.json") and _holds(
-        folder, "metrics.jsonl", "tokens.bin", "sweep.txt"
-    )
-
-
-def _is_dataset(path: Path) -> bool:
-    return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
-
-
-def is_file(source: str) -> bool:
-    return Path(parse(source)[0]).is_file()
-
-
-class NotText(UserError):
-    """The file is whole, but no text in the given encoding."""
-
-
-def plain_name(path: Path) -> Path:
-    """In lower case, and without the suffix of a compression."""
-    name = Path(path.as_posix().lower())
-    return name.with_suffix("") if name.suffix in _COMPRESSIONS else name
-
-
-def suffix(path: Path) -> str:
-    return plain_name(path).suffix
-
-
-def open_file(path: Path, encoding: str | None = None) -> IO:
-    """As bytes; or as text, without a byte-order mark and with every line end read as \\n."""
-    name = _COMPRESSIONS.get(path.suffix.lower(), "io")
-    library = need(name, "data") if name == "pyzstd" else importlib.import_module(name)
-    if encoding and encoding.lower() in ("utf-8", "utf8"):
-        encoding = "utf-8-sig"
-    return library.open(path, "rt" if encoding else "rb", encoding=encoding)
-
-
-def blocks(path: Path, encoding: str, by_line: bool = False) -> Iterator[str]:
-    with open_file(path, encoding) as file:
-        try:
-            while block := file.readline(MAX_LINE + 1) if by_line else file.read(2**18):
-                if "\0" in block:
-                    raise UnicodeError
-                yield block
-        except UnicodeError:
-            raise NotText(_why_not_text(path, encoding)) from None
-        except Exception as error:  # each library has error types of its own
-            raise UserError(f"{path} is damaged ({summary(error)}); fetch it again") from error
-
-
-def _why_not_text(path: Path, encoding: str) -> str:
-    if suffix(path) in (".xls", ".xlsx", ".ods"):
-        return f"{path} is a spreadsheet; save it as CSV"
-    with open_file(path) as file:
-        start = file.read(4096)
-    in_utf16 = start[:2] in (b"\xff\xfe", b"\xfe\xff")
-    if not in_utf16 and (b"\0\0" in start or start.startswith(b"%PDF")):
-        return f"{path} is a binary file; unpack it if it is an archive, or save it as plain text"
-    return (
-        f"{path} is not {encoding} text; save it as UTF-8 or, where the command has "
-        "--encoding, name one such as utf-16 or cp1252"
-    )
-
-
-def opening(path: Path, encoding: str) -> str:
-    """Enough of a file to tell its kind. Nothing if it is not text."""
-    try:
-        return next(blocks(path, encoding), "")
-    except NotText:
-        return ""
-
-
-def lines(path: Path, encoding: str, blank: bool = False) -> Iterator[tuple[str, str]]:
-    """Each line after its place, in the words that an error would use. `blank` ones too?"""
-    for number, line in enumerate(blocks(path, encoding, by_line=True), 1):
-        if len(line) > MAX_LINE:
-            raise UserError(f"{path} line {number} is over {MAX_LINE:,} characters; split it")
-        if blank or not line.isspace():
-            yield f"{path} line {number}", line
-
-
-def has_table_suffix(path: Path) -> bool:
-    """Of a table, though a sheet or a JSON file may turn out to be mere text."""
-    return path.is_dir() or suffix(path) in (*TABLES, *SHEETS, ".json")

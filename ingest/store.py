@@ -7,9 +7,9 @@
     rows.bin         for each, where it ends, its first target, and where its condition ends
     conditions.bin   their conditions' vectors, in float16
     gaps.bin         where runs of row tokens begin and end that follow a target and are none
+    *_hashes.bin     the hash of each document's text, and of each row's: they decide the split
 
 The two indices are int64 and open with an entry of zeros, so item i lies between entries i, i + 1.
-A folder with gaps has format 2. Most have none, and so no such file.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import functools
 import math
 import os
 import shutil
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -28,18 +29,22 @@ from typing import Any
 import numpy as np
 
 from config import Notes
-from core.console import warn
-from core.files import FORMAT, check_format, digest, digest_files, flush, read_json, write_json
+from core.console import Skipped, warn
+from core.files import check_format, digest, digest_files, flush, read_json, write_json
 from core.vocabulary import load_tokenizer, save_tokenizer
-from data import Dataset, Example, Joined, Stream, Windows, permute
+from data import Dataset, Example, Joined, Stream, Windows
 from errors import UserError
 from ingest.sources import PREPARED as META
+from ingest.textfiles import hash_of
 from tokenizer import Tokenizer
 
-ARRAYS = ["tokens", "documents", "row_tokens", "rows", "conditions", "gaps"]
+FORMAT = 3
+_CONTENT = ["tokens", "documents", "row_tokens", "rows", "conditions", "gaps"]
+ARRAYS = [*_CONTENT, "document_hashes", "row_hashes"]
 # Validation takes a tenth of a corpus, but no more than is of use.
 VAL_DOCUMENTS = 2000
 VAL_TAIL = 5_000_000
+LOW_HASH = 2**64 // 10
 
 
 @dataclass(frozen=True)
@@ -143,15 +148,24 @@ class Writer:
     def n_tokens(self) -> int:
         return self.counts["tokens"] + self.counts["row_tokens"]
 
-    def add_text(self, ids: np.ndarray, ends: Sequence[tuple[int, int]]) -> None:
-        """More of the stream. `ends` gives (place in `ids`, characters) for documents that end."""
+    def add_text(self, ids: np.ndarray, ends: Sequence[tuple[int, int, int]]) -> None:
+        """More of the stream. For documents that end: their place in `ids`, characters and hash."""
         self._check_width(0, "a document of plain text")
-        index = np.array(ends, "<i8").reshape(-1, 2) + [self.counts["tokens"], 0]
+        index = np.array([end[:2] for end in ends], "<i8").reshape(-1, 2) + [
+            self.counts["tokens"],
+            0,
+        ]
         self._append("tokens", ids.astype(self.dtype))
         self._append("documents", index)
+        self._append("document_hashes", np.array([end[2] for end in ends], "<u8"))
 
     def add_row(
-        self, ids: np.ndarray, targets: int | np.ndarray, condition: np.ndarray | None, where: str
+        self,
+        ids: np.ndarray,
+        targets: int | np.ndarray,
+        condition: np.ndarray | None,
+        where: str,
+        hash: int = 0,
     ) -> None:
         """`targets` is a mask, or the place of the first target if all later ids are too."""
         self._check_width(0 if condition is None else condition.shape[1], where)
@@ -169,6 +183,7 @@ class Writer:
             self._append("conditions", condition.astype("<f2"))
         entry = self.counts["row_tokens"], first, self.counts["conditions"]
         self._append("rows", np.array([entry], "<i8"))
+        self._append("row_hashes", np.array([hash or hash_of(ids.tobytes())], "<u8"))
 
     def commit(self, place: Any) -> None:
         """Note that all before `place` in the sources is written."""
@@ -188,14 +203,14 @@ class Writer:
             del self.counts["gaps"]
             (self.folder / "gaps.bin").unlink()
         meta = {
-            "format": _format(self.counts),
+            "format": FORMAT,
             "dtype": self.dtype.str,
             "counts": self.counts,
             "condition_width": self.width or 0,
             "completions": self.completions,
             "tokenizer": self.tokenizer.fingerprint,
             "fingerprint": _fingerprint(self.folder, self.counts),
-            **({"notes": {"chat": True}} if self.chat else {}),
+            "notes": {"chat": True} if self.chat else {"moves_space": self.completions > 0},
         }
         write_json(self.folder / META, meta | more)
         self._progress.unlink(missing_ok=True)
@@ -261,6 +276,7 @@ class Corpus:
     all_completions: bool = False
     notes: Notes = field(default_factory=Notes)  # what made it, for the checkpoints
     val: Corpus | None = None  # validation data that came with it
+    hashes: tuple[np.ndarray, np.ndarray] | None = None  # of all its documents, and all its rows
 
     @staticmethod
     def open(folder: Path, tokenizer: Tokenizer, name: str = "") -> Corpus:
@@ -275,10 +291,20 @@ class Corpus:
                 )
 
         def array(name: str, dtype: str, *width: int) -> np.ndarray:
-            return FileArray.open(folder / f"{name}.bin", dtype, (meta["counts"][name], *width))
+            path, shape = folder / f"{name}.bin", (meta["counts"][name], *width)
+            if path.stat().st_size != math.prod(shape) * np.dtype(dtype).itemsize:
+                raise damaged
+            return FileArray.open(path, dtype, shape)
 
+        damaged = UserError(f"{folder} is damaged or not whole; delete it and prepare it again")
+        has_val = (folder / "val" / META).is_file()
+        if meta.get("has_val", has_val) != has_val:
+            raise UserError(f"{folder} has lost its val/; restore that, or prepare it again")
         if _fingerprint(folder, meta["counts"]) != meta["fingerprint"]:
-            raise UserError(f"the arrays in {folder} are damaged; delete it and prepare it again")
+            raise damaged
+        hashes = None
+        if meta["format"] == FORMAT:
+            hashes = array("document_hashes", "<u8"), array("row_hashes", "<u8")
         index = np.asarray(array("rows", "<i8", 3))
         conditions = array("conditions", "<f2", meta["condition_width"])
         gaps = np.asarray(array("gaps", "<i8") if "gaps" in meta["counts"] else [], np.int64)
@@ -292,7 +318,8 @@ class Corpus:
             shared_end=tokenizer.start == tokenizer.end,
             all_completions=meta["completions"] == len(index) - 1 and not meta["counts"]["tokens"],
             notes=meta.get("notes", {}),
-            val=Corpus.open(folder / "val", tokenizer) if (folder / "val").is_dir() else None,
+            val=Corpus.open(folder / "val", tokenizer) if has_val else None,
+            hashes=hashes,
         )
 
     def dataset(self, context: int, stride: int = 0, tail: bool = False) -> Dataset:
@@ -321,12 +348,27 @@ class Corpus:
             rows=self.rows.where(self.rows.lengths().cumsum() <= max_tokens - len(text)),
         )
 
-    def split(self) -> tuple[Corpus, Corpus]:
+    def split(self, by_position: bool = False) -> tuple[Corpus, Corpus]:
         """Training and validation parts. They follow from the corpus alone, never from a seed."""
         if self.val:
             return self, self.val
         ends, sizes = np.asarray(self.documents).T
-        if len(held := np.sort(_held_out(sizes[1:]))):
+        sizes, ones = sizes[1:], np.ones(len(self.rows), np.int8)
+        fingerprint = self.fingerprint
+        if self.hashes and not by_position:
+            of_documents, of_rows = map(np.asarray, self.hashes)
+            held = np.flatnonzero(held_out(of_documents[: len(sizes)], sizes))
+            is_held_row = held_out(of_rows[self.rows.numbers], ones)
+            fingerprint = digest([fingerprint, held.tolist(), np.flatnonzero(is_held_row).tolist()])
+        elif len(sizes) or len(ones):
+            from core.migrate import held_out_by_position
+
+            held = np.flatnonzero(held_out_by_position(sizes))
+            is_held_row = held_out_by_position(ones)
+        else:  # a .bin file knows no documents
+            held, is_held_row = np.empty(0, int), np.empty(0, bool)
+
+        if len(held):
             edges = np.stack([ends[held], ends[held + 1]], axis=1).flatten()
             edges = np.maximum([0, *edges, len(self.text)], int(self.shared_end))
             spans = [self.text.slice(a, b) for a, b in zip(edges, edges[1:], strict=False)]
@@ -335,23 +377,18 @@ class Corpus:
         else:
             cut = len(self.text) - min(len(self.text) // 10, VAL_TAIL)
             train, val = self.text.slice(0, cut), self.text.slice(max(0, cut - 1), len(self.text))
-        is_held = np.zeros(len(self.rows), bool)
-        is_held[_held_out(np.ones(len(self.rows), np.int8))] = True
+        whole = replace(self, fingerprint=fingerprint)
         return (
-            replace(self, text=Stream(train), rows=self.rows.where(~is_held)),
-            replace(self, text=Stream(val), rows=self.rows.where(is_held)),
+            replace(whole, text=Stream(train), rows=self.rows.where(~is_held_row)),
+            replace(whole, text=Stream(val), rows=self.rows.where(is_held_row)),
         )
 
 
 def read_meta(folder: Path) -> dict[str, Any]:
     meta = read_json(folder / META)
-    if meta.get("format") != _format(meta.get("counts", {})):
-        check_format(meta, folder / META)
+    if meta.get("format") not in range(1, FORMAT):
+        check_format(meta, folder / META, FORMAT)
     return meta
-
-
-def _format(counts: dict[str, int]) -> int:
-    return 2 if "gaps" in counts else FORMAT  # code that knows no gaps would train on them
 
 
 def find_gaps(is_target: np.ndarray) -> np.ndarray:
@@ -360,20 +397,30 @@ def find_gaps(is_target: np.ndarray) -> np.ndarray:
 
 
 def _fingerprint(folder: Path, counts: dict[str, int]) -> str:
-    return digest_files(folder / f"{name}.bin" for name in ARRAYS if name in counts)
+    return digest_files(folder / f"{name}.bin" for name in _CONTENT if name in counts)
 
 
-def _held_out(sizes: np.ndarray) -> list[int]:
-    """Documents, taken in a fixed random order, that together make up to a tenth of the text."""
-    room = int(sizes.sum()) // 10
-    candidates = permute(np.arange(min(len(sizes), VAL_DOCUMENTS)), len(sizes), [0]).tolist()
-    held, size = [], 0
-    for candidate in candidates:
-        if size + int(sizes[candidate]) <= room:
-            held.append(candidate)
-            size += int(sizes[candidate])
-    too_large = set(candidates) - set(held)
-    if size > room // 10 or len(held) > VAL_DOCUMENTS // 2 or not too_large:
-        return held
-    # Only scraps fit. Add the smallest of the large documents; if there is but one, split that.
-    return [*held, min(too_large, key=lambda c: (sizes[c], c))] if len(too_large) > 1 else []
+def held_out(hashes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Which documents to validate on: those with the lowest hashes, up to a tenth by number and by
+    size. So copies stay together, and an edit elsewhere leaves a document on its side.
+    None, if one text is nearly all."""
+    distinct, groups = np.unique(hashes, return_inverse=True)
+    shares = np.bincount(groups, sizes) / max(1, sizes.sum())
+    low = np.flatnonzero((distinct < LOW_HASH) & (shares <= 0.1))
+    low = low[: min(len(distinct) // 10, VAL_DOCUMENTS)]
+    held = low[shares[low].cumsum() <= 0.1 + 1e-9]
+    if len(held) < 100 and shares[held].sum() < 0.01:  # mere scraps, or nothing
+        larger = np.flatnonzero((shares >= 0.01) & (shares <= 0.5))[:1]
+        if len(larger) or sizes.max(initial=0) <= sizes.sum() / 2:
+            held = np.union1d(held, larger if len(larger) else np.flatnonzero(shares <= 0.5)[:1])
+        else:
+            held = larger
+    return np.isin(groups, held)
+
+
+def report_skipped(folder: Path, found_now: Skipped) -> None:
+    """What was passed over when the folder was made, and what finding its sources passes over."""
+    meta = read_meta(folder)
+    found_now.counts = Counter(meta.get("skipped", {}) | found_now.counts)
+    found_now.names = meta.get("names", {}) | found_now.names
+    found_now.report()

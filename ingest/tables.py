@@ -1,28 +1,27 @@
 """The one reader of tables: JSON, JSONL, CSV, TSV, Parquet and `datasets` folders.
 
-A row is a dict. Each caller says which sets of fields it can use. That is how a header is found
-below a title, and how data is told from other JSON.
+A row is a dict, with --rename applied. Each caller says which sets of fields it can use. A sheet's
+header is the first line that has those, under the separator that yields them.
 """
 
 import csv
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
-from itertools import islice, pairwise
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from config import Reading
 from errors import UserError, need, summary
-from ingest import sources
-from ingest.sources import SHEETS, TABLES, suffix
+from ingest import textfiles
+from ingest.textfiles import SHEETS, TABLES, WRAPPERS, OtherFields, suffix
 
 Usable = Callable[[Collection[str]], bool]  # given a row's field names, in lower case
 Rows = Iterator[tuple[str, Any]]  # each after its place, in the words that an error would use
 
 MAX_JSON = 2**30  # characters in a file that is one JSON value, and so is read whole
-_WRAPPERS = ("data", "rows", "records", "examples", "instances")  # as in {"data": [...]}
-_ARRAY = re.compile(rf'\s*(\{{[^\[\]]*?"({"|".join(_WRAPPERS)})"\s*:\s*)?\[\s*')
-_NO_NAME = re.compile(r"[\d.-]+|.* .*[.!?]|.{60,}")  # a number, or a sentence
 
 
 def lowered(row: Any) -> dict[str, Any]:
@@ -32,8 +31,21 @@ def lowered(row: Any) -> dict[str, Any]:
 
 
 def fields_of(row: Any) -> dict[str, Any]:
-    """The fields that it really has."""
-    return {name: value for name, value in lowered(row).items() if value is not None}
+    """The fields that it really has: pandas writes NaN for a missing one."""
+    return {name: v for name, v in lowered(row).items() if v is not None and v == v}
+
+
+def renamed(row: Any, reading: Reading) -> Any:
+    """A renamed field displaces any that had its new name."""
+    if not reading.rename or not isinstance(row, dict):
+        return row
+    new_names = {
+        old.strip(): new.strip()
+        for old, _, new in (p.lower().rpartition("=") for p in reading.rename)
+    }
+    fields = lowered(row)
+    kept = {name: value for name, value in fields.items() if name not in new_names}
+    return kept | {new: fields[old] for old, new in new_names.items() if old in fields}
 
 
 def nested(value: Any) -> Any:
@@ -44,31 +56,53 @@ def nested(value: Any) -> Any:
         return value
 
 
-def holds(path: Path, encoding: str, usable: Usable) -> bool:
-    """Whether a file that could be mere text opens as a table with usable fields."""
-    start = sources.opening(path, encoding)
-    if suffix(path) in SHEETS:
-        return bool(start) and find_header(path, encoding, usable) is not None
-    array = _ARRAY.match(start)
-    for text in start.lstrip().partition("\n")[0], start[array.end() :] if array else "":
-        try:
-            if usable(lowered(json.JSONDecoder().raw_decode(text)[0])):
-                return True
-        except (ValueError, RecursionError):  # no JSON; or a first row longer than the opening
-            if text.startswith("{") and len(text) > 2**17 and suffix(path) == ".json":
-                return usable([name.lower() for name in re.findall(r'"(\w+)"\s*:', text)[:5]])
-    return False
+def rows(path: Path, reading: Reading, usable: Usable = bool, needs: str = "") -> Rows:
+    """A table whose first row is not `usable` raises OtherFields, which says what it `needs`."""
 
+    def is_usable(names: Collection[str]) -> bool:
+        return usable(lowered(renamed(dict.fromkeys(names), reading)))
 
-def rows(path: Path, encoding: str = "utf-8", usable: Usable = bool) -> Rows:
     if path.is_dir() or suffix(path) == ".parquet":
-        return _arrow_rows(path)
-    return (sheet_rows if suffix(path) in SHEETS else _json_rows)(path, encoding, usable)
+        found = _arrow_rows(path)
+    elif suffix(path) in SHEETS:
+        found = _sheet_rows(path, reading.encoding, is_usable, needs)
+    else:
+        found = _json_rows(path, reading.encoding, is_usable)
+    is_first = True
+    for where, row in found:
+        row = {"messages": row} if are_turns(row) else row
+        if is_first and row and isinstance(row, dict) and not is_usable(row):
+            raise OtherFields(where, row, needs)
+        is_first = is_first and not row
+        yield where, renamed(row, reading)
+
+
+def holds(path: Path, reading: Reading, usable: Usable) -> bool:
+    """Whether a file opens as a table with usable fields."""
+    try:
+        return isinstance(next(rows(path, reading, usable))[1], dict)
+    except (UserError, StopIteration):
+        return False
+
+
+def column(path: Path, name: str, reading: Reading) -> set[str]:
+    """The values in a column, if there is one. What is wrong with a table is said on reading it."""
+    values = set()
+    with suppress(UserError):
+        for _, row in rows(path, reading, lambda names: name in names):
+            values.add(str(lowered(row).get(name)))
+    return values
+
+
+def are_turns(value: Any) -> bool:
+    first = lowered(value[0]).keys() if isinstance(value, list) and value else set()
+    return {"role", "content"} <= first or {"from", "value"} <= first
 
 
 def _json_rows(path: Path, encoding: str, usable: Usable) -> Rows:
-    values = sources.lines(path, encoding)
-    if re.match(r"\s*(\[|\{\s*\n|\{.*[\[,]\s*\n)", sources.opening(path, encoding)):
+    values, start = textfiles.lines(path, encoding), textfiles.opening(path, encoding)
+    is_list_a_line = re.match(r"\s*\[.*\]\s*\n\s*\[", start)
+    if re.match(r"\s*(\[|\{\s*\n|\{.*[\[,]\s*\n)", start) and not is_list_a_line:
         values = iter([(str(path), _whole(path, encoding))])
     for where, text in values:
         try:
@@ -80,31 +114,27 @@ def _json_rows(path: Path, encoding: str, usable: Usable) -> Rows:
             raise UserError(
                 f"{where} is not JSON ({reason}); give one object a line, or one array of objects"
             ) from error
-        if isinstance(value, dict) and not usable(lowered(value)):
-            lists = [value[name] for name in _WRAPPERS if isinstance(value.get(name), list)]
-            value = lists[0] if len(lists) == 1 else value
-        if isinstance(value, list):
+        if isinstance(value, dict):
+            lists = [value[name] for name in WRAPPERS if isinstance(value.get(name), list)]
+            value = lists[0] if len(lists) == 1 and not usable(value) else value
+        if isinstance(value, list) and not are_turns(value):
             yield from ((f"{where} row {number}", row) for number, row in enumerate(value, 1))
         else:
             yield where, value
 
 
 def _whole(path: Path, encoding: str) -> str:
-    parts = list(islice(sources.blocks(path, encoding), MAX_JSON // 2**18 + 1))
+    parts = list(islice(textfiles.blocks(path, encoding), MAX_JSON // 2**18 + 1))
     if sum(map(len, parts)) > MAX_JSON:
         raise UserError(f"{path} is one JSON value of over {MAX_JSON:,} characters; use JSONL")
     return "".join(parts)
 
 
-def sheet_rows(path: Path, encoding: str, usable: Usable, ragged: bool = False) -> Rows:
-    """`ragged` rows may have more cells than the header. In text, those show a broken cell."""
-    next(sources.blocks(path, encoding), "")  # fails unless it is text
-    if not (header := find_header(path, encoding, usable)):
-        first = next(sources.lines(path, encoding), ("", ""))[1].strip()[:100]
-        raise UserError(f"{path} has no header with the columns needed; it opens with {first!r}")
+def _sheet_rows(path: Path, encoding: str, usable: Usable, needs: str) -> Rows:
+    header = _find_header(path, encoding, usable, needs)
     names = header.names
     for where, cells in _records(path, encoding, header):
-        if not ragged and "".join(cells[len(names) :]).strip():
+        if "".join(cells[len(names) :]).strip():
             raise UserError(
                 f"{where} has more cells than the header's {len(names)}; "
                 f"a cell that holds {header.separator!r} needs quotes around it"
@@ -125,28 +155,19 @@ class Header(NamedTuple):
         return sum(map(bool, self.names))
 
 
-def find_header(path: Path, encoding: str, usable: Usable) -> Header | None:
-    """The first line, or one that looks like names and has only titles above it."""
-    opening = sources.opening(path, encoding).split("\n", 31)[:31]
-    lines = [(n, line[:10_000]) for n, line in enumerate(opening, 1) if line.strip(" \t,;|")]
-    best = None
-    for (number, line), (_, below) in pairwise([*lines, (0, "")]):
-        found, other_header = [], False
-        for mark in ",;\t|" if suffix(path) == ".csv" else "\t,;|":
-            cells, next_cells = (_cells(text, mark) for text in (line, below))
-            names = [cell.strip().lower() for cell in cells if cell.strip()]
-            like_names = not any(_NO_NAME.fullmatch(name) for name in names)
-            if usable(names) and (like_names or number == lines[0][0]):
-                found.append(Header(cells, number, mark, f"{mark} " in line))
-            fits = len(cells) == len(next_cells) and len(names) > 1
-            other_header |= fits and like_names and " " not in "".join(names)
-        own = max(found, key=lambda header: header.width, default=None)
-        # A title such as "My SMILES" passes for a header, but gives way to one right below it.
-        if own and (not best or ((best.width == 1 or best.spaced) and not own.spaced)):
-            best = own
-        elif best or other_header:
-            break
-    return best
+def _find_header(path: Path, encoding: str, usable: Usable, needs: str) -> Header:
+    opening = next(textfiles.blocks(path, encoding), "").split("\n", 30)[:30]
+    marks = ",;\t|" if suffix(path) == ".csv" else "\t,;|"
+    above = Header([], 0, "", False)  # the widest line so far
+    for number, line in enumerate(opening, 1):
+        cut = [Header(_cells(line[:10_000], m), number, m, f"{m} " in line) for m in marks]
+        for header in sorted(cut, key=lambda header: -header.width):
+            # Below a line of as many bare names, this is a row that happens to hold our word.
+            is_row = 1 < header.width <= above.width and " " not in "".join(above.names)
+            if usable(header.names) and not is_row:
+                return header
+        above = max([above, *cut], key=lambda header: header.width)
+    raise OtherFields(path, above.names, needs)
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -157,11 +178,11 @@ def _records(path: Path, encoding: str, header: Header) -> Iterator[tuple[str, l
     places: list[str] = []  # of the record's lines
 
     def texts() -> Iterator[str]:
-        for where, line in islice(sources.lines(path, encoding, blank=True), header.line, None):
+        for where, line in islice(textfiles.lines(path, encoding, blank=True), header.line, None):
             places.append(where)
             yield line
 
-    csv.field_size_limit(sources.MAX_LINE)
+    csv.field_size_limit(textfiles.MAX_LINE)
     records: Iterator[list[str]] = csv.reader(
         texts(), delimiter=header.separator, skipinitialspace=header.spaced, strict=True
     )
@@ -177,7 +198,7 @@ def _records(path: Path, encoding: str, header: Header) -> Iterator[tuple[str, l
 
 
 def _has_whole_lines(path: Path, encoding: str, header: Header) -> bool:
-    below = islice(sources.lines(path, encoding, blank=True), header.line, None)
+    below = islice(textfiles.lines(path, encoding, blank=True), header.line, None)
     return all(line.count("\t") == len(header.names) - 1 for _, line in below if line.strip())
 
 
@@ -205,4 +226,4 @@ def count_rows(path: Path, encoding: str) -> int:
         return len(need("datasets", "data").load_from_disk(str(path)))
     if suffix(path) == ".parquet":
         return need("pyarrow.parquet", "data").read_metadata(path).num_rows
-    return sum(1 for _ in sources.lines(path, encoding)) if suffix(path) in TABLES else 0
+    return sum(1 for _ in textfiles.lines(path, encoding)) if suffix(path) in TABLES else 0

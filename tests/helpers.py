@@ -19,7 +19,7 @@ import checkpoint
 import plan
 from config import Reading, flag_name, make_settings
 from curriculum import Order
-from ingest import corpora
+from ingest import corpora, folders, sources
 from model import GPT, Condition, GPTConfig
 from runs import read_metrics
 from tokenizer import Tokenizer
@@ -276,3 +276,16 @@ def parser_of(command):
         patch.setattr(sys, "argv", ["flatgpt", *command.split()])
         runpy.run_path(ROOT / "__main__.py")["main"]()
     return stopped.value.args[0]
+
+
+def prepare(source, out, tokenizer=BYTES):
+    [part] = sources.divide([str(source)], [], Reading())
+    folders.prepare(part, out, tokenizer)
+    return out
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder

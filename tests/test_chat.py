@@ -6,17 +6,15 @@ import random
 
 import numpy as np
 import pytest
-from helpers import BYTES, ROOT, flat, opened, prose, run_training, write_rows
+from helpers import BYTES, ROOT, flat, opened, prepare, prose, run_training, write_rows
 
 import checkpoint
 import eval_revisions
 import sample
 from bpe import learn_merges
-from config import Reading
 from core.vocabulary import save_tokenizer
 from hf import chat
 from hf.chat import Turn
-from ingest import folders
 from ingest.store import read_meta
 from scoring.results import Results
 from tokenizer import Tokenizer
@@ -92,7 +90,7 @@ def test_labels_are_the_mask_also_when_cut_and_scored(tmp_path):
 
 def test_only_a_folder_with_gaps_has_format_2_and_the_stored_one_opens(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"instruction": "a", "output": "b"}])
-    folders.prepare([str(path)], tmp_path / "one", BYTES, Reading())
+    prepare(path, tmp_path / "one")
     assert read_meta(tmp_path / "one")["format"] == 1
     stored = ROOT / "tests/format-2/conversations"
     assert read_meta(stored)["format"] == 2

@@ -6,10 +6,19 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import BYTES, documents, finish, flat, opened, prose, small_settings, start, write_rows
+from helpers import (
+    documents,
+    finish,
+    flat,
+    opened,
+    prepare,
+    prose,
+    small_settings,
+    start,
+    write_rows,
+)
 
 import plan
-from config import Reading
 from errors import UserError
 from ingest import folders, rows, store
 from tokenizer import Tokenizer
@@ -51,7 +60,7 @@ def test_a_full_disk_leaves_no_half_corpus(corpus, tmp_path, monkeypatch):
 
     monkeypatch.setattr(store.Writer, "add_text", full)
     with pytest.raises(UserError, match="No space"):
-        folders.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
+        prepare(corpus, tmp_path / "out")
     assert not os.listdir(tmp_path)
 
 
@@ -71,7 +80,7 @@ def test_max_tokens_and_skip_documents(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"text": letter * 4} for letter in "abcd"])
     assert documents(opened(path, max_tokens=9)) == ["aaaa", "bb"]
     assert documents(opened(path, skip_documents=3)) == ["dddd"]
-    folders.prepare([str(path)], tmp_path / "out", BYTES, Reading())
+    prepare(path, tmp_path / "out")
     assert len(opened(tmp_path / "out", max_tokens=9).text) == 9
 
 

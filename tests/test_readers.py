@@ -7,10 +7,10 @@ import shutil
 import numpy as np
 import pytest
 from helpers import (
-    BYTES,
     documents,
     flat,
     opened,
+    prepare,
     run_training,
     write_rows,
 )
@@ -18,7 +18,7 @@ from helpers import (
 from config import Reading
 from core.console import Skipped
 from errors import UserError
-from ingest import folders, sources
+from ingest import folders, sources, textfiles
 
 CLEAN = '{"text": "één\\ntwee"}\n{"text": "drie"}\n'
 
@@ -48,7 +48,9 @@ def test_text_as_people_save_it(saved, encoding, tmp_path):
 
 
 def test_a_literal_end_token_and_half_a_surrogate_stay_text(tmp_path):
-    corpus = opened(write_rows(tmp_path / "a.jsonl", [{"text": "<|endoftext|>\ud83d"}]))
+    corpus = opened(
+        write_rows(tmp_path / "a.jsonl", [{"text": "<|endoftext|>\ud83d<|endoftext|>"}])
+    )
     assert np.concatenate(corpus.text.parts).tolist() == [256, *"<|endoftext|>\ufffd".encode(), 256]
 
 
@@ -59,12 +61,12 @@ def test_a_literal_end_token_and_half_a_surrogate_stay_text(tmp_path):
         ("a.txt", "text".encode("utf-16-le"), "--encoding"),
         ("a.txt", b"", "found no text"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3 is not JSON"),
-        ("a.jsonl", b'{"body": "a"}', "line 1 has the fields body.*--text-field"),
+        ("a.jsonl", b'{"body": "a"}', "line 1 has the fields body.*--rename"),
         ("a.jsonl", b'{"prompt": "a"}', "needs text, or prompt and completion"),
         ("a.jsonl", b'{"text": 3}', "should be a string"),
         ("a.json", b'[{"text": "a"},\n{]', "line 2 is not JSON"),
         ("a.json", b'["a"]', "row 1 should be an object"),
-        ("a.jsonl", b'{"n": 1}', "has the fields n, but needs .* input_ids$"),
+        ("a.jsonl", b'{"n": 1}', "has the fields n, but needs .* input_ids; "),
         ("a.jsonl", b'{"input_ids": [1, 2], "labels": [2, -100]}', "labels should repeat"),
         ("a.jsonl", b'{"messages": [{"role": "bob", "content": ""}]}', "the role bob"),
         ("a.csv", b"prompt,completion\na,b,c\n", "line 2 has more cells"),
@@ -80,7 +82,7 @@ def test_a_literal_end_token_and_half_a_surrogate_stay_text(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_input_is_named_and_leaves_nothing(name, content, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_LINE", 100)
+    monkeypatch.setattr(textfiles, "MAX_LINE", 100)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         folders.main([str(tmp_path / name), "--out", str(tmp_path / "out"), "--tokenizer", "bytes"])
@@ -97,21 +99,18 @@ def test_a_folder_passes_over_junk_and_counts_it(tmp_path, capsys):
         (tmp_path / name).write_bytes(content)
     assert documents(opened(tmp_path, include=("*.py",))) == ["one\n", "two"]
     err = capsys.readouterr().err
-    for reason in "exact duplicates", "hidden", "virtual", "files that are binary", "files outside":
+    for reason in "exact duplicates", "hidden", "virtual", "binary", "files outside":
         assert f"1 {reason}" in err
 
 
-def test_a_folder_of_code_ignores_our_outputs_and_the_names_of_its_tables(corpus, tmp_path):
+def test_a_folder_ignores_our_outputs(corpus, tmp_path):
     folder = shutil.copytree(corpus, tmp_path / "code")
-    for name in "train", "test":
-        write_rows(folder / f"{name}.jsonl", [{"text": name}])
     before = opened(folder)
-    assert len(documents(before)) == 22
     run_training(folder, folder / "runs" / "a")
     (folder / "results.json").write_text("{}")
     assert opened(folder).fingerprint == before.fingerprint
     with pytest.raises(UserError, match="new or an empty folder"):
-        folders.prepare([str(folder)], folder, BYTES, Reading())
+        prepare(folder, folder)
     with pytest.raises(UserError, match="not a table with the field body"):
         opened(folder / "00.txt", text_field="body")
 

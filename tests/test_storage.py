@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BYTES, documents, flat, opened, prose, run_training, write_rows
+from helpers import documents, flat, opened, prepare, prose, run_training, write_rows
 
-from config import Reading
 from core import files
 from core.files import write_text
 from errors import UserError
-from ingest import folders, sources
+from ingest import folders, textfiles
 
 
 def peak_memory(work):
@@ -39,7 +38,7 @@ def test_a_changed_prepared_folder_is_refused_and_a_whole_one_is_read_once(
     corpus, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(files, "LARGE", 1000)
-    folders.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
+    prepare(corpus, tmp_path / "out")
     opened(tmp_path / "out")
     assert capsys.readouterr().err.count("checking") == 1
     np.fromfile(tmp_path / "out/tokens.bin", "<u2")[::-1].tofile(tmp_path / "out/tokens.bin")
@@ -71,7 +70,7 @@ def test_a_token_file_is_never_in_memory_nor_read_past_max_tokens(tmp_path):
 
 def test_a_text_is_not_read_far_past_max_tokens(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("the cat " * 5_000_000)
-    sizes, blocks = [], sources.blocks
+    sizes, blocks = [], textfiles.blocks
     monkeypatch.setattr(
         sources, "blocks", lambda *a: (sizes.append(len(b)) or b for b in blocks(*a))
     )
@@ -111,16 +110,16 @@ def test_out_may_be_a_link_or_a_disk_of_its_own(kind, corpus, tmp_path, monkeypa
         (disk / "lost+found").mkdir(parents=True)
         monkeypatch.setattr(Path, "rename", within_a_disk)
     out.symlink_to(disk)
-    folders.prepare([str(corpus)], disk if kind == "mount point" else out, BYTES, Reading())
+    prepare(corpus, disk if kind == "mount point" else out)
     assert len(documents(opened(out))) == 20 and not list(tmp_path.rglob("*.partial"))
 
 
 def test_a_finished_corpus_outlives_a_failed_rename(corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(UserError, match="finished files are in"):
         patch.setattr(Path, "rename", lambda *_: shutil.copy("/no/such", "/no/such"))
-        folders.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
+        prepare(corpus, tmp_path / "out")
     monkeypatch.setattr(folders, "write_corpus", None)
-    folders.prepare([str(corpus)], tmp_path / "out", BYTES, Reading())
+    prepare(corpus, tmp_path / "out")
     assert len(documents(opened(tmp_path / "out"))) == 20
 
 

@@ -2,18 +2,24 @@
 
 import importlib
 import json
+import re
 
 import numpy as np
 import pytest
-from helpers import BYTES, documents, flat, opened, prose, run_training, small_settings
+from helpers import (
+    BYTES,
+    documents,
+    flat,
+    opened,
+    prepare,
+    prose,
+    run_training,
+    write,
+    write_rows,
+)
 
 import checkpoint
-import eval_revisions
-from config import Reading
 from errors import UserError
-from ingest import folders
-from ingest.corpora import open_splits
-from scoring.results import Results
 
 PAIRS = [("a, b", ' "c"'), ("é", "d\n\ne")]
 ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
@@ -30,13 +36,6 @@ TABLES = {
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1),
     "lines.json": "\n".join(map(json.dumps, ROWS)),
 }
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return folder
 
 
 def pairs(corpus):
@@ -67,10 +66,11 @@ def test_a_tsv_that_quotes_nothing(tmp_path):
     ],
 )
 def test_a_row_is_never_taken_for_the_header(sheet, tmp_path, capsys):
-    assert documents(opened(write(tmp_path, {"a.csv": sheet}))) == [sheet]
-    assert "read as plain text" in capsys.readouterr().err
+    with pytest.raises(UserError, match="has the fields id, .*body, but needs text.*--rename"):
+        opened(write(tmp_path, {"a.csv": sheet}) / "a.csv")
     write(tmp_path, {"b.csv": "kind,text\ntext,hello\nimage,cat"})
-    assert documents(opened(tmp_path / "b.csv")) == ["hello", "cat"]
+    assert documents(opened(tmp_path)) == ["hello", "cat"]
+    assert "passed over 1 tables without our fields (see --rename)" in capsys.readouterr().err
     rows = ["audio, text, video", "red, green, blue"]
     joined = f"text\n{rows[0]}\n\ufefftext\n{rows[1]}"
     assert documents(opened(write(tmp_path, {"a.tsv": joined}) / "a.tsv")) == rows
@@ -84,17 +84,23 @@ def test_a_list_inside_a_row_is_not_taken_for_the_rows(value, tmp_path):
         opened(write(tmp_path, {"a.json": json.dumps(value)}) / "a.json")
 
 
-def test_other_json_stays_text_and_what_looks_like_rows_gets_a_warning(tmp_path, capsys):
+def test_other_json_stays_text_and_our_rows_are_rows_under_any_name(tmp_path):
     package = json.dumps({"name": "x", "files": ["a"], "text": "no row"}, indent=2)
     assert documents(opened(write(tmp_path / "repo", {"package.json": package}))) == [package]
-    assert "warning" not in capsys.readouterr().err
     lines = '{"id": 1, "text": "a"}\n{"id": 2, "text": "b"}\n'
-    wiki = write(tmp_path / "wiki", {"AA/wiki_00": lines})
-    assert documents(opened(wiki)) == [lines] and "--text-field" in capsys.readouterr().err
-    settings = small_settings(wiki, text_field="text", val=[str(wiki)])
-    assert documents(open_splits(settings, BYTES)[0][0]) == ["a", "b"]
-    folders.main([str(wiki), "--text-field", "text", "--tokenizer=bytes", f"--out={tmp_path}/out"])
-    assert documents(opened(tmp_path / "out")) == ["a", "b"]
+    assert documents(opened(write(tmp_path / "wiki", {"AA/wiki_00": lines}))) == ["a", "b"]
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_rename_gives_any_table_our_fields(name, tmp_path):
+    theirs = re.sub("(?i)completion", "Answer", re.sub("(?i)prompt", "question", TABLES[name]))
+    path = write(tmp_path, {name: theirs}) / name
+    with pytest.raises(UserError, match="question, Answer.*--rename OLD=NEW"):
+        opened(path)
+    rename = "QUESTION=prompt", "answer=completion"
+    assert pairs(opened(path, rename=rename)) == pairs(opened(tmp_path, rename=rename)) == PAIRS
+    with pytest.raises(UserError, match="takes OLD=NEW"):
+        opened(path, rename=("question",))
 
 
 @pytest.mark.parametrize(
@@ -112,52 +118,28 @@ def test_every_compression_and_a_file_cut_short(suffix, name, tmp_path):
         opened(tmp_path)
 
 
-def test_a_folder_that_is_mostly_passed_over_gets_a_warning(tmp_path, capsys):
-    opened(write(tmp_path, {"README": "some text", "logo.png": b"\0"}))
-    assert "warning" not in capsys.readouterr().err
-    opened(write(tmp_path, {"shards.tar": b"\0" * 2000}))
-    assert "(2 kB of 2.01 kB) is passed over, as files that are binary" in capsys.readouterr().err
+def test_every_run_counts_what_is_passed_over(tmp_path, capsys):
+    files = {"a.txt": prose(300), "logo.png": b"\x89PNG\0\0", "b.txt": "é".encode("cp1252")}
+    folder = write(tmp_path / "in", files | {"c.txt": "c".encode("utf-16"), "d.jsonl": "{}"})
+    prepare(folder, tmp_path / "prepared")
+    for number, source in enumerate([tmp_path / "prepared", folder, folder]):
+        capsys.readouterr()
+        run_training(source, tmp_path / f"run{number}", steps=1)
+        err = capsys.readouterr().err
+        assert "1 binary files" in err and "2 files that are not in utf-8 (see --encoding)" in err
+        assert "1 empty rows" in err and ("1 files of the test split" in err) == (number == 2)
+        write(folder, {"test.txt": "later"} if number else {})
 
 
-@pytest.mark.parametrize(
-    "pattern",
-    ["{}.txt", "wiki.{}.raw", "Stories-{}.TXT", "{}/part_0.txt", "{}-00-of-01.txt"]
-    + ["{}_data.txt", "train_test_split/{}.txt"],
-)
-def test_text_files_name_splits(pattern, tmp_path):
-    texts = {split: f"{split} " * 20 for split in ("train", "valid", "test")}
-    folder = write(tmp_path / "in", {pattern.format(s): text for s, text in texts.items()})
-    write(folder, {"README.md": "about"})
-    folders.prepare([str(folder)], tmp_path / "out", BYTES, Reading())
-    for source in folder, tmp_path / "out":
-        [trained], [val] = open_splits(small_settings(source), BYTES)
-        assert (documents(trained), documents(val)) == ([texts["train"]], [texts["valid"]])
-    run = run_training(folder, tmp_path / "run")
-    eval_revisions.main([str(run), "--data", str(folder), "--out", str(tmp_path / "r.json")])
-    [(_, _, curve)] = Results(tmp_path / "r.json").curves()
-    assert curve["6"]["bytes"] == len(texts["test"])
-
-
-def test_code_and_notes_name_no_splits(tmp_path):
-    names = ["train.py", "test.py", "test/a.py", "train-journey.txt", "test-results.txt"]
-    assert len(documents(opened(write(tmp_path, {name: name for name in names})))) == 5
-
-
-def test_what_may_be_a_split_but_is_read_gets_a_warning(tmp_path, capsys):
-    opened(write(tmp_path, {"train.en": "a", "test.en": "b"}))
-    assert "may be held out are read too" in capsys.readouterr().err
-
-
-def test_a_separator_cuts_documents_and_its_lack_gets_a_warning(tmp_path, capsys):
+def test_a_separator_or_the_end_token_at_a_lines_end_cuts_documents(tmp_path):
     stories = [prose(9000, n).strip() for n in range(9)]  # several blocks of a file
-    write(tmp_path, {"a.txt": "\n<|endoftext|>\n".join([*stories, ""]).replace("\n", "\r\n")})
-    assert len(opened(tmp_path).documents) == 2 and "--separator" in capsys.readouterr().err
-    assert documents(opened(tmp_path, separator="<|endoftext|>")) == stories
+    for between in "\r\n<|endoftext|>\r\n", "<|endoftext|> \n":
+        write(tmp_path, {"a.txt": between.join(stories) + "<|endoftext|>"})
+        assert documents(opened(tmp_path)) == stories
     write(tmp_path, {"a.txt": "a\nb\n\n\nc"})
     assert documents(opened(tmp_path, separator="\\n\\n")) == ["a\nb", "c"]
-    assert "warning" not in capsys.readouterr().err
-    opened(tmp_path, separator="---")
-    assert "--separator does not occur" in capsys.readouterr().err
+    write(tmp_path, {"a.txt": "it is <|endoftext|>, see", "b.py": "# then <|endoftext|>\nx = 1"})
+    assert np.concatenate(opened(tmp_path).text.parts).tolist().count(256) == 3
 
 
 @pytest.mark.parametrize("bits, highest", [(32, 256), (64, 256), (32, 200_000), (64, 200_000)])
@@ -181,3 +163,67 @@ def test_rows_with_null_are_counted(tmp_path, capsys):
     rows = [{"prompt": None, "completion": "a"}, {"prompt": "a", "completion": None}, *ROWS]
     assert pairs(opened(write(tmp_path, {"a.json": json.dumps(rows)}))) == PAIRS
     assert "passed over 2 rows with null" in capsys.readouterr().err
+
+
+def learnt(tmp_path, rows):
+    """For each row, the text of its targets."""
+    examples = flat(opened(write_rows(tmp_path / "a.jsonl", rows)).rows)
+    return [BYTES.decode(e.ids[e.is_target]).replace("<|endoftext|>", "$") for e in examples]
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+ASKED, GOOD = turn("user", "Q"), turn("assistant", "A")
+PAIR = {"prompt": "Q", "completion": "A"}
+
+
+@pytest.mark.parametrize(
+    "row, targets",
+    [
+        *[
+            ({"input_ids": [*b"abcd"], mask: [0, 0, 1, 0]}, "c")
+            for mask in ("completion_mask", "assistant_masks", "loss_mask")
+        ],
+        ({"input_ids": [*b"abc"], "labels": [97, -100, 99], "loss_mask": [1, 1, 1]}, "c"),
+        ({"messages": [ASKED, turn("assistant", "no", train=False), ASKED, GOOD]}, "A$"),
+        ({"messages": [ASKED, turn("assistant", "no", weight=0.0), ASKED, GOOD]}, "A$"),
+        ({"messages": [ASKED, GOOD | {"reasoning_content": "R"}]}, "<think>\nR\n</think>\n\nA$"),
+        ({"prompt": [ASKED, turn("assistant", "no"), ASKED], "completion": [GOOD]}, "A$"),
+        ({"prompt": [ASKED], "completion": "A"}, "A$"),
+        ([ASKED, GOOD], "A$"),
+        (PAIR | {"label": True, "images": []}, "A$"),
+        ({"prompt": "Q: ", "completion": "A"}, " A$"),
+        ({"prompt": "Q", "completion": 7}, "7$"),
+        ({"prompt": "Q", "completion": "A<|endoftext|>\n"}, "A$"),
+        ({"instruction": "Q", "input": float("nan"), "output": "A<|endoftext|>"}, "A$"),
+    ],
+)
+def test_a_row_means_what_its_fields_say(row, targets, tmp_path):
+    assert learnt(tmp_path, [row]) == [targets]
+    assert learnt(tmp_path, [row, row]) == [targets, targets]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        PAIR | {"label": False},
+        {"prompt": [ASKED], "completion": [GOOD], "label": "False"},
+        PAIR | {"image": "a.png"},
+        {"messages": [ASKED, GOOD], "videos": ["a.mp4"]},
+        {"messages": [ASKED | {"audio": {"id": 1}}, GOOD]},
+        {"instruction": "Q", "output": float("nan")},
+        {"prompt": "Q", "completion": float("nan")},
+        {"prompt": "Q", "completion": ""},
+        {"messages": [ASKED, turn("assistant", float("nan"))]},
+    ],
+)
+def test_a_row_that_would_teach_something_wrong_is_counted(row, tmp_path, capsys):
+    assert learnt(tmp_path, [row, PAIR]) == ["A$"]
+    assert "passed over 1 rows" in capsys.readouterr().err
+
+
+def test_a_huge_row_is_refused(tmp_path):
+    with pytest.raises(UserError, match="line 1 is over 4,194,304 characters"):
+        learnt(tmp_path, [[ASKED, turn("assistant", "a" * 5_000_000)]])

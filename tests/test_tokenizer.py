@@ -6,16 +6,14 @@ from itertools import pairwise
 
 import pytest
 import regex
-from helpers import ROOT, opened, prose, random_model, run_training, save
+from helpers import ROOT, opened, prepare, prose, random_model, run_training, save
 
 import checkpoint
 import tokenizer as tokenizer_module
 from bpe import WORD, learn_merges
-from config import Reading
 from core.vocabulary import load_tokenizer, save_tokenizer
 from errors import UserError
 from hf.download import gpt2_tokenizer
-from ingest import folders
 from tokenizer import Tokenizer
 
 CODE = (ROOT / "model.py").read_text(encoding="utf-8")
@@ -148,7 +146,7 @@ def test_special_tokens_stay_whole_and_keep_their_roles(corpus, tmp_path):
 
     # A folder that was prepared when no text could spell such a token still fits this model.
     earlier = replace(ours, control=ours.control | ours.added, added=frozenset())
-    folders.prepare([str(corpus)], tmp_path / "data", earlier, Reading())
+    prepare(corpus, tmp_path / "data", earlier)
     assert len(opened(tmp_path / "data", ours).text)
 
 

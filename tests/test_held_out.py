@@ -1,0 +1,205 @@
+"""Nothing that is held out, or private, is trained on."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from helpers import (
+    BYTES,
+    assert_same_run,
+    flat,
+    prepare,
+    prose,
+    run_training,
+    small_settings,
+    write,
+    write_rows,
+)
+
+import checkpoint
+import plan
+from errors import UserError
+
+
+def content(name, text):
+    if name.endswith(".jsonl"):
+        return json.dumps({"text": text})
+    if name.endswith(".json"):
+        return json.dumps([{"text": text}])
+    return f"text\n{text}" if name.endswith((".csv", ".tsv")) else text
+
+
+def texts(datasets):
+    found = [BYTES.decode(e.ids[1:]) for dataset in datasets for e in flat(dataset)]
+    return "".join(found)
+
+
+def sides(data, **flags):
+    """All the text that is trained on, and all that is validated on."""
+    loaded = plan.load_data(small_settings(data, **flags))
+    return texts(loaded.train), texts([loaded.val])
+
+
+# Before a name: + is trained on, unless the automatic split takes it; ? is validated on; - neither.
+LAYOUTS = [
+    "+corpus.txt -test.txt",
+    "+a.txt +b.txt +c.txt +d.txt +e.txt -Test.TXT ?valid.txt",
+    "+train.en +train.de -test.en ?dev.en",
+    "+corpus.jsonl ?valid.jsonl -test.jsonl -alpaca_test.json",
+    "+wiki.train.raw ?wiki.valid.raw -wiki.test.raw +README.md",
+    "+Stories-train.txt ?Stories-valid.txt",
+    "+train/a.txt ?validation/a.txt -test/a.txt",
+    "+train-clean-100/1/a.txt ?dev-clean/1/a.txt -test-other/1/a.txt",
+    "+train.tsv ?dev.tsv -test.tsv -validated.tsv -other.tsv +notes.txt +more/rows.csv",
+    "+train-00000-of-00001.jsonl -test-00000-of-00001.jsonl",
+    "+train/a.py ?val/a.py -test/a.py",
+    "+night-train.txt +driving-test.txt +test-drive.txt +contest.txt",
+    "+train.py +eval.py +test_x.py +tests/a.py +test/b.py +dev/tool.py +dev/notes.md +dev.yml",
+    "+a.py +b.py -requirements/dev.txt",
+]
+
+
+@pytest.mark.parametrize("how", ["folder", "glob", "prepared"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_names_mark_what_is_held_out(layout, how, tmp_path):
+    roles = {word[1:]: word[0] for word in layout.split()}
+    folder = write(tmp_path / "in", {name: content(name, f"({name}) " * 40) for name in roles})
+    data = {"folder": folder, "glob": sorted(folder.iterdir())}.get(how)
+    trained, val = sides(data or prepare(folder, tmp_path / "prepared"))
+    for name, role in roles.items():
+        is_trained, is_val = f"({name})" in trained, f"({name})" in val
+        if role == "+":
+            assert is_trained or is_val
+            assert not is_val or "?" not in layout
+        else:
+            assert (is_trained, is_val) == (False, role == "?"), name
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_split_column_marks_rows(name, tmp_path):
+    splits = ["train", "", "Valid", "test", "test_scaffolds"]
+    rows = [{"SPLIT": split, "text": f"({split}) " * 20} for split in splits]
+    lines = ["SPLIT,text", *(",".join(row.values()) for row in rows)]
+    write(tmp_path, {name: "\n".join(lines if name == "a.csv" else map(json.dumps, rows))})
+    for source in tmp_path, tmp_path / name:
+        trained, val = sides(source)
+        assert {*trained.split()} >= {"(train)", "()"} and "(Valid)" in val
+        assert "test" not in trained + val and "Valid" not in trained and "train" not in val
+        assert "(test_scaffolds)" in sides(f"{source}#test", val=[f"{source}#valid"])[0]
+
+
+def test_what_is_named_alone_is_used_as_asked(tmp_path):
+    write(tmp_path, {"test/test.txt": "(test) " * 40})
+    for source in tmp_path / "test/test.txt", f"{tmp_path}#test":
+        assert "(test)" in sides(source)[0]
+    with pytest.raises(UserError, match="has the splits test; name one"):
+        sides(tmp_path)
+
+
+def test_val_is_not_trained_on_even_inside_data(tmp_path):
+    write(tmp_path, {name: f"({name}) " * 40 for name in ("a.txt", "b.txt", "c/d.txt")})
+    for data in tmp_path, sorted(tmp_path.iterdir()):
+        for name, held in ("b.txt", "(b.txt)"), ("c", "(c/d.txt)"):
+            trained, val = sides(data, val=[str(tmp_path / name)])
+            assert held in val and held not in trained and "(a.txt)" in trained
+    with pytest.raises(UserError, match="all of --data is held out"):
+        sides(tmp_path, val=[str(tmp_path)])
+
+
+def test_a_test_row_changes_no_weight_and_no_token(corpus, tmp_path):
+    runs = []
+    for word in "zebra ", "quokka and more ":
+        folder = shutil.copytree(corpus, tmp_path / word / "data")
+        rows = [{"prompt": "a", "completion": word * 50, "split": "test"}]
+        write_rows(folder / "rows.jsonl", rows)
+        write(folder, {"test.txt": word * 500})
+        runs.append(run_training(folder, tmp_path / word / "run", tokenizer="bpe:280"))
+    assert_same_run(*runs)
+    assert checkpoint.tokenizer_of(str(runs[0])) == checkpoint.tokenizer_of(str(runs[1]))
+
+
+def held_numbers(tmp_path, numbers, field):
+    rows = [{"prompt": "", field: f"<{number:03}>"} for number in numbers]
+    trained, val = sides(write_rows(tmp_path / "a.jsonl", rows))
+    held = {number for number in numbers if f"<{number:03}>" in val}
+    assert not any(f"<{number:03}>" in trained for number in held)
+    return held
+
+
+@pytest.mark.parametrize("field", ["text", "completion"])
+def test_the_automatic_split_follows_content(field, tmp_path):
+    held = held_numbers(tmp_path, range(100), field)
+    assert 5 <= len(held) <= 10
+    assert held_numbers(tmp_path, [*range(100)][::-1] * 3, field) == held
+    for gone in min(held), *sorted(set(range(100)) - held)[:3]:
+        assert len(held_numbers(tmp_path, [n for n in range(100) if n != gone], field) - held) <= 1
+    assert len(held_numbers(tmp_path, range(9), field)) == 1
+
+
+def test_at_most_2000_are_held_out(tmp_path):
+    rows = [{"prompt": "", "completion": str(number)} for number in range(25_000)]
+    assert len(plan.load_data(small_settings(write_rows(tmp_path / "a.jsonl", rows))).val) == 2000
+
+
+@pytest.mark.parametrize("n_documents", [1, 5, 40])
+def test_a_learnt_tokenizer_sees_no_held_out_text(n_documents, tmp_path):
+    """Each passage repeats a letter of its own, whose two bytes are merged if it is seen."""
+    letters = [chr(0x400 + number) for number in range(40)]
+    documents = np.array_split([f"{letter} " * 30 for letter in letters], n_documents)
+    write(tmp_path, {f"{number}.txt": "".join(part) for number, part in enumerate(documents)})
+    data = plan.load_data(small_settings(tmp_path, tokenizer="bpe:999"))
+    val = data.tokenizer.decode(np.concatenate([e.ids[1:] for e in flat(data.val)]))
+    seen = [letter for letter in letters if len(data.tokenizer.encode(f" {letter}")) == 1]
+    assert len(seen) >= 30 and set(letters) & set(val) and not set(seen) & set(val)
+
+
+def test_a_word_that_occurs_once_is_no_token(tmp_path):
+    write(tmp_path, {"a.txt": "Xq7#Zk " + prose(300)})
+    tokenizer = plan.load_data(small_settings(tmp_path, tokenizer="bpe:999")).tokenizer
+    assert len(tokenizer.encode("Xq7#Zk")) == 6
+
+
+PRIVATE = ["id_rsa", "prod.env", "keys/server.KEY", "credentials.json", "a/client_secret_1.json"]
+
+
+def test_keys_and_credentials_stay_out_unless_named_alone(tmp_path):
+    write(tmp_path, dict.fromkeys((".netrc", "id_ed25519"), "(secret) " * 40))
+    folder = write(tmp_path / "in", {name: f"(secret) {name} " * 40 for name in PRIVATE})
+    write(folder, {"secrets.py": "(code) " * 40, "monkey.txt": "(prose) " * 40})
+    os.symlink(tmp_path / ".netrc", folder / "notes.txt")
+    os.symlink(tmp_path / "id_ed25519", folder / "more.txt")
+    for data in folder, sorted(folder.iterdir()):
+        read = "".join(sides(data))
+        assert "(code)" in read and "(prose)" in read and "(secret)" not in read
+    assert "(secret)" in sides(folder / "prod.env")[0]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_what_git_ignores_stays_out(tmp_path):
+    files = {"a.txt": "(kept) ", "data/b.txt": "(data) ", "sub/é local.py": "(local) "}
+    repository = write(tmp_path / "project", {name: text * 40 for name, text in files.items()})
+    write(repository, {".gitignore": "data/\n*local.py\n"})
+    subprocess.run(["git", "init", "-q"], cwd=repository, check=True)
+    for data in repository, tmp_path:
+        assert {*sides(data)[0].split()[:-1]} == {"(kept)"}
+    assert "(data)" in sides(repository / "data")[0]
+    (repository / ".git/HEAD").unlink()
+    with pytest.raises(UserError, match="git cannot say"):
+        sides(repository)
+
+
+def test_a_prepared_folder_that_is_not_whole_is_refused(tmp_path):
+    write(tmp_path / "in", {"train.txt": prose(90), "val.txt": prose(30)})
+    folder = prepare(tmp_path / "in", tmp_path / "prepared")
+    meta = json.loads((folder / "prepared.json").read_text())
+    fewer = meta | {"counts": meta["counts"] | {"tokens": 99}}
+    write(folder, {"prepared.json": json.dumps(fewer)})
+    with pytest.raises(UserError, match="damaged or not whole"):
+        sides(folder)
+    write(folder, {"prepared.json": json.dumps(meta)})
+    shutil.rmtree(folder / "val")
+    with pytest.raises(UserError, match="has lost its val/"):
+        sides(folder)
