@@ -1,4 +1,4 @@
-"""Editing the model and the loop, as a researcher would: any ordinary edit gives the right result."""
+"""Editing the model and the loop as a researcher does: an ordinary edit gives the right result."""
 
 import json
 import re
@@ -274,7 +274,8 @@ def test_the_trials_pass_on_the_unedited_model_and_change_nothing(seed):
     heads, experts = int(random.integers(1, 5)), int(random.choice([0, 0, 2, 8]))
     config = GPTConfig(
         vocab_size=int(random.choice([2, 257, 5000])), context=int(random.choice([1, 2, 9, 300])),
-        n_layer=int(random.integers(1, 13)), n_head=heads, n_embd=heads * int(random.integers(1, 40)),
+        n_layer=int(random.integers(1, 13)), n_embd=heads * int(random.integers(1, 40)),
+        n_head=heads,
         n_inner=7, dropout=0.5, experts=experts, condition_width=int(random.choice([0, 0, 3])),
     )  # fmt: skip
     new, state = GPT(config, seed), torch.get_rng_state()
