@@ -1,8 +1,12 @@
+"""Choosing tokens, and sample.py."""
+
+import json
+
 import pytest
 import torch
 from helpers import BYTES, random_model, save
-from support.text_stream import TextStream
 
+import model as model_py
 import sample
 from errors import UserError
 from generate import Sampling, choose, generate, next_tokens
@@ -47,24 +51,61 @@ def test_seeds_repeat_and_rows_beyond_the_tokenizer_are_never_drawn():
 
 
 def test_streaming_never_shows_half_a_character():
-    stream = TextStream(BYTES)
-    assert [piece for byte in "é😊中".encode() if (piece := stream.add(byte))] == ["é", "😊", "中"]
+    pieces = sample.stream("é😊中文".encode()[:-1], BYTES, [])
+    assert list(filter(None, pieces)) == ["é", "😊", "中"]
 
 
 @pytest.mark.parametrize(
     "text, shown", [("a EN END b", "a EN "), ("a EN", "a EN"), ("a\nEND", "a")]
 )
 def test_stop_strings_are_never_shown(text, shown):
-    stream = TextStream(BYTES, ["END", "\n"])
-    assert "".join(map(stream.add, text.encode())) + stream.finish() == shown
+    assert "".join(sample.stream(text.encode(), BYTES, ["END", "\n", ""])) == shown
 
 
-def test_the_command_prints_each_prompt_with_its_continuation(tmp_path, capsys):
+def test_text_is_shown_before_later_tokens_are_computed_and_ends_at_the_end_token():
+    tokens = iter([*b"ab", BYTES.end, *b"cd"])
+    pieces = sample.stream(tokens, BYTES, [])
+    assert next(pieces) == "a" and next(tokens) == ord("b")
+    assert "".join(pieces) == "" and bytes(tokens) == b"cd"
+
+
+@pytest.fixture
+def model(tmp_path):
     model = random_model()
     model.wte.weight.data[128:] = 0  # so that it writes ASCII
-    save(tmp_path, model)
+    return save(tmp_path, model)
+
+
+def test_the_command_prints_each_prompt_with_its_continuation(model, tmp_path, capsys):
     sample.main([str(tmp_path), "--prompt", "hi", "", "--max-tokens", "5", "--temperature", "0"])
     one, other = map(BYTES.decode, generate(model, BYTES, [list(b"hi"), [256]], Sampling(5, 0)))
     assert capsys.readouterr().out == f"hi{one}\n{sample.SEPARATOR}\n{other}\n"
     with pytest.raises(UserError, match="--top-p must be at most 1"):
         sample.main([str(tmp_path), "--top-p", "2"])
+
+
+def test_each_row_of_a_batch_ends_at_its_own_stop(model, tmp_path, capsys):
+    (tmp_path / "asked.jsonl").write_text('{"prompt": "a", "answer": 1}\n{"prompt": "b"}\n')
+
+    def answers(*more):
+        words = ["--prompts", str(tmp_path / "asked.jsonl"), "--samples", "2", "--max-tokens", "9"]
+        sample.main([str(tmp_path), *words, *more])
+        rows = list(map(json.loads, capsys.readouterr().out.split("\n")[:-1]))
+        assert [row["prompt"] for row in rows] == list("aabb") and rows[0]["answer"] == 1
+        return [row["model_answer"] for row in rows]
+
+    whole = answers()
+    assert len(set(whole)) == 4 and whole == answers() != answers("--seed", "1")
+    stop = next(letter for letter in whole[0] if letter.isascii() and letter.isalnum())
+    assert answers("--stop", stop, "--stop", "unseen") == [text.split(stop)[0] for text in whole]
+
+
+def test_weights_of_other_code_are_used_only_when_asked(model, tmp_path, monkeypatch, capsys):
+    forward = model_py.MLP.forward
+    monkeypatch.setattr(model_py.MLP, "forward", lambda self, x: forward(self, 2 * x))
+    words = [str(tmp_path), "--prompt", "hi", "--max-tokens", "5", "--temperature", "0"]
+    with pytest.raises(UserError, match="--allow-changed-code"):
+        sample.main(words)
+    sample.main([*words, "--allow-changed-code"])
+    [ids] = generate(model, BYTES, [list(b"hi")], Sampling(5, 0))
+    assert capsys.readouterr().out == f"hi{BYTES.decode(ids)}\n"
