@@ -16,49 +16,45 @@ from scoring.results import Curve, Results, natural_order
 
 def revisions(results: Results, logs: Sequence[Path], path: Path) -> None:
     """A panel for each evaluation set, and one for all the logs."""
-    sets: dict[str, dict[str, Curve]] = {}
+    sets: dict[str, dict[tuple[str, str], Curve]] = {}
     for model, name, curve in results.curves():
-        # Records left from another protocol are not points of the same curve.
-        protocols = list(dict.fromkeys(digest(r.get("protocol")) for r in curve.values()))
-        for number, protocol in enumerate(protocols, 1):
-            label = f"{model} (protocol {number})" if len(protocols) > 1 else model
-            alike = {k: r for k, r in curve.items() if digest(r.get("protocol")) == protocol}
-            sets.setdefault(name, {})[label] = alike
+        for revision, record in curve.items():
+            # Records left from another protocol are not points of the same line.
+            line = model, digest(record.get("protocol"))
+            sets.setdefault(name, {}).setdefault(line, {})[revision] = record
     if not sets and not logs:
         raise UserError(f"{results.path} holds nothing to plot; give a MODEL or a metrics.jsonl")
     all_axes = panels(len(sets) + bool(logs))
-    for axes, (name, curves) in zip(all_axes, sets.items(), strict=False):
-        _draw_curves(axes, name, curves)
+    for axes, name in zip(all_axes, sets, strict=False):
+        _draw_curves(axes, name, sets[name])
     for log in logs:
         if not (logged := read_metrics(log)):
             raise UserError(f"{log} is missing or is empty")
         draw_log(all_axes[-1], logged, log.absolute().parent.name)
-    for axes in all_axes:
-        axes.grid(alpha=0.3)
-        axes.legend()
     save(all_axes[0], path)
 
 
-def _draw_curves(axes: Any, name: str, curves: dict[str, Curve]) -> None:
-    names = natural_order({revision for curve in curves.values() for revision in curve})
+def _draw_curves(axes: Any, name: str, lines: dict[tuple[str, str], Curve]) -> None:
+    names = natural_order(set().union(*lines.values()))
     numbers = [re.fullmatch(r"\D*(\d+)\D*", revision) for revision in names]
-    places = {name: index for index, name in enumerate(names)}
     if all(numbers):
         places = {number[0]: int(number[1]) for number in numbers if number}
     else:
+        places = {revision: index for index, revision in enumerate(names)}
         shown = names[:: 1 + len(names) // 12]
-        axes.set_xticks([places[revision] for revision in shown], shown, rotation=30)
-    records = [record for curve in curves.values() for record in curve.values()]
-    # Losses per token cannot be compared across tokenizers.
-    by_bytes = all("tokenizer" in r for r in records) and len({r["tokenizer"] for r in records}) > 1
-    for model, curve in curves.items():
-        x = [places[revision] for revision in curve]
-        y = np.array([r["bits_per_byte" if by_bytes else "loss"] for r in curve.values()])
+        axes.set_xticks(list(map(places.get, shown)), shown, rotation=30)
+    # Losses per token cannot be compared across tokenizers. Other scripts' entries have no more.
+    tokenizers = {record.get("tokenizer") for curve in lines.values() for record in curve.values()}
+    key = "bits_per_byte" if len(tokenizers) > 1 and all(tokenizers) else "loss"
+    for (model, _), curve in lines.items():
+        x = list(map(places.get, curve))
+        y = np.array([record[key] for record in curve.values()])
         errors = y * [(r.get("stderr") or 0) / (r["loss"] or 1) for r in curve.values()]
         [line] = axes.plot(x, y, marker=".", label=model)
         axes.fill_between(x, y - errors, y + errors, color=line.get_color(), alpha=0.2)
-    unit = "bits per byte" if by_bytes else "loss"
-    axes.set(title=name, xlabel="revision", ylabel=f"{unit} ± standard error")
+    axes.set(title=name, xlabel="revision", ylabel=f"{key} ± standard error")
+    axes.grid(alpha=0.3)
+    axes.legend()
 
 
 def sweep(arms: Sequence[dict[str, Any]], metric: str, path: Path) -> None:

@@ -37,11 +37,11 @@ def draw_log(axes: Any, logged: Sequence[Metrics], name: str) -> None:
     [line] = axes.plot(*points("loss"), alpha=0.35, label=f"{name}, training")
     axes.plot(*points("val_loss"), marker="o", color=line.get_color(), label=f"{name}, validation")
     axes.set(xlabel="step", ylabel="loss")
+    axes.grid(alpha=0.3)
+    axes.legend()
 
 
 def draw_run(run: Path, path: Path) -> None:
     [axes] = panels(1)
     draw_log(axes, read_metrics(run), "loss")
-    axes.grid(alpha=0.3)
-    axes.legend()
     save(axes, path)

@@ -1,6 +1,9 @@
+"""eval_revisions.py on local models; tests/test_hub.py has those on the Hub."""
+
 import json
 import math
 import os
+import re
 import shutil
 
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 import torch
 from helpers import (
     BYTES,
+    ROOT,
     column,
     finish,
     prose,
@@ -22,12 +26,11 @@ from helpers import (
 
 import checkpoint
 import eval_revisions
+import model as model_py
 from bpe import learn_merges
-from core.scores import standard_error
 from errors import UserError
 from generate import Sampling, generate
-from scoring import plots
-from scoring.results import Results, change, natural_order
+from scoring.results import Results, natural_order, standard_error
 from tokenizer import Tokenizer
 
 
@@ -45,6 +48,20 @@ def evaluate(tmp_path):
         return [curve for _, _, curve in Results(tmp_path / "results.json").curves()]
 
     return evaluate
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """Those that have been saved."""
+    kind, saved = pytest.importorskip("matplotlib.figure").Figure, []
+    savefig = kind.savefig
+    monkeypatch.setattr(kind, "savefig", lambda f, *a, **k: saved.append(f) or savefig(f, *a, **k))
+    return saved
+
+
+def scored(capsys):
+    """The steps that the command says it has scored."""
+    return "".join(re.findall(r"step-0*(\d+): loss", capsys.readouterr().err))
 
 
 def test_natural_order():
@@ -104,24 +121,20 @@ def test_a_run_is_scored_on_its_own_validation_data(corpus, tmp_path, evaluate, 
     assert list(curve) == ["1", "5", "7"]
     logged = column(run, "val_loss")
     assert [r["loss"] for r in curve.values()] == pytest.approx([logged[0], logged[4], logged[6]])
-    difference, error = change(curve["5"], curve["7"])
-    assert difference < 0 and error < curve["7"]["stderr"] / 2
-    assert f"{difference:+.4f} ± {error:.4f}  better" in capsys.readouterr().out
+    before, after = curve["5"], curve["7"]
+    by_block = np.subtract(after["block_losses"], before["block_losses"])
+    error = standard_error(by_block, np.array(after["block_tokens"]))
+    assert error < after["stderr"] / 2
+    assert f"{after['loss'] - before['loss']:+.4f} ± {error:.4f}  better" in capsys.readouterr().out
     with pytest.raises(SystemExit):
         evaluate(run, "--revisions", 8)
     assert "has no revision 8" in capsys.readouterr().err
 
 
-def test_only_what_is_new_or_changed_is_scored(text, tmp_path, evaluate, monkeypatch, capsys):
-    score, scored = eval_revisions.score, []
-    monkeypatch.setattr(
-        eval_revisions, "score", lambda at, *a: scored.append(at[-1]) or score(at, *a)
-    )
-
+def test_only_what_is_new_or_changed_is_scored(text, tmp_path, evaluate, capsys):
     def newly_scored(*words):
-        scored.clear()
         evaluate(tmp_path / "run", "--data", text, *words)
-        return "".join(scored)
+        return scored(capsys)
 
     saved(tmp_path / "run" / "step-000001", 1)
     assert newly_scored() == "1"
@@ -130,11 +143,56 @@ def test_only_what_is_new_or_changed_is_scored(text, tmp_path, evaluate, monkeyp
     assert newly_scored() == "2"
     saved(tmp_path / "run" / "step-000001", 2)
     assert newly_scored() == "1"
+    evaluate(tmp_path / "run", "--data", text)
     assert "1 and 2 have identical weights" in capsys.readouterr().err
     assert newly_scored("--stride", 4) == "12"
     assert newly_scored() == ""  # set aside, not lost
     text.write_text("other text")
     assert (newly_scored("--stride", 4), newly_scored("--stride", 4)) == ("12", "")
+
+
+def test_scores_of_changed_code_take_asking_and_are_never_reused(text, tmp_path, evaluate, capsys):
+    saved(tmp_path / "step-1")
+    forward = model_py.MLP.forward
+
+    def loss(*words):
+        return evaluate(tmp_path / "step-1", "--data", text, *words)[0]["1"]["loss"]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model_py.MLP, "forward", lambda self, x: forward(self, 2 * x))
+        with pytest.raises(SystemExit, match="1"):
+            loss()
+        assert "--allow-changed-code" in capsys.readouterr().err
+        first = loss("--allow-changed-code")
+        patch.setattr(model_py.MLP, "forward", lambda self, x: forward(self, 3 * x))
+        second = loss("--allow-changed-code")
+    assert len({first, second, loss()}) == 3
+    assert loss() == loss("--allow-changed-code")
+
+
+@pytest.mark.parametrize(
+    "folder, commands",
+    [
+        ("format-1", ["run experts"]),
+        (
+            "format-2",
+            ["run/step-000002"]
+            + [f"experts/step-000002 --data {x}" for x in ("notes", "chat.jsonl", "pairs.jsonl")],
+        ),
+    ],
+)
+def test_stored_results_are_reused_and_still_true(folder, commands, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / folder, tmp_path / folder))
+    stored = (tmp_path / folder / "results.json").read_text()
+    for command in commands:
+        eval_revisions.main([*command.split(), "--device", "cpu"])
+        assert not scored(capsys)
+        eval_revisions.main([*command.split(), "--device", "cpu", "--out", "anew.json"])
+        assert scored(capsys)
+    assert (tmp_path / folder / "results.json").read_text() == stored
+    for model, name, curve in Results(tmp_path / folder / "anew.json").curves():
+        for step, record in curve.items():
+            assert record["loss"] == pytest.approx(json.loads(stored)[model][name][step]["loss"])
 
 
 def test_a_sample_is_the_same_text_for_every_tokenizer_and_call(corpus, tmp_path, evaluate):
@@ -148,6 +206,15 @@ def test_a_sample_is_the_same_text_for_every_tokenizer_and_call(corpus, tmp_path
     assert one["bytes"] == other["bytes"]
     reseeded, _ = evaluate(tmp_path / "bytes", "--data", corpus, "--max-tokens", 900, "--seed", 1)
     assert reseeded["main"]["loss"] != one["loss"]
+
+
+def test_a_sampled_row_keeps_its_gaps_and_its_condition(tmp_path, evaluate):
+    save(tmp_path / "model", random_model(context=64, condition_width=2))
+    turns = [{"role": role, "content": "ab"} for role in ["user", "assistant"] * 2]
+    row = {"messages": turns, "encoder_hidden_states": [[1, 0], [0, 2]]}
+    words = tmp_path / "model", "--data", write_rows(tmp_path / "a.jsonl", [row] * 9)
+    whole, part = (evaluate(*words, "--max-tokens", n)[0]["main"] for n in (0, 150))
+    assert part["tokens"] == whole["tokens"] / 3 and part["loss"] == pytest.approx(whole["loss"])
 
 
 def test_a_killed_evaluation_loses_nothing(text, tmp_path, evaluate, capsys):
@@ -164,26 +231,34 @@ def test_a_killed_evaluation_loses_nothing(text, tmp_path, evaluate, capsys):
     assert capsys.readouterr().err.count(": loss") == 40 - len(before)
 
 
-def test_older_results_are_kept_and_plotted(corpus, tmp_path, evaluate, monkeypatch):
-    pytest.importorskip("matplotlib")
+def test_other_scripts_results_are_kept_and_plotted(corpus, tmp_path, evaluate, figures):
     old = {"old/model": {"main-net": {"10": [6.0], "2": [7.31]}}}
     (tmp_path / "results.json").write_text(json.dumps(old))
-    run, save, drawn = run_training(corpus, tmp_path / "run", eval_every=3), plots.save, []
-    monkeypatch.setattr(plots, "save", lambda axes, path: drawn.append(axes) or save(axes, path))
+    run = run_training(corpus, tmp_path / "run", eval_every=3)
     evaluate(run, run / "metrics.jsonl", "--plot", tmp_path / "curves.png")
     assert json.loads((tmp_path / "results.json").read_text())["old/model"] == old["old/model"]
-    older, newer, log = drawn[0].figure.axes
+    older, newer, log = figures[0].axes
     assert older.lines[0].get_xydata().tolist() == [[2, 7.31], [10, 6.0]]
     assert list(newer.lines[0].get_xdata()) == [3, 6] and newer.collections
     assert list(log.lines[0].get_ydata()) == column(run, "loss")
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_other_tokenizers_are_compared_by_bytes(text, tmp_path, evaluate, figures, capsys):
+    saved(tmp_path / "bytes")
+    saved(tmp_path / "bpe", tokenizer=Tokenizer.from_merges(learn_merges([prose(99)], 20)))
+    curves = evaluate(tmp_path / "bytes", tmp_path / "bpe", "--data", text)
+    one, other = (curve["main"]["bits_per_byte"] for curve in curves)
+    assert re.search(f"not paired.*{re.escape(f'{other - one:+.4f}')}", capsys.readouterr().out)
+    evaluate("--plot", tmp_path / "curves.svg")
+    assert [line.get_ydata()[0] for line in figures[0].axes[0].lines] == [one, other]
+
+
 @pytest.mark.parametrize("content", ["{", '{"a": 1}', '{"a": {"b": {"1": {"format": 2}}}}'])
 def test_a_file_that_is_not_ours_is_left_alone(content, text, tmp_path, evaluate):
     saved(tmp_path / "model")
     (tmp_path / "results.json").write_text(content)
-    with pytest.raises(eval_revisions.UserError, match="results.json"):
+    with pytest.raises(UserError, match="results.json"):
         evaluate(tmp_path / "model", "--data", text)
     assert (tmp_path / "results.json").read_text() == content
 
@@ -212,7 +287,7 @@ def test_max_tokens_counts_what_is_scored_when_windows_overlap(corpus, tmp_path,
     assert 196 <= curve["6"]["tokens"] <= 200
 
 
-@pytest.mark.parametrize("moment", ["load_tensors", "tokenizer_of", "_info"])
+@pytest.mark.parametrize("moment", ["load_tensors", "tokenizer_of", "read_info"])
 def test_a_checkpoint_may_be_pruned_while_it_is_read(
     moment, corpus, tmp_path, evaluate, monkeypatch
 ):
@@ -239,9 +314,10 @@ def test_two_models_get_their_paired_difference(corpus, tmp_path, capsys):
     runs = [run_training(corpus, tmp_path / str(steps), steps=steps) for steps in (2, 30)]
     eval_revisions.main([*map(str, runs), "--out", str(tmp_path / "r.json")])
     a, b = (list(curve.values())[-1] for _, _, curve in Results(tmp_path / "r.json").curves())
-    line = capsys.readouterr().out.split(f"{runs[1]} minus {runs[0]}\n")[1].splitlines()[1]
+    printed = capsys.readouterr().out.split(f"{runs[1]} minus {runs[0]}\n")[1]
+    line = printed.splitlines()[1]
     assert line.startswith("30 - 2") and f"{b['loss'] - a['loss']:+.4f} ± " in line
-    assert "better" in line
+    assert "better" not in printed and "the text's alone" in printed
 
 
 @pytest.mark.parametrize("sampled", [[], ["--max-tokens", "30"]])

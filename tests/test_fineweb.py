@@ -1,11 +1,8 @@
 """`--data fineweb`, against a stand-in for the Hub on loopback."""
 
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import numpy as np
 import pytest
-from helpers import column, finish, run_training, start_training
+from helpers import column, finish, run_training, small_settings, start_training
 
 import eval_revisions
 import plan
@@ -13,8 +10,10 @@ from benchmarks.sides import pair_tokenizer
 from config import make_settings
 from core.vocabulary import save_tokenizer
 from errors import UserError
-from ingest import fineweb
 
+pytest_plugins = ["hub"]
+REPO = "datasets/kjj0/fineweb10B-gpt2"
+NAMES = ["fineweb_val_000000.bin", "fineweb_train_000001.bin", "fineweb_train_000002.bin"]
 TOKENS = 100_000
 
 
@@ -24,33 +23,12 @@ def shard(name):
     return header.tobytes() + np.random.default_rng(number).integers(9, 99, TOKENS, "<u2").tobytes()
 
 
-class Shards(BaseHTTPRequestHandler):
-    def do_GET(self):
-        name = self.path.removeprefix("/datasets/kjj0/fineweb10B-gpt2/resolve/main/")
-        skip = int(self.headers.get("Range", "=0-").split("=")[1][:-1]) * self.server.ranges
-        self.server.requests.append((name, skip))
-        body = self.server.instead or shard(name)[skip:]
-        self.send_response(206 if skip else 200)
-        self.send_header("Content-Length", len(body))
-        self.end_headers()
-        self.wfile.write(body[: self.server.cut])
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Shards) as server:
-        server.requests, server.cut, server.instead, server.ranges = [], None, b"", True
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("FLATGPT_CACHE", str(tmp_path / "cache"))
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        save_tokenizer(pair_tokenizer(50257), tmp_path)
-        server.flags = dict(tokenizer=str(tmp_path), steps=2, n_embd=4)
-        yield server
-        server.shutdown()
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    """Of a small run whose tokenizer passes for GPT-2's."""
+    folder = tmp_path_factory.mktemp("tokenizer")
+    save_tokenizer(pair_tokenizer(50257), folder)
+    return dict(tokenizer=str(folder), steps=1, n_embd=4, batch_size=2, val_tokens=16)
 
 
 @pytest.mark.parametrize(
@@ -66,48 +44,50 @@ def server(tmp_path, monkeypatch):
 )
 def test_a_job_gets_the_shards_that_it_needs(flags, shards, tmp_path):
     flags = dict(preset="gpt2_94m", data=["fineweb"], out=str(tmp_path)) | flags
-    assert plan.inherit(make_settings(**flags)).fineweb_shards == shards
+    assert plan.with_shape(make_settings(**flags)).fineweb_shards == shards
 
 
-def test_two_ranks_download_once_and_the_run_goes_on_offline(server, tmp_path, monkeypatch):
-    flags = server.flags | dict(fineweb_shards=2)
-    _, err = finish(start_training("fineweb", tmp_path / "run", ranks=2, **flags))
-    names = ["fineweb_val_000000.bin", "fineweb_train_000001.bin", "fineweb_train_000002.bin"]
-    assert server.requests == [(name, 0) for name in names]
+def test_two_ranks_download_once_and_the_run_goes_on_offline(hub, flags, tmp_path):
+    hub.commit(REPO, {name: shard(name) for name in NAMES})
+    _, err = finish(start_training("fineweb", tmp_path / "run", ranks=2, fineweb_shards=2, **flags))
+    assert hub.requests == [f"GET /{REPO}/resolve/main/{name}" for name in NAMES]
     assert "downloading 3 of kjj0/fineweb10B-gpt2's shards, about 600 MB" in err
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    run = run_training("fineweb", tmp_path / "run", **server.flags | dict(steps=3))
-    assert column(run, "step") == [1, 2, 3]
+    hub.set_offline(True)
+    run = run_training("fineweb", tmp_path / "run", **flags | dict(steps=2))
+    assert column(run, "step") == [1, 2]
     for text in [], ["--data", "fineweb#val"]:
-        eval_revisions.main([str(run), *text, "--max-tokens", "99", "--out", str(tmp_path / "r")])
+        words = [*text, "--revisions", "2", "--max-tokens", "99", "--out", str(tmp_path / "r")]
+        eval_revisions.main([str(run), *words])
 
 
 @pytest.mark.parametrize("ranges", [True, False])
-def test_a_download_goes_on_where_it_broke_off(ranges, server, tmp_path):
-    server.cut, server.ranges = 150_000, ranges
+def test_a_download_goes_on_where_it_broke_off(ranges, hub, flags, tmp_path):
+    hub.commit(REPO, {name: shard(name) for name in NAMES})
+    settings = small_settings("fineweb", tmp_path / "run", **flags)
+    hub.cut, hub.ranges = 150_000, ranges
     with pytest.raises(UserError, match="the same command goes on"):
-        fineweb._fetch(["fineweb_train_000007.bin"])
-    server.cut = None
-    [path] = fineweb._fetch(["fineweb_train_000007.bin"])
-    assert path.read_bytes() == shard(path.name) and (server.requests[1][1] > 60_000) == ranges
+        plan.load_data(settings)
+    hub.cut, hub.sent = None, 0
+    plan.load_data(settings)
+    found = {path.name: path.read_bytes() for path in tmp_path.rglob("fineweb_*")}
+    assert found == {name: shard(name) for name in NAMES[:2]}
+    assert (hub.sent < sum(map(len, found.values())) - 60_000) == ranges
 
 
-def test_what_is_no_shard_is_not_kept(server, tmp_path):
-    server.instead = b"<html>Sign in</html>"
-    with pytest.raises(UserError, match="not a whole shard"):
-        run_training("fineweb", tmp_path / "run", **server.flags)
-    assert not list(tmp_path.glob("cache/fineweb/*.bin*"))
+def test_what_is_no_shard_is_not_kept(hub, flags, tmp_path):
+    hub.commit(REPO, dict.fromkeys(NAMES, b"<html>Sign in</html>"))
+    with pytest.raises(UserError, match="another file"):
+        run_training("fineweb", tmp_path / "run", **flags)
+    assert not list(tmp_path.rglob("fineweb_*"))
 
 
-def test_a_local_path_wins_and_other_tokens_are_refused_first(
-    server, corpus, tmp_path, monkeypatch
-):
+def test_a_local_path_wins_and_other_tokens_are_refused_first(hub, corpus, tmp_path, monkeypatch):
     with pytest.raises(UserError, match="GPT-2's tokens"):
         run_training("fineweb", tmp_path / "run")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "fineweb").symlink_to(corpus)
     run_training("fineweb", tmp_path / "run")
-    assert not server.requests
+    assert not hub.requests
 
 
 def test_a_corpus_that_is_far_too_small_gets_a_warning(corpus, tmp_path, capsys):

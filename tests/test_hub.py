@@ -2,164 +2,139 @@
 
 import hashlib
 import json
-import os
 import shutil
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import tempfile
 
 import pytest
 import torch
-from helpers import (
-    BYTES,
-    IDS,
-    finish,
-    prose,
-    random_model,
-    saved,
-    start,
-)
+from helpers import BYTES, IDS, prose, random_model, saved
 
 import checkpoint
 import eval_revisions
 import sample
 from core.vocabulary import save_tokenizer
 from errors import UserError
-from hf import download, gpt2_vocabulary
+from hf import download
 from scoring.results import Results
 
+pytest_plugins = ["hub"]
 
-class FakeHub(BaseHTTPRequestHandler):
-    """Serves `server.refs`, which maps each revision of owner/model to a folder."""
 
-    def do_GET(self):
-        refs, path = self.server.refs, self.path.split("?")[0]
-        commits = {
-            hashlib.sha1(str(folder).encode()).hexdigest(): folder for folder in refs.values()
-        }
-        commit_of = {folder: commit for commit, folder in commits.items()}
-        self.server.requests.append(f"{self.command} {path}")
-        if "private" not in path and self.server.limited.pop(path.split("/")[-1], None):
-            return self.answer(429)
-        if "gpt2/resolve" in path:
-            return self.answer(200, self.server.gpt2) if self.server.gpt2 else time.sleep(1)
-        if "/owner/model/" not in path:
-            return self.answer(403)
-        if path.endswith("/refs"):
-            listed = [{"name": n, "ref": n, "targetCommit": commit_of[f]} for n, f in refs.items()]
-            body = {"branches": listed[:2], "tags": listed[2:], "converts": []}
-            return self.answer(200, json.dumps(body).encode())
-        revision, name = path.split("/")[-2:]
-        if not (folder := (refs | commits).get(revision)):
-            return self.answer(404, **{"X-Error-Code": "RevisionNotFound"})
-        headers = {"X-Repo-Commit": commit_of[folder]}
-        if not (folder / name).exists():
-            return self.answer(404, **headers, **{"X-Error-Code": "EntryNotFound"})
-        content = (folder / name).read_bytes()
-        self.answer(200, content, ETag=hashlib.sha1(content).hexdigest(), **headers)
+def test_gpt2s_vocabulary_is_fetched_once_and_within_a_time(hub, tmp_path, monkeypatch):
+    save_tokenizer(BYTES, tmp_path)  # stands in for GPT-2's files, and so do its hashes
+    vocab = json.loads((tmp_path / "tokenizer.json").read_text("utf-8"))["model"]["vocab"]
+    files = {"vocab.json": json.dumps(vocab).encode(), "merges.txt": b"#version: 0.2\n"}
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    monkeypatch.setattr(download, "GPT2_SHA256", hashes)
 
-    do_HEAD = do_GET
+    def refused(reason):
+        with pytest.raises(UserError, match=f"{reason}.*--tokenizer bpe"):
+            download.gpt2_tokenizer()
 
-    def answer(self, status, body=b"", **headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+    hub.commit("openai-community/gpt2", {"vocab.json": b"<html>"})
+    refused("another file")
+    with monkeypatch.context() as patch:
+        patch.setattr(download, "TIMEOUT", 0.1)
+        patch.setattr(hub, "delay", 0.3)
+        refused("timed out")
+    hub.set_offline(True)
+    refused("OFFLINE")
 
-    def log_message(self, *_):
-        pass
+    hub.set_offline(False)
+    hub.commit("openai-community/gpt2", files)
+    hub.refuse_once = {"merges.txt": 429}
+    assert download.gpt2_tokenizer().tokens == BYTES.tokens and not hub.refuse_once
+    hub.set_offline(True)
+    assert download.gpt2_tokenizer().tokens == BYTES.tokens
 
 
 @pytest.fixture
-def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as server:
-        server.requests, server.refs, server.limited = [], {}, {}
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
+def add_revision(hub, tmp_path):
+    def add(name, seed, without="nothing", **replaced):
+        saved(tmp_path / "model", seed)
+        files = {f.name: f.read_bytes() for f in tmp_path.glob("model/*") if without not in f.name}
+        hub.commit("owner/model", files | {"modeling.py": b"raise SystemExit"} | replaced, name)
+
+    return add
 
 
-def test_gpt2s_vocabulary_is_fetched_once_and_within_a_time(server, tmp_path, monkeypatch):
-    monkeypatch.setenv("FLATGPT_CACHE", str(tmp_path))
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-    monkeypatch.delenv("TIKTOKEN_CACHE_DIR", raising=False)
-    monkeypatch.setattr(download, "TIMEOUT", 0.2)
-    monkeypatch.setattr(gpt2_vocabulary, "_GPT2_SHA256", {"a": hashlib.sha256(b"it").hexdigest()})
-    monkeypatch.setattr(gpt2_vocabulary, "load_tokenizer", lambda f, _: (f / "a").read_bytes())
-    for offline, server.gpt2, reason in [
-        ("1", b"it", "OFFLINE"),
-        ("", b"", "timed out"),
-        ("", b"x", "another"),
-    ]:
-        monkeypatch.setenv("HF_HUB_OFFLINE", offline)
-        with pytest.raises(UserError, match=f"{reason}.*--tokenizer bpe"):
-            gpt2_vocabulary.gpt2_tokenizer()
-    server.gpt2, server.limited = b"it", {"a": True}
-    assert gpt2_vocabulary.gpt2_tokenizer() == b"it" and not server.limited
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert gpt2_vocabulary.gpt2_tokenizer() == b"it"
-
-
-def test_the_real_client_against_a_hub_on_loopback(server, tmp_path):
+@pytest.fixture
+def evaluate(hub, tmp_path, capsys, monkeypatch):
     pytest.importorskip("huggingface_hub")
-    server.limited = dict.fromkeys(["refs", "config.json", checkpoint.WEIGHTS], True)
-    server.refs = {name: tmp_path / name for name in ["main", "step100", "10", "2", "9", "0"]}
-    for seed, folder in enumerate([*server.refs.values(), tmp_path / "moved"]):
-        saved(folder, seed)
-        (folder / "modeling.py").write_text("raise SystemExit")
-    os.truncate(tmp_path / "9" / checkpoint.WEIGHTS, 50)
-    for file in (tmp_path / "0").glob("tokenizer*"):
-        file.unlink()
     (tmp_path / "text.txt").write_text(prose(50), encoding="utf-8")
-    (tmp_path / "temp").mkdir()
-    env = {
-        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-        "HF_HOME": str(tmp_path / "home"),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "TMPDIR": str(tmp_path / "temp"),
-    }
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
-    def evaluate(*models, status=1, **more):
-        server.requests.clear()
-        words = "--data", tmp_path / "text.txt", "--out", tmp_path / "results.json"
-        _, err = finish(start("eval_revisions.py", *models, *words, env=env | more), status)
-        assert "Traceback" not in err
+    def evaluate(*models):
+        """The one curve in the results file, and what the command said."""
+        hub.requests.clear()
+        words = "--data", str(tmp_path / "text.txt"), "--out", str(tmp_path / "results.json")
+        status = 0
+        try:
+            eval_revisions.main([*models, *words])
+        except SystemExit as stop:
+            status = stop.code
+        said = capsys.readouterr().err
+        assert status == ("error: " in said)
         [(_, _, curve)] = Results(tmp_path / "results.json").curves()
-        return curve, err
+        return curve, said
 
-    first, err = evaluate("owner/private", "owner/model")
+    return evaluate
+
+
+def test_every_whole_revision_is_scored_once_and_none_is_kept(
+    hub, add_revision, evaluate, tmp_path
+):
+    for seed, name in enumerate(["main", "step100", "10", "2"]):
+        add_revision(name, seed)
+    add_revision("9", 4, **{checkpoint.WEIGHTS: b"damaged"})
+    add_revision("0", 5, without="tokenizer")
+    first, said = evaluate("owner/unknown", "owner/model")
     assert list(first) == ["0", "2", "10", "step100"]
     assert len({record["loss"] for record in first.values()}) == 4
-    assert "cannot list the revisions of owner/private" in err and "403" in err
-    assert "cannot score owner/model@9" in err and "using those of owner/model@main" in err
-    assert not [request for request in server.requests if request.endswith(".py")]
-    assert not list(tmp_path.glob(f"[ht][oe]m[ep]/**/{checkpoint.WEIGHTS}"))
+    assert "cannot list the revisions of owner/unknown" in said and "404" in said
+    assert "cannot score owner/model@9" in said and "using those of owner/model@main" in said
+    assert "main is none of its tags" in said
+    assert not [request for request in hub.requests if request.endswith(".py")]
+    assert list(tmp_path.rglob(checkpoint.WEIGHTS)) == [tmp_path / "model" / checkpoint.WEIGHTS]
 
-    server.refs["2"] = tmp_path / "moved"
-    del server.refs["9"]
-    second, err = evaluate("owner/model", "owner/model@mistyped")
+    add_revision("2", 6)
+    del hub.repos["owner/model"].refs["9"]
+    second, said = evaluate("owner/model", "owner/model@mistyped")
     assert [name for name in second if second[name] != first[name]] == ["2"]
-    assert sum(r.startswith("GET") and r.endswith(".bin") for r in server.requests) == 1
-    assert "cannot find owner/model@mistyped" in err
-    assert "main is none of its tags" in err and not server.limited
+    assert sum(r.startswith("GET") and r.endswith(".bin") for r in hub.requests) == 1
+    assert "cannot score owner/model@mistyped" in said
 
-    online = evaluate("owner/model@main", status=0)[0]["main"]
-    for missing in tmp_path.glob("home/**/.no_exist"):  # as if `transformers` had downloaded it
-        shutil.rmtree(missing)
+
+def test_a_limit_on_requests_is_waited_out(hub, add_revision, evaluate):
+    add_revision("main", 0)
+    hub.refuse_once = dict.fromkeys(["refs", "config.json", checkpoint.WEIGHTS], 429)
+    assert list(evaluate("owner/model")[0]) == ["main"] and not hub.refuse_once
+
+
+def test_a_downloaded_model_works_offline(hub, add_revision, evaluate, tmp_path):
+    add_revision("main", 0)
+    online, _ = evaluate("owner/model@main")
+    for noted in tmp_path.rglob(".no_exist"):  # as if `transformers` had downloaded it
+        shutil.rmtree(noted)
     (tmp_path / "results.json").unlink()
-    offline, _ = evaluate("owner/model", status=0, HF_HUB_OFFLINE="1")
-    assert offline == {"main": online} and not server.requests
+    hub.set_offline(True)
+    assert evaluate("owner/model")[0] == online and not hub.requests
+    with pytest.raises(UserError, match="the Hub did not give it"):
+        checkpoint.load("owner/model@other")
 
 
 @pytest.mark.parametrize("kind, shard_size", [("GPT2LMHeadModel", "5KB"), ("GPT2Model", "1GB")])
-def test_safetensors_from_transformers(kind, shard_size, tmp_path):
+def test_safetensors_from_transformers(kind, shard_size, hub, tmp_path):
     transformers = pytest.importorskip("transformers")
     model = saved(tmp_path / "ours")
     theirs = getattr(transformers, kind).from_pretrained(tmp_path / "ours")
     theirs.save_pretrained(tmp_path / "theirs", max_shard_size=shard_size)
-    assert (len(checkpoint.weight_files(tmp_path / "theirs")) > 1) == (shard_size == "5KB")
-    assert torch.equal(checkpoint.load_model(tmp_path / "theirs")(IDS), model(IDS))
+    save_tokenizer(BYTES, tmp_path / "theirs")
+    files = {file.name: file.read_bytes() for file in tmp_path.glob("theirs/*")}
+    assert ("model.safetensors.index.json" in files) == (shard_size == "5KB")
+    hub.commit("owner/model", files)
+    for name in tmp_path / "theirs", "owner/model":
+        assert torch.equal(checkpoint.load(name).model(IDS), model(IDS))
 
 
 def test_nanogpts_layout_is_known_by_its_shapes(tmp_path):
@@ -192,7 +167,7 @@ class Payload:
         ({"model_type": "llama", "n_layer": None}, {}, "is a llama model"),
         ({"activation_function": "relu"}, {}, "activation_function = relu"),
         ({"scale_attn_by_inverse_layer_idx": True}, {}, "scale_attn_by_inverse_layer_idx"),
-        ({"n_inner": 8}, {}, "c_fc.weight of shape"),
+        ({"n_inner": 8}, {}, "does not fit.*c_fc.weight"),
         ({}, {"h.0.gate": torch.ones(1)}, "h.0.gate"),
         ({}, {"lm_head.weight": torch.ones(257, 16)}, "not tied"),
         ({}, {"code": Payload()}, "more than tensors"),
@@ -200,6 +175,7 @@ class Payload:
 )
 def test_what_is_not_gpt2_is_refused_by_name(config, weights, message, tmp_path):
     saved(tmp_path)
+    (tmp_path / checkpoint.INFO).unlink()  # so it is somebody else's
     path = tmp_path / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | config))
     torch.save(torch.load(tmp_path / checkpoint.WEIGHTS) | weights, tmp_path / checkpoint.WEIGHTS)

@@ -1,144 +1,100 @@
 """Publishing, with the Hub's real client and a stand-in for the Hub on loopback."""
 
-import base64
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from helpers import finish, run_training, start
+import torch
+from helpers import run_training
 
 import checkpoint
 import eval_revisions
+import publish
+from errors import UserError
 from scoring.results import Results
 
-
-class Hub(BaseHTTPRequestHandler):
-    """One repository. `server.commits` has each commit's files, and `refs` each name's commit."""
-
-    def do_POST(self):
-        hub, path = self.server, self.path.split("?")[0]
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        if path == "/api/repos/create":
-            if hub.refs:
-                return self.answer({"error": "it exists"}, 409)
-            asked = json.loads(body)
-            hub.private = asked.get("private") or asked.get("visibility") == "private"
-            hub.commits["0" * 40], hub.refs["main"] = {}, "0" * 40
-            return self.answer({"url": f"{hub.url}/owner/model"})
-        if "/preupload/" in path:
-            way = {"uploadMode": "regular", "shouldIgnore": False}
-            return self.answer({"files": [file | way for file in json.loads(body)["files"]]})
-        if "/commit/" in path:
-            parts = [line["value"] for line in map(json.loads, body.splitlines())][1:]
-            files = {part["path"]: base64.b64decode(part["content"]) for part in parts}
-            commit = hashlib.sha1(b"%d" % len(hub.commits)).hexdigest()
-            hub.commits[commit], hub.refs["main"] = hub.commits[hub.refs["main"]] | files, commit
-            hub.sent.append(sorted(files))
-            return self.answer(
-                {"commitOid": commit, "commitUrl": f"{hub.url}/owner/model/commit/{commit}"}
-            )
-        if "/tag/" in path:
-            if hub.refused_tags.pop(tag := json.loads(body)["tag"], False):
-                return self.answer({"error": "refused"}, 403)
-            hub.refs[tag] = path.split("/")[-1]
-        if path.endswith("/settings"):
-            hub.private = False
-        self.answer({})
-
-    def do_GET(self):
-        hub, path = self.server, self.path.split("?")[0]
-        if path.endswith("/refs"):
-            refs = [{"name": n, "ref": n, "targetCommit": c} for n, c in hub.refs.items()]
-            return self.answer({"branches": refs[:1], "tags": refs[1:], "converts": []})
-        if path.startswith("/api/"):
-            about = {"id": "owner/model", "private": hub.private, "siblings": []}
-            return self.answer([] if "/tree/" in path else about)
-        revision, name = path.split("/")[-2:]
-        headers = {"X-Repo-Commit": (commit := hub.refs.get(revision, revision))}
-        if (content := hub.commits[commit].get(name)) is None:
-            return self.answer(b"", 404, **headers, **{"X-Error-Code": "EntryNotFound"})
-        self.answer(content, ETag=hashlib.sha1(content).hexdigest(), **headers)
-
-    do_HEAD, do_PUT = do_GET, do_POST
-
-    def answer(self, body, status=200, **headers):
-        body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else body)
-
-    def log_message(self, *_):
-        pass
+pytest_plugins = ["hub"]
+pytest.importorskip("huggingface_hub")
 
 
 @pytest.fixture
-def hub(tmp_path):
-    pytest.importorskip("huggingface_hub")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.commits, hub.refs, hub.sent, hub.refused_tags = {}, {}, [], {}
-        hub.url = f"http://127.0.0.1:{hub.server_port}"
-        env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_TOKEN": "hf_test"}
-        env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_CACHE": str(tmp_path / "home/hub")}
-        hub.run = lambda *words, status=0: finish(start(*words, env=env), status)
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        yield hub
-        hub.shutdown()
+def run(corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # where results.json is looked for
+    return run_training(corpus, tmp_path / "run", steps=4, eval_every=2, encoder=str(corpus))
 
 
-LOAD = """
-import torch, transformers as t
-model = t.AutoModelForCausalLM.from_pretrained("owner/model", revision="2")
-ids = t.AutoTokenizer.from_pretrained("owner/model", revision="2")("Hi", return_tensors="pt")
-print(model(**ids).logits[0, -1, :3].tolist())
-"""
-
-
-def test_publish_score_the_tags_and_load_one(hub, corpus, tmp_path):
-    torch, _ = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    run, results = (
-        run_training(corpus, tmp_path / "run", steps=4, eval_every=2),
-        tmp_path / "r.json",
-    )
-    hub.refused_tags["4"] = True  # so the first call breaks off
-    assert "cannot publish" in hub.run("publish.py", run, "owner/model", status=1)[1]
-    run_training(corpus, run, steps=6)
-    eval_revisions.main([str(run), "--data", str(corpus), "--out", str(results)])
-    words = "publish.py", run, "owner/model", "--results", results
-    hub.run(*words)
-    assert hub.private and list(hub.refs) == ["main", "2", "4", "6"] and len(hub.sent) == 4
-    assert "up to date" in hub.run(*words)[1] and len(hub.sent) == 4
-
-    files = hub.commits[hub.refs["6"]]
-    assert hub.refs["main"] == hub.refs["6"] and set(files) == {
+def test_transformers_loads_a_tag_and_scoring_finds_them_all(hub, run, corpus, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    publish.main([str(run), "owner/model"])
+    repo = hub.repos["owner/model"]
+    assert repo.private and list(repo.refs) == ["main", "2", "4"]
+    assert repo.refs["main"] == repo.refs["4"] and set(repo.files()) == {
         "README.md", "curve.png", "config.json", "flatgpt.json", "model.safetensors",
         "tokenizer.json", "tokenizer_config.json",
     }  # fmt: skip
-    assert not [name for name in files if str(tmp_path.parent).encode() in files[name]]
-    local = Results(results).models[str(run)][str(corpus)]
-    card = files["README.md"].decode()
-    assert f"| {local['6']['loss']:.4f} |" in card and "| `--n-embd` | 16 |" in card
 
-    hub.run("eval_revisions.py", "owner/model", "--data", corpus, "--out", results)
-    remote = Results(results).models["owner/model"][str(corpus)]
-    assert {r: remote[r]["loss"] for r in remote} == {
-        r: pytest.approx(local[r]["loss"], rel=1e-6) for r in local
-    }
-    logits = checkpoint.load(run / "step-000002").model(torch.tensor([[72, 105]]))[0, -1, :3]
-    assert json.loads(hub.run("-c", LOAD)[0]) == pytest.approx(logits.tolist(), abs=1e-5)
+    (tmp_path / "got").mkdir()
+    for name, content in repo.files("2").items():
+        (tmp_path / "got" / name).write_bytes(content)
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "got")("Hi").input_ids
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "got")
+    ours = checkpoint.load(run / "step-000002").model
+    torch.testing.assert_close(theirs(torch.tensor([ids])).logits, ours(torch.tensor([[72, 105]])))
 
-    other = run_training(corpus, tmp_path / "other", steps=8)
-    assert "holds another model" in hub.run("publish.py", other, "owner/model", status=1)[1]
+    eval_revisions.main([str(run), "owner/model", "--data", str(corpus)])
+    local, remote = (
+        {step: record["loss"] for step, record in curve.items()}
+        for _, _, curve in Results(tmp_path / "results.json").curves()
+    )
+    assert remote == pytest.approx(local)
 
 
-def test_a_public_repository_takes_asking(hub, corpus, tmp_path):
-    run = run_training(corpus, tmp_path / "run", encoder=str(tmp_path / "encoder"))
-    hub.commits["0" * 40], hub.refs["main"], hub.private = {}, "0" * 40, False
-    assert "give --public" in hub.run("publish.py", run, "owner/model", status=1)[1]
-    hub.private = True
-    hub.run("publish.py", run, "owner/model", "--public")
-    notes = json.loads(hub.commits[hub.refs["6"]]["flatgpt.json"])["notes"]
-    assert not hub.private and notes["encoder"] == "encoder"
+def test_only_later_steps_and_a_changed_card_are_sent(hub, run, corpus, tmp_path):
+    def commits_of_a_call():
+        before = len(repo.commits)
+        publish.main([str(run), "owner/model"])
+        return len(repo.commits) - before
+
+    publish.main([str(run), "owner/model"])
+    repo = hub.repos["owner/model"]
+    del repo.refs["4"]  # as if it had broken off between the commit and its tag
+    assert commits_of_a_call() == 0 and repo.refs["4"] == repo.refs["main"]
+    run_training(corpus, run, steps=6)
+    assert commits_of_a_call() == 1 and list(repo.refs) == ["main", "2", "4", "6"]
+
+    eval_revisions.main([str(run), "--data", str(corpus), "--allow-changed-code"])
+    assert commits_of_a_call() == 0  # such scores are not the model's
+    eval_revisions.main([str(run), "--data", str(corpus)])
+    assert commits_of_a_call() == 1
+    [(_, _, curve)] = Results(tmp_path / "results.json").curves()
+    card = repo.files()["README.md"].decode()
+    assert f"| {curve['6']['loss']:.4f} |" in card and "| `--n-embd` | 16 |" in card
+
+    assert json.loads(repo.files()["flatgpt.json"])["notes"]["encoder"] == corpus.name
+    for files in repo.commits.values():
+        assert not [name for name in files if str(tmp_path.parent).encode() in files[name]]
+
+
+def test_a_refusal_is_one_line_and_the_next_call_goes_on(hub, run):
+    hub.refuse_once = {"/commit/main": 403}
+    with pytest.raises(UserError, match="cannot publish to owner/model.*403"):
+        publish.main([str(run), "owner/model"])
+    publish.main([str(run), "owner/model"])
+    assert list(hub.repos["owner/model"].refs) == ["main", "2", "4"]
+
+
+@pytest.mark.parametrize("more", [{}, {"flatgpt.json": b'{"run": "another"}'}])
+def test_another_model_is_left_as_it_is(more, hub, run):
+    hub.commit("owner/model", {"config.json": b"{}"} | more)
+    hub.repos["owner/model"].private = True
+    with pytest.raises(UserError, match="holds another model"):
+        publish.main([str(run), "owner/model", "--public"])
+    assert len(hub.repos["owner/model"].commits) == 1 and hub.repos["owner/model"].private
+
+
+def test_a_public_repository_takes_asking_once(hub, run):
+    hub.commit("owner/model", {})
+    with pytest.raises(UserError, match="give --public"):
+        publish.main([str(run), "owner/model"])
+    publish.main([str(run), "owner/new", "--public"])
+    publish.main([str(run), "owner/new"])
+    assert not hub.repos["owner/new"].private
