@@ -6,43 +6,30 @@ what the seed alone causes cancels. Every flag of train.py applies to all arms.
 
 import gc
 import itertools
-import math
 import re
-import shutil
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-import checkpoint
 import plan
-from config import (
-    FREE,
-    PRESETS,
-    Parser,
-    Settings,
-    flag_name,
-    flag_values,
-    given_flags,
-    make_settings,
-    read_run,
-)
+from config import FREE, PRESETS, Parser, Settings, given_flags, make_settings, read_run
 from core.console import columns, say, warn
-from core.files import FORMAT, digest, read_versioned, write_json, write_text
+from core.files import FORMAT, checkpoints, delete, digest, read_versioned, write_json, write_text
 from curriculum import POOLS
 from devices import Machine
 from errors import Diverged, UserError, run_command
-from runs import Metrics, changed_code, read_metrics
+from runs import changed_code, read_metrics
 from scoring import curves
 from train import train
 
 Flags = dict[str, Any]
+Arm = dict[str, Any]  # as sweep.json has it
 
 # Only the last validation is compared, so that one can be thorough.
-DEFAULTS: Flags = {"val_tokens": 2**18, "eval_every": 0, "save_every": 500}
-_LENGTH = {"steps", "epochs", "tokens_per_parameter", "batch_size", "context"}
+DEFAULTS: Flags = {"out": "runs/sweep", "val_tokens": 2**18, "eval_every": 0, "save_every": 500}
 # Student's t at 97.5% for 1 to 10 degrees of freedom.
 _T = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228]
 
@@ -51,130 +38,134 @@ def curriculum_arms(fixed: str) -> dict[str, Flags]:
     """The nine-arm study."""
     if fixed == "loss":
         raise UserError("the study has arms by loss already; --difficulty picks its other score")
-    arms: dict[str, Flags] = {"noop": {"curriculum": "noop"}}
+    arms = {"noop": {"curriculum": "noop"}}
     for difficulty, name in itertools.product([fixed, "loss"], POOLS):
         arms[f"{name}-{difficulty}"] = {"curriculum": name, "difficulty": difficulty}
     return arms
 
 
-def varied_arms(varied: Sequence[str]) -> dict[str, Flags]:
+def varied_arms(varied: Sequence[str], parser: Parser) -> dict[str, Flags]:
     """An arm for each combination of the values. Flags joined by + change together."""
-    parser, axes = Parser(prog="train.py"), []
-    parser.add_flags(Settings)
-    for text in varied:
-        left, _, right = text.partition("=")
-        names = [name.lstrip("-").replace("-", "_") for name in left.split("+")]
-        choices = [value.split("+") if len(names) > 1 else [value] for value in right.split(",")]
-        if not right or any(len(values) != len(names) for values in choices):
-            raise UserError(
-                f"--vary {text} should look like lr=1e-3,3e-3 or n-head+n-embd=2+64,4+128"
-            )
-        if wrong := set(names) - (flag_values(Settings()).keys() - {"seed", "out"}):
-            raise UserError(f"--vary cannot vary {flag_name(min(wrong))}")
-        axes.append([list(zip(names, values, strict=True)) for values in choices])
     arms = {}
-    for combination in itertools.product(*axes):
-        pairs = [pair for choice in combination for pair in choice]
-        words = [word for name, value in pairs for word in _words(name, value)]
-        label = ",".join(f"{flag_name(name)[2:]}={value}" for name, value in pairs)
-        arms[label] = given_flags(parser.parse_args(words), Settings)
+    for combination in itertools.product(*map(_choices, varied)):
+        pairs = list(itertools.chain(*combination))
+        words = []
+        for name, value in pairs:
+            switch = {"true": [f"--{name}"], "false": [f"--no-{name}"]}
+            words += switch.get(value.lower(), [f"--{name}", *value.split()])
+        arms[",".join(map("=".join, pairs))] = given_flags(parser.parse_args(words), Settings)
     return arms
 
 
-def _words(name: str, value: str) -> list[str]:
-    if value.lower() in ("true", "false") and "bool" in str(Settings.__annotations__.get(name)):
-        return [flag_name(name if value.lower() == "true" else f"no_{name}")]
-    return [flag_name(name), *value.split()]
+def _choices(text: str) -> list[list[tuple[str, str]]]:
+    """a+b=1+2,3+4 as [[(a, 1), (b, 2)], [(a, 3), (b, 4)]]."""
+    left, _, right = text.partition("=")
+    names = left.lstrip("-").replace("_", "-").split("+")
+    if {"seed", "out"} & set(names):
+        raise UserError("--vary cannot vary --seed or --out")
+    try:
+        return [
+            list(zip(names, values.split("+", len(names) - 1), strict=True))
+            for values in right.split(",")
+        ]
+    except ValueError:
+        raise UserError(f"--vary {text} should look like n-head+n-embd=2+64,4+128") from None
 
 
-def _equal_terms(arms: Sequence[Settings], varied: set[str]) -> Flags:
+def equal_length(arms: Sequence[Settings], varied: set[str]) -> Flags:
     """Refuse a bad arm now, and give all the first one's length: each would derive its own."""
     if varied & {"data", "max_tokens", "include", "skip_documents"} and not arms[0].val:
         raise UserError("arms with different data need the same --val to be compared on")
-    planned = []
-    for settings in arms:
+    for settings in reversed(arms):  # so that the first one's plan is left
         data = plan.load_data(settings)
         model = plan.build_model(settings, data)
-        planned.append(plan.make_plan(settings, data, model, Machine(torch.device("cpu"))))
-    if varied & _LENGTH:
+        first = plan.make_plan(settings, data, model, Machine(torch.device("cpu")))
+    if varied & {"steps", "epochs", "tokens_per_parameter", "batch_size", "context"}:
         return {}
-    length = {} if planned[0].epochs else {"steps": planned[0].paced_steps}
-    return {"batch_size": planned[0].batch_size, **length}
+    if first.epochs:
+        return {"batch_size": first.batch_size}
+    return {"batch_size": first.batch_size, "steps": first.paced_steps}
 
 
-def _run_arm(flags: Flags, drop_weights: bool, machine: Machine) -> Metrics:
-    """The last metrics of one run, which is trained or resumed unless it has finished before."""
+def finish_run(flags: Flags, drop_weights: bool, machine: Machine) -> None:
+    """Train or resume one run, unless it has finished before.
+
+    Resuming would keep a flag that has since been left out, and a finished run may have no weights
+    to resume from. So its flags and data are noted in begun.json, which becomes finished.json.
+    """
     settings = make_settings(**flags)
-    data, folder = plan.load_data(settings), Path(settings.out)
+    data = plan.load_data(settings)
     recipe = digest([{k: v for k, v in flags.items() if k not in FREE}, data.fingerprint])
-    finished, begun = folder / "finished.json", folder / "begun.json"
+    folder = Path(settings.out)
+    begun, finished = folder / "begun.json", folder / "finished.json"
 
     def is_finished() -> bool:
-        # Resuming would keep a flag that has since been left out, so the flags are compared too.
-        record = finished if finished.exists() else begun
-        binds = finished.exists() or (begun.exists() and checkpoint.checkpoints(folder))
-        if binds and read_versioned(record)["recipe"] != recipe:
-            raise UserError(f"{folder} was begun with other flags or data; choose another --out")
+        for note in [begun, finished] if checkpoints(folder) else [finished]:
+            if note.exists() and read_versioned(note)["recipe"] != recipe:
+                raise UserError(f"{folder} has other flags or data; choose another --out")
         folder.mkdir(parents=True, exist_ok=True)
         write_json(begun, {"format": FORMAT, "recipe": recipe})
         return finished.exists()
-
-    def close() -> Metrics:
-        last = read_metrics(folder)[-1]
-        write_json(finished, {"format": FORMAT, "recipe": recipe, "row": last})
-        for saved in checkpoint.checkpoints(folder).values() if drop_weights else []:
-            shutil.rmtree(saved)
-        return last | {"code": read_run(folder).get("code", [])}
 
     if not machine.from_main(is_finished):
         torch.compiler.reset()  # it compiles a function for only eight shapes in a process
         train(settings, data)
         gc.collect()
         torch.cuda.empty_cache()
-    return machine.from_main(close)
+    if machine.is_main:
+        begun.replace(finished)
+        if drop_weights:
+            for saved in checkpoints(folder).values():
+                delete(saved)
 
 
-def interval(differences: Sequence[float]) -> float | None:
+def interval(differences: np.ndarray) -> float | None:
     """Half the width of the 95% interval for the mean of paired differences."""
     n = len(differences)
     if n < 2:
         return None
-    t = _T[n - 2] if n - 2 < len(_T) else 1.96 + 2.6 / (n - 1)
-    return t * statistics.stdev(differences) / math.sqrt(n)
+    t = _T[n - 2] if n < 12 else 1.96 + 2.6 / (n - 1)
+    return t * differences.std(ddof=1) / n**0.5
 
 
-def compare(finals: dict[str, list[Metrics]], metric: str) -> list[dict[str, Any]]:
-    baseline, arms = [run[metric] for run in next(iter(finals.values()))], []
-    for name, runs in finals.items():
-        values = [run[metric] for run in runs]
-        differences = [value - base for value, base in zip(values, baseline, strict=True)]
+def compare(runs: dict[str, list[Path]], metric: str) -> list[Arm]:
+    arms: list[Arm] = []
+    for name, folders in runs.items():
+        finals = [read_metrics(folder)[-1] for folder in folders]
+        values = [final[metric] for final in finals]
+        differences = np.subtract(values, arms[0]["values"] if arms else values)
         arms.append({
             "name": name,
             "values": values,
-            "mean": statistics.mean(values),
-            "difference": statistics.mean(differences),
+            "mean": np.mean(values),
+            "difference": differences.mean(),
             "interval": interval(differences),
-            "steps": runs[0]["step"],
-            "seconds": statistics.mean(run["seconds"] for run in runs),
+            "steps": finals[0]["step"],
+            "seconds": np.mean([final["seconds"] for final in finals]),
         })  # fmt: skip
     return arms
 
 
-def table(arms: Sequence[dict[str, Any]], metric: str) -> str:
+def table(arms: Sequence[Arm], metric: str) -> str:
     rows = []
     for arm in arms:
-        difference, verdict = f"{arm['difference']:+.4f}", ""
-        if arm["interval"] is not None:
-            difference += f" ± {arm['interval']:.4f}"
-            clear = abs(arm["difference"]) > arm["interval"]
-            verdict = (
-                ("higher" if arm["difference"] > 0 else "lower") if clear else "no clear difference"
-            )
+        difference = f"{arm['difference']:+.4f}"
+        verdict = ""
         if arm is arms[0]:
-            difference, verdict = "", "baseline"
+            difference = ""
+            verdict = "baseline"
+        elif arm["interval"] is not None:
+            difference += f" ± {arm['interval']:.4f}"
+            verdict = "no clear difference"
+            if abs(arm["difference"]) > arm["interval"]:
+                verdict = "higher" if arm["difference"] > 0 else "lower"
         rows.append({
-            "arm": arm["name"], metric: f"{arm['mean']:.4f}", "difference (95%)": difference,
-            "": verdict, "steps": str(arm["steps"]), "seconds": f"{arm['seconds']:.0f}",
+            "arm": arm["name"],
+            metric: f"{arm['mean']:.4f}",
+            "difference (95%)": difference,
+            "": verdict,
+            "steps": str(arm["steps"]),
+            "seconds": f"{arm['seconds']:.0f}",
         })  # fmt: skip
     return columns(rows)
 
@@ -193,50 +184,57 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.seeds < 1:
         raise UserError("--seeds must be at least 1")
     common = DEFAULTS | given_flags(args, Settings)
-    out = Path(common.setdefault("out", "runs/sweep"))
     base = make_settings(**common)
     machine = plan.join_ranks(base)
-    arms = varied_arms(args.vary) if args.vary else curriculum_arms(base.difficulty)
+    out = Path(base.out)
+    arms = varied_arms(args.vary, parser) if args.vary else curriculum_arms(base.difficulty)
 
-    def flags_of(arm: str, seed: int) -> Flags:
-        folder = out / re.sub(r"[^\w=,.+-]", "_", arm) / f"seed-{seed}"
-        return common | arms[arm] | {"seed": seed, "out": str(folder)}
+    def flags_of(name: str, seed: int) -> Flags:
+        folder = out / re.sub(r"[^\w=,.+-]", "_", name) / f"seed-{seed}"
+        return common | arms[name] | {"seed": seed, "out": str(folder)}
 
     settings = [make_settings(**flags_of(name, base.seed)) for name in arms]
-    common |= _equal_terms(settings, varied={name for flags in arms.values() for name in flags})
+    common |= equal_length(settings, varied=set().union(*arms.values()))
     # Losses per token cannot be compared across tokenizers.
     own_tokens = len({(s.tokenizer or s.preset_tokenizer, s.init, s.data) for s in settings}) > 1
     metric = "val_bits_per_byte" if own_tokens else base.best
 
-    finals: dict[str, list[Metrics]] = {name: [] for name in arms}
+    runs: dict[str, list[Path]] = {name: [] for name in arms}
     seeds = list(range(base.seed, base.seed + args.seeds))
     for number, (seed, name) in enumerate(itertools.product(seeds, arms), 1):
-        say(f"\nrun {number} of {len(seeds) * len(arms)}: {name}, seed {seed}")
-        try:
-            if name in finals:
-                finals[name].append(_run_arm(flags_of(name, seed), args.drop_weights, machine))
-        except Diverged:
-            warn(f"{name} diverged with seed {seed}, and is left out")
-            del finals[name]
-    if not finals:
+        if name in runs:
+            say(f"\nrun {number} of {len(seeds) * len(arms)}: {name}, seed {seed}")
+            flags = flags_of(name, seed)
+            runs[name].append(Path(flags["out"]))
+            try:
+                finish_run(flags, args.drop_weights, machine)
+            except Diverged:
+                warn(f"{name} diverged with seed {seed}, and is left out")
+                del runs[name]
+    if not runs:
         raise UserError("every arm diverged; lower the rates")
     if machine.is_main:
-        diverged = [name for name in arms if name not in finals]
-        summary = compare(finals, metric)
-        found = {"metric": metric, "seeds": seeds, "arms": summary, "diverged": diverged}
-        write_json(out / "sweep.json", {"format": FORMAT, **found})
-        text = "\n".join([table(summary, metric), *(f"{name}: diverged" for name in diverged)])
-        if files := changed_code(
-            [v for runs in finals.values() for run in runs for v in run["code"]]
-        ):
-            warn("these runs were not all trained by the present code; for that, give a new --out")
-            text += f"\nchanged since these runs were trained: {files}"
-        write_text(out / "sweep.txt", text + "\n")
-        print(text)
-        try:
-            curves.sweep(summary, metric, out / "sweep.png")
-        except UserError as error:
-            warn(f"no plot: {error}; then give the same command again")
+        report(runs, [name for name in arms if name not in runs], seeds, metric, out)
+
+
+def report(
+    runs: dict[str, list[Path]], diverged: list[str], seeds: list[int], metric: str, out: Path
+) -> None:
+    arms = compare(runs, metric)
+    found = dict(format=FORMAT, metric=metric, seeds=seeds, arms=arms, diverged=diverged)
+    write_json(out / "sweep.json", found)
+    text = table(arms, metric)
+    for name in diverged:
+        text += f"\n{name}: diverged"
+    folders = itertools.chain(*runs.values())
+    if files := changed_code([kept for run in folders for kept in read_run(run).get("code", [])]):
+        text += f"\nchanged since these runs were trained: {files}"
+    write_text(out / "sweep.txt", text + "\n")
+    print(text)
+    try:
+        curves.sweep(arms, metric, out / "sweep.png")
+    except UserError as error:
+        warn(f"no plot: {error}; then give the same command again")
 
 
 if __name__ == "__main__":

@@ -1,35 +1,47 @@
+"""sweep.py trains each arm once for each seed, and pairs them."""
+
 import json
 
+import numpy as np
 import pytest
 from helpers import arguments, column, small_flags, stop_at
 
 import sweep
+from config import read_run
 from errors import UserError
 
 
-def test_the_default_is_nine_arms():
-    arms = sweep.curriculum_arms("entropy")
-    assert len(arms) == 9 and next(iter(arms)) == "noop"
-    assert arms["hybrid-entropy"] == {"curriculum": "hybrid", "difficulty": "entropy"}
+def test_the_default_is_nine_arms(corpus, tmp_path):
+    flags = small_flags(corpus, tmp_path, steps=1, n_layer=1, difficulty="entropy")
+    sweep.main([*arguments(flags), "--seeds", "1"])
+    names = [arm["name"] for arm in json.loads((tmp_path / "sweep.json").read_text())["arms"]]
+    assert len(names) == 9 and names[0] == "noop"
+    for name in names[1:]:
+        settings = read_run(tmp_path / name / "seed-0")["settings"]
+        assert name == f"{settings['curriculum']}-{settings['difficulty']}"
 
 
-def test_flags_vary_together_or_in_every_combination():
-    arms = sweep.varied_arms(["experts+n-inner=0+64,8+32", "compile=false,true"])
-    assert len(arms) == 4
-    assert arms["experts=8,n-inner=32,compile=true"] == {
-        "experts": 8,
-        "n_inner": 32,
-        "compile": True,
-    }
-    for wrong in "lr", "colour=red", "seed=1,2", "experts+n-inner=0,8":
+def test_flags_vary_together_or_in_every_combination(corpus, tmp_path):
+    words = [*arguments(small_flags(corpus, tmp_path, steps=1)), "--seeds", "1", "--vary"]
+    sweep.main([*words, "experts+betas=0+.5 .6,4+.7 .8", "--vary", "shard=false,true"])
+    runs = [read_run(run)["settings"] for run in sorted(tmp_path.glob("*/seed-0"))]
+    assert [(s["experts"], s["betas"], s["shard"]) for s in runs] == [
+        (*pair, shard) for pair in [(0, [0.5, 0.6]), (4, [0.7, 0.8])] for shard in (False, True)
+    ]
+    for wrong in "seed=1,2", "experts+n-inner=0,8":
         with pytest.raises(UserError, match="--vary"):
-            sweep.varied_arms([wrong])
+            sweep.main([*words, wrong])
+    for wrong in "lr", "colour=red":
+        with pytest.raises(SystemExit, match="2"):
+            sweep.main([*words, wrong])
+    with pytest.raises(UserError, match="the same --val"):
+        sweep.main([*words, "max-tokens=500,900"])
 
 
 def test_intervals_are_students():
-    assert sweep.interval([1.0, 2.0, 3.0]) == pytest.approx(2.4841, abs=1e-3)
-    assert sweep.interval([-1.0, 1.0] * 10 + [0.0]) == pytest.approx(2.086 / 21**0.5, rel=0.005)
-    assert sweep.interval([1.0]) is None
+    assert sweep.interval(np.array([1, 2, 3])) == pytest.approx(2.4841, abs=1e-3)
+    assert sweep.interval(np.array([-1, 1] * 10 + [0])) == pytest.approx(2.086 / 21**0.5, rel=0.005)
+    assert sweep.interval(np.ones(1)) is None
 
 
 def test_a_sweep_resumes_pairs_its_seeds_and_drops_its_weights(
@@ -57,7 +69,7 @@ def test_a_sweep_resumes_pairs_its_seeds_and_drops_its_weights(
     assert arm["interval"] == pytest.approx(12.706 * abs(gaps[0] - gaps[1]) / 2)
     assert f"{arm['difference']:+.4f}" in table and (tmp_path / "sweep.png").exists()
 
-    monkeypatch.setattr(sweep, "train", None)  # nothing is left to train
+    stop_at(monkeypatch, 0)  # nothing is left to train
     sweep.main(words)
     assert capsys.readouterr().out == table
     with pytest.raises(UserError, match="other flags"):
@@ -78,5 +90,5 @@ def test_a_flag_that_is_dropped_halfway_is_refused(corpus, tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
         stop_at(patch, 3)
         sweep.main([*words, "--lr", "1e-5"])
-    with pytest.raises(UserError, match="begun with --lr"):
+    with pytest.raises(UserError, match="other flags"):
         sweep.main(words)
