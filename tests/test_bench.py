@@ -1,46 +1,77 @@
-"""bench.py runs each side, in turns, and compares them fairly."""
+"""bench.py runs each side, in turns, and compares them fairly; and the check of a device."""
 
+import importlib
+import io
 import json
 import re
+import subprocess
 import sys
+from contextlib import redirect_stdout
 
-import numpy as np
 import pytest
-from helpers import CPU, write_rows
+from helpers import write_rows
 
 import bench
 from benchmarks import check_device, sides
-from devices import Machine
+from errors import UserError
 from ingest import folders
 
+SMALL = "--preset shakespeare --model shakespeare --tokenizer bytes --device cpu --precision fp32"
+RUN = subprocess.run
 
-@pytest.mark.parametrize("work", sides.SIDES)
-def test_every_side_runs(work, corpus):
+
+def run_here(words, **options):
+    """subprocess.run, but one of our commands runs in this process, to save its imports."""
+    script = re.search(r"\b(bench|train|sample)\.py$", str(words[1]))
+    if not script:
+        return RUN(words, **options)
+    with redirect_stdout(io.StringIO()) as printed:
+        importlib.import_module(script[1]).main(words[2:])
+    return subprocess.CompletedProcess(words, 0, printed.getvalue(), "")
+
+
+@pytest.fixture
+def measure(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(sides, "matmul_rate", lambda machine: 1e11)  # which takes seconds
+
+    def measure(*words):
+        out = tmp_path / "bench.json"
+        bench.main([*SMALL.split(), "--data", str(corpus), "--out", str(out), *words])
+        return json.loads(out.read_text())
+
+    return measure
+
+
+def test_every_side_runs(measure, monkeypatch):
     pytest.importorskip("transformers")
-    small = dict(preset="shakespeare", model="shakespeare", tokenizer="bytes", data=str(corpus))
-    job = sides.make_job(Machine(CPU), new_tokens=4, steps=1, **small)
-    for side in sides.SIDES[work].values():
-        assert 0 < side(job, Machine(CPU))["rate"] < np.inf
+    monkeypatch.setattr(subprocess, "run", run_here)
+    works = ["train", "finetune", "generate", "score", "prepare"]
+    found = measure(*works, "--rounds", "1", "--steps", "1", "--new-tokens", "4")
+    for work in works:
+        [ours], [theirs] = found[work].values()
+        assert 1 < ours["rate"] < 1e9 and 1 < theirs["rate"] < 1e9
 
 
-def test_padding_is_counted(tmp_path):
+def test_padding_is_counted(measure, tmp_path):
     rows = [{"prompt": "", "completion": "x" * length} for length in [9, 19, 20] * 30]
     source, data = str(write_rows(tmp_path / "a.jsonl", rows)), str(tmp_path / "data")
     folders.main([source, "--tokenizer", "bytes", "--out", data])
-    found = sides.padding(sides.Job(data=data, batch_size=81))
+    found = measure("padding", "--data", data, "--batch-size", "81")["padding"]
     assert found["unsorted"] == pytest.approx(1 - 17 / 21, abs=0.02)
     assert 0.1 < found["flatgpt"] < 0.35
 
 
-def test_sides_take_turns_and_ratios_are_paired(corpus, tmp_path, capsys):
+def test_sides_take_turns_and_ratios_are_paired(measure, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(subprocess, "run", run_here)
     peer = tmp_path / "a peer.py"
     peer.write_text("""print('{"rate": 100, "memory": 2e9}')""")
-    command, out = f"'{sys.executable}' '{peer}'", tmp_path / "bench.json"
-    job = ["--tokenizer", "bytes", "--data", str(corpus), "--device", "cpu", "--rounds", "2"]
-    bench.main(["prepare", *job, "--peer", "other", command, "--out", str(out)])
+    peers = ["--peer", "other", f"'{sys.executable}' '{peer}'"]
+    peers += ["--peer", "idle", f"'{sys.executable}' -c 'print(\"null\")'"]
+    ours = [
+        run["rate"] for run in measure("prepare", "--rounds", "2", *peers)["prepare"]["flatgpt"]
+    ]
     table, turns = capsys.readouterr()
     assert re.findall(r"round \d: (\w+)", turns) == ["flatgpt", "tiktoken", "other"] * 2
-    ours = [run["rate"] for run in json.loads(out.read_text())["prepare"]["flatgpt"]]
     assert f"({min(ours) / 100:.2f} to {max(ours) / 100:.2f})" in table.splitlines()[-1]
 
     rates = {"flatgpt": [10, 20, 90], "peer": [5, 40, 30]}
@@ -48,14 +79,28 @@ def test_sides_take_turns_and_ratios_are_paired(corpus, tmp_path, capsys):
     assert "2.00 (0.50 to 3.00)" in bench.table(runs, 1)
 
 
-def test_the_device_check_goes_on_past_a_failure(monkeypatch, capsys):
-    def broken(*_):
-        raise RuntimeError("no | good")
+def test_a_side_that_fails_in_its_own_process_says_why(measure, capsys):
+    with pytest.raises(UserError, match="flatgpt ended generate with status 1"):
+        measure("generate", "--new-tokens", "99")
+    assert "--new-tokens must be at most 48" in capsys.readouterr().err
 
-    monkeypatch.setattr(check_device.Checks, "like_the_cpu", broken)
-    monkeypatch.setattr(check_device, "_need", lambda name: __import__(f"no_{name}"))
+
+def test_the_device_check_goes_on_past_a_failure(corpus, monkeypatch, capsys):
+    def run(words, timeout, **options):
+        assert 0 < timeout < 480
+        if "--experts" in words:
+            return subprocess.CompletedProcess(words, 1, "", "no | good")
+        if "pytest" in words:
+            raise subprocess.TimeoutExpired(words, timeout)
+        if "--preset" in words:  # the standard library would take longer to prepare than all this
+            words += ["--data", str(corpus)]
+        return run_here(words)
+
+    monkeypatch.setattr(subprocess, "run", lambda w, **o: (run if "cwd" in o else RUN)(w, **o))
+    monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(SystemExit, match="1"):
         check_device.main(["--device", "cpu"])
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-7:]]
-    assert [row[1] for row in rows] == ["ok"] * 2 + ["FAILED"] * 3 + ["skipped"] * 2
-    assert "resumed at" in rows[0][3] and rows[2][3] == "no / good |"
+    out, err = capsys.readouterr()
+    rows = [line.split(" | ") for line in out.splitlines()[-7:]]
+    assert [row[1] for row in rows] == ["ok", "ok", "ok", "FAILED", "ok", "FAILED", "skipped"]
+    assert "resuming" in err and "no / good" in rows[3][3] and "timed out" in rows[5][3]
