@@ -23,7 +23,7 @@ from config import Parser, given_flags
 from core.console import columns, say, size
 from core.files import FORMAT, check_writable, write_json
 from devices import can_compile, choose_machine
-from errors import UserError, run_command
+from errors import UserError, need, run_command
 
 Results = dict[str, list[dict[str, float]]]  # for each side and round, its rate and memory
 
@@ -89,6 +89,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return print(json.dumps(sides.measure(**json.loads(args.side))))
     if unknown := set(args.works) - {*SIDES, "padding"}:
         raise UserError(f"{min(unknown)} is not one of {', '.join(SIDES)}, padding")
+    if set(args.works) - {"prepare", "padding"}:
+        need("transformers", "bench")
     if args.out:
         check_writable(args.out)
     peers = {name: shlex.split(command) for name, command in args.peer or []}

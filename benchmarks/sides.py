@@ -96,8 +96,8 @@ def _our_model(config: GPTConfig, machine: Machine) -> GPT:
 def _peer_model(config: GPTConfig, machine: Machine) -> Any:
     transformers = need("transformers", "bench")
     described = transformers.GPT2Config(
-        **vars(config),  # the sizes have the same names, but for this one
-        n_positions=config.context,
+        vocab_size=config.vocab_size, n_positions=config.context, n_layer=config.n_layer,
+        n_head=config.n_head, n_embd=config.n_embd, n_inner=config.n_inner,
         activation_function="gelu_pytorch_tanh",  # the fused kernel; its default spells GELU out
         attn_implementation="sdpa",
         resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, bos_token_id=None, eos_token_id=None,

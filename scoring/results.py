@@ -36,11 +36,11 @@ class Results:
         try:
             # Each record that the file had, current or set aside.
             self.stored = [
-                check_format(record, path)
+                record
                 for _, _, curve in self.curves()
                 for current in curve.values()
                 for record in _unfold(current)
-                if "losses" not in record
+                if "losses" not in record and "protocol" in check_format(record, path)
             ]
         except (AttributeError, TypeError, ValueError) as error:
             raise UserError(f"{path} is not a file of results; choose another --out") from error

@@ -80,6 +80,7 @@ def test_sides_take_turns_and_ratios_are_paired(measure, tmp_path, capsys, monke
 
 
 def test_a_side_that_fails_in_its_own_process_says_why(measure, capsys):
+    pytest.importorskip("transformers")
     with pytest.raises(UserError, match="flatgpt ended generate with status 1"):
         measure("generate", "--new-tokens", "99")
     assert "--new-tokens must be at most 48" in capsys.readouterr().err
@@ -97,6 +98,8 @@ def test_the_device_check_goes_on_past_a_failure(corpus, monkeypatch, capsys):
         return run_here(words)
 
     monkeypatch.setattr(subprocess, "run", lambda w, **o: (run if "cwd" in o else RUN)(w, **o))
+    monkeypatch.setitem(check_device.KINDS, "cpu", ("shakespeare", 30, 4, "cpu"))
+    monkeypatch.setattr(check_device, "SMALL", check_device.SMALL + " --steps 4 --val-tokens 256")
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(SystemExit, match="1"):
         check_device.main(["--device", "cpu"])

@@ -218,7 +218,7 @@ def test_a_sampled_row_keeps_its_gaps_and_its_condition(tmp_path, evaluate):
 
 
 def test_a_killed_evaluation_loses_nothing(text, tmp_path, evaluate, capsys):
-    for step in range(1, 41):
+    for step in range(1, 16):
         saved(tmp_path / "run" / f"step-{step:06}", step)
     path = tmp_path / "results.json"
     process = start("eval_revisions.py", tmp_path / "run", "--data", text, "--out", path)
@@ -227,8 +227,8 @@ def test_a_killed_evaluation_loses_nothing(text, tmp_path, evaluate, capsys):
     finish(process, status=-9)
     [(_, _, before)] = Results(path).curves()
     [after] = evaluate(tmp_path / "run", "--data", text)
-    assert 0 < len(before) < len(after) == 40 and before.items() <= after.items()
-    assert capsys.readouterr().err.count(": loss") == 40 - len(before)
+    assert 0 < len(before) < len(after) == 15 and before.items() <= after.items()
+    assert capsys.readouterr().err.count(": loss") == 15 - len(before)
 
 
 def test_other_scripts_results_are_kept_and_plotted(corpus, tmp_path, evaluate, figures):

@@ -49,9 +49,8 @@ def test_a_job_gets_the_shards_that_it_needs(flags, shards, tmp_path):
 
 def test_two_ranks_download_once_and_the_run_goes_on_offline(hub, flags, tmp_path):
     hub.commit(REPO, {name: shard(name) for name in NAMES})
-    _, err = finish(start_training("fineweb", tmp_path / "run", ranks=2, fineweb_shards=2, **flags))
+    finish(start_training("fineweb", tmp_path / "run", ranks=2, fineweb_shards=2, **flags))
     assert hub.requests == [f"GET /{REPO}/resolve/main/{name}" for name in NAMES]
-    assert "downloading 3 of kjj0/fineweb10B-gpt2's shards, about 600 MB" in err
     hub.set_offline(True)
     run = run_training("fineweb", tmp_path / "run", **flags | dict(steps=2))
     assert column(run, "step") == [1, 2]
@@ -61,12 +60,13 @@ def test_two_ranks_download_once_and_the_run_goes_on_offline(hub, flags, tmp_pat
 
 
 @pytest.mark.parametrize("ranges", [True, False])
-def test_a_download_goes_on_where_it_broke_off(ranges, hub, flags, tmp_path):
+def test_a_download_goes_on_where_it_broke_off(ranges, hub, flags, tmp_path, capsys):
     hub.commit(REPO, {name: shard(name) for name in NAMES})
     settings = small_settings("fineweb", tmp_path / "run", **flags)
     hub.cut, hub.ranges = 150_000, ranges
     with pytest.raises(UserError, match="the same command goes on"):
         plan.load_data(settings)
+    assert "downloading 2 of kjj0/fineweb10B-gpt2's shards, about 400 MB" in capsys.readouterr().err
     hub.cut, hub.sent = None, 0
     plan.load_data(settings)
     found = {path.name: path.read_bytes() for path in tmp_path.rglob("fineweb_*")}

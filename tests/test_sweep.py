@@ -12,7 +12,7 @@ from errors import UserError
 
 
 def test_the_default_is_nine_arms(corpus, tmp_path):
-    flags = small_flags(corpus, tmp_path, steps=1, n_layer=1, difficulty="entropy")
+    flags = small_flags(corpus, tmp_path, steps=1, n_layer=1, difficulty="entropy", max_tokens=400)
     sweep.main([*arguments(flags), "--seeds", "1"])
     names = [arm["name"] for arm in json.loads((tmp_path / "sweep.json").read_text())["arms"]]
     assert len(names) == 9 and names[0] == "noop"
