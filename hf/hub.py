@@ -21,17 +21,18 @@ def parse(name: str) -> tuple[str, str]:
 
 def revisions(repo: str) -> list[str]:
     """Tags and branches, in no order. `main` mostly repeats one, so it counts only when alone."""
-    client = need("huggingface_hub", "hub")
+    utils = need("huggingface_hub.utils", "hub")
+    constants = need("huggingface_hub.constants", "hub")
     with explained(f"cannot list the revisions of {repo} (one can be named, as in {repo}@main)"):
         try:  # this is `list_repo_refs`, which does not wait when it is asked to
-            response = client.utils.http_backoff(
+            response = utils.http_backoff(
                 "GET",
-                f"{client.constants.ENDPOINT}/api/models/{repo}/refs",
-                headers=client.utils.build_hf_headers(),
+                f"{constants.ENDPOINT}/api/models/{repo}/refs",
+                headers=utils.build_hf_headers(),
                 retry_on_exceptions=(),
             )
         except Exception:
-            refs = Path(client.constants.HF_HUB_CACHE, f"models/{repo}".replace("/", "--"), "refs")
+            refs = Path(constants.HF_HUB_CACHE, f"models/{repo}".replace("/", "--"), "refs")
             if cached := [ref.name for ref in refs.glob("*") if is_cached(f"{repo}@{ref.name}")]:
                 warn(f"the Hub is out of reach; taking the revisions of {repo} that are cached")
                 return cached

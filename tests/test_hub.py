@@ -7,7 +7,7 @@ import tempfile
 
 import pytest
 import torch
-from helpers import BYTES, IDS, prose, random_model, saved
+from helpers import BYTES, IDS, finish, prose, random_model, saved, start
 
 import checkpoint
 import eval_revisions
@@ -113,7 +113,9 @@ def test_a_limit_on_requests_is_waited_out(hub, add_revision, evaluate):
 
 def test_a_downloaded_model_works_offline(hub, add_revision, evaluate, tmp_path):
     add_revision("main", 0)
-    online, _ = evaluate("owner/model@main")
+    words = "--data", tmp_path / "text.txt", "--out", tmp_path / "results.json"
+    finish(start("eval_revisions.py", "owner/model", *words))  # with the client not yet imported
+    [(_, _, online)] = Results(tmp_path / "results.json").curves()
     for noted in tmp_path.rglob(".no_exist"):  # as if `transformers` had downloaded it
         shutil.rmtree(noted)
     (tmp_path / "results.json").unlink()
