@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from config import Notes
 from core import trials
 from core.files import FORMAT, checkpoints, read_json, read_versioned, write_json
 from core.vocabulary import has_tokenizer, load_tokenizer, save_tokenizer
+from data import Notes
 from errors import Incompatible, UserError, summary
 from model import GPT, GPTConfig
 from tokenizer import Tokenizer

@@ -19,7 +19,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, NoReturn, TypedDict, get_args, get_origin, get_type_hints
+from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
 from core.files import check_format, checkpoints, read_json
 from errors import UserError
@@ -341,17 +341,6 @@ class Sampling(Flags):
     top_k: int = flag(0, "choose among this many likeliest tokens (0: all)")
     top_p: float = flag(1.0, "choose among the fewest tokens with this much probability", most=1)
     seed: int = flag(0, "the same seed gives the same text", below=2**63)
-
-
-class Notes(TypedDict, total=False):
-    """How to use a model, kept as JSON in its checkpoints. A recipe adds keys of its own."""
-
-    start_token: bool  # whether a prompt should open with the start token
-    moves_space: bool  # whether a space that ended a prompt was learnt as part of the completion
-    chat: bool  # whether it was trained on conversations, in the template of hf/chat.py
-    one_vector: bool  # whether every condition in training was a single vector
-    encoder: str  # what made the conditions
-    recipe: str
 
 
 def sections(kind: Any) -> dict[str, list[Field[Any]]]:

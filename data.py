@@ -14,11 +14,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Protocol
+from typing import Protocol, TypedDict
 
 import numpy as np
 
-from config import Notes
 from errors import run_command
 from tokenizer import Tokenizer
 
@@ -45,6 +44,17 @@ class Dataset(Protocol):
 
     def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
         """The examples at `indices`. Training gives a seed for each, for any augmentation."""
+
+
+class Notes(TypedDict, total=False):
+    """How to use a model, kept as JSON in its checkpoints. A recipe adds keys of its own."""
+
+    start_token: bool  # whether a prompt should open with the start token
+    moves_space: bool  # whether a space that ended a prompt was learnt as part of the completion
+    chat: bool  # whether it was trained on conversations, in the template of hf/chat.py
+    one_vector: bool  # whether every condition in training was a single vector
+    encoder: str  # what made the conditions
+    recipe: str
 
 
 @dataclass(frozen=True)

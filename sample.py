@@ -15,7 +15,7 @@ import numpy as np
 
 import checkpoint
 from checkpoint import Checkpoint
-from config import Parser, Sampling, flag, given_flags
+from config import RENAME, Parser, Reading, Sampling, flag, given_flags
 from core.console import StatusLine, say, warn
 from devices import PRECISIONS, choose_machine
 from errors import UserError, run_command
@@ -36,6 +36,7 @@ class Asking(Sampling):
     prompts: Path | None = flag(
         None, "answer each line or row of this file, as JSONL", group="prompting"
     )
+    rename: tuple[str, ...] = flag((), RENAME)
     chat: bool | None = flag(
         None, "hold a conversation, one line a turn; --no-chat gives a chat model plain text"
     )
@@ -78,6 +79,7 @@ class Writer:
         self.asking = asking
         self.stops = stops
         self.chats = loaded.notes.get("chat") if asking.chat is None else asking.chat
+        self.moves_space = loaded.notes.get("moves_space") and not self.chats
         self.opens = asking.start_token
         if self.opens is None:  # somebody else's model has no notes
             usual = self.tokenizer.start != self.tokenizer.end or bool(asking.condition)
@@ -87,6 +89,8 @@ class Writer:
     def ids(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             if not self.chats:
+                if self.moves_space:  # as in training: the next word's token holds it
+                    prompt = prompt.removesuffix(" ")
                 opening = [self.tokenizer.start] if self.opens or not prompt else []
                 return opening + self.tokenizer.encode(prompt)
             prompt = [Turn("user", prompt)]
@@ -102,7 +106,10 @@ class Writer:
         sampling = replace(self.asking, seed=next(self.seeds) % 2**63)
         steps = next_tokens(self.model, self.tokenizer, ids, sampling, conditions)
         for row, copy in enumerate(itertools.tee(steps, len(ids))):
-            yield stream(map(itemgetter(row), copy), self.tokenizer, self.stops)
+            pieces = stream(map(itemgetter(row), copy), self.tokenizer, self.stops)
+            if self.moves_space and str(prompts[row]).endswith(" "):  # it is not shown twice
+                pieces = itertools.chain([next(pieces).removeprefix(" ")], pieces)
+            yield pieces
 
 
 def show(pieces: Iterable[str]) -> str:
@@ -128,7 +135,8 @@ def continue_all(writer: Writer, texts: Sequence[str], conditions: Conditions) -
 
 
 def answer_all(writer: Writer, path: Path, conditions: Conditions) -> None:
-    asked: list[Any] = [pair for pair in read_prompts(path) for _ in range(writer.asking.samples)]
+    given = read_prompts(path, Reading(rename=writer.asking.rename))
+    asked: list[Any] = [pair for pair in given for _ in range(writer.asking.samples)]
     size = generation_batch(writer.model)
     field = "answer"
     while any(field in row for row, _ in asked):

@@ -243,18 +243,18 @@ def _peer_scoring(job: Job, config: GPTConfig, machine: Machine) -> float:
 
 def _our_preparing(job: Job, config: GPTConfig, machine: Machine) -> float:
     """From files to a finished folder: finding, reading, hashing, encoding and writing."""
-    tokenizer = corpora.make_tokenizer(job.tokenizer, [job.data], Reading())
+    [part] = sources.divide([job.data], [], Reading())
+    tokenizer = corpora.make_tokenizer(job.tokenizer, [part])
     with tempfile.TemporaryDirectory() as folder:
         outs = (Path(folder, name) for name in "abcd")
-        seconds = median_seconds(
-            lambda: folders.prepare([job.data], next(outs), tokenizer, Reading()), machine, 3
-        )
+        seconds = median_seconds(lambda: folders.prepare(part, next(outs), tokenizer), machine, 3)
         return len(Corpus.open(Path(folder, "a"), tokenizer).text) / seconds
 
 
 def _peer_preparing(job: Job, config: GPTConfig, machine: Machine) -> float:
     """The encoder alone, on texts that are already in memory."""
-    encoding, _ = corpora.make_tokenizer(job.tokenizer, [job.data], Reading()).encoding
+    parts = sources.divide([job.data], [], Reading())
+    encoding, _ = corpora.make_tokenizer(job.tokenizer, parts).encoding
     texts = [path.read_text("utf-8", "ignore") for path in sources.files(job.data, Reading())]
 
     def encode() -> list[list[int]]:

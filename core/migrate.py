@@ -121,10 +121,12 @@ def folder_key(states: list[Any], flags: dict[str, Any]) -> str:
     return digest([digest([1, part, flags, tokenizer]) for part in parts])
 
 
-def text_fingerprint(contents: list[Any], flags: dict[str, Any], as_rows: bool) -> str:
-    """What a result recorded of the text that it was scored on. `as_rows` is for the sources that
-    the first release misread, whose scores from then must not be taken for today's."""
-    return digest([contents, _as_first_hashed(flags), *["as rows"] * as_rows])
+def text_fingerprint(contents: list[Any], flags: dict[str, Any], names: list[str]) -> str:
+    """What a result recorded of the text that it was scored on. Sheets had a mark, since the first
+    release took them for text."""
+    paths = [path for name in names for path in (Path(name), *Path(name).rglob("*"))]
+    has_sheets = any(path.suffix.lower() in (".csv", ".tsv") for path in paths)
+    return digest([contents, _as_first_hashed(flags), *["as rows"] * has_sheets])
 
 
 def _drawn(sizes: np.ndarray) -> list[int]:

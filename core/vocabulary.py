@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from config import Notes
 from core.files import read_json, write_json, write_text
+from data import Notes
 from errors import UserError, summary
 from tokenizer import END_OF_TEXT, Tokenizer
 

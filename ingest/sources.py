@@ -84,6 +84,9 @@ def _sort_named(
     val: list[Path] = []
     if names and len(data) > 1:
         reasons |= {path: _PRIVATE_FILES for path in names if _is_private(path)}
+        for path, name in names.items():
+            if path.is_dir() and not is_tokenized(name) and not find(name, reading, Skipped()):
+                reasons[path] = "folders with nothing to train on"
         splits = by_split([*names], Path(os.path.commonpath([p.parent for p in names])), depth=2)
         held = splits.keys() & HELD_OUT
         if held and len(data) > sum(len(splits[word]) for word in held):  # else all is as asked
@@ -124,7 +127,7 @@ def find(source: str, reading: Reading, skipped: Skipped) -> dict[Path, str]:
     for word in sorted(splits.keys() - {"train"}):
         for path in splits[word]:
             skipped.add(_reason(word), path)
-    paths = choose_split(name, splits, "train") if splits else []
+    paths = splits.get("train", [])
     is_as_asked = paths == [Path(name)] and split_of(Path(name)) in HELD_OUT
     return dict.fromkeys(paths, "" if is_as_asked else "train")
 
@@ -140,7 +143,7 @@ def in_split(
         if split in ("", own):
             yield where, row
         elif split == "train":
-            skipped.add(f"rows of the {own} split", where)
+            skipped.add(f"rows of the split #{own}", where)
 
 
 def _word_in(value: object) -> str:
@@ -149,7 +152,7 @@ def _word_in(value: object) -> str:
 
 
 def _reason(split: str) -> str:
-    return f"files of the {split} split" if split in HELD_OUT else split
+    return f"files of the split #{split}" if split in HELD_OUT else split
 
 
 def _by_column(splits: Splits, reading: Reading) -> Splits:

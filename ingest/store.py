@@ -28,11 +28,10 @@ from typing import Any
 
 import numpy as np
 
-from config import Notes
 from core.console import Skipped, warn
 from core.files import check_format, digest, digest_files, flush, read_json, write_json
 from core.vocabulary import load_tokenizer, save_tokenizer
-from data import Dataset, Example, Joined, Stream, Windows
+from data import Dataset, Example, Joined, Notes, Stream, Windows
 from errors import UserError
 from ingest.sources import PREPARED as META
 from ingest.textfiles import hash_of

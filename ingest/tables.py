@@ -154,19 +154,28 @@ class Header(NamedTuple):
     def width(self) -> int:
         return sum(map(bool, self.names))
 
+    @property
+    def is_bare(self) -> bool:
+        """Single words, as names mostly are, and titles are not."""
+        return " " not in "".join(self.names)
+
 
 def _find_header(path: Path, encoding: str, usable: Usable, needs: str) -> Header:
     opening = next(textfiles.blocks(path, encoding), "").split("\n", 30)[:30]
     marks = ",;\t|" if suffix(path) == ".csv" else "\t,;|"
-    above = Header([], 0, "", False)  # the widest line so far
+    above = Header([], 0, "", False)  # the line that looks most like a header, so far
     for number, line in enumerate(opening, 1):
         cut = [Header(_cells(line[:10_000], m), number, m, f"{m} " in line) for m in marks]
+        if (
+            above.width > 1
+            and above.is_bare
+            and len(_cells(line[:10_000], above.separator)) == len(above.names)
+        ):
+            break  # that was the header, and this is a row, whatever words it holds
         for header in sorted(cut, key=lambda header: -header.width):
-            # Below a line of as many bare names, this is a row that happens to hold our word.
-            is_row = 1 < header.width <= above.width and " " not in "".join(above.names)
-            if usable(header.names) and not is_row:
+            if usable(header.names):
                 return header
-        above = max([above, *cut], key=lambda header: header.width)
+        above = max([above, *cut], key=lambda header: (header.width, header.is_bare))
     raise OtherFields(path, above.names, needs)
 
 

@@ -16,8 +16,9 @@ from typing import Any, TypeVar
 
 import checkpoint
 from checkpoint import Checkpoint
-from config import Notes, Parser, Presets, Settings, flag_name
+from config import Parser, Presets, Settings, flag_name
 from core.console import Skipped, say
+from data import Notes
 from devices import Machine, choose_machine, cores
 from errors import UserError, command
 from ingest.store import META, read_meta

@@ -1,6 +1,7 @@
 """The text that revisions are scored on, in each revision's own tokens."""
 
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
@@ -15,11 +16,11 @@ from core.console import Skipped, say
 from core.files import digest, digest_files
 from data import Dataset, Example, Joined, Stream, Windows, fixed_sample, shuffled
 from errors import UserError
-from ingest import prepare, rows, sources
-from ingest.corpora import fingerprint, open_sources, open_splits
+from ingest import prepare, rows, sources, textfiles
+from ingest.corpora import fingerprint, open_sources, open_splits, parts_of
 from ingest.store import META, Corpus, Rows, find_gaps
 from scoring.results import Record
-from tokenizer import Tokenizer
+from tokenizer import END_OF_TEXT, Tokenizer
 
 BYTES = Tokenizer.from_merges()
 PASSAGE = 4096  # bytes: about one full window of GPT-2
@@ -69,8 +70,8 @@ def given(choice: Choice, stored: Sequence[Record]) -> Text:
     if known and text.fingerprint not in known:
         from core import migrate
 
-        as_rows = any(_has_special_rows(name, reading) for name in names)
-        if (earlier := migrate.text_fingerprint(contents, flags, as_rows)) in known:
+        earlier = migrate.text_fingerprint(contents, flags, names)
+        if earlier in known and all(_is_plain_text(name, reading) for name in names):
             text.fingerprint = earlier
     sample = {"data": text.fingerprint, "max_tokens": choice.max_tokens, "seed": choice.seed}
     for record in stored:
@@ -102,19 +103,16 @@ def _first(name: str, reading: Reading) -> object:
     return next(prepare.read(name, reading, Skipped(), set()), None)
 
 
-def _has_special_rows(name: str, reading: Reading) -> bool:
-    """Whether it has sheets, JSON in a folder, conversations or labels."""
+def _is_plain_text(name: str, reading: Reading) -> bool:
+    """Only that has been read alike by every release, so that its earlier scores still hold."""
     if name.startswith("hf:") or sources.is_tokenized(name):
+        return sources.is_tokenized(name)
+    skipped = Skipped()
+    if not all(type(d) is textfiles.Text for d in prepare.read(name, reading, skipped, set())):
         return False
-    first = _first(name, reading)
-    if type(first) is rows.Row:
-        return not first.content[1][1:].all()
-    named = sources.is_file(name)
-    plain = (*sources.TABLES, ".json") if named else sources.TABLES
-    return isinstance(first, rows.Conversation) or any(
-        sources.suffix(path) not in plain and rows.is_table(path, reading, named)
-        for path in filter(Path.is_file, sources.find(name, reading, Skipped()))
-    )
+    texts = (textfiles.opening(path, reading.encoding) for path in sources.files(name, reading))
+    is_whole = not any(re.search("rows of the|--rename", reason) for reason in skipped.counts)
+    return is_whole and not any(END_OF_TEXT in text for text in texts)
 
 
 @functools.lru_cache(1)  # revisions seldom differ in any of these
@@ -125,7 +123,7 @@ def examples(
     if text.names:
         corpora = _open(text, choice, tokenizer)
     else:
-        train, corpora = open_splits(text.reading, tokenizer)
+        train, corpora = open_splits(parts_of(text.reading), tokenizer)
         if fingerprint(train, corpora) != text.fingerprint:
             raise UserError("the run's data has changed since it was trained; give --data")
     if wrong := {corpus.rows.conditions.shape[1] for corpus in corpora} - {condition_width}:

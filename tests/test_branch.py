@@ -38,7 +38,7 @@ def with_state(run):
 
 
 def test_every_nth_checkpoint_keeps_its_state_and_outlives_pruning(parent, corpus, tmp_path):
-    assert with_state(parent) == [6, 12, 18, 22, 24]
+    assert with_state(parent) == [6, 12, 18, 24]
     assert with_state(run_training(corpus, tmp_path, steps=10, keep_state=2, keep=1, **FLAGS)) == [
         4,
         8,

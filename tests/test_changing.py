@@ -121,6 +121,7 @@ sample.main([out + "/step-000006", "--prompt", "the", "--temperature", "0", "--m
 def test_the_pages_five_edits_give_plain_torchs_numbers(edited, tmp_path):
     rows, run = uneven_rows(tmp_path / "rows.jsonl"), tmp_path / "run"
     flags = small_flags(rows, "", lr=0.3, warmup_steps=2, save_every=1, micro_batch=3, clip=0.0)
+    flags["keep_state"] = 1
     del flags["out"]
     words = [*arguments(flags), "--swiglu"]
     out, err = edited("-c", SCRIPT, json.dumps(words), run)

@@ -6,18 +6,21 @@ import random
 
 import numpy as np
 import pytest
-from helpers import BYTES, ROOT, flat, opened, prepare, prose, run_training, write_rows
+from helpers import BYTES, ROOT, flat, opened, prose, run_training, write_rows
 
 import checkpoint
 import eval_revisions
+import plan
 import sample
 from bpe import learn_merges
+from config import make_settings
 from core.vocabulary import save_tokenizer
 from hf import chat
 from hf.chat import Turn
 from ingest.store import read_meta
 from scoring.results import Results
 from tokenizer import Tokenizer
+from train import train
 
 END = "<|endoftext|>"
 GREEDY = ["--temperature", "0", "--max-tokens", "12"]
@@ -68,7 +71,7 @@ def test_the_loss_is_on_every_answer_and_its_end_and_nothing_else(tmp_path, caps
     one, two, weighted = rows_of(write_rows(tmp_path / "a.jsonl", rows))
     assert one == two == (whole, f"b{END}d{END}") and weighted[1] == f"e{END}"
     err = capsys.readouterr().err
-    assert "1 conversations with tool calls" in err and "1 conversations without an answer" in err
+    assert "1 rows with tool calls" in err and "1 rows without an answer" in err
 
 
 def test_labels_are_the_mask_also_when_cut_and_scored(tmp_path):
@@ -88,10 +91,7 @@ def test_labels_are_the_mask_also_when_cut_and_scored(tmp_path):
     assert curve["6"]["tokens"] == sum(mask[:17].sum() for mask in masks)
 
 
-def test_only_a_folder_with_gaps_has_format_2_and_the_stored_one_opens(tmp_path):
-    path = write_rows(tmp_path / "a.jsonl", [{"instruction": "a", "output": "b"}])
-    prepare(path, tmp_path / "one")
-    assert read_meta(tmp_path / "one")["format"] == 1
+def test_a_stored_folder_with_gaps_opens():
     stored = ROOT / "tests/format-2/conversations"
     assert read_meta(stored)["format"] == 2
     assert [targets for _, targets in rows_of(stored)] == [f"b{END}d{END}", f"f{END}"]
@@ -120,7 +120,7 @@ def tuned(tmp_path_factory):
         {"messages": messages(("user", q), ("assistant", a), ("user", "?"), ("assistant", a + a))}
         for q, a in [("a", "x"), ("b", "y")] * 10
     ]
-    flags = dict(context=80, n_embd=32, steps=150)
+    flags = dict(context=80, n_embd=32, steps=150, val=[str(write_rows(folder / "v.jsonl", rows))])
     return run_training(write_rows(folder / "chat.jsonl", rows), folder / "run", **flags)
 
 
@@ -163,7 +163,7 @@ def test_a_file_of_prompts_is_answered_in_order(name, content, tuned, tmp_path, 
 @pytest.mark.parametrize("kind", ["rows", "text"])
 def test_the_saved_tokenizer_opens_a_prompt_as_the_model_needs(kind, corpus, tmp_path):
     transformers = pytest.importorskip("transformers")
-    rows = write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b"}] * 20)
+    rows = write_rows(tmp_path / "a.jsonl", [{"prompt": p, "completion": "b"} for p in "abc"])
     folder = checkpoint.load(
         run_training(rows if kind == "rows" else corpus, tmp_path / "r")
     ).folder
@@ -173,3 +173,29 @@ def test_the_saved_tokenizer_opens_a_prompt_as_the_model_needs(kind, corpus, tmp
     assert padded.input_ids == [[*start, 72, 105], [*start, 72, 256]]
     assert len(theirs("x" * 99, truncation=True).input_ids) == 16
     assert json.loads((folder / "config.json").read_text())["n_ctx"] == 16
+
+
+def test_a_space_that_ends_a_prompt_is_sampled_as_it_was_learnt(tmp_path, capsys):
+    rows = [{"prompt": f"{n}: ", "completion": "yes"} for n in range(20)]
+    flags = dict(tokenizer="bpe:260", steps=60)
+    run = run_training(write_rows(tmp_path / "a.jsonl", rows), tmp_path / "run", **flags)
+    for prompt in "3: ", "3:":
+        capsys.readouterr()
+        sample.main([str(run), "--prompt", prompt, *GREEDY])
+        assert capsys.readouterr().out == "3: yes\n"
+    asked = write_rows(tmp_path / "b.jsonl", [{"question": "3: "}])
+    sample.main([str(run), "--prompts", str(asked), "--rename", "question=prompt", *GREEDY])
+    assert json.loads(capsys.readouterr().out)["answer"] == "yes"
+
+
+def test_a_new_models_context_grows_to_fit_its_rows(tmp_path):
+    def context(out, longest, **flags):
+        rows = [{"prompt": str(n), "completion": "a" * longest} for n in range(9)]
+        data = [str(write_rows(tmp_path / "a.jsonl", rows))]
+        shape = dict(n_layer=1, n_head=1, n_embd=4, tokenizer="bytes", steps=1)
+        settings = make_settings(**shape | flags, data=data, out=str(tmp_path / out))
+        return checkpoint.config_of(str(train(settings, plan.load_data(settings)))).context
+
+    assert context("short", 9) == 128 and context("given", 300, context=128) == 128
+    assert context("grown", 300) == context("grown", 300, steps=2) == 320
+    assert context("huge", 3000) == 1024

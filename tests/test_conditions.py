@@ -106,7 +106,8 @@ def test_cross_attention_added_to_a_trained_model_starts_as_a_no_op(tmp_path):
 
 def test_train_and_sample_take_conditions_with_no_recipe(tmp_path, capsys):
     rows = word_rows(tmp_path / "a.jsonl")
-    run = run_training(rows, tmp_path / "run", slots=2, steps=80, encoder="one-hot")
+    val = [str(word_rows(tmp_path / "b.jsonl"))]
+    run = run_training(rows, tmp_path / "run", slots=2, steps=80, encoder="one-hot", val=val)
     assert "6 bytes for the first row, about 0.18 kB for all 30" in capsys.readouterr().err
     loaded = checkpoint.load(run)
     assert loaded.notes["encoder"] == "one-hot"

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -174,11 +175,7 @@ def test_scores_of_changed_code_take_asking_and_are_never_reused(text, tmp_path,
     "folder, commands",
     [
         ("format-1", ["run experts"]),
-        (
-            "format-2",
-            ["run/step-000002"]
-            + [f"experts/step-000002 --data {x}" for x in ("notes", "chat.jsonl", "pairs.jsonl")],
-        ),
+        ("format-2", ["run/step-000002", "experts/step-000002 --data notes"]),
     ],
 )
 def test_stored_results_are_reused_and_still_true(folder, commands, tmp_path, monkeypatch, capsys):
@@ -193,6 +190,14 @@ def test_stored_results_are_reused_and_still_true(folder, commands, tmp_path, mo
     for model, name, curve in Results(tmp_path / folder / "anew.json").curves():
         for step, record in curve.items():
             assert record["loss"] == pytest.approx(json.loads(stored)[model][name][step]["loss"])
+
+
+def test_rows_that_an_earlier_release_may_have_misread_are_scored_anew(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format-2", tmp_path / "copy"))
+    before = Results(Path("results.json")).records()
+    eval_revisions.main("experts/step-000002 --data pairs.jsonl --device cpu".split())
+    assert scored(capsys)
+    assert all(record in Results(Path("results.json")).records() for record in before)
 
 
 def test_a_sample_is_the_same_text_for_every_tokenizer_and_call(corpus, tmp_path, evaluate):

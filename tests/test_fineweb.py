@@ -94,3 +94,12 @@ def test_a_corpus_that_is_far_too_small_gets_a_warning(corpus, tmp_path, capsys)
     for width, warned in (16, False), (64, True):
         run_training(corpus, tmp_path / str(width), n_embd=width, steps=1)
         assert ("--data fineweb" in capsys.readouterr().err) == warned
+
+
+def test_a_run_outgrows_its_shards_only_in_a_branch(hub, flags, tmp_path):
+    hub.commit(REPO, {name: shard(name) for name in NAMES})
+    run = str(run_training("fineweb", tmp_path / "run", **flags))
+    with pytest.raises(UserError, match="needs 2 of FineWeb's shards.*--branch"):
+        plan.load_data(make_settings(out=run, steps=4_000_000))
+    branch = make_settings(branch=run, out=str(tmp_path / "branch"), steps=4_000_000)
+    assert len(plan.load_data(branch).train[0]) == 2 * TOKENS // 16 - 1

@@ -91,12 +91,13 @@ def test_a_split_column_marks_rows(name, tmp_path):
         assert "(test_scaffolds)" in sides(f"{source}#test", val=[f"{source}#valid"])[0]
 
 
-def test_what_is_named_alone_is_used_as_asked(tmp_path):
+def test_what_is_named_alone_is_used_as_asked(tmp_path, capsys):
     write(tmp_path, {"test/test.txt": "(test) " * 40})
     for source in tmp_path / "test/test.txt", f"{tmp_path}#test":
         assert "(test)" in sides(source)[0]
-    with pytest.raises(UserError, match="has the splits test; name one"):
+    with pytest.raises(UserError, match="found no text"):
         sides(tmp_path)
+    assert "passed over 1 files of the split #test" in capsys.readouterr().err
 
 
 def test_val_is_not_trained_on_even_inside_data(tmp_path):

@@ -92,7 +92,7 @@ def test_bad_input_is_named_and_leaves_nothing(name, content, message, tmp_path,
 def test_a_folder_passes_over_junk_and_counts_it(tmp_path, capsys):
     files = {
         "a.py": b"one\n", "sub/b.PY": b"two", "sub/copy.py": b"one\r\n", "notes.md": b"three",
-        ".git/config": b"x", "env/pyvenv.cfg": b"x", "env/lib.py": b"y", "image.py": b"\x89PNG\0",
+        ".cache/config": b"x", "env/pyvenv.cfg": b"x", "env/lib.py": b"y", "image.py": b"\x89PNG\0",
     }  # fmt: skip
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)

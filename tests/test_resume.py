@@ -17,6 +17,7 @@ from helpers import (
     small_settings,
     stop_at,
     uneven_rows,
+    write_rows,
 )
 
 import checkpoint
@@ -68,7 +69,7 @@ def test_a_refused_resume_keeps_the_tokens_that_the_run_can_go_on_from(
 
 @pytest.mark.parametrize("file", ["pytorch_model.bin", RESUME, "flatgpt.json", "tokenizer.json"])
 def test_a_truncated_checkpoint_gives_way_to_the_one_before(file, corpus, tmp_path, capsys):
-    whole = run_training(corpus, tmp_path / "whole", save_every=2)
+    whole = run_training(corpus, tmp_path / "whole", save_every=2, keep_state=1)
     broken = shutil.copytree(whole, tmp_path / "broken")
     os.truncate(broken / "step-000006" / file, 100)
     run_training(corpus, broken, save_every=2)
@@ -96,7 +97,7 @@ def test_what_is_saved_and_what_is_kept(corpus, tmp_path, monkeypatch):
     assert list(checkpoint.checkpoints(run)) == [7]
     run = run_training(corpus, tmp_path / "all", save_every=1)
     assert len(checkpoint.checkpoints(run)) == 6
-    assert sorted(p.parent.name for p in run.glob(f"*/{RESUME}")) == ["step-000005", "step-000006"]
+    assert sorted(p.parent.name for p in run.glob(f"*/{RESUME}")) == ["step-000006"]
 
     losses = iter([3.0, 2.0, 4.0, 5.0])
     flags = dict(steps=4, eval_every=1, save_every=0, keep=1, best="my_loss")
@@ -113,7 +114,7 @@ def test_what_may_change_on_resuming(corpus, tmp_path, capsys):
     before = (run / "run.json").read_text()
     for change, message in [
         (dict(lr=0.5), "--lr was .* and is now 0.5"),
-        (dict(steps=5), "--steps was 6"),
+        (dict(steps=5), "has passed step 5, and is at 6"),
         (dict(seed=1), "--seed"),
         (dict(tokenizer="bpe:260"), "--tokenizer was bytes"),
     ]:
@@ -131,7 +132,7 @@ def test_what_may_change_on_resuming(corpus, tmp_path, capsys):
 
 def test_another_programs_run_is_left_alone(corpus, tmp_path):
     (tmp_path / "metrics.jsonl").write_text("mine")
-    with pytest.raises(UserError, match="another program's run"):
+    with pytest.raises(UserError, match="without our run.json"):
         run_training(corpus, tmp_path)
     assert (tmp_path / "metrics.jsonl").read_text() == "mine"
 
@@ -145,7 +146,7 @@ def test_a_missing_key_is_an_error(corpus, tmp_path):
 
 @pytest.mark.parametrize("file", ["pytorch_model.bin", RESUME])
 def test_a_page_of_zeros_inside_a_checkpoint_is_noticed(file, corpus, tmp_path, capsys):
-    flags = dict(save_every=2, n_embd=64)
+    flags = dict(save_every=2, keep_state=1, n_embd=64)
     whole = run_training(corpus, tmp_path / "whole", **flags)
     broken = shutil.copytree(whole, tmp_path / "broken")
     with (broken / "step-000006" / file).open("r+b") as handle:
@@ -186,3 +187,50 @@ def test_a_run_that_saved_nothing_binds_no_later_command(corpus, tmp_path, capsy
     train.main(["--out", str(tmp_path / "named"), "--micro-batch", "2"])
     settings = json.loads((tmp_path / "named/run.json").read_text())["settings"]
     assert settings["dropout"] == 0.5 and column(tmp_path / "named", "step")[-1] == 6
+
+
+def test_a_mistyped_length_is_taken_back_and_a_new_one_gets_its_intervals(corpus, tmp_path):
+    def settings(run):
+        return json.loads((run / "run.json").read_text())["settings"]
+
+    run, flags = tmp_path / "run", dict(val_tokens=16)
+    interrupted_at(3, corpus, run, steps=4_000_000, **flags)
+    run_training(corpus, run, steps=120, **flags)
+    meant = run_training(corpus, tmp_path / "meant", steps=120, **flags)
+    assert settings(run) | {"out": ""} == settings(meant) | {"out": ""}
+    assert column(run, "lr")[3:] == column(meant, "lr")[3:]
+    interrupted_at(121, corpus, run, steps=20_000, **flags)
+    assert [settings(run)[name] for name in ("save_every", "warmup_steps")] == [500, 6]
+    interrupted_at(122, corpus, run, save_every=7, steps=20_000, **flags)
+    interrupted_at(123, corpus, run, steps=30_000, **flags)
+    assert settings(run)["save_every"] == 7
+
+
+@pytest.mark.parametrize("file", ["pytorch_model.bin", "flatgpt.json"])
+def test_a_damaged_best_checkpoint_is_named(file, corpus, tmp_path):
+    best = checkpoint.load(run_training(corpus, tmp_path, eval_every=2)).folder
+    os.truncate(best / file, 10)
+    with pytest.raises(UserError, match=f"{best.name}.*name another"):
+        checkpoint.load(tmp_path)
+
+
+def test_the_advice_for_a_damaged_run_json_works(corpus, tmp_path):
+    run = run_training(corpus, tmp_path / "run")
+    os.truncate(run / "run.json", 10)
+    with pytest.raises(UserError, match=f"a new --out with --init {run}"):
+        run_training(corpus, run)
+    run_training(corpus, tmp_path / "new", init=str(run))
+
+
+@pytest.mark.parametrize("n_rows, meant", [(9, "step-000006"), (10, "step-000001")])
+def test_a_few_rows_choose_no_best(n_rows, meant, tmp_path):
+    def rows(name, answer):
+        found = [{"prompt": str(n), "completion": answer} for n in range(n_rows)]
+        return str(write_rows(tmp_path / name, found))
+
+    losses = iter(range(6))
+    flags = dict(val=[rows("b.jsonl", "b")], eval_every=1, best="my_loss")
+    settings = small_settings(rows("a.jsonl", "a"), tmp_path / "run", **flags)
+    evaluation = train.Evaluation(["my_loss"], lambda *_: {"my_loss": next(losses)})
+    run = train.train(settings, plan.load_data(settings), evaluation)
+    assert checkpoint.load(run).folder.name == meant

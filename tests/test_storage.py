@@ -72,7 +72,7 @@ def test_a_text_is_not_read_far_past_max_tokens(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("the cat " * 5_000_000)
     sizes, blocks = [], textfiles.blocks
     monkeypatch.setattr(
-        sources, "blocks", lambda *a: (sizes.append(len(b)) or b for b in blocks(*a))
+        textfiles, "blocks", lambda *a: (sizes.append(len(b)) or b for b in blocks(*a))
     )
     monkeypatch.setattr("ingest.prepare.cores", lambda: 1)
     assert len(opened(tmp_path / "a.txt", max_tokens=1000).text) == 1000

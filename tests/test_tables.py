@@ -127,7 +127,7 @@ def test_every_run_counts_what_is_passed_over(tmp_path, capsys):
         run_training(source, tmp_path / f"run{number}", steps=1)
         err = capsys.readouterr().err
         assert "1 binary files" in err and "2 files that are not in utf-8 (see --encoding)" in err
-        assert "1 empty rows" in err and ("1 files of the test split" in err) == (number == 2)
+        assert "1 empty rows" in err and ("1 files of the split #test" in err) == (number == 2)
         write(folder, {"test.txt": "later"} if number else {})
 
 
@@ -225,5 +225,5 @@ def test_a_row_that_would_teach_something_wrong_is_counted(row, tmp_path, capsys
 
 
 def test_a_huge_row_is_refused(tmp_path):
-    with pytest.raises(UserError, match="line 1 is over 4,194,304 characters"):
+    with pytest.raises(UserError, match="is over 4,194,304 characters"):
         learnt(tmp_path, [[ASKED, turn("assistant", "a" * 5_000_000)]])

@@ -36,6 +36,8 @@ def test_merges_equal_a_recount_after_every_merge():
     words = [[bytes([b]) for b in word.encode()] for word in regex.findall(WORD, text)]
     expected = []
     while counts := Counter(pair for word in words for pair in pairwise(word)):
+        if max(counts.values()) < 2:
+            break
         expected.append(min(counts, key=lambda pair: (-counts[pair], pair)))
         for word in words:
             i = 0
@@ -173,3 +175,20 @@ def test_other_kinds_are_refused_by_name(description, name, tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(description))
     with pytest.raises(UserError, match=name):
         load_tokenizer(tmp_path)
+
+
+def test_added_tokens_strip_and_stand_alone_as_in_transformers(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    save_tokenizer(Tokenizer.from_merges(), tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    manners = {"<l>": "lstrip", "<r>": "rstrip", "cat": "single_word"}
+    theirs.add_tokens([transformers.AddedToken(t, **{m: True}) for t, m in manners.items()])
+    theirs.save_pretrained(tmp_path / "theirs")
+    ours = load_tokenizer(tmp_path / "theirs")
+    save_tokenizer(ours, tmp_path)
+    assert load_tokenizer(tmp_path) == ours
+    monkeypatch.setattr(tokenizer_module, "PIECE", 64)
+    rng = random.Random(0)
+    for _ in range(200):
+        text = "".join(rng.choices([*manners, " ", "\n ", "a ", "é", "_", "b. "], k=99))
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)

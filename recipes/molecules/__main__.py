@@ -14,11 +14,11 @@ import numpy as np
 
 import plan
 import train as loop
-from config import Notes, Parser, Presets, given_flags
+from config import Parser, Presets, given_flags
 from core import scores
 from core.console import Skipped, say, warn
 from core.vocabulary import load_tokenizer
-from data import Example, Listed, shuffled
+from data import Example, Listed, Notes, shuffled
 from devices import Machine
 from errors import UserError, need, run_command
 from ingest.rows import as_condition, load_array

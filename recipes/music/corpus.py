@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, NotRequired
 
 import numpy as np
 
-from config import Flags, Notes, flag
+from config import Flags, flag
 from core.console import Skipped, StatusLine, say, warn
 from core.files import write_text
+from data import Notes
 from errors import UserError
 from ingest import sources, tables
 from ingest.folders import make_folder

@@ -18,10 +18,10 @@ from typing import Any, cast
 import numpy as np
 
 import checkpoint
-from config import Flags, Notes, Reading, flag
+from config import Flags, Reading, flag
 from core.console import Skipped, say, warn
 from core.files import read_json, write_json, write_text
-from data import permute
+from data import Notes, permute
 from devices import Machine
 from errors import UserError
 from ingest import sources, tables
