@@ -111,9 +111,13 @@ def is_as_we_save(folder: Path) -> bool:
 
 
 def load(
-    name: str | Path, cache: Path | None = None, allow_changed_code: bool = False
+    name: str | Path,
+    cache: Path | None = None,
+    allow_changed_code: bool = False,
+    tokenizer: str = "",
 ) -> Checkpoint:
-    """A model on the CPU, ready to evaluate. Hub files go to the folder `cache`, if given."""
+    """A model on the CPU, ready to evaluate. Hub files go to the folder `cache`, if given.
+    `tokenizer` names another folder to take that from."""
 
     def read(folder: Path) -> Checkpoint:
         shown = str(name if is_hub_id(str(name)) else folder)
@@ -127,12 +131,12 @@ def load(
                 "results with its weights. Undo the edit (a run keeps its code in code-*.zip), "
                 "train on with --init, or give --allow-changed-code"
             )
-        tokenizer = tokenizer_of(shown, cache)
-        if len(tokenizer) > config.vocab_size:
+        tokens = tokenizer_of(tokenizer or shown, cache)
+        if len(tokens) > config.vocab_size:
             from hf import layouts
 
-            tokenizer = layouts.without_padding(tokenizer, config.vocab_size, shown)
-        return Checkpoint(model, tokenizer, info.get("notes", {}), folder)
+            tokens = layouts.without_padding(tokens, config.vocab_size, shown)
+        return Checkpoint(model, tokens, info.get("notes", {}), folder)
 
     return read_model(str(name), read, cache, weights=True)
 

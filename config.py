@@ -153,7 +153,12 @@ class Settings(Reading):
     allow_changed_code: bool = flag(
         False, "resume although the model's code has changed", free=ALWAYS
     )
-    seed: int = flag(0, "fixes the initial weights, the order of the data and dropout", common=True)
+    seed: int = flag(
+        0,
+        "fixes the initial weights, the order of the data and dropout",
+        common=True,
+        free=IN_A_BRANCH,
+    )
     positions: str = flag(
         "random",
         "how a new model's position embeddings start; sinusoids make copying quicker to learn",

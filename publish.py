@@ -1,13 +1,15 @@
 """Upload a run's new checkpoints to a Hub repository, each under a tag that is its step.
 
-Each checkpoint is a commit on `main`, and the last one brings the model card. A tag is made only
-after its commit, so an upload that broke off is simply done again.
+Each checkpoint is one commit on `main`, with the model card. It is made on the parent that was
+seen, so that nobody else's commit is lost. Its tag comes after it; if that broke off, the next call
+makes it.
 """
 
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,16 @@ from checkpoint import INFO, WEIGHTS, load_tensors
 from config import Parser, read_run
 from core.console import say
 from core.files import checkpoints, digest, read_json, read_versioned, write_json
-from errors import UserError, need, run_command
-from hf import hub
+from errors import UserError, need, run_command, summary
+from runs import read_metrics
 from scoring import card
 from scoring.results import Results
+
+_REMEDIES: dict[int | None, str] = {
+    401: "it takes a token from `hf auth login`",
+    403: "it takes a token that may write there",
+    412: "somebody has committed there meanwhile, so give the same command again",
+}
 
 
 def export(saved: Path, folder: Path, run_id: str) -> None:
@@ -31,44 +39,92 @@ def export(saved: Path, folder: Path, run_id: str) -> None:
     write_json(folder / INFO, card.without_paths(read_versioned(saved / INFO)) | {"run": run_id})
 
 
-def open_repository(api: Any, repo: str, run_id: str, public: bool) -> None:
-    """Make the repository, or see that it is empty or this run's."""
-    api.create_repo(repo, private=True, exist_ok=True)
-    if api.file_exists(repo, "config.json"):
-        info = api.file_exists(repo, INFO) and api.hf_hub_download(repo, INFO, force_download=True)
-        if not info or read_json(Path(info)).get("run") != run_id:
-            raise UserError(f"{repo} holds another model; choose another name")
-    elif not public and not api.repo_info(repo).private:
+def patiently(call: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """The client backs off for most requests, but not for a commit or a tag."""
+    for seconds in 1, 2, 4, 8, 16:
+        try:
+            return call(*args, **options)
+        except OSError as error:
+            if _status(error) not in (429, 500, 502, 503, 504):
+                raise
+        time.sleep(seconds)
+    return call(*args, **options)
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def open_repository(api: Any, repo: str, run: Path, public: bool) -> tuple[str, int, str]:
+    """Make the repository, or see that it is this run's to write to. Returns main's commit, its
+    step, and its README."""
+    patiently(api.create_repo, repo, private=True, exist_ok=True)
+    info = patiently(api.repo_info, repo)
+    names = {file.rfilename for file in info.siblings}
+
+    def fetch(name: str) -> Path:
+        return Path(api.hf_hub_download(repo, name, revision=info.sha))
+
+    published = read_json(fetch(INFO)) if INFO in names else {}
+    if others := sorted(names - {"README.md", ".gitattributes"}):
+        if published.get("run") != run_id(run):
+            raise UserError(
+                f"{repo} holds another model or files, such as {others[0]}; choose another name"
+            )
+        step, loss = published["metrics"]["step"], published["metrics"]["loss"]
+        if (step, loss) not in [(logged["step"], logged["loss"]) for logged in read_metrics(run)]:
+            raise UserError(
+                f"{repo} has step {step} from another copy of this run; choose another name"
+            )
+    elif not public and not info.private:
         raise UserError(f"{repo} exists and is public; give --public to publish there")
     if public:
         api.update_repo_settings(repo, private=False)
+    readme = fetch("README.md").read_bytes().decode() if "README.md" in names else ""
+    return info.sha, step if others else 0, readme
+
+
+def run_id(run: Path) -> str:
+    return digest(read_run(run)["id"])
 
 
 def publish(run: Path, repo: str, public: bool, results: Results) -> None:
-    api = need("huggingface_hub", "hub").HfApi()
-    run_id = digest(read_run(run)["id"])
-    open_repository(api, repo, run_id, public)
-    # An older step than the newest published would take `main` back in time.
-    tags = [int(tag.name) for tag in api.list_repo_refs(repo).tags if tag.name.isdecimal()]
-    saved = checkpoints(run)
-    new = [step for step in saved if step > max(tags, default=0)]
-    for step in new or [max(saved)]:
+    client = need("huggingface_hub", "hub")
+    api = client.HfApi()
+    parent, published, readme = open_repository(api, repo, run, public)
+    tags = {tag.name for tag in patiently(api.list_repo_refs, repo).tags}
+    # An older step than main's would take it back in time.
+    saved = {step: folder for step, folder in checkpoints(run).items() if step >= published}
+    if taken := [step for step in saved if step > published and str(step) in tags]:
+        raise UserError(f"{repo} has a tag {taken[0]} that is not this run's step; rename that tag")
+    if published and str(published) not in tags:
+        patiently(api.create_tag, repo, tag=str(published), revision=parent, exist_ok=True)
+
+    for step, source in saved.items():
+        if published == step < max(saved):
+            continue
         with tempfile.TemporaryDirectory() as folder:
             try:
-                if new:
-                    export(saved[step], Path(folder), run_id)
-                if step == max(saved):
-                    card.write(Path(folder), saved[step], repo, results)
+                if step > published:
+                    export(source, Path(folder), run_id(run))
+                card.write(Path(folder), source, repo, results, readme)
             except (UserError, OSError):
-                if saved[step].exists():
+                if source.exists():
                     raise
-                say(f"{saved[step]} has been pruned meanwhile")
+                say(f"{source} has been pruned meanwhile")
                 continue
-            # The client makes no commit if no file has changed.
-            title = f"Step {step}" if new else "Update the model card"
-            commit = api.upload_folder(repo_id=repo, folder_path=folder, commit_message=title)
-        if new:
-            api.create_tag(repo, tag=str(step), revision=commit.oid)
+
+            def commit(title: str, parent: str, folder: str = folder) -> str:
+                """The client makes none if no file has changed."""
+                files = [client.CommitOperationAdd(p.name, p) for p in Path(folder).iterdir()]
+                return api.create_commit(
+                    repo, files, commit_message=title, parent_commit=parent
+                ).oid
+
+            title = f"Step {step}" if step > published else "Update the model card"
+            parent = patiently(commit, title, parent)
+        if step > published:
+            patiently(api.create_tag, repo, tag=str(step), revision=parent, exist_ok=True)
             say(f"published {repo}@{step}")
     say(f"{repo} is up to date")
 
@@ -90,8 +146,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"{args.repo} should have the form OWNER/NAME")
     if args.results and not args.results.is_file():
         raise UserError(f"{args.results}: no such file")
-    with hub.explained(f"cannot publish to {args.repo} (it takes a token from `hf auth login`)"):
+    try:
         publish(args.run, args.repo, args.public, Results(args.results or Path("results.json")))
+    except UserError:
+        raise
+    except Exception as error:  # the client's errors share no base class with its transport's
+        remedy = _REMEDIES.get(_status(error), "the same command goes on where this stopped")
+        raise UserError(f"cannot publish to {args.repo} ({summary(error)}); {remedy}") from error
 
 
 if __name__ == "__main__":

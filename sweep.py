@@ -5,6 +5,7 @@ what the seed alone causes cancels. Every flag of train.py applies to all arms.
 """
 
 import gc
+import hashlib
 import itertools
 import re
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from config import FREE, PRESETS, Parser, Settings, given_flags, make_settings, 
 from core.console import columns, say, warn
 from core.files import FORMAT, checkpoints, delete, digest, read_versioned, write_json, write_text
 from curriculum import POOLS
+from data import Data, Dataset, fixed_sample
 from devices import Machine
 from errors import Diverged, UserError, run_command
 from runs import changed_code, read_metrics
@@ -72,19 +74,46 @@ def _choices(text: str) -> list[list[tuple[str, str]]]:
         raise UserError(f"--vary {text} should look like n-head+n-embd=2+64,4+128") from None
 
 
-def equal_length(arms: Sequence[Settings], varied: set[str]) -> Flags:
-    """Refuse a bad arm now, and give all the first one's length: each would derive its own."""
+def make_comparable(arms: Sequence[Settings], varied: set[str]) -> tuple[Flags, str]:
+    """Flags for all arms, so that they run equally long and are scored on the same text; and the
+    score to compare. A bad arm is refused now."""
     if varied & {"data", "max_tokens", "include", "skip_documents"} and not arms[0].val:
         raise UserError("arms with different data need the same --val to be compared on")
-    for settings in reversed(arms):  # so that the first one's plan is left
-        data = plan.load_data(settings)
-        model = plan.build_model(settings, data)
-        first = plan.make_plan(settings, data, model, Machine(torch.device("cpu")))
-    if varied & {"steps", "epochs", "tokens_per_parameter", "batch_size", "context"}:
-        return {}
-    if first.epochs:
-        return {"batch_size": first.batch_size}
-    return {"batch_size": first.batch_size, "steps": first.paced_steps}
+    loaded = [plan.load_data(settings) for settings in arms]
+    plans = [
+        plan.make_plan(
+            settings, data, plan.build_model(settings, data), Machine(torch.device("cpu"))
+        )
+        for settings, data in zip(arms, loaded, strict=True)
+    ]
+    flags: Flags = {}
+    if not varied & {"steps", "epochs", "tokens_per_parameter", "batch_size", "context"}:
+        flags["batch_size"] = plans[0].batch_size  # each would derive its own
+        if not plans[0].epochs:
+            flags["steps"] = plans[0].paced_steps
+
+    samples = (fixed_sample(d.val, p.val_tokens) for d, p in zip(loaded, plans, strict=True))
+    if len({_text(*pair) for pair in zip(samples, loaded, strict=True)}) > 1:
+        if len({_text(data.val, data) for data in loaded}) > 1:
+            raise UserError(
+                "the arms would be scored on different text; give all the same --val, with the "
+                "same fields, and contexts that hold its longest row"
+            )
+        flags["val_tokens"] = 2**40  # windows cut it differently, so only all of it is the same
+    # Losses per token cannot be compared across tokenizers.
+    cuts = {(data.tokenizer.fingerprint, p.context) for data, p in zip(loaded, plans, strict=True)}
+    return flags, "val_bits_per_byte" if len(cuts) > 1 else plans[0].best
+
+
+def _text(dataset: Dataset, data: Data) -> bytes:
+    """A hash of what the targets spell."""
+    content = hashlib.sha256()
+    for start in range(0, len(dataset), 256):
+        for example in dataset.examples(np.arange(start, min(start + 256, len(dataset)))):
+            ids = example.ids[example.is_target]
+            spelled = ids[data.tokenizer.byte_lengths[ids] > 0].tolist()
+            content.update(b"".join(data.tokenizer.tokens[id] for id in spelled))
+    return content.digest()
 
 
 def finish_run(flags: Flags, drop_weights: bool, machine: Machine) -> None:
@@ -194,10 +223,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return common | arms[name] | {"seed": seed, "out": str(folder)}
 
     settings = [make_settings(**flags_of(name, base.seed)) for name in arms]
-    common |= equal_length(settings, varied=set().union(*arms.values()))
-    # Losses per token cannot be compared across tokenizers.
-    own_tokens = len({(s.tokenizer or s.preset_tokenizer, s.init, s.data) for s in settings}) > 1
-    metric = "val_bits_per_byte" if own_tokens else base.best
+    equal, metric = make_comparable(settings, varied=set().union(*arms.values()))
+    common |= equal
 
     runs: dict[str, list[Path]] = {name: [] for name in arms}
     seeds = list(range(base.seed, base.seed + args.seeds))

@@ -53,6 +53,12 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return [id for piece in self.pieces([text]) for id in self.encode_piece(piece).tolist()]
 
+    def encode_after(self, before: str, text: str) -> np.ndarray:
+        """A completion's ids. It is encoded apart, so that its prompt has the ids that it has in
+        generation. An array, since a list of numbers would take many times the memory."""
+        pieces = map(self.encode_piece, self.pieces([text]))
+        return np.concatenate([np.empty(0, np.int32), *pieces])
+
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self.tokens[id] for id in ids).decode(errors="replace")
 

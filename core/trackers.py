@@ -30,10 +30,12 @@ def open_tracker(
             run = wandb.init(project="flatgpt", name=folder.name, id=id, resume="allow", dir=folder)
         except wandb.Error as error:
             raise UserError(f"--track wandb: {summary(error)}") from error
-        with run:
+        try:  # `with run` would print a traceback for Ctrl-C
             run.config.update(flag_values(settings), allow_val_change=True)
             run.define_metric("*", step_metric="step")
             yield lambda metrics: run.log(_numbers(metrics))
+        finally:
+            run.finish()
 
 
 def _numbers(metrics: dict[str, Any]) -> dict[str, float]:

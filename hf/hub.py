@@ -1,10 +1,10 @@
-"""Models on the Hugging Face Hub: their revisions and their files. No code is ever downloaded.
+"""Models on the Hugging Face Hub: their revisions and their files. No code is downloaded here.
 
 A model is named OWNER/NAME[@REVISION]. The Hub's client keeps the cache, knows the offline mode,
 and waits when the Hub asks for fewer requests.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -111,3 +111,7 @@ def explained(what: str) -> Iterator[None]:
         raise
     except Exception as error:  # the client's errors share no base class with its transport's
         raise UserError(f"{what}: {summary(error)}") from error
+
+
+def has_any(name: str, files: Iterable[str]) -> bool:
+    return any(_fetch(*parse(name), file, None) for file in files)

@@ -69,14 +69,11 @@ class Completion(Row):
         return sum(map(len, self.content))
 
     def encode(self, tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
-        """The two are encoded apart, so that the prompt has the ids that it has in generation."""
-        dtype = np.min_scalar_type(len(tokenizer))  # a list of numbers would take 20 times more
-        prompt, completion = (
-            [tokenizer.encode_piece(piece).astype(dtype) for piece in tokenizer.pieces([text])]
-            for text in self.content
+        prompt = tokenizer.encode_after("", self.content[0])
+        completion = tokenizer.encode_after(*self.content)
+        return np.concatenate([[tokenizer.start], prompt, completion, [tokenizer.end]]), 1 + len(
+            prompt
         )
-        start, end = np.array([[tokenizer.start], [tokenizer.end]], dtype)
-        return np.concatenate([start, *prompt, *completion, end]), 1 + sum(map(len, prompt))
 
 
 class Conversation(Row):

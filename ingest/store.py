@@ -197,7 +197,8 @@ class Writer:
 
     def finish(self, **more: Any) -> None:
         self.close()
-        save_tokenizer(self.tokenizer, self.folder)
+        if self.tokenizer.tokens:  # one of hf/causal.py has none to save
+            save_tokenizer(self.tokenizer, self.folder)
         if not self.counts["gaps"]:
             del self.counts["gaps"]
             (self.folder / "gaps.bin").unlink()

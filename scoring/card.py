@@ -1,6 +1,7 @@
 """A model card: a run's settings, curve and scores, with nothing of the machine that it ran on."""
 
 import os
+import re
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,24 +10,29 @@ from typing import Any
 import checkpoint
 from config import FREE, Settings, flag_name, flag_values, read_run
 from core.console import count
-from core.files import read_json, write_text
+from core.files import read_json
 from devices import parameter_counts
 from runs import read_metrics
 from scoring import plots
 from scoring.results import Results, hash_weights
 
+BEGIN = "<!-- flatgpt writes from here; text outside these markers is left alone -->"
+END = "<!-- flatgpt writes up to here -->"
+
 
 def without_paths(value: Any) -> Any:
-    """Anything from JSON, with only the last name of each absolute path."""
+    """Anything from JSON, with only the last name of each path."""
     if isinstance(value, dict):
         return {key: without_paths(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return list(map(without_paths, value))
-    return Path(value).name if isinstance(value, str) and os.path.isabs(value) else value
+    is_path = isinstance(value, str) and (os.path.isabs(value) or os.path.exists(value))
+    return Path(value).name if is_path else value
 
 
-def write(folder: Path, last: Path, repo: str, results: Results) -> None:
-    """README.md and curve.png, for a run up to its checkpoint `last`."""
+def write(folder: Path, last: Path, repo: str, results: Results, readme: str) -> None:
+    """README.md and curve.png, for a run up to its checkpoint `last`. Of the `readme` that the
+    repository has, only what lies between our markers is replaced."""
     run = last.parent
     loaded = checkpoint.load(last, allow_changed_code=True)  # it is only counted and hashed
     metrics = checkpoint.peek(last, "metrics")
@@ -44,8 +50,7 @@ def write(folder: Path, last: Path, repo: str, results: Results) -> None:
         plots.draw_run(run, folder / "curve.png")
         curve = "![Training and validation loss](curve.png)"
     parts = [
-        f"---\n{header}tags:\n- flatgpt\n---",
-        f"# {Path(repo).name}",
+        BEGIN,
         f"A model of {parameter_counts(loaded.model)[0]:,} parameters, trained with flatgpt on "
         f"{count(metrics['tokens'])} tokens. "
         f"Each tag is a step of the run, and `main` is step {metrics['step']}.",
@@ -54,8 +59,14 @@ def write(folder: Path, last: Path, repo: str, results: Results) -> None:
         _table("Training", _validations(run, metrics["step"])),
         _table("Scores", _scores(results, hash_weights(loaded.model))),
         _table("Settings", _settings(run)),
+        END,
     ]
-    write_text(folder / "README.md", "\n\n".join(filter(None, parts)) + "\n")
+    ours = "\n\n".join(filter(None, parts))
+    readme = readme or f"---\n{header}tags:\n- flatgpt\n---\n\n# {Path(repo).name}\n"
+    # The innermost pair, so that a marker which the owner has deleted costs none of their text.
+    marked = re.search(f"{BEGIN}((?!{BEGIN}).)*?{END}", readme, re.DOTALL)
+    text = readme.replace(marked[0], ours) if marked else f"{readme}\n{ours}\n"
+    (folder / "README.md").write_bytes(text.encode())
 
 
 def _validations(run: Path, last_step: int) -> list[dict[str, Any]]:
@@ -83,7 +94,7 @@ def _scores(results: Results, weights: str) -> list[dict[str, Any]]:
     }
     return [
         {
-            "Text": " ".join(w if w.startswith("hf:") else Path(w).name for w in name.split()),
+            "Text": name if re.fullmatch(r"hf:\S+", name) else Path(name).name,
             "Tokens": f"{record['tokens']:,}",
             "Loss": f"{record['loss']:.4f}",
             "Perplexity": f"{record['perplexity']:.4f}",
@@ -96,7 +107,7 @@ def _scores(results: Results, weights: str) -> list[dict[str, Any]]:
 def _settings(run: Path) -> list[dict[str, Any]]:
     return [
         {
-            "Flag": f"`{flag_name(name)}`",
+            "Flag": flag_name(name),
             "Value": " ".join(map(str, value)) if isinstance(value, list) else value,
         }
         for name, value in without_paths(read_run(run)["settings"]).items()
@@ -109,6 +120,7 @@ def _table(title: str, rows: Sequence[dict[str, Any]]) -> str:
         return ""
     text = f"## {title}\n"
     for line in [rows[0], ["---"] * len(rows[0]), *map(dict.values, rows)]:
-        cells = [str(cell).replace("|", "\\|").replace("<", "&lt;") for cell in line]
+        # Names are text, never Markdown.
+        cells = [re.sub(r"[\\`*_\[\]<>|&~$@:]", r"\\\g<0>", " ".join(str(c).split())) for c in line]
         text += f"\n| {' | '.join(cells)} |"
     return text

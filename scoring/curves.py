@@ -1,7 +1,7 @@
 """Pictures of results: loss over revisions, and over a sweep's arms."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,24 +34,44 @@ def revisions(results: Results, logs: Sequence[Path], path: Path) -> None:
     save(all_axes[0], path)
 
 
+def _step(revision: str) -> int | None:
+    """As in 1000, step1000 and stage1-step1000-tokens5B."""
+    number = re.search(r"step[-_]?(\d+)", revision) or re.fullmatch(r"\D*(\d+)\D*", revision)
+    return int(number[1]) if number else None
+
+
+def _place(axes: Any, curves: Iterable[Curve]) -> dict[str, Any]:
+    """Where each revision lies on the x axis: at its step, if all have one and they rise."""
+    lines = [[revision for revision in curve if revision != "main"] for curve in curves]
+    names = natural_order(set().union(*lines))
+    steps: dict[str, Any] = {revision: _step(revision) for revision in names}
+    if None in steps.values() or any(line != sorted(line, key=steps.__getitem__) for line in lines):
+        shown = range(0, len(names), 1 + len(names) // 12)
+        axes.set_xticks(shown, [names[index] for index in shown], rotation=30)
+        return {revision: index for index, revision in enumerate(names)}
+    gaps = np.diff(sorted(set(steps.values())))
+    if len(gaps) and gaps.max() >= 16 * gaps[0]:
+        axes.set_xscale("symlog", linthresh=gaps[0])  # logarithmic, with room for step 0
+    return steps
+
+
 def _draw_curves(axes: Any, name: str, lines: dict[tuple[str, str], Curve]) -> None:
-    names = natural_order(set().union(*lines.values()))
-    numbers = [re.fullmatch(r"\D*(\d+)\D*", revision) for revision in names]
-    if all(numbers):
-        places = {number[0]: int(number[1]) for number in numbers if number}
-    else:
-        places = {revision: index for index, revision in enumerate(names)}
-        shown = names[:: 1 + len(names) // 12]
-        axes.set_xticks(list(map(places.get, shown)), shown, rotation=30)
+    places = _place(axes, lines.values())
     # Losses per token cannot be compared across tokenizers. Other scripts' entries have no more.
     tokenizers = {record.get("tokenizer") for curve in lines.values() for record in curve.values()}
     key = "bits_per_byte" if len(tokenizers) > 1 and all(tokenizers) else "loss"
-    for (model, _), curve in lines.items():
+    for number, ((model, _), curve) in enumerate(lines.items()):
+        color, curve = f"C{number}", dict(curve)
+        if main := curve.pop("main", None):  # it has no step
+            label = None if curve else model
+            axes.axhline(main[key], color=color, linestyle="--", label=label)
+        if not curve:
+            continue
         x = list(map(places.get, curve))
         y = np.array([record[key] for record in curve.values()])
         errors = y * [(r.get("stderr") or 0) / (r["loss"] or 1) for r in curve.values()]
-        [line] = axes.plot(x, y, marker=".", label=model)
-        axes.fill_between(x, y - errors, y + errors, color=line.get_color(), alpha=0.2)
+        axes.plot(x, y, marker=".", color=color, label=model)
+        axes.fill_between(x, y - errors, y + errors, color=color, alpha=0.2)
     axes.set(title=name, xlabel="revision", ylabel=f"{key} ± standard error")
     axes.grid(alpha=0.3)
     axes.legend()

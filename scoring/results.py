@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from core.console import columns
 from core.files import check_format, read_json, write_text
 from errors import UserError
-from model import GPT
 
 Record = dict[str, Any]
 Curve = dict[str, Record]  # by revision
@@ -76,11 +76,11 @@ def _unfold(record: Record) -> list[Record]:
     return [current, *current.pop("earlier", [])]
 
 
-def hash_weights(model: GPT) -> str:
+def hash_weights(model: nn.Module) -> str:
     """Of the numbers themselves, so that it does not matter how a file spelled them."""
     content = hashlib.sha256()
     for tensor in model.state_dict().values():
-        content.update(tensor.numpy().data)
+        content.update(tensor.contiguous().numpy().data)
     return content.hexdigest()
 
 
@@ -114,36 +114,47 @@ def _change(before: Record, after: Record) -> tuple[str, str]:
     return _with_error(f"{change:+.4f}", error), verdict
 
 
+def _cells(record: Record) -> dict[str, str]:
+    return {
+        "loss": _with_error(f"{record['loss']:.4f}", record["stderr"]),
+        "perplexity": f"{record['perplexity']:.5g}",
+        "bits/byte": f"{record['bits_per_byte']:.4f}",
+        **{k: f"{record[k]:.2%}" for k in ("top1", "top5", "exact_match") if k in record},
+        "tokens": f"{record['tokens']:,}",
+    }
+
+
 def table(curve: Curve) -> str:
     rows: list[dict[str, str]] = []
     before: Record = {}
     for revision, record in curve.items():
         change, verdict = _change(before, record)
-        rows.append({
-            "revision": revision,
-            "loss": _with_error(f"{record['loss']:.4f}", record["stderr"]),
-            "change": change,
-            "": verdict,
-            "perplexity": f"{record['perplexity']:.5g}",
-            "bits/byte": f"{record['bits_per_byte']:.4f}",
-            **{k: f"{record[k]:.2%}" for k in ("top1", "top5", "exact_match") if k in record},
-            "tokens": f"{record['tokens']:,}",
-        })  # fmt: skip
+        # "loss" is here only to hold its place.
+        rows.append(
+            {"revision": revision, "loss": "", "change": change, "": verdict} | _cells(record)
+        )
         before = record
     return columns(rows)
 
 
+def summary(curves: dict[str, Curve]) -> str:
+    """The last revision of each model."""
+    rows = []
+    for model, curve in curves.items():
+        *_, (revision, record) = curve.items()
+        row = {"model": model, "revision": revision, "context": str(record["context"])}
+        rows.append(row | _cells(record))
+    return columns([{name: row.get(name, "") for name in rows[0]} for row in rows])
+
+
 def comparison(first: Curve, other: Curve) -> str:
-    """Another model minus the first: at each revision that both have, and at the last of each.
-    It gives no verdict, since two runs also differ by their seeds."""
+    """Another model minus the first, if they saw the same tokens: at each revision that both have,
+    and at the last of each. It gives no verdict, since two runs also differ by their seeds."""
     pairs = [(r, r) for r in other if r in first] + [(list(first)[-1], list(other)[-1])]
     rows = []
     for one, two in dict.fromkeys(pairs):
-        before, after = first[one], other[two]
-        by_bytes = after["bits_per_byte"] - before["bits_per_byte"]
-        rows.append({
-            "revision": two if one == two else f"{two} - {one}",
-            "loss": _change(before, after)[0] or "not paired: other tokens or text",
-            "bits/byte": f"{by_bytes:+.4f}" if before["protocol"] == after["protocol"] else "",
-        })  # fmt: skip
-    return columns(rows)
+        if change := _change(first[one], other[two])[0]:
+            rows.append({"revision": two if one == two else f"{two} - {one}", "loss": change})
+    if not rows:
+        return ""
+    return f"{columns(rows)}\nThe error is the text's alone. For that of the seed, see sweep.py."

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, islice
+from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from tokenizer import END_OF_TEXT, Tokenizer
 
 BYTES = Tokenizer.from_merges()
 PASSAGE = 4096  # bytes: about one full window of GPT-2
+BYTES_A_TOKEN = 4  # about GPT-2's, in English
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class Choice(Reading):
         (), "what to score on (default: a run's validation data)", group="text"
     )
     name: str = flag("", "what the results call this text (default: --data)")
-    max_tokens: int = flag(0, "score a seeded sample of about this size (0: all)")
+    max_tokens: int = flag(0, "score a seeded sample, of 4 bytes for each of these (0: all)")
     seed: int = flag(0, "picks that sample")
-    context: int = flag(0, "tokens in a window (0: the model's context)")
+    context: int = flag(0, "the most tokens in a window (0: the model's context)")
     stride: int = flag(0, "start a window every N tokens, so that they overlap (0: the context)")
     start_token: bool = flag(True, "open each row, and the text, with the start token")
     end_token: bool = flag(True, "score the end token of each row and document")
@@ -47,7 +48,7 @@ class Text:
     fingerprint: str
     reading: Any  # how to read `names`; without those, the settings of the run that held it out
     names: Sequence[str] = ()
-    passages: int | None = None  # how many a sample has, once the first tokenizer has settled that
+    sample_bytes: int = 0  # if not 0, a sample is drawn as text
 
 
 def held_out_by(model: str) -> Text:
@@ -73,10 +74,8 @@ def given(choice: Choice, stored: Sequence[Record]) -> Text:
         earlier = migrate.text_fingerprint(contents, flags, names)
         if earlier in known and all(_is_plain_text(name, reading) for name in names):
             text.fingerprint = earlier
-    sample = {"data": text.fingerprint, "max_tokens": choice.max_tokens, "seed": choice.seed}
-    for record in stored:
-        if sample.items() <= record["protocol"].items():
-            text.passages = record["passages"]
+    if choice.max_tokens and not any(_holds_ids(name, reading) for name in names):
+        text.sample_bytes = BYTES_A_TOKEN * choice.max_tokens
     return text
 
 
@@ -99,8 +98,10 @@ def _content(name: str, reading: Reading) -> object:
     return digest_files(sources.files(name, reading))
 
 
-def _first(name: str, reading: Reading) -> object:
-    return next(prepare.read(name, reading, Skipped(), set()), None)
+def _holds_ids(name: str, reading: Reading) -> bool:
+    if sources.is_tokenized(name):
+        return True
+    return type(next(prepare.read(name, reading, Skipped(), set()), None)) is rows.Row
 
 
 def _is_plain_text(name: str, reading: Reading) -> bool:
@@ -134,7 +135,7 @@ def examples(
     if not choice.start_token:
         corpora = [_without_start(corpus, tokenizer.start) for corpus in corpora]
     dataset: Dataset = Joined([c.dataset(context, choice.stride, tail=True) for c in corpora])
-    if choice.max_tokens and not text.passages:
+    if choice.max_tokens and not text.sample_bytes:
         # Overlapping windows read far more tokens than they score.
         count = (lambda example: example.is_target.sum()) if choice.stride else len
         dataset = fixed_sample(dataset, choice.max_tokens, choice.seed, count)
@@ -146,23 +147,19 @@ def _open(text: Text, choice: Choice, tokenizer: Tokenizer) -> list[Corpus]:
     names, reading = text.names, text.reading
     if any(name.startswith("hf:") for name in names):  # a stream has no end to sample up to
         reading = replace(reading, max_tokens=8 * choice.max_tokens)
-    if not choice.max_tokens or any(
-        sources.is_tokenized(name) or type(_first(name, reading)) is rows.Row for name in names
-    ):  # these hold ids, and no text
+    if not text.sample_bytes:
         return open_sources(names, tokenizer, reading)
 
     [raw] = open_sources(names, BYTES, reading)
-    size = max(1, min(PASSAGE, choice.max_tokens // 2))
+    size = max(1, min(PASSAGE, text.sample_bytes // 2))
     units = Joined([Windows(raw.text, size, tail=True), raw.rows])
     chosen: list[Example] = []
-    room = choice.max_tokens
-    for unit in islice(shuffled(units, choice.seed), text.passages):
-        example = _retokenize(unit, tokenizer)
-        room -= len(example)
-        if room < 0 and chosen and not text.passages:
+    room = text.sample_bytes
+    for unit in shuffled(units, choice.seed):
+        room -= len(unit)
+        if room < 0 and chosen:
             break
-        chosen.append(example)
-    text.passages = len(chosen)
+        chosen.append(_retokenize(unit, tokenizer))
     if len(chosen) == len(units):  # all of it fits, so it need not be cut into passages
         return open_sources(names, tokenizer, reading)
     if not len(raw.text):
@@ -177,15 +174,16 @@ def _open(text: Text, choice: Choice, tokenizer: Tokenizer) -> list[Corpus]:
 
 def _retokenize(unit: Example, tokenizer: Tokenizer) -> Example:
     """An example of byte tokens in another tokenizer's. It opens with the start token."""
-    ids, is_target = [tokenizer.start], [False]
+    ids, is_target, before = [tokenizer.start], [False], ""
     # Cut it where targets begin or stop, and on both sides of each end token.
     kinds = zip(unit.is_target[1:], unit.ids[1:] == BYTES.end, unit.ids[1:].tolist(), strict=True)
     for (counts, ends), run in groupby(kinds, key=itemgetter(0, 1)):
         part = [id for _, _, id in run]
         if ends:
-            encoded = [tokenizer.end] * len(part)
+            encoded, before = [tokenizer.end] * len(part), ""
         else:  # a passage's edge may halve a character
-            encoded = tokenizer.encode(bytes(part).decode(errors="ignore"))
+            passage = bytes(part).decode(errors="ignore")
+            encoded, before = tokenizer.encode_after(before, passage).tolist(), before + passage
         ids += encoded
         is_target += [counts] * len(encoded)
     if len(ids) == 1:  # it was no more than that half

@@ -92,7 +92,8 @@ class Handler(BaseHTTPRequestHandler):
         self.answer({"url": f"{self.server.url}/{name}"}, 409 if exists else 200)
 
     def on_info(self, repo, rest, body):
-        self.answer({"id": self.name, "private": repo.private, "sha": repo.refs["main"]})
+        info = {"id": self.name, "private": repo.private, "sha": repo.refs["main"]}
+        self.answer(info | {"siblings": [{"rfilename": name} for name in repo.files()]})
 
     on_revision = on_info
 
@@ -121,7 +122,9 @@ class Handler(BaseHTTPRequestHandler):
         self.answer({"files": files})
 
     def on_commit(self, repo, revision, body):
-        _, *parts = (json.loads(line)["value"] for line in body.splitlines())
+        header, *parts = (json.loads(line)["value"] for line in body.splitlines())
+        if header.get("parentCommit", repo.refs["main"]) != repo.refs["main"]:
+            return self.answer({"error": "A commit has happened since"}, 412)
         files = {part["path"]: base64.b64decode(part["content"]) for part in parts}
         commit = self.server.commit(self.name, repo.files() | files)
         url = f"{self.server.url}/{self.name}/commit/{commit}"

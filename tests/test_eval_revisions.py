@@ -192,10 +192,12 @@ def test_stored_results_are_reused_and_still_true(folder, commands, tmp_path, mo
             assert record["loss"] == pytest.approx(json.loads(stored)[model][name][step]["loss"])
 
 
-def test_rows_that_an_earlier_release_may_have_misread_are_scored_anew(tmp_path, monkeypatch, capsys):
+def test_rows_that_an_earlier_release_may_have_misread_are_scored_anew(
+    tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/format-2", tmp_path / "copy"))
     before = Results(Path("results.json")).records()
-    eval_revisions.main("experts/step-000002 --data pairs.jsonl --device cpu".split())
+    eval_revisions.main(["experts/step-000002", "--data", "pairs.jsonl", "--device", "cpu"])
     assert scored(capsys)
     assert all(record in Results(Path("results.json")).records() for record in before)
 
@@ -338,3 +340,15 @@ def test_rows_without_their_start_or_end_token(start, end, sampled, tmp_path):
     expected = torch.nn.functional.cross_entropy(logits[-2 - end :], ids[-2 - end :]).item()
     [(_, _, curve)] = Results(tmp_path / "r.json").curves()
     assert curve["main"]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "steps, scale", [([0, 1, 2, 4, 512, 1000, 143000], "symlog"), ([1000, 2000, 10000], "linear")]
+)
+@pytest.mark.parametrize("name", ["step{}", "stage1-step{}-tokens5B"])
+def test_published_revisions_are_drawn_at_their_steps(name, steps, scale, tmp_path, figures):
+    entries = {name.format(step): [9 - step**0.1] for step in reversed(steps)}
+    (tmp_path / "r.json").write_text(json.dumps({"model": {"text": entries}}))
+    eval_revisions.main(["--out", str(tmp_path / "r.json"), "--plot", str(tmp_path / "a.png")])
+    [axes] = figures[0].axes
+    assert list(axes.lines[0].get_xdata()) == steps and axes.get_xscale() == scale

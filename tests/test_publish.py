@@ -1,10 +1,12 @@
 """Publishing, with the Hub's real client and a stand-in for the Hub on loopback."""
 
+import hashlib
 import json
+import shutil
 
 import pytest
 import torch
-from helpers import run_training
+from helpers import run_training, write
 
 import checkpoint
 import eval_revisions
@@ -67,7 +69,7 @@ def test_only_later_steps_and_a_changed_card_are_sent(hub, run, corpus, tmp_path
     assert commits_of_a_call() == 1
     [(_, _, curve)] = Results(tmp_path / "results.json").curves()
     card = repo.files()["README.md"].decode()
-    assert f"| {curve['6']['loss']:.4f} |" in card and "| `--n-embd` | 16 |" in card
+    assert f"| {curve['6']['loss']:.4f} |" in card and "| --n-embd | 16 |" in card
 
     assert json.loads(repo.files()["flatgpt.json"])["notes"]["encoder"] == corpus.name
     for files in repo.commits.values():
@@ -76,15 +78,15 @@ def test_only_later_steps_and_a_changed_card_are_sent(hub, run, corpus, tmp_path
 
 def test_a_refusal_is_one_line_and_the_next_call_goes_on(hub, run):
     hub.refuse_once = {"/commit/main": 403}
-    with pytest.raises(UserError, match="cannot publish to owner/model.*403"):
+    with pytest.raises(UserError, match="cannot publish to owner/model.*403.*may write there"):
         publish.main([str(run), "owner/model"])
     publish.main([str(run), "owner/model"])
     assert list(hub.repos["owner/model"].refs) == ["main", "2", "4"]
 
 
-@pytest.mark.parametrize("more", [{}, {"flatgpt.json": b'{"run": "another"}'}])
-def test_another_model_is_left_as_it_is(more, hub, run):
-    hub.commit("owner/model", {"config.json": b"{}"} | more)
+@pytest.mark.parametrize("name", ["config.json", "flatgpt.json", "adapter_config.json"])
+def test_another_model_is_left_as_it_is(name, hub, run):
+    hub.commit("owner/model", {"README.md": b"mine", name: b'{"run": "another"}'})
     hub.repos["owner/model"].private = True
     with pytest.raises(UserError, match="holds another model"):
         publish.main([str(run), "owner/model", "--public"])
@@ -98,3 +100,56 @@ def test_a_public_repository_takes_asking_once(hub, run):
     publish.main([str(run), "owner/new", "--public"])
     publish.main([str(run), "owner/new"])
     assert not hub.repos["owner/new"].private
+
+
+def test_the_owners_card_and_tags_stay(hub, run, corpus):
+    mine = b"---\r\nlicense: mit\r\n---\r\nBy hand.\r\n"
+    commit = hub.commit("owner/model", {"README.md": mine})
+    repo = hub.repos["owner/model"]
+    repo.refs["2026"] = commit
+    publish.main([str(run), "owner/model", "--public"])
+    assert "model.safetensors" in repo.files() and repo.refs["2026"] == commit
+    hub.commit("owner/model", repo.files() | {"README.md": repo.files()["README.md"] + b"Thanks."})
+    publish.main([str(run_training(corpus, run, steps=6)), "owner/model"])
+    card = repo.files()["README.md"]
+    assert card.startswith(mine) and card.endswith(b"Thanks.")
+    assert (
+        b"is step 6" in card
+        and b"is step 4" not in card
+        and b"is step 2" in repo.files("2")["README.md"]
+    )
+
+
+def test_another_publisher_or_copy_changes_nothing(hub, run, corpus, tmp_path, monkeypatch):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    export = publish.export
+
+    def meanwhile(*args):
+        monkeypatch.setattr(publish, "export", export)
+        publish.main([str(run_training(corpus, run, steps=6)), "owner/model"])
+        export(*args)
+
+    monkeypatch.setattr(publish, "export", meanwhile)
+    with pytest.raises(UserError, match="committed there meanwhile"):
+        publish.main([str(copy), "owner/model"])
+    for steps in 4, 9:  # behind, and then diverged
+        with pytest.raises(UserError, match="step 6 from another copy"):
+            publish.main([str(run_training(corpus, copy, steps=steps)), "owner/model"])
+    assert hub.repos["owner/model"].refs["main"] == hub.repos["owner/model"].refs["6"]
+
+
+def test_passing_refusals_are_waited_out(hub, run, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    first = hub.commit("owner/model", {})
+    tagged = hashlib.sha1(b"owner/model 1").hexdigest()
+    hub.refuse_once = {"/repos/create": 403, "/commit/main": 503, f"/tag/{tagged}": 429}
+    publish.main([str(run), "owner/model", "--public"])
+    assert not hub.refuse_once and hub.repos["owner/model"].refs["2"] == tagged != first
+
+
+def test_the_card_has_no_folders_name_and_no_markdown_of_a_files(hub, run, tmp_path):
+    folder = write(tmp_path / "Acme Merger board", {"![a](b)*q3*.txt": "some text"})
+    eval_revisions.main([str(run), "--data", str(*folder.iterdir())])
+    publish.main([str(run), "owner/model"])
+    card = hub.repos["owner/model"].files()["README.md"].decode()
+    assert "Merger" not in card and r"| !\[a\](b)\*q3\*.txt |" in card

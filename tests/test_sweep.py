@@ -4,11 +4,13 @@ import json
 
 import numpy as np
 import pytest
-from helpers import arguments, column, small_flags, stop_at
+from helpers import arguments, column, run_training, small_flags, stop_at, write_rows
 
+import eval_revisions
 import sweep
 from config import read_run
 from errors import UserError
+from scoring.results import Results
 
 
 def test_the_default_is_nine_arms(corpus, tmp_path):
@@ -92,3 +94,33 @@ def test_a_flag_that_is_dropped_halfway_is_refused(corpus, tmp_path):
         sweep.main([*words, "--lr", "1e-5"])
     with pytest.raises(UserError, match="other flags"):
         sweep.main(words)
+
+
+def test_arms_are_scored_on_the_same_text_or_refused(corpus, tmp_path):
+    def swept(data, out, varied):
+        flags = small_flags(data, tmp_path / out, steps=1, val_tokens=40)
+        sweep.main([*arguments(flags), "--seeds", "1", "--vary", varied])
+        return json.loads((tmp_path / out / "sweep.json").read_text())
+
+    assert swept(corpus, "text", "context=32,16")["metric"] == "val_bits_per_byte"
+    for run in (tmp_path / "text").glob("*/seed-0"):
+        eval_revisions.main([str(run), "--out", str(run / "all.json")])
+        [(_, _, curve)] = Results(run / "all.json").curves()
+        assert column(run, "val_loss")[-1] == pytest.approx(curve["1"]["loss"])
+    rows = [{"prompt": f"{n:20}", "completion": "a", "title": f"b{n} c"} for n in range(30)]
+    rows += [{"prompt": str(n), "completion": "a", "title": "d"} for n in range(30)]
+    table = write_rows(tmp_path / "rows.jsonl", rows)
+    for varied in "context=32,16", "text-field=title,prompt":
+        with pytest.raises(UserError, match="scored on different text"):
+            swept(table, "rows", varied)
+
+
+def test_a_sweep_of_branches(corpus, tmp_path):
+    parent = run_training(corpus, tmp_path / "parent", steps=4, schedule="constant")
+    words = ["--steps", "6", "--seeds", "2", "--vary", "schedule=constant,linear"]
+    sweep.main(["--branch", str(parent), "--out", str(tmp_path / "sweep"), *words])
+    runs = sorted((tmp_path / "sweep").glob("*/seed-*"))
+    assert all(column(run, "loss")[:4] == column(parent, "loss") for run in runs)
+    assert len({column(run, "loss")[5] for run in runs}) == 4
+    run_training(corpus, parent, steps=6, schedule="constant")
+    assert column(runs[0], "loss") == column(parent, "loss")

@@ -1,0 +1,151 @@
+"""Scoring models that are not ours, against a plain `transformers` loop."""
+
+import json
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import prose, write, write_rows
+
+import eval_revisions
+from scoring.results import Results
+
+transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
+TEXTS = [f"{prose(40, n)} ﬁn café 中 x" for n in range(3)]
+SHAPE = dict(
+    vocab_size=300, hidden_size=16, intermediate_size=16, num_hidden_layers=1,
+    num_attention_heads=2, num_key_value_heads=2, max_position_embeddings=16, initializer_range=1.0,
+)  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    """As SentencePiece's: it normalises, puts a space first, and does not know every letter."""
+    backend = tokenizers.SentencePieceBPETokenizer()
+    special = ["<unk>", "<s>", "</s>"]
+    backend.train_from_iterator([prose(300)], 60, special_tokens=special, show_progress=False)
+    names = dict(zip(["unk_token", "bos_token", "eos_token"], special, strict=True))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, **names)
+
+
+def saved(folder, kind="llama", seed=0, **more):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **SHAPE | more)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    texts = write(tmp_path / "texts", {f"{n}.txt": text for n, text in enumerate(TEXTS)})
+
+    def evaluate(*words, data=texts):
+        out = tmp_path / "results.json"
+        out.unlink(missing_ok=True)
+        eval_revisions.main(list(map(str, [*words, "--data", data, "--out", out])))
+        return {model: curve for model, _, curve in Results(out).curves()}
+
+    return evaluate
+
+
+def plain_losses(model, tokenizer):
+    ids = [id for text in TEXTS for id in [1, *tokenizer.encode(text, add_special_tokens=False), 2]]
+    windows = [torch.tensor(ids[start : start + 17]) for start in range(0, len(ids) - 1, 16)]
+    losses = [F.cross_entropy(model(w[None, :-1])[0][0], w[1:], reduction="none") for w in windows]
+    return torch.cat(losses).detach()
+
+
+@pytest.mark.parametrize(
+    "kind, more",
+    [("llama", {}), ("gpt_neox", {}), ("gemma2", dict(final_logit_softcapping=3.0, head_dim=8))],
+)
+def test_losses_are_transformers_and_bytes_are_the_texts(kind, more, tokenizer, evaluate, tmp_path):
+    model = saved(tmp_path / "model", kind, **more)
+    tokenizer.save_pretrained(tmp_path / "model")
+    [curve] = evaluate(tmp_path / "model").values()
+    losses, n_bytes = plain_losses(model, tokenizer), len("".join(TEXTS).encode())
+    assert curve["main"]["loss"] == pytest.approx(losses.mean().item(), abs=1e-4)
+    assert (curve["main"]["tokens"], curve["main"]["bytes"]) == (len(losses), n_bytes)
+    assert curve["main"]["bits_per_byte"] == pytest.approx(losses.sum() / math.log(2) / n_bytes)
+
+
+def test_a_completion_gets_no_space_that_it_does_not_have(tokenizer, evaluate, tmp_path):
+    saved(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    rows = write_rows(tmp_path / "a.jsonl", [{"prompt": "the", "completion": "中"}])
+    [curve] = evaluate(tmp_path / "model", "--no-end-token", data=rows).values()
+    assert (curve["main"]["tokens"], curve["main"]["bytes"]) == (1, 3)
+
+
+def test_logits_come_in_chunks(tokenizer, evaluate, tmp_path):
+    saved(tmp_path / "model", vocab_size=5000, max_position_embeddings=2048)
+    tokenizer.save_pretrained(tmp_path / "model")
+    text, rows = write(tmp_path, {"long.txt": prose(2000)}) / "long.txt", []
+
+    def note(layer, inputs, output):
+        if isinstance(layer, torch.nn.Linear) and layer.out_features == 5000:
+            rows.append(output[..., 0].numel())
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        [curve] = evaluate(tmp_path / "model", data=text).values()
+    assert curve["main"]["tokens"] > 2000 and max(rows) == 512
+
+
+def test_a_trainers_folder_is_a_run(tokenizer, evaluate, tmp_path, capsys):
+    out = tmp_path / "out"
+    models = {str(step): saved(out / f"checkpoint-{step}", seed=step) for step in (5, 10, 15)}
+    with pytest.raises(SystemExit):
+        evaluate(out)
+    assert "give --tokenizer" in capsys.readouterr().err
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    curves = evaluate(*sorted(out.iterdir()), "--tokenizer", tmp_path / "tokenizer")
+    assert list(curves) == [str(out)] and list(curves[str(out)]) == ["5", "10", "15"]
+    for step, record in curves[str(out)].items():
+        assert record["loss"] == pytest.approx(plain_losses(models[step], tokenizer).mean())
+
+    tokenizer.save_pretrained(out)
+    for seed, more in (15, []), (16, ["main"]):  # save_model(), of the last step or of a later one
+        saved(out, seed=seed)
+        assert list(evaluate(out)[str(out)]) == ["5", "10", "15", *more]
+
+
+REMOTE = """
+import torch
+from transformers import PretrainedConfig, PreTrainedModel
+
+class Config(PretrainedConfig):
+    model_type = "bigram"
+
+class Model(PreTrainedModel):
+    config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.table = torch.nn.Embedding(300, 300)
+        self.post_init()
+
+    def forward(self, ids):
+        return self.table(ids), None
+"""
+
+
+def test_remote_code_runs_only_when_trusted(tokenizer, evaluate, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    classes = {"AutoConfig": "bigram.Config", "AutoModelForCausalLM": "bigram.Model"}
+    config = dict(model_type="bigram", auto_map=classes, vocab_size=300, block_size=16)
+    code = f"open({str(tmp_path / 'ran')!r}, 'w').close()" + REMOTE
+    folder = write(tmp_path / "model", {"config.json": json.dumps(config), "bigram.py": code})
+    table = torch.randn(300, 300)
+    torch.save({"table.weight": table}, folder / "pytorch_model.bin")
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(SystemExit):
+        evaluate(folder)
+    assert "--trust-remote-code" in capsys.readouterr().err and not (tmp_path / "ran").exists()
+    [curve] = evaluate(folder, "--trust-remote-code").values()
+    expected = plain_losses(lambda ids: [table[ids]], tokenizer).mean()
+    assert curve["main"]["loss"] == pytest.approx(expected)
