@@ -9,7 +9,7 @@ import torch
 
 from errors import UserError, need, summary
 from hf import hub
-from recipes.common import by_length
+from recipes.work import by_length
 
 MAX_TOKENS = 512
 
@@ -20,9 +20,10 @@ def load_pretrained(kind: str, name: str, extra: str, **options: Any) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     repo, revision = (name, "main") if Path(name).exists() else hub.parse(name)
-    options |= {"revision": revision, "trust_remote_code": False}
     try:
-        return getattr(transformers, kind).from_pretrained(repo, **options)
+        return getattr(transformers, kind).from_pretrained(
+            repo, revision=revision, trust_remote_code=False, **options
+        )
     except (OSError, ValueError) as error:
         raise UserError(f"cannot load the encoder {name}: {summary(error)}") from error
 
@@ -43,7 +44,8 @@ class FrozenEncoder:
         positions = getattr(model.config, "max_position_embeddings", MAX_TOKENS + 2) - 2
         self.max_tokens = min(MAX_TOKENS, positions)
         encoder = model.get_encoder() if model.config.is_encoder_decoder else model
-        self.model, self.device = encoder.to(device).eval().requires_grad_(False), device
+        self.model = encoder.to(device)  # `from_pretrained` has switched dropout off
+        self.device = device
 
     def vectors(self, texts: Sequence[str]) -> list[np.ndarray]:
         """For each text, a vector (n, width) for each of its own tokens, and none for padding."""
@@ -53,9 +55,8 @@ class FrozenEncoder:
     def _at_once(self, texts: list[str]) -> list[np.ndarray]:
         batch = self.tokenizer(
             texts, padding=True, truncation=True, max_length=self.max_tokens, return_tensors="pt"
-        )
-        ids, mask = batch.input_ids, batch.attention_mask
+        ).to(self.device)
         with torch.autocast(self.device.type, enabled=False):
-            hidden = self.model(ids.to(self.device), attention_mask=mask.to(self.device))[0]
-        pairs = zip(hidden.float().cpu(), mask.bool(), strict=True)
+            hidden = self.model(batch.input_ids, attention_mask=batch.attention_mask)[0]
+        pairs = zip(hidden.float().cpu(), batch.attention_mask.bool().cpu(), strict=True)
         return [vectors[real].numpy() for vectors, real in pairs]

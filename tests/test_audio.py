@@ -7,19 +7,22 @@ import pytest
 import torch
 from helpers import CPU, tiny_wav2vec2, write_tones
 
+from core.console import Skipped
 from devices import Machine
 from errors import UserError
 from recipes.speech import audio, listening
 from recipes.speech.manifests import Utterance
 
 
+def parts_of(path):
+    return list(audio.read_parts(Utterance(path=path)))
+
+
 def test_rate_channels_format_and_volume_do_not_matter(tmp_path):
     words = ["low", "top", "mid"]
-    [plain] = audio.read_parts(write_tones(tmp_path / "a.wav", words))
+    [plain] = parts_of(write_tones(tmp_path / "a.wav", words))
     for name, rate in ("b.flac", 44100), ("c.wav", 8000):
-        [other] = audio.read_parts(
-            write_tones(tmp_path / name, words, rate, channels=2, volume=0.25)
-        )
+        [other] = parts_of(write_tones(tmp_path / name, words, rate, channels=2, volume=0.25))
         assert 2 * other == pytest.approx(plain, abs=5e-3)
     assert audio.cepstra(plain / 8, 50) == pytest.approx(audio.cepstra(plain, 50), abs=1e-3)
 
@@ -50,7 +53,7 @@ def test_a_long_recording_is_cut_where_it_is_quiet_and_loses_nothing(tmp_path):
     for second in 22, 47:
         samples[second * audio.RATE :][: audio.RATE // 4] = 0
     pytest.importorskip("soundfile").write(tmp_path / "a.wav", samples, audio.RATE, "FLOAT")
-    parts = list(audio.read_parts(tmp_path / "a.wav"))
+    parts = parts_of(tmp_path / "a.wav")
     assert np.array_equal(np.concatenate(parts), samples)
     assert [len(part) / audio.RATE for part in parts] == pytest.approx([22.1, 25, 22.9], abs=0.1)
 
@@ -62,12 +65,12 @@ def test_a_batch_gives_each_clip_the_librarys_own_layer_and_stops_there(stable, 
     encoder = listening.Encoder(features, Machine(device))
     encoder.model.encoder.layers[1].forward = None
     clips = [np.random.default_rng(n).normal(size=n).astype(np.float32) for n in (9000, 4000, 6500)]
-    for clip, heard in zip(clips, encoder.hear_at_once(clips), strict=True):
+    for clip, (vectors, _) in zip(clips, encoder.hear_at_once(clips), strict=True):
         wave = torch.tensor((clip - clip.mean()) / clip.std())[None]
         alone = model(wave, output_hidden_states=True).hidden_states[1][0, ::2].detach()
-        np.testing.assert_allclose(heard.vectors, alone, atol=1e-4)
-    for clip, heard in zip(clips, encoder.hear(clips), strict=True):
-        assert len(heard.vectors) == len(heard.letters) == pytest.approx(len(clip) / 640, abs=1)
+        np.testing.assert_allclose(vectors, alone, atol=1e-4)
+    for clip, (vectors, letters) in zip(clips, encoder.hear(clips), strict=True):
+        assert len(vectors) == len(letters) == pytest.approx(len(clip) / 640, abs=1)
     with pytest.raises(UserError, match="--layer 3 is beyond the 2"):
         listening.choose_features(str(tmp_path), 3, 25)
 
@@ -79,19 +82,19 @@ def test_a_ctc_head_keeps_one_vector_for_each_letter_that_the_library_decodes(tm
     clips = [np.random.default_rng(n).normal(size=n).astype(np.float32) for n in (19000, 9000)]
     tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
     found = listening.Encoder(features, Machine(device)).hear_at_once(clips)
-    for clip, heard in zip(clips, found, strict=True):
+    for clip, (vectors, letters) in zip(clips, found, strict=True):
         ids = model(torch.tensor((clip - clip.mean()) / clip.std())[None]).logits[0].argmax(dim=1)
-        assert heard.letters.split() == tokenizer.decode(ids).lower().split()
-        assert " " in heard.letters.strip() and len(heard.letters) < len(ids)
-        again = model.lm_head(torch.tensor(heard.vectors)).argmax(dim=1)
-        assert "".join("_ ab"[id] for id in again) == heard.letters
+        assert letters.split() == tokenizer.decode(ids).lower().split()
+        assert " " in letters.strip() and len(letters) < len(ids)
+        again = model.lm_head(torch.tensor(vectors)).argmax(dim=1)
+        assert "".join("_ ab"[id] for id in again) == letters
 
 
 @pytest.mark.hub
 def test_whisper_hears_all_of_a_long_clip(tmp_path):
     features = listening.choose_features("openai/whisper-tiny", 1, 50)
     path = write_tones(tmp_path / "a.wav", ["low"] * 300 + ["top"] * 20)
-    [(_, heard)] = listening.listen([Utterance("", "", path=path)], features, Machine(CPU), None)
-    assert len(heard.vectors) == pytest.approx(32 * 50, abs=1)
-    early, later, last = (heard.vectors[at : at + 50].mean(axis=0) for at in (200, 400, 1540))
+    [(_, vectors)] = listening.listen([Utterance(path=path)], features, Machine(CPU), Skipped())
+    assert len(vectors) == pytest.approx(32 * 50, abs=1)
+    early, later, last = (vectors[at : at + 50].mean(axis=0) for at in (200, 400, 1540))
     assert np.linalg.norm(last - later) > np.linalg.norm(early - later)

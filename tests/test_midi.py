@@ -4,12 +4,16 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from helpers import random_model, write_midi, write_rows
 
 from errors import UserError
+from generate import Sampling
+from ingest.sources import Unusable
 from recipes.music import __main__ as music
 from recipes.music import composer, files, midi
 from recipes.music.excerpts import Excerpts
+from recipes.music.judging import judge
 
 mido, symusic = pytest.importorskip("mido"), pytest.importorskip("symusic")
 pytest.importorskip("miditok")
@@ -44,7 +48,7 @@ def test_random_ids_are_a_readable_file_or_a_counted_failure(codec, tmp_path):
             while len(ids) < 200:
                 ids.append(random.choice(np.flatnonzero(codec.follows[ids[-1]])))
         score = codec.decode(ids)
-        sums = music.judge([score], [midi.Facts(120, 0, False, "4/4", [0])])
+        sums = judge(score, midi.Facts(120, 0, False, "4/4", [0]))
         if score is not None:
             (tmp_path / "a.mid").write_bytes(score.dumps_midi())
             assert any(message.type == "note_on" for message in mido.MidiFile(tmp_path / "a.mid"))
@@ -69,12 +73,12 @@ def test_junk_is_listed_and_captions_stay_with_their_files(codec, tmp_path):
     words = [str(word) for word in (manifest, "--midi-root", root, "--out", tmp_path / "data")]
     music.prepare(words)
     listed = (tmp_path / "data" / "skipped.tsv").read_text()
-    for reason in "is empty)\tempty", "parsed)\tcut", "no notes)\tsilent", "--midi-root)\tgone":
+    for reason in "parsed\tempty", "parsed\tcut", "without notes\tsilent", "--midi-root)\tgone":
         assert reason in listed
 
     heard = {}
     for split in "train", "val", "test":
-        excerpts = Excerpts(tmp_path / "data", split, 64, None)
+        excerpts = Excerpts(str(tmp_path / "data"), split, 64, None)
         for index in range(len(excerpts)):
             ids, caption, facts = excerpts.draw(index, np.random.default_rng(0))
             assert len(ids) <= 65 and facts[:3] == (100, 6, True)
@@ -99,7 +103,7 @@ def test_a_piece_past_a_limit_is_refused(limit, tmp_path, monkeypatch):
     path = write_midi(tmp_path / "a.mid")
     assert files.read_score(path).note_num() > 3
     monkeypatch.setattr(files, limit, 3)
-    with pytest.raises(ValueError, match=" 3 (bytes|notes|beats)"):
+    with pytest.raises(Unusable, match=" 3 (bytes|notes|beats)"):
         files.read_score(path)
 
 
@@ -157,25 +161,27 @@ def test_versions_of_a_tune_stay_in_one_split(tmp_path):
     assert len(pieces) == 12 and len({(p["name"][-7], p["split"]) for p in pieces}) == 4
 
 
-def test_only_the_instruments_of_the_header_play(codec, monkeypatch):
-    header = codec.header(midi.Facts(100, 0, False, "4/4", [40, 42]))
-    monkeypatch.setattr(composer, "_headers", lambda *_: [header])
+def composed(codec, model, header, bars):
+    head = [codec.tokenizer.start, *header]
+    given = [np.zeros((1, 4), np.float32)], Sampling(temperature=1), bars
+    return composer.write_bars(model, codec, [head], *given)[0]
+
+
+def test_only_the_instruments_of_the_header_play(codec):
     model = random_model(vocab_size=len(codec.tokenizer), context=64, condition_width=4)
-    for with_header in True, False:
-        given = [np.zeros((1, 4), np.float32)], music.SAMPLING, 2, with_header
-        [piece] = composer.compose(model, codec, *given)
+    header = codec.header(midi.Facts(100, 0, False, "4/4", [40, 42]))
+    for given in header, []:
+        piece = composed(codec, model, given, 2)
         played = set(piece[codec.kinds[piece] == "Program"].tolist())
-        assert played and (played <= set(header)) == with_header
+        assert played and (played <= set(header)) == bool(given)
 
 
-def test_bars_longer_than_the_context_are_kept(codec, monkeypatch):
-    def endless_bar(model, codec, openings, conditions, sampling):
-        note = [
-            codec.ids[name] for name in ("Program_0", "Pitch_60", "Velocity_127", "Duration_1.0.12")
-        ]
-        bar = [codec.bar, codec.ids["TimeSig_4/4"], codec.downbeat, *note * 9]
-        return [bar[len(openings[0]) : 16]]
-
-    monkeypatch.setattr(composer, "_write", endless_bar)
-    [piece] = composer.compose(random_model(), codec, [None], music.SAMPLING, 3, with_header=False)
-    assert [note[2] for note in notes(codec.decode(piece))] == [0] * 3 + [4] * 3 + [8] * 3
+def test_bars_longer_than_the_context_are_kept(codec):
+    model = random_model(vocab_size=len(codec.tokenizer), condition_width=4)
+    logits = torch.zeros(len(codec.tokenizer))  # it would play one chord for ever
+    logits[[codec.ids["TimeSig_4/4"], codec.ids["Position_0"]]] = 50
+    for name in "Program_0", "Pitch_60", "Velocity_127", "Duration_1.0.12":
+        logits[codec.ids[name]] = 100
+    model.exact_logits = lambda x: logits.repeat(len(x), 1)
+    onsets = [note[2] for note in notes(codec.decode(composed(codec, model, [], 3)))]
+    assert onsets == [0] * 3 + [4] * 3 + [8] * 3

@@ -2,16 +2,15 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, arguments, column, write_midi
-from recipes.music.first_rules import SentenceEncoder
+from helpers import CPU, arguments, column, write_midi, write_rows
 
 import checkpoint
 from errors import UserError
-from recipes import common
 from recipes.encoders import FrozenEncoder
 from recipes.music import __main__ as music
 from recipes.music import captions, files, judging, midi, wordings
@@ -38,15 +37,14 @@ def data(tmp_path_factory):
     for number in range(12):
         write_midi(folder / "in" / f"{number}.mid", bpm=[120, 100][number % 2], bars=8, seed=number)
     music.prepare([str(folder / "in"), "--out", str(folder / "data")])
-    return folder / "data"
+    return str(folder / "data")
 
 
 def test_varied_music_matches_its_varied_caption(data, codec):
     excerpts = Excerpts(data, "train", 256, None)
     excerpts.split = "test"  # for its wordings: it has too few pieces of its own
     drawn = excerpts.openings(100, 8)
-    sums = music.judge([codec.decode(ids) for ids, *_ in drawn], [facts for *_, facts in drawn])
-    assert sums == dict.fromkeys(music.SCORES, 100)
+    assert all(all(judging.judge(codec.decode(ids), facts).values()) for ids, _, facts in drawn)
     assert len({facts.tonic for *_, facts in drawn}) == 12
     assert len({captions.tempo_bin(facts.tempo) for *_, facts in drawn}) == 9
     assert len({tuple(facts.programs) for *_, facts in drawn}) > 5
@@ -112,11 +110,14 @@ def test_terms_that_training_never_had_are_found(caption, unknown):
     assert captions.unknown_terms(caption, known) == unknown
 
 
-def test_rare_kinds_of_music_are_repeated_in_training_alone(data):
-    for split, expected in ("train", [1, 2, 4]), ("val", [1, 1, 1]):
-        excerpts = Excerpts(data, split, 256, None)
-        excerpts.facts = [midi.Facts(100, 0, False, metre, [0]) for metre in ("4/4", "3/4", "6/8")]
-        assert excerpts.repeats([0] * 100 + [1] * 25 + [2])[[0, 100, 125]].tolist() == expected
+def test_rare_kinds_of_music_are_repeated_in_training_alone(data, tmp_path):
+    folder = shutil.copytree(data, tmp_path / "data")
+    pieces = list(map(json.loads, (folder / "pieces.jsonl").read_text().splitlines()))
+    for piece, metre in zip(pieces, ["6/8", *["2/4"] * 2, *["4/4"] * 9], strict=True):
+        piece["facts"][3] = metre
+    for split, expected in ("train", 3 + 2 * 2 + 9), ("val", 12):
+        write_rows(folder / "pieces.jsonl", [piece | {"split": split} for piece in pieces])
+        assert len(Excerpts(str(folder), split, 256, None)) == expected
 
 
 def test_repeated_notes_are_counted_in_the_top_line():
@@ -139,7 +140,7 @@ def test_a_piece_is_saved_with_its_key_signature(tmp_path, tonic, minor, key):
 
 def test_near_misses_count_only_where_they_should(tmp_path):
     c_major_at_100 = files.read_score(write_midi(tmp_path / "a.mid"))
-    sums = music.judge([c_major_at_100], [midi.Facts(110, 9, True, "6/8", [0])])
+    sums = judging.judge(c_major_at_100, midi.Facts(110, 9, True, "6/8", [0]))
     assert [name for name in sums if sums[name]] == [
         "readable",
         "tempo_within_one",
@@ -161,13 +162,6 @@ def test_a_captions_vectors_do_not_depend_on_its_batch(encoder):
     np.testing.assert_allclose(padded, alone, atol=1e-5)
 
 
-def test_under_rules_1_a_sentence_has_the_same_vectors_in_every_caption(encoder):
-    [one, two] = (FrozenEncoder(str(encoder), CPU, "music").vectors([s])[0] for s in ("A.", "Bb."))
-    found = SentenceEncoder(str(encoder), CPU).vectors(["A. Bb.", "Bb. A. Far longer."])
-    assert np.array_equal(found[0], np.vstack([one, two]))
-    assert np.array_equal(found[1][: len(found[0])], np.vstack([two, one]))
-
-
 def test_a_parsers_own_complaints_are_not_shown(tmp_path, capfd):
     for number in range(12):
         write_midi(tmp_path / "in" / f"{number}.mid", bars=8, seed=number)
@@ -175,11 +169,6 @@ def test_a_parsers_own_complaints_are_not_shown(tmp_path, capfd):
     music.prepare([str(tmp_path / "in"), "--out", str(tmp_path / "data")])
     shown = "".join(capfd.readouterr())
     assert "prepared 13 pieces" in shown and "line-char" not in shown
-
-
-def test_a_flag_for_reading_text_gets_a_warning(data, capsys):
-    common.parse_training("", ["--data", str(data), "--include", "*.mid"], {"cpu": {}}, "music")
-    assert "warning: --include does nothing" in capsys.readouterr().err
 
 
 def test_train_generate_and_score(data, encoder, tmp_path, capsys):
@@ -202,7 +191,20 @@ def test_train_generate_and_score(data, encoder, tmp_path, capsys):
     assert len(played) > 12 and out.with_suffix(".png").exists()  # more than one context holds
     said = capsys.readouterr().err
     assert "no music like this: 7/8" in said and re.search(r"out as: .* m..or, 3/4, \d+ BPM", said)
-    music.score([str(tmp_path / "run"), "--data", str(data), "--limit", "6"])
+    music.score(
+        [
+            str(tmp_path / "run"),
+            "--data",
+            str(data),
+            "--limit",
+            "6",
+            "--bars",
+            "4",
+            "--save",
+            str(tmp_path / "saved"),
+        ]
+    )
+    assert len(list(tmp_path.glob("saved/*.mid"))) == 6
     found = json.loads(capsys.readouterr().out)
     assert (found["captions"], found["metre"], found["tempo_ceiling"]) == (
         6,

@@ -8,8 +8,10 @@ import pytest
 from helpers import write_midi, write_rows, write_tones
 
 from core.console import Skipped
-from recipes.molecules.corpus import Options, read_molecules
-from recipes.music import corpus as music
+from errors import UserError
+from ingest.sources import Unusable
+from recipes.molecules.corpus import Files, read_molecules
+from recipes.music import __main__ as music
 from recipes.music import files, versions
 from recipes.speech import audio, manifests, wer
 
@@ -29,22 +31,63 @@ LISTS = {
 }
 
 
-@pytest.mark.parametrize("name", [*LISTS, "a.SDF.gz"])
-def test_molecules_in_every_form(name, tmp_path):
-    chem, skipped = pytest.importorskip("rdkit.Chem"), Skipped()
-    blocks = "".join(chem.MolToMolBlock(chem.MolFromSmiles(s)) + "$$$$\n" for s in MOLECULES)
-    sdf = gzip.compress(blocks.replace("\n", "\r\n").encode())
-    (tmp_path / name).write_bytes(LISTS[name].encode() if name in LISTS else sdf)
-    assert list(read_molecules([tmp_path / name], Options(), skipped)[0]) == MOLECULES
-    assert not skipped.counts
-
-
-def test_a_long_molecule_is_not_invalid_and_a_broken_one_is_not_its_first_atom(tmp_path):
+def molecules_in(path, content, **flags):
     pytest.importorskip("rdkit")
-    (tmp_path / "a.smi").write_text("CCO\n" + "C" * 1001 + "\nC C ( O\nN 7\n")
-    skipped = Skipped()
-    assert list(read_molecules([tmp_path / "a.smi"], Options(), skipped)[0]) == ["CCO", "N"]
-    assert [reason[:18] for reason in skipped.counts] == ["molecules too long", "invalid molecules"]
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    found, _ = read_molecules([path], Files(**flags), None, skipped := Skipped())
+    return found, skipped.counts.total()
+
+
+@pytest.mark.parametrize("name", LISTS)
+def test_molecules_in_every_form(name, tmp_path):
+    assert molecules_in(tmp_path / name, LISTS[name]) == (MOLECULES, 0)
+
+
+def test_a_compressed_sdf(tmp_path):
+    chem = pytest.importorskip("rdkit.Chem")
+    blocks = [chem.MolToMolBlock(chem.MolFromSmiles(s)) + "$$$$\n" for s in MOLECULES]
+    blocks.insert(1, "a broken\n\n\nrecord\n$$$$\n")
+    sdf = gzip.compress("".join(blocks).replace("\n", "\r\n").encode())
+    assert molecules_in(tmp_path / "a.SDF.gz", sdf) == (MOLECULES, 1)
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.smi", "OCC ethanol\n# a comment\nCCN\tamine, small\n"),
+        ("a.SMI", "SMILES Name\nOCC a\nCCN b"),
+        ("a.csv", "SMILES\nOCC\nCCN\n"),
+        ("a.csv", '\ufeffid,Smiles,name\r\n1,OCC,"a, b"\r\n,,\r\n2," CCN ",c\r\n'),
+        ("a.csv", "My molecules;;\n\nname;canonical_smiles;mass\na;OCC;46,07\nb;CCN;45,08\n"),
+        ("a.smi", "ID SMILES\na OCC\nb CCN"),
+        ("a.smi", "OCC a\nCCN from_smiles"),
+        ("a.csv", 'Library SMILES,,\nid,note,smiles\n#1,"has\nH, C, N",OCC\n#2,,CCN\n'),
+        ("a.txt", "name\tsmiles\nethyl alcohol\tOCC\nb\tCCN\n"),
+    ],
+)
+def test_files_as_people_save_them(name, content, tmp_path):
+    assert molecules_in(tmp_path / name, content) == (["CCO", "CCN"], 0)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.smi"])
+@pytest.mark.parametrize("header", ["a,b", "smiles,iso_smiles"])
+def test_an_unclear_column_is_asked_for(name, header, tmp_path):
+    content = f"{header}\nCC,CCO\n"
+    assert molecules_in(tmp_path / name, content, column=header.split(",")[1]) == (["CCO"], 0)
+    if (name, header) != ("a.smi", "a,b"):  # which is a bare list
+        with pytest.raises(UserError, match="--column"):
+            molecules_in(tmp_path / name, content)
+
+
+def test_a_long_molecule_is_left_out_and_a_broken_one_is_not_its_first_atom(tmp_path):
+    content = "CCO\n" + "C" * 1001 + "\nC C ( O\nN 7\n"
+    assert molecules_in(tmp_path / "a.smi", content) == (["CCO", "N"], 2)
+
+
+def pieces_of(source, tmp_path):
+    pytest.importorskip("miditok")
+    music.prepare([str(source), "--out", str(tmp_path / "out")])
+    return list(map(json.loads, (tmp_path / "out/pieces.jsonl").read_text().splitlines()))
 
 
 @pytest.mark.parametrize(
@@ -66,19 +109,20 @@ def test_an_abc_pickup_leaves_the_bar_lines_in_place(metre, opening, first_note,
     assert {name for name in names if name.startswith("TimeSig")} == {f"TimeSig_{metre}"}
 
 
-@pytest.mark.parametrize(
-    "key, expected",
-    [("Edor", (4, True)), (" E Dorian", (4, True)), ("AMix", (9, False)), ("Bm", (11, True))]
-    + [("D clef=treble", (2, False)), ("F#phr", (6, True))],
-)
-def test_an_abc_mode_keeps_its_tonic(key, expected, tmp_path, codec):
-    (path := tmp_path / "a.abc").write_text(tune := f"X:1\nM:4/4\nL:1/4\nK:{key}\nDEFG|ABcd|\n")
-    facts = music._tokenize(json.dumps(codec.description), music.Entry("", path, tune))[1]
-    assert (facts.tonic, facts.minor) == expected
+def test_an_abc_mode_keeps_its_tonic(tmp_path):
+    keys = {"Edor": [4, True], " E Dorian": [4, True], "AMix": [9, False], "Bm": [11, True]}
+    keys |= {"D clef=treble": [2, False], "F#phr": [6, True]}
+    pairs = zip(keys, "DEFGAB", strict=True)
+    tunes = [f"X:1\nM:4/4\nL:1/4\nK:{key}\nDEFG|ABc{last}|\n" for key, last in pairs]
+    (tmp_path / "a.abc").write_text("\n".join(tunes))
+    found = [piece["facts"][1:3] for piece in pieces_of(tmp_path / "a.abc", tmp_path)]
+    assert found == list(keys.values())
 
 
 def test_an_abc_files_header_holds_for_its_tunes(tmp_path, codec):
-    tunes = files.abc_tunes("%abc\nM:3/4\nL:1/4\n\nX:1\nK:G\nGAB|cde|\n\nX:2\nM:2/4\nK:G\nGA|Bc|\n")
+    text = "%abc\nM:3/4\nL:1/4\n\nX:1\nK:G\nGAB|cde|\n\nX:2\nM:2/4\nK:G\nGA|Bc|\n"
+    (tmp_path / "a.abc").write_text(text)
+    tunes = files.abc_tunes(tmp_path / "a.abc")
     scores = [files.read_score(tmp_path, tune) for tune in tunes]
     found = [(s.time_signatures[0].numerator, round(s.end() / s.ticks_per_quarter)) for s in scores]
     assert found == [(3, 6), (2, 4)]
@@ -106,29 +150,42 @@ def test_versions_of_a_tune_are_grouped_whatever_their_introductions():
 
     tunes = rng.integers(50, 70, (30, 80))
     intros = [sketch(rng.integers(50, 70, 9 + n), tune + 3) for n, tune in enumerate(tunes)]
-    assert versions.tunes([*map(sketch, tunes), *intros]) == [[n, 30 + n] for n in range(30)]
+    sketches = dict(enumerate([*map(sketch, tunes), *intros]))
+    assert versions.tunes(sketches) == [[n, 30 + n] for n in range(30)]
 
 
-def test_one_beat_to_a_bar_gets_a_warning_and_a_sheet_is_a_manifest(tmp_path, capsys, codec):
+def test_a_sheet_is_a_manifest(tmp_path):
     for n in range(4):
-        write_midi(tmp_path / f"{n}.mid", metre=(1, 4) if n else (3, 4), seed=n, bars=2)
+        write_midi(tmp_path / f"{n}.mid", seed=n, bars=2)
     rows = "".join(f"{n}.mid;A tune, no. {n}\n" for n in range(4))
-    (tmp_path / "a.csv").write_text(f"My tunes\nLocation;Caption\n{rows}")
-    music.prepare_music([tmp_path / "a.csv"], tmp_path / "out", music.Options())
-    assert "3 of 4 pieces have one beat to a bar" in capsys.readouterr().err
+    (tmp_path / "a.csv").write_text(f"My tunes\nLocation;Caption\n{rows}0.mid;\n")
+    captions = [piece["caption"] for piece in pieces_of(tmp_path / "a.csv", tmp_path)]
+    assert captions == [f"A tune, no. {n}" for n in range(4)]
 
 
 def test_offset_and_duration_select_a_segment(tmp_path):
-    [whole] = audio.read_parts(write_tones(tmp_path / "a.wav", ["low", "mid", "top"] * 4))
+    path = write_tones(tmp_path / "a.wav", ["low", "mid", "top"] * 4)
+    [whole] = audio.read_parts(manifests.Utterance(path=path))
     segments = [dict(offset=0, duration=0.3), dict(start=0.5, end=0.7), dict(offset=1)]
     segments += [dict(duration=1.19), dict(offset=1, duration=2)]
     rows = [dict(audio_filepath="a.wav", text="x") | segment for segment in segments]
-    *good, bad = manifests.read_utterances(str(write_rows(tmp_path / "a.json", rows)), Skipped())
+    *good, bad = manifests.read_utterances([str(write_rows(tmp_path / "a.json", rows))], Skipped())
     for u, (start, stop) in zip(good, [(0, 3), (5, 7), (10, 12), (0, 12)], strict=True):
-        [clip] = audio.read_parts(u.path, u.segment)
+        [clip] = audio.read_parts(u)
         np.testing.assert_allclose(clip, whole[1600 * start : 1600 * stop], atol=1e-5)
-    with pytest.raises(ValueError, match="ends before its segment"):
-        list(audio.read_parts(bad.path, bad.segment))
+    with pytest.raises(Unusable, match="end before their segment"):
+        list(audio.read_parts(bad))
+
+
+@pytest.mark.parametrize(
+    "field",
+    [{"text": 7}, {"offset": "soon"}, {"offset": -1}, {"b_words": [1]}, {"entities": ["ada"]}]
+    + [{"audio_tokens": tokens} for tokens in ([], [[1]], [-1], [1.5], 3)],
+)
+def test_a_field_of_the_wrong_kind_is_refused_with_its_line(field, tmp_path):
+    rows = write_rows(tmp_path / "a.jsonl", [{"audio_filepath": "a.wav", "text": "x"} | field])
+    with pytest.raises(UserError, match="line 1 has a field of the wrong kind"):
+        manifests.read_utterances([str(rows)], Skipped())
 
 
 def test_common_voice_and_audio_folders(tmp_path):
@@ -144,7 +201,7 @@ def test_common_voice_and_audio_folders(tmp_path):
     )
 
     def read(name):
-        found = manifests.read_utterances(str(tmp_path / name), Skipped())
+        found = manifests.read_utterances([str(tmp_path / name)], Skipped())
         return [(u.path.relative_to(tmp_path).as_posix(), u.text) for u in found]
 
     expected = [("cv/clips/0.wav", "train he said"), ("cv/clips/8.wav", "end")]

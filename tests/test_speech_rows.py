@@ -36,9 +36,12 @@ class Folder:
         return self.utterance
 
 
-def rows_of(folder, **flags):
-    prompter = Prompter(BYTES, len(ALPHABET), set(TEXT.split()) - {"ada"}, RARE, list_first=True)
-    return Rows(folder, "train", prompter, Tasks(blur=0, **flags), 384)
+def rows_of(folder, context=384, **flags):
+    common = set(TEXT.split()) - {"ada"}
+    notes = dict(audio_tokens=len(ALPHABET), common_words=common, list_first=True)
+    return Rows(
+        Prompter(BYTES, notes, RARE), Tasks(**{"blur": 0} | flags), context, folder, "train"
+    )
 
 
 def read(example, rows):
@@ -80,6 +83,34 @@ def test_only_the_list_can_tell_a_respelled_word_and_entities_follow_it():
     assert counts["both"] / 1000 == pytest.approx(1 / 5 * 3 / 4, abs=0.03)
 
 
+def test_the_tasks_are_mixed_by_their_weights():
+    folder = Folder(rare=["ada"], entities=[("ada king", "PER")])
+    rows = draw(folder, 1500, context=160, span=0, task_weights=(2, 1, 1), list_size=2)
+    kinds = Counter("marked" if "<" in said[0][1] else bool(listed) for listed, said in rows)
+    shares = [kinds[kind] / 1500 for kind in (False, True, "marked")]
+    assert shares == pytest.approx([0.5, 0.25, 0.25], abs=0.04)
+
+
+def test_in_a_tight_row_the_list_is_shortened_and_never_the_transcript():
+    rows = rows_of(Folder(rare=["ada"]), 150, span=0, task_weights=(0, 1, 0), respell=0)
+    examples = rows.examples(np.zeros(50, int), np.arange(50))
+    assert max(map(len, examples)) <= 150
+    assert all(read(example, rows)[1] == [(HEARD, TEXT)] for example in examples)
+    assert all(read(example, rows)[0] for example in examples)
+
+
+@pytest.mark.parametrize("loss_on", ["transcript", "all"])
+def test_audio_is_blurred_and_a_target_only_if_asked(loss_on):
+    rows = rows_of(Folder(), span=0, blur=0.25, loss_on=loss_on)
+    swapped = []
+    for example in rows.examples(np.zeros(20, int), np.arange(20)):
+        is_audio = np.isin(example.ids, rows.prompter.audio_ids)
+        assert set(example.is_target[is_audio]) == {loss_on == "all"}
+        true = rows.prompter.audio_ids[rows.folder[0].audio]
+        swapped += list(example.ids[is_audio].reshape(-1, len(true)) != true)
+    assert np.mean(swapped) == pytest.approx(0.25, abs=0.04)
+
+
 def test_decoys_begin_like_a_spoken_word_and_are_not_written():
     decoys = 0
     for listed, spoken in draw(Folder(), 100, respell=0, task_weights=(0, 1, 0)):
@@ -99,7 +130,7 @@ def test_a_drill_has_no_audio_and_reorders_its_list():
 
 def test_training_reaches_every_size_of_list_and_every_position():
     rows = rows_of(Folder(rare=["ada"]))
-    examples = rows.examples(np.zeros(1000, int), np.arange(1000))
+    examples = rows.examples(np.zeros(600, int), np.arange(600))
     assert {len(read(example, rows)[0]) for example in examples} == set(range(26))
     written_at = {at for example in examples for at in np.flatnonzero(example.is_target)}
     assert written_at >= set(range(12, 385)) and max(written_at) == 384

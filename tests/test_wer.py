@@ -10,6 +10,7 @@ import pytest
 from errors import UserError
 from recipes.speech import __main__ as speech
 from recipes.speech import wer
+from recipes.speech.manifests import Utterance
 from recipes.speech.tasks import mark, unmark
 
 
@@ -55,15 +56,17 @@ def test_the_benchmarks_files_alignment_and_biased_words(tmp_path, capsys):
     ] == [4, 1, 1, 1]
     assert (found["b_wer"], found["u_wer"]) == (100, 75)
     (tmp_path / "hyps.tsv").write_text("1\tsee\n")
-    with pytest.raises(UserError, match="lacks 2 of the other's ids"):
+    with pytest.raises(UserError, match="2 ids are in only one"):
         speech.score(words)
 
 
 def test_entities_are_marked_on_whole_words_and_scored_with_their_type():
     entities = [("ada", "PER"), ("ada bank", "ORG")]
-    marked = mark("adam met ada bank and ada", entities)
+    marked = mark(Utterance(text="adam met ada bank and ada", entities=entities))
     assert marked == "adam met <|entity:ORG|>ada bank<|entity|> and <|entity:PER|>ada<|entity|>"
     assert unmark(marked) == ("adam met ada bank and ada", entities[::-1])
+    twice = Utterance(text="a b c b b", entities=[("a b c", "ORG"), ("b", "PER"), ("b", "LOC")])
+    assert unmark(mark(twice)) == (twice.text, twice.entities)
     found = wer.rates(
         wer.count_entities(entities, [("ada", "PER"), ("ada bank", "LOC"), ("x", "PER")])
     )

@@ -1,20 +1,25 @@
 """From embeddings to SMILES: one guess, or a search among several, and how near they come."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from core.console import StatusLine
+from errors import UserError
 from generate import Sampling, generate, generation_batch
 from model import GPT
 from recipes.beams import beam_search
-from recipes.common import chunks
-from recipes.molecules import chemistry
-from recipes.molecules.chemistry import Embedder
+from recipes.molecules.chemistry import Embed, canonical, tanimoto
+from recipes.work import chunks, progress
 from tokenizer import Tokenizer
 
 SCORES = ["validity", "exact", "tanimoto"]
+
+
+def text_of(ids: Sequence[int], tokenizer: Tokenizer) -> str:
+    text = tokenizer.decode(ids)
+    return text.removeprefix(" ") if tokenizer.prefix_space else text
 
 
 def decode(
@@ -25,68 +30,52 @@ def decode(
     seed: int = 0,
 ) -> list[str]:
     """The text that the model writes for each embedding. It need not be a molecule."""
-    size, written = generation_batch(model), []
-    with StatusLine() as status:
-        for start in range(0, len(embeddings), size):
-            status.show(f"generating {start:,} of {len(embeddings):,}", start / len(embeddings))
-            batch = embeddings[start : start + size]
-            sampling = Sampling(model.config.context, temperature, seed=seed + start)
-            written += generate(model, tokenizer, [[tokenizer.start]] * len(batch), sampling, batch)
-    return _texts(written, tokenizer)
-
-
-def likeliest(
-    model: GPT, tokenizer: Tokenizer, embeddings: Sequence[np.ndarray], n: int
-) -> list[list[str]]:
-    """For each embedding, the n texts that a beam search finds, the likeliest first."""
-    allowed = torch.ones(len(tokenizer), dtype=torch.bool, device=model.head.device)
-    prompts, most = [[tokenizer.start]] * len(embeddings), model.config.context
-    found = beam_search(model, prompts, n, most, tokenizer.end, allowed, embeddings, keep=n)
-    return list(chunks(_texts(found, tokenizer), n))
-
-
-def _texts(written: Sequence[list[int]], tokenizer: Tokenizer) -> list[str]:
-    return [tokenizer.decode(ids).removeprefix(" " * tokenizer.prefix_space) for ids in written]
+    written: list[list[int]] = []
+    for batch in chunks(progress(embeddings, len(embeddings), "decoded"), generation_batch(model)):
+        sampling = Sampling(model.config.context, temperature, seed=seed + len(written))
+        written += generate(model, tokenizer, [[tokenizer.start]] * len(batch), sampling, batch)
+    return [text_of(ids, tokenizer) for ids in written]
 
 
 def search(
-    model: GPT, tokenizer: Tokenizer, embeddings: Sequence[np.ndarray], embed: Embedder, n: int
+    model: GPT, tokenizer: Tokenizer, embeddings: Sequence[np.ndarray], embed: Embed, n: int
 ) -> list[str]:
     """Of the greedy guess and n - 1 beams, the one whose own embedding lies nearest the target.
 
     This uses nothing but the embedding, so it works where the right answer is unknown.
     """
+    if any(vectors.shape[1] != model.config.condition_width for vectors in embeddings):
+        raise UserError(f"the model takes embeddings of width {model.config.condition_width}")
+    best = decode(model, tokenizer, embeddings)
+    if n == 1:
+        return best
 
-    def distances(texts: Sequence[str], target: np.ndarray) -> np.ndarray:
-        molecules = [chemistry.canonical(text) for text in texts]
-        valid = list(dict.fromkeys(filter(None, molecules)))
-        gaps = {
-            m: np.linalg.norm(e.astype(float) - target)
-            for m, e in zip(valid, embed(valid), strict=True)
-        }
-        return np.array([gaps[molecule] if molecule else np.inf for molecule in molecules])
+    def distances(texts: Sequence[str], target: np.ndarray) -> list[Any]:
+        molecules = list(map(canonical, texts))
+        vectors = iter(embed(list(filter(None, molecules))))
+        target = target.astype(float)
+        return [np.linalg.norm(next(vectors) - target) if m else np.inf for m in molecules]
 
-    best, room = decode(model, tokenizer, embeddings), generation_batch(model)
     # Where the greedy guess has the very embedding, nothing can be nearer.
-    missed = [i for i, target in enumerate(embeddings) if distances([best[i]], target)[0] > 0]
-    beams = min(n - 1, room)  # they must all be in one batch; any further candidates are samples
-    with StatusLine() as status:
-        for some in chunks(missed, room // beams):
-            status.show(f"searching {some[0]:,} of {len(best):,}", some[0] / len(best))
-            targets = [embeddings[i] for i in some]
-            for i, found in zip(some, likeliest(model, tokenizer, targets, beams), strict=True):
-                samples = decode(model, tokenizer, [embeddings[i]] * (n - 1 - beams), 1.0)
-                candidates = [best[i], *found, *samples]
-                best[i] = candidates[distances(candidates, embeddings[i]).argmin()]
+    missed = [i for i, target in enumerate(embeddings) if distances([best[i]], target)[0]]
+    room = generation_batch(model)
+    K = min(n - 1, room)  # the beams must all be in one batch; any further candidates are samples
+    allowed = torch.ones(len(tokenizer), dtype=torch.bool, device=model.head.device)
+    for some in chunks(progress(missed, len(missed), "searched"), room // K):
+        prompts = [[tokenizer.start]] * len(some)
+        targets = [embeddings[i] for i in some]
+        found = beam_search(
+            model, prompts, K, model.config.context, tokenizer.end, allowed, targets, keep=K
+        )
+        for i, target, beams in zip(some, targets, chunks(found, K), strict=True):
+            candidates = [best[i], *(text_of(ids, tokenizer) for ids in beams)]
+            candidates += decode(model, tokenizer, [target] * (n - 1 - K), temperature=1)
+            best[i] = candidates[np.argmin(distances(candidates, target))]
     return best
 
 
-def judge(written: Sequence[str], wanted: Sequence[str]) -> dict[str, float]:
-    """Sums over the molecules. One that is not valid counts as 0 in each."""
-    sums = dict.fromkeys(SCORES, 0.0)
-    for text, target in zip(written, wanted, strict=True):
-        if molecule := chemistry.canonical(text):
-            sums["validity"] += 1
-            sums["exact"] += molecule == target
-            sums["tanimoto"] += chemistry.tanimoto(molecule, target)
-    return sums
+def judge(written: str, wanted: str) -> dict[str, float]:
+    """A text that is not a molecule counts as 0 in each score."""
+    if molecule := canonical(written):
+        return dict(validity=1, exact=molecule == wanted, tanimoto=tanimoto(molecule, wanted))
+    return dict.fromkeys(SCORES, 0)

@@ -1,43 +1,38 @@
 """Captions: written from a piece's facts, and checked against what a model knows."""
 
-import functools
 import re
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Sequence
 
-import numpy as np
+from numpy.random import Generator
 
 from errors import need
+from recipes.common import pick
 from recipes.music import wordings
-from recipes.music.midi import DRUMS, NOTES, TEMPOS, Facts
+from recipes.music.midi import DRUMS, FASTEST, NOTES, SLOWEST, Facts
 
 TEMPO_EDGES = [40, 60, 70, 90, 110, 140, 160, 210]
 TOPICS = ["key", "metre", "tempo", "instruments"]
-T = TypeVar("T")
 
 
 def tempo_bin(tempo: float) -> int:
     return bisect_right(TEMPO_EDGES, tempo)
 
 
-def pick(choices: Sequence[T], random: np.random.Generator) -> T:
-    return choices[int(random.integers(len(choices)))]
-
-
-@functools.cache
 def instrument_names(program: int) -> list[str]:
     general_midi = need("miditok.constants", "music").MIDI_INSTRUMENTS
     return wordings.INSTRUMENTS.get(program) or [general_midi[program]["name"].lower()]
 
 
-def write_caption(facts: Facts, topics: Sequence[str], random: np.random.Generator) -> str:
+def write_caption(facts: Facts, topics: Sequence[str], random: Generator) -> str:
     """For training: the facts on `topics` in any order, in sentences that hold one or several."""
-    left = [t for t in random.permutation(topics) if t != "key" or list(facts.programs) != [DRUMS]]
+    left = [t for t in random.permutation(topics) if t != "key" or facts.programs != [DRUMS]]
     written = random.permutation(wordings.REMARKS)[: pick([0, 0, 1, 2], random)].tolist()
     while left or not written:
-        n, style = random.integers(1, 5), random.random()
-        some, left = left[:n], left[n:]
+        n = random.integers(1, 5)
+        some = left[:n]
+        del left[:n]
+        style = random.random()
         if some and style < 0.3:  # the key is E minor, and the pace is slow
             written.append(_listed([pick(wordings.SUBJECTS[t], random) for t in some], random))
         elif some and style < 0.45:  # E minor, slow
@@ -52,15 +47,15 @@ def write_caption(facts: Facts, topics: Sequence[str], random: np.random.Generat
     return caption.lower().rstrip(".") if random.random() < 0.1 else caption
 
 
-def fill(wording: str, facts: Facts, random: np.random.Generator, vague: float = 0) -> str:
+def fill(wording: str, facts: Facts, random: Generator, vague: float = 0) -> str:
     """A share `vague` of the keys are only major or minor. Moods and chords are drawn at random,
     so that a model learns to take the key from where it is stated."""
-    mode, names = "minor" if facts.minor else "major", map(instrument_names, facts.programs)
+    names = map(instrument_names, facts.programs)
     tonic = pick(wordings.TONICS[facts.tonic], random).replace(" ", pick(" -", random))
     chords = [pick(NOTES, random) + pick(["", "", "m", "7"], random) for _ in range(3)]
     metre = wordings.METRE_NAMES.get(facts.metre) if random.random() < 0.15 else None
     text = wording.format(
-        key=f"a {mode} key" if random.random() < vague else f"{tonic} {mode}",
+        key=f"a {facts.mode} key" if random.random() < vague else f"{tonic} {facts.mode}",
         metre=metre or facts.metre,
         bpm=facts.tempo,
         pace=pick(wordings.PACES[tempo_bin(facts.tempo)], random),
@@ -75,7 +70,7 @@ def fill(wording: str, facts: Facts, random: np.random.Generator, vague: float =
     return " ".join(sentence[0].upper() + sentence[1:] for sentence in sentences(text))
 
 
-def _listed(items: Sequence[str], random: np.random.Generator) -> str:
+def _listed(items: Sequence[str], random: Generator) -> str:
     last = pick([" and ", " and ", ", "], random)
     return last.join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
@@ -84,27 +79,26 @@ def sentences(caption: str) -> list[str]:
     return re.split(r"(?<=[.!?])\s+", caption.strip())
 
 
-def drop_sentences(caption: str, random: np.random.Generator) -> str:
+def drop_sentences(caption: str, random: Generator) -> str:
     """Half the time, lose 20 to 50% of the sentences, so that a short caption is no surprise."""
     parts = sentences(caption)
     if len(parts) < 2 or random.random() < 0.5:
         return caption
-    lost = random.integers(-(-len(parts) // 5), len(parts) // 2, endpoint=True)
-    return " ".join(parts[i] for i in np.sort(random.permutation(len(parts))[lost:]))
+    lost = random.integers((len(parts) + 4) // 5, len(parts) // 2, endpoint=True)
+    return " ".join(parts[i] for i in sorted(random.permutation(len(parts))[lost:]))
 
 
 def describe(facts: Facts) -> str:
     names = ", ".join(instrument_names(program)[0] for program in facts.programs)
-    key = f"{NOTES[facts.tonic]} {'minor' if facts.minor else 'major'}"
-    return f"{key}, {facts.metre}, {facts.tempo} BPM, {names}"
+    return f"{NOTES[facts.tonic]} {facts.mode}, {facts.metre}, {facts.tempo} BPM, {names}"
 
 
-def terms(facts: Facts) -> Iterator[str]:
+def terms(facts: Facts) -> list[str]:
     """The words by which a caption could ask for such music."""
     pace = tempo_bin(facts.tempo)
-    yield from ("minor" if facts.minor else "major", facts.metre, wordings.MARKINGS[pace])
-    yield from (*wordings.PACES[pace], wordings.METRE_NAMES.get(facts.metre, facts.metre))
-    yield from (name for program in facts.programs for name in instrument_names(program))
+    found = [facts.mode, facts.metre, wordings.METRE_NAMES.get(facts.metre, facts.metre)]
+    found += [wordings.MARKINGS[pace], *wordings.PACES[pace]]
+    return sum(map(instrument_names, facts.programs), found)
 
 
 def unknown_terms(caption: str, known: Collection[str]) -> list[str]:
@@ -118,7 +112,7 @@ def unknown_terms(caption: str, known: Collection[str]) -> list[str]:
     lowered |= {t.split()[-1] for t in lowered if not any(t in pace for pace in wordings.PACES)}
 
     def is_known(bpm: str | None, term: str) -> bool:
-        if bpm and TEMPOS[0] <= int(bpm) <= TEMPOS[-1]:
+        if bpm and SLOWEST <= int(bpm) <= FASTEST:
             return wordings.MARKINGS[tempo_bin(int(bpm))].lower() in lowered
         return not bpm and term.lower() in lowered
 

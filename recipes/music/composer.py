@@ -9,104 +9,111 @@ window before, just as an excerpt does in training.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from core.console import StatusLine
 from generate import Sampling, generate, generation_batch
 from model import GPT
-from recipes.common import chunks
-from recipes.music.midi import Codec
+from recipes.encoders import FrozenEncoder
+from recipes.music.captions import sentences
+from recipes.music.midi import Codec, codec_of
+from recipes.work import chunks, progress
 
 
-def compose(
+class Composer(NamedTuple):
+    model: GPT
+    encoder: FrozenEncoder
+    notes: Any  # of the model: `remi` describes its tokens, and `known` what a caption can ask for
+    sampling: Sampling
+    bars: int
+
+    def compose(self, captions: Sequence[str]) -> list[Any]:
+        """A score for each caption, or None where the model wrote no notes."""
+        model, encoder, notes, sampling, bars = self
+        codec = codec_of(notes)
+        pieces = []
+        for some in chunks(progress(captions, len(captions), "composed"), generation_batch(model)):
+            if notes.get("by_sentence"):
+                conditions = [np.concatenate(encoder.vectors(sentences(text))) for text in some]
+            else:
+                conditions = encoder.vectors(some)
+            heads = [[codec.tokenizer.start]] * len(some)
+            if notes.get("header", True):
+                heads = _with_headers(model, codec, heads, conditions, sampling)
+            pieces += write_bars(model, codec, heads, conditions, sampling, bars)
+        return list(map(codec.decode, pieces))
+
+
+def _only(allowed: np.ndarray, logits: Tensor) -> Tensor:
+    return logits.where(torch.from_numpy(allowed).to(logits.device), -torch.inf)
+
+
+def _with_headers(
     model: GPT,
     codec: Codec,
+    starts: Sequence[list[int]],
     conditions: Sequence[np.ndarray],
     sampling: Sampling,
-    bars: int,
-    with_header: bool = True,
-) -> list[np.ndarray]:
-    """The tokens of a piece for each condition, `bars` bars long."""
-    context = model.config.context
-    headers = (
-        _headers(model, codec, conditions, sampling) if with_header else [[]] * len(conditions)
-    )
-    pieces = [np.array([codec.bar]) for _ in conditions]
-    openings = dict(enumerate(pieces))  # of the pieces that are not finished
-    with StatusLine() as status:
-        while openings:
-            status.show(f"composed {len(pieces) - len(openings):,} of {len(pieces):,} pieces")
-            for numbers in chunks(list(openings), generation_batch(model)):
-                sampling = replace(sampling, seed=sampling.seed + 1)
-                own = [np.array([*headers[n], *openings.pop(n)]) for n in numbers]
-                filling = replace(sampling, max_tokens=context - max(map(len, own)))
-                windows = _write(model, codec, own, [conditions[n] for n in numbers], filling)
-                for n, written in zip(numbers, windows, strict=True):
-                    pieces[n] = np.array([*pieces[n], *written], np.int64)
-                    if (pieces[n] == codec.bar).sum() <= bars:
-                        pieces[n] = _to_a_bar_line(codec, pieces[n], redo=codec.bar in written)
-                        half = (context - len(headers[n])) // 2
-                        openings[n] = _next_opening(codec, pieces[n], half)
-    return [codec.first_bars(piece, bars) for piece in pieces]
-
-
-def _headers(
-    model: GPT, codec: Codec, conditions: Sequence[np.ndarray], sampling: Sampling
 ) -> list[list[int]]:
     """Three pitches, and then programs up to the first bar."""
 
-    def steer(logits: torch.Tensor, written: list[list[int]]) -> torch.Tensor:
+    def steer(logits: Tensor, written: list[list[int]]) -> Tensor:
         n = len(written[0])
         kinds = ["Pitch"] if n < 3 else ["Program"] if n == 3 else ["Program", "Bar"]
-        allowed = torch.from_numpy(np.isin(codec.kinds, kinds)).to(logits.device)
-        return logits.masked_fill(~allowed, -torch.inf)
+        return _only(np.isin(codec.kinds, kinds), logits)
 
-    sampling, found = replace(sampling, max_tokens=min(20, model.config.context // 2)), []
-    for some in chunks(conditions, generation_batch(model)):
-        prompts = [[codec.tokenizer.start]] * len(some)
-        found += generate(model, codec.tokenizer, prompts, sampling, some, steer)
-    return [ids[: [*ids, codec.bar].index(codec.bar)] for ids in found]
+    sampling = replace(sampling, max_tokens=min(20, model.config.context // 2))
+    found = generate(model, codec.tokenizer, starts, sampling, conditions, steer)
+    return [starts[0] + ids[: [*ids, codec.bar].index(codec.bar)] for ids in found]
 
 
-def _write(
+def write_bars(
     model: GPT,
     codec: Codec,
-    openings: Sequence[np.ndarray],
+    heads: Sequence[list[int]],  # the start token and the header
     conditions: Sequence[np.ndarray],
     sampling: Sampling,
-) -> list[list[int]]:
-    """What follows each opening, without tokens that cannot follow the one before."""
-    prompts = [[codec.tokenizer.start, *opening.tolist()] for opening in openings]
+    bars: int,
+) -> list[np.ndarray]:
+    """The tokens of a piece for each condition."""
+    room = model.config.context + 1
     programs = np.flatnonzero(codec.kinds == "Program")
-    named = np.array([np.isin(programs, ids[: ids.index(codec.bar)]) for ids in prompts])
-    absent = torch.from_numpy(~named & named.any(axis=1, keepdims=True)).to(model.head.device)
+    named = np.array([np.isin(programs, head) for head in heads])
+    may_play = named | ~named.any(axis=1, keepdims=True)
 
-    def steer(logits: torch.Tensor, written: list[list[int]]) -> torch.Tensor:
+    def steer(logits: Tensor, written: list[list[int]]) -> Tensor:
         # Only the header's instruments play. They share the others' probability, or a model that
         # wanted a note from another would write a rest.
-        own = logits[:, programs].masked_fill(absent, -torch.inf)
+        own = _only(may_play[going], logits[:, programs])
         logits[:, programs] = own.log_softmax(dim=1) + logits[:, programs].logsumexp(1, True)
-        previous = [(new or prompt)[-1] for prompt, new in zip(prompts, written, strict=True)]
-        allowed = torch.from_numpy(codec.follows[previous]).to(logits.device)
-        return logits.masked_fill(~allowed, -torch.inf)
+        previous = [ids[-1] if ids else codec.bar for ids in written]
+        return _only(codec.follows[previous], logits)
 
-    return generate(model, codec.tokenizer, prompts, sampling, conditions, steer)
+    pieces = [np.array([codec.bar])] * len(heads)  # each always ends on the bar that comes next
+    while going := [n for n, piece in enumerate(pieces) if (piece == codec.bar).sum() <= bars]:
+        prompts = [
+            heads[n] + _opening(codec, pieces[n], (room - len(heads[n])) // 2) for n in going
+        ]
+        most = room - max(map(len, prompts))
+        sampling = replace(sampling, max_tokens=most, seed=sampling.seed + 1)
+        own = [conditions[n] for n in going]
+        windows = generate(model, codec.tokenizer, prompts, sampling, own, steer)
+        for n, written in zip(going, windows, strict=True):
+            piece = np.append(pieces[n], written)
+            if codec.bar in written:  # the unfinished bar will be written again
+                stop = np.flatnonzero(piece == codec.bar)[-1]
+            else:  # it has filled the window, and keeps its whole notes
+                stop = np.flatnonzero(np.isin(codec.kinds[piece], ["Duration", "TimeSig"]))[-1] + 1
+            pieces[n] = np.append(piece[:stop], codec.bar)
+    return [codec.first_bars(piece, bars) for piece in pieces]
 
 
-def _to_a_bar_line(codec: Codec, piece: np.ndarray, redo: bool) -> np.ndarray:
-    """Drop the unfinished bar to write it again; or, if it filled the window, keep its notes."""
-    if redo:
-        return piece[: np.flatnonzero(piece == codec.bar)[-1] + 1]
-    whole_notes = np.flatnonzero(np.isin(codec.kinds[piece], ["Duration", "TimeSig"]))
-    return np.append(piece[: whole_notes[-1] + 1], codec.bar)
-
-
-def _next_opening(codec: Codec, piece: np.ndarray, room: int) -> np.ndarray:
+def _opening(codec: Codec, piece: np.ndarray, room: int) -> list[int]:
     """As many of the last whole bars as fit, and the `Bar` that the piece ends on."""
     starts = np.flatnonzero(piece == codec.bar)
     first = starts[starts >= len(piece) - room][0]
-    if first == starts[-1]:
-        return piece[-1:]
-    return np.append(codec.excerpt(piece, first, starts[-1]), codec.bar)
+    whole = codec.excerpt(piece, first, starts[-1]).tolist() if first < starts[-1] else []
+    return [*whole, codec.bar]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from errors import need
+from ingest.sources import Unusable
 from recipes.music.midi import METRES, parse_key
 
 MAX_BYTES = 2**22
@@ -19,53 +20,49 @@ _NO_NOTES = re.compile(
 
 
 def read_score(path: Path, abc: str = "") -> Any:
-    """A MIDI file, or one tune of an ABC file. Whatever cannot be used raises ValueError."""
-    if not abc and not 0 < path.stat().st_size <= MAX_BYTES:
-        raise ValueError(f"is over {MAX_BYTES:,} bytes" if path.stat().st_size else "is empty")
-    try:
-        score = _from_abc(abc) if abc else _from_midi(path.read_bytes())
-    except (RuntimeError, ValueError, IndexError, MemoryError) as error:
-        raise ValueError("cannot be parsed") from error
+    """A MIDI file, or one tune of an ABC file."""
+    if not abc and path.stat().st_size > MAX_BYTES:
+        raise Unusable(f"files of over {MAX_BYTES:,} bytes")
+    score = _from_abc(abc) if abc else _from_midi(path.read_bytes())
     if not score.note_num():
-        raise ValueError("has no notes")
+        raise Unusable("pieces without notes")
     if score.note_num() > MAX_NOTES or not 0 < score.end() <= MAX_BEATS * score.ticks_per_quarter:
-        raise ValueError(f"has over {MAX_NOTES:,} notes or {MAX_BEATS:,} beats")
+        raise Unusable(f"pieces of over {MAX_NOTES:,} notes or {MAX_BEATS:,} beats")
     return _open_on_a_full_bar(score)
 
 
 def _from_midi(content: bytes) -> Any:
     read = need("symusic", "music").Score.from_midi
-    if content[:4] == b"RIFF" and content[8:16] == b"RMIDdata":  # Windows' wrapping
+    if content[8:16] == b"RMIDdata":  # Windows' wrapping, RIFF
         content = content[20 : 20 + int.from_bytes(content[16:20], "little")]
     score = read(content)
-    unset = any(track.program == 0 and not track.is_drum for track in score.tracks)
-    shared = _with_shared_programs(content) if unset and content.count(b"MTrk") > 1 else None
-    return read(shared) if shared else score
+    if any(track.program == 0 and not track.is_drum for track in score.tracks):
+        return read(_with_shared_programs(content))
+    return score
 
 
-def _with_shared_programs(content: bytes) -> bytes | None:
+def _with_shared_programs(content: bytes) -> bytes:
     """A program belongs to a channel, whichever track sets it, but symusic looks only in the notes'
-    own track. So copy it there. None if there is nothing to copy."""
-    mido, changed = need("mido", "music"), False
+    own track. So copy it there."""
+    mido = need("mido", "music")
     try:
         file = mido.MidiFile(file=io.BytesIO(content), clip=True)
     except Exception:  # symusic has read it, and is more forgiving
-        return None
-    programs = []
+        return content
+    programs = [
+        message.copy(time=time)
+        for track in file.tracks
+        for time, message in zip(accumulate(m.time for m in track), track, strict=True)
+        if message.type == "program_change"
+    ]
     for track in file.tracks:
-        times = accumulate(message.time for message in track)
-        timed = zip(times, track, strict=True)
-        programs += [m.copy(time=time) for time, m in timed if m.type == "program_change"]
-    for number, track in enumerate(file.tracks):
-        played, own = (
-            {m.channel for m in track if m.type == t} for t in ("note_on", "program_change")
-        )
-        if borrowed := [[message] for message in programs if message.channel in played - own]:
-            file.tracks[number], changed = mido.merge_tracks([*borrowed, track]), True
-    if not changed:
-        return None
-    file.save(file=(saved := io.BytesIO()))
-    return saved.getvalue()
+        unset = {message.channel for message in track if message.type == "note_on"}
+        unset -= {message.channel for message in track if message.type == "program_change"}
+        if borrowed := [[message] for message in programs if message.channel in unset]:
+            track[:] = mido.merge_tracks([*borrowed, track])
+            file.save(file=(saved := io.BytesIO()))
+            content = saved.getvalue()
+    return content
 
 
 def _from_abc(tune: str) -> Any:
@@ -73,15 +70,13 @@ def _from_abc(tune: str) -> Any:
     score = need("symusic", "music").Score.from_abc(tune)
     if not len(score.time_signatures):
         return score
-    metre = [
-        metre for metre in score.time_signatures if metre.time == score.time_signatures[0].time
-    ][-1]
-    bar, pickup = 4 * metre.numerator / metre.denominator, _first_bar(tune)
-    if 0 < pickup < bar:
+    opening = [m for m in score.time_signatures if m.time == score.time_signatures[0].time]
+    bar = 4 * opening[-1].numerator / opening[-1].denominator
+    if 0 < (pickup := _first_bar(tune)) < bar:
         shift = round((bar - pickup) * score.ticks_per_quarter)
         score = score.shift_time(shift)
-        for sign in score.time_signatures:  # the opening metre stays at the bar's start
-            sign.time -= shift * (sign.time == metre.time + shift)
+        for metre in list(score.time_signatures)[: len(opening)]:  # they stay at the bar's start
+            metre.time -= shift
     return score
 
 
@@ -121,16 +116,19 @@ def _open_on_a_full_bar(score: Any) -> Any:
     tempos = from_the_first_note(score.tempos, symusic.Tempo(0, 120))
     origin = metres[0].time
     if len(metres) > 1 and metres[1].time - origin == bar(metres[0]) < bar(metres[1]):
-        metres, origin = metres[1:], metres[1].time - bar(metres[1])
+        del metres[0]
+        origin = metres[0].time - bar(metres[0])
     if metres[0].numerator not in METRES.get(metres[0].denominator, []):
-        raise ValueError("has a metre that the tokens cannot spell")
+        raise Unusable("pieces in a metre that the tokens cannot spell")
     metres[0].time = tempos[0].time = origin
-    score.time_signatures, score.tempos = metres, tempos
+    score.time_signatures = metres
+    score.tempos = tempos
     return score.shift_time(-origin)
 
 
-def abc_tunes(text: str) -> list[str]:
+def abc_tunes(path: Path) -> list[str]:
     """Each with the metre and the note length of the file's header, unless it has its own."""
+    text = path.read_text("utf-8-sig", "replace")  # only titles differ between encodings
     header, *tunes = re.split(r"(?m)^(?=X:)", text)
     for field in re.findall(r"(?m)^[ML]:.*\n", header):
         own = re.compile(rf"(?ms)^{field[:2]}.*^K:")

@@ -10,8 +10,8 @@ from __future__ import annotations
 import functools
 import json
 import re
+import statistics
 import tempfile
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,16 +19,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from errors import need
+from ingest.sources import Unusable
 from scoring import plots
 from tokenizer import Tokenizer
 
-TEMPOS = range(30, 251, 5)
+SLOWEST = 30
+FASTEST = 250
+TEMPOS = range(SLOWEST, FASTEST + 1, 5)
 DRUMS = -1  # REMI+ gives the drum kit this program
 NOTES = ["C", "C#", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B"]
 METRES = {2: [1, 2, 3, 4], 4: [1, 2, 3, 4, 5, 6, 7], 8: [3, 4, 5, 6, 7, 9, 12]}
 # How well each degree of the scale fits a key, as listeners judged (Krumhansl and Kessler 1982).
 _MAJOR = [6.35, 2.23, 3.48, 2.33, 4.38, 4.09, 2.52, 5.19, 2.39, 3.66, 2.29, 2.88]
 _MINOR = [6.33, 2.68, 3.52, 5.38, 2.60, 3.53, 2.54, 4.75, 3.98, 2.69, 3.34, 3.17]
+_PROFILES = [np.roll(profile, tonic) for profile in (_MAJOR, _MINOR) for tonic in range(12)]
 
 
 class Facts(NamedTuple):
@@ -38,7 +42,20 @@ class Facts(NamedTuple):
     tonic: int  # 0 is C
     minor: bool
     metre: str
-    programs: Sequence[int]
+    programs: Sequence[int]  # sorted
+
+    @property
+    def mode(self) -> str:
+        return "minor" if self.minor else "major"
+
+    @property
+    def sharps(self) -> int:
+        """Of the key signature, or flats below 0. A fifth up has one more, and a minor key has
+        those of the major key three semitones up."""
+        return (7 * (self.tonic + 3 * self.minor) + 5) % 12 - 5
+
+    def in_key(self, tonic: int, minor: bool) -> Facts:
+        return self._replace(tonic=tonic, minor=minor)
 
 
 @functools.cache
@@ -49,45 +66,38 @@ def describe_remi(velocities: int) -> str:
         beat_res={(0, 4): 12, (4, 16): 2}, special_tokens=["PAD"],
         use_velocities=velocities > 0, num_velocities=max(velocities, 1),
         use_programs=True, one_token_stream_for_programs=True,
-        use_tempos=True, tempo_range=(TEMPOS[0], TEMPOS[-1]), num_tempos=len(TEMPOS),
+        use_tempos=True, tempo_range=(SLOWEST, FASTEST), num_tempos=len(TEMPOS),
         use_time_signatures=True, time_signature_range=METRES,
     )  # fmt: skip
-    with tempfile.TemporaryDirectory() as folder:
-        miditok.REMI(config).save(Path(folder) / "remi.json")
-        return (Path(folder) / "remi.json").read_text(encoding="utf-8")
-
-
-@functools.cache
-def open_codec(description: str) -> Codec:
-    return Codec(description)
+    return json.dumps(miditok.REMI(config).to_dict())
 
 
 class Codec:
+    """Scores to tokens and back, and what can be done to music as tokens."""
+
     def __init__(self, description: str) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            (Path(folder) / "remi.json").write_text(description, encoding="utf-8")
-            self.remi = need("miditok", "music").REMI(params=Path(folder) / "remi.json")
-        self.description = json.loads(description)
-        self.tokenizer = Tokenizer.from_merges().with_tokens(
-            f"<{name}>" for name in self.remi.vocab
-        )
+            path = Path(folder, "remi.json")
+            path.write_text(description)
+            self.remi = need("miditok", "music").REMI(params=path)
+        self.tokenizer = Tokenizer.from_merges().with_tokens(map("<{}>".format, self.remi.vocab))
         self.ids = {text[1:-1]: id for text, id in self.tokenizer.added_ids.items()}
         self.names = {id: name for name, id in self.ids.items()}
-        self.kinds = np.array(
-            [self.names.get(id, "").split("_")[0] for id in range(len(self.tokenizer))]
-        )
-        self.bar, self.downbeat = self.ids["Bar_None"], self.ids["Position_0"]
-        self.pitches, self.tempos = (np.flatnonzero(self.kinds == k) for k in ("Pitch", "Tempo"))
+        every = range(len(self.tokenizer))
+        self.kinds = np.array([self.names.get(id, "").split("_")[0] for id in every])
+        self.bar = self.ids["Bar_None"]
+        self.pitches = np.flatnonzero(self.kinds == "Pitch")
+        self.tempos = np.flatnonzero(self.kinds == "Tempo")
         # Which token may follow which. The end token follows none: the model cannot tell which
         # excerpt of a piece it is in, so it would stop at any length.
-        self.follows = np.zeros((len(self.kinds),) * 2, bool)
+        self.follows = np.zeros((len(every), len(every)), bool)
         for kind, successors in self.remi.tokens_types_graph.items():
             self.follows[self.kinds == kind] = np.isin(self.kinds, list(successors - {"PAD"}))
 
     def encode(self, score: Any) -> np.ndarray:
         ids = np.array([self.ids[name] for name in self.remi.encode(score).tokens], np.int64)
-        if not (self.kinds[ids] == "Duration").any():
-            raise ValueError("has no notes on a piano's range")
+        if "Duration" not in self.kinds[ids]:
+            raise Unusable("pieces without a note in a piano's range")
         return ids
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> Any:
@@ -108,25 +118,16 @@ class Codec:
         Bar TimeSig [Position_0 [Tempo]] ...  becomes  Bar TimeSig Position_0 Tempo ...
         """
         tempos = ids[: start + 4][np.isin(ids[: start + 4], self.tempos)]
-        opening, rest = ids[start : start + 2], ids[start + 2 : stop]
-        if len(rest) and rest[0] == self.downbeat:
-            rest = rest[2:] if len(rest) > 1 and rest[1] in self.tempos else rest[1:]
-        return np.concatenate([opening, [self.downbeat, *tempos[-1:]], rest]).astype(np.int64)
+        downbeat = self.ids["Position_0"]
+        rest = ids[start + 2 : stop]
+        if downbeat in rest[:1]:
+            rest = rest[2:] if "Tempo" in self.kinds[rest[1:2]] else rest[1:]
+        return np.concatenate([ids[start : start + 2], [downbeat], tempos[-1:], rest])
 
     def heard_in(self, ids: np.ndarray, piece: Facts) -> Facts:
-        """A piece's facts, with the tempo, metre and programs of just this part of it."""
-        kinds = self.kinds[ids]
-        notes = np.flatnonzero(kinds == "Duration")
-        if not len(notes):
-            return piece
-
-        def values(kind: str) -> tuple[np.ndarray, list[str]]:
-            places = np.flatnonzero(kinds == kind)
-            return places, [self.names[id].split("_")[1] for id in ids[places]]
-
-        tempo, metre = (_prevailing(*values(kind), notes, "") for kind in ("Tempo", "TimeSig"))
-        programs = sorted(set(map(int, values("Program")[1])))
-        return piece._replace(tempo=round(float(tempo or 120)), metre=metre, programs=programs)
+        """A piece's key, with the tempo, metre and programs of just this part of it."""
+        score = self.decode(ids)
+        return facts_of(score).in_key(piece.tonic, piece.minor) if score else piece
 
     def in_its_own_key(self, ids: np.ndarray, piece: Facts) -> Facts:
         """A passage has the key of its piece, unless another fits it better.
@@ -138,18 +139,21 @@ class Codec:
         fits = _key_fits(np.bincount(pitches % 12, minlength=12))
         if len(pitches) < 16 or fits[12 * piece.minor + piece.tonic] > fits.max() - 0.05:
             return piece
-        return piece._replace(tonic=int(fits.argmax() % 12), minor=bool(fits.argmax() // 12))
+        return piece.in_key(*_best_key(fits))
 
     def header(self, facts: Facts) -> list[int]:
         """The three notes of the key's chord, and the programs."""
         chord = [f"Pitch_{60 + facts.tonic + step}" for step in (0, 4 - facts.minor, 7)]
         return [self.ids[name] for name in chord + [f"Program_{p}" for p in facts.programs]]
 
-    def registers(self, ids: np.ndarray) -> dict[int, float]:
-        """Each program's mean pitch, the highest first. The drums have none."""
-        owners, pitches = ids[np.flatnonzero(np.isin(ids, self.pitches)) - 1], self._pitches(ids)
-        means = [(pitches[owners == id].mean(), self.names[id]) for id in np.unique(owners)]
-        return {int(name.split("_")[1]): mean for mean, name in sorted(means, reverse=True)}
+    def registers(self, ids: np.ndarray) -> list[tuple[float, int]]:
+        """Each program after its mean pitch, the highest first. The drums have none."""
+        owners = ids[np.flatnonzero(np.isin(ids, self.pitches)) - 1]
+        pitches = self._pitches(ids)
+        programs = {id: int(self.names[id].removeprefix("Program_")) for id in owners}
+        return sorted(
+            ((pitches[owners == id].mean(), p) for id, p in programs.items()), reverse=True
+        )
 
     def rescore(self, ids: np.ndarray, players: dict[int, int]) -> np.ndarray:
         """With each program's notes given to its player."""
@@ -170,41 +174,51 @@ class Codec:
         return ids - (np.isin(ids, self.pitches[1:]) & np.isin(above, steps))
 
     def scale_tempo(self, ids: np.ndarray, old: int, new: int) -> np.ndarray:
-        is_tempo, scaled = np.isin(ids, self.tempos), ids.copy()
-        tempos = np.array(TEMPOS)[ids[is_tempo] - self.tempos[0]] * new // old
-        # Rounded down, so that a tempo stays on its side of every multiple of five.
-        scaled[is_tempo] = self.tempos[(np.searchsorted(TEMPOS, tempos, "right") - 1).clip(min=0)]
-        return scaled
+        """Rounded down, so that a tempo stays on its side of every multiple of five."""
+        steps = (np.array(TEMPOS) * new // old - SLOWEST) // TEMPOS.step
+        scaled = np.arange(len(self.kinds))
+        scaled[self.tempos] = self.tempos.take(steps, mode="clip")
+        return scaled[ids]
 
     def _pitches(self, ids: np.ndarray) -> np.ndarray:
         return ids[np.isin(ids, self.pitches)] - self.ids["Pitch_60"] + 60
 
 
+open_codec = functools.cache(Codec)
+
+
+def codec_of(notes: Any) -> Codec:
+    """That of a prepared folder, or of a model."""
+    return open_codec(json.dumps(notes["remi"]))
+
+
 def facts_of(score: Any) -> Facts:
     """The tempo and the metre of most of a piece's notes, and the key that they suggest."""
-    minor, tonic = divmod(int(_key_fits(_pitch_classes(score)).argmax()), 12)
-    notes = np.concatenate([track.notes.numpy()["time"] for track in score.tracks])
-    tempos, metres = list(score.tempos), list(score.time_signatures)
-    tempo = _prevailing([t.time for t in tempos], [round(t.qpm) for t in tempos], notes, 120)
-    spelled = [f"{metre.numerator}/{metre.denominator}" for metre in metres]
-    metre = _prevailing([metre.time for metre in metres], spelled, notes, "4/4")
-    programs = sorted({DRUMS if track.is_drum else track.program for track in score.tracks})
-    return Facts(tempo, tonic, bool(minor), metre, programs)
+    times = np.sort(np.concatenate([track.notes.numpy()["time"] for track in score.tracks]))
 
+    def prevailing(changes: Any, values: list[Any]) -> Any:
+        """`values` are the default, and then one for each change."""
+        in_force = np.searchsorted([change.time for change in changes], times, "right")
+        return statistics.mode(values[n] for n in in_force)
 
-def _prevailing(changes: Any, values: Sequence[Any], notes: np.ndarray, default: Any) -> Any:
-    """Of a setting that takes `values` at the times `changes`, the one that most notes have."""
-    in_force = np.bincount(np.searchsorted(changes, notes, "right"), minlength=len(values) + 1)
-    totals: Counter[Any] = Counter()
-    for value, n in zip([default, *values], in_force.tolist(), strict=True):
-        totals[value] += n
-    return totals.most_common(1)[0][0]
+    tempos = [round(tempo.qpm) for tempo in score.tempos]
+    metres = [f"{metre.numerator}/{metre.denominator}" for metre in score.time_signatures]
+    return Facts(
+        prevailing(score.tempos, [120, *tempos]),
+        *_best_key(_key_fits(_pitch_classes(score))),
+        prevailing(score.time_signatures, ["4/4", *metres]),
+        sorted({DRUMS if track.is_drum else track.program for track in score.tracks}),
+    )
 
 
 def _key_fits(weights: np.ndarray) -> np.ndarray:
     """The correlation of twelve notes' weights with each major key, and then each minor one."""
-    profiles = [np.roll(profile, tonic) for profile in (_MAJOR, _MINOR) for tonic in range(12)]
-    return np.corrcoef(weights, profiles)[0, 1:] if weights.std() else np.zeros(24)
+    return np.corrcoef(weights, _PROFILES)[0, 1:] if weights.std() else np.zeros(24)
+
+
+def _best_key(fits: np.ndarray) -> tuple[int, bool]:
+    best = int(fits.argmax())
+    return best % 12, best >= 12
 
 
 def parse_key(text: str) -> tuple[int, bool] | None:
@@ -217,17 +231,19 @@ def written_key(score: Any) -> tuple[int, bool] | None:
     """The key signature, if the notes bear it out: many files say C major whatever they hold."""
     if not len(score.key_signatures):
         return None
-    sharps, minor = score.key_signatures[0].key, bool(score.key_signatures[0].tonality)
-    weights, major_tonic = _pitch_classes(score), 7 * sharps % 12
-    minor |= bool(_key_fits(weights).argmax() == 12 + (major_tonic + 9) % 12)  # few files say so
-    in_scale = np.roll(weights, -major_tonic)[[0, 2, 4, 5, 7, 9, 11]].sum()
-    return ((major_tonic + 9 * minor) % 12, minor) if in_scale >= 0.9 * weights.sum() else None
+    signature = score.key_signatures[0]
+    weights = _pitch_classes(score)
+    major = 7 * signature.key % 12
+    if np.roll(weights, -major)[[0, 2, 4, 5, 7, 9, 11]].sum() < 0.9 * weights.sum():
+        return None
+    relative = (major + 9) % 12, True  # which few files name, even where it is their key
+    is_minor = signature.tonality or _best_key(_key_fits(weights)) == relative
+    return relative if is_minor else (major, False)
 
 
 def sign_key(score: Any, facts: Facts) -> None:
     """Without a signature, notation programs show C major and a crowd of accidentals."""
-    sharps = (7 * (facts.tonic + 3 * facts.minor) + 5) % 12 - 5  # a fifth up has one more
-    score.key_signatures.append(need("symusic", "music").KeySignature(0, sharps, facts.minor))
+    score.key_signatures.append(need("symusic", "music").KeySignature(0, facts.sharps, facts.minor))
 
 
 def _pitch_classes(score: Any) -> np.ndarray:
@@ -238,11 +254,12 @@ def _pitch_classes(score: Any) -> np.ndarray:
 
 def draw_piano_roll(score: Any, title: str, path: Path) -> None:
     [axes] = plots.panels(1, width=10, height=3.5)
-    for number, track in enumerate(score.tracks):
-        notes, beat = track.notes.numpy(), score.ticks_per_quarter
+    beat = score.ticks_per_quarter
+    for track in score.tracks:
+        notes = track.notes.numpy()
         axes.barh(
             notes["pitch"], notes["duration"] / beat, left=notes["time"] / beat, height=0.9,
-            color=f"C{number}", edgecolor="white", linewidth=0.5, label=track.name,
+            edgecolor="white", linewidth=0.5, label=track.name,
         )  # fmt: skip
     axes.set(xlabel="quarter notes", ylabel="MIDI pitch")
     axes.locator_params(integer=True)

@@ -6,8 +6,8 @@ are least, so two pieces that share much of their music keep many of the same (B
 
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,18 +16,19 @@ TRACKS = 3  # the melody is not always the first
 KEPT = 32  # phrases of a track
 SHARED = 10  # kept phrases that make two pieces one tune
 COMMON = 100  # a phrase that more pieces have is a scale or a pattern, and shows nothing
+Name = TypeVar("Name", bytes, int)
 
 
 class Sketch(NamedTuple):
     opening: bytes  # the first 39 intervals, which also serve a tune too plain for phrases
-    phrases: np.ndarray  # their hashes
+    phrases: list[int]  # their hashes
 
 
 def sketch(score: Any) -> Sketch:
     tracks = sorted((t for t in score.tracks if len(t.notes)), key=lambda track: track.is_drum)
     phrases = {phrase for track in tracks[:TRACKS] for phrase in _least_phrases(top_line(track))}
     opening = np.diff(_in_order(tracks[0])[0][:40]).tobytes()
-    return Sketch(opening, np.array(sorted(phrases), np.uint32))
+    return Sketch(opening, list(phrases))
 
 
 def top_line(track: Any) -> np.ndarray:
@@ -49,26 +50,17 @@ def _least_phrases(pitches: np.ndarray) -> list[int]:
     return hashes[:KEPT] if len(hashes) > PHRASE else []  # else it is a loop, and no tune
 
 
-def tunes(sketches: Sequence[Sketch]) -> list[list[int]]:
-    """The pieces' numbers, grouped. A version of a version is in the same group."""
-    leader = list(range(len(sketches)))
-
-    def find(piece: int) -> int:
-        while leader[piece] != piece:
-            leader[piece] = piece = leader[leader[piece]]
-        return piece
-
-    openings: dict[bytes, int] = {}
-    holders: dict[int, list[int]] = defaultdict(list)
-    for piece, (opening, hashes) in enumerate(sketches):
-        phrases = hashes.tolist()
+def tunes(sketches: Mapping[Name, Sketch]) -> list[list[Name]]:
+    """The pieces' names, grouped and in order. A version of a version is in the same group."""
+    versions: dict[Name, set[Name]] = {}  # of each piece, itself included
+    openings: dict[bytes, Name] = {}
+    holders: dict[int, list[Name]] = defaultdict(list)
+    for piece, (opening, phrases) in sorted(sketches.items()):
         shared = Counter(o for p in phrases if len(holders[p]) < COMMON for o in holders[p])
-        alike = [other for other, n in shared.items() if n >= SHARED]
-        for other in [openings.setdefault(opening, piece), *alike]:
-            leader[find(other)] = find(piece)
+        shared[openings.setdefault(opening, piece)] = SHARED
+        versions[piece] = {piece}
+        tune = {piece}.union(*(versions[other] for other, n in shared.items() if n >= SHARED))
+        versions |= dict.fromkeys(tune, tune)
         for phrase in phrases:
             holders[phrase].append(piece)
-    groups: dict[int, list[int]] = defaultdict(list)
-    for piece in range(len(sketches)):
-        groups[find(piece)].append(piece)
-    return list(groups.values())
+    return [sorted(tune) for piece, tune in versions.items() if piece == min(tune)]

@@ -10,64 +10,59 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from errors import UserError, need
+from ingest.sources import Unusable
+from recipes.speech.manifests import Utterance
 
 RATE = 16_000
 PART_SECONDS = 30  # the most that an encoder hears at once
 MFCC = "mfcc"
-_WINDOW, _HOP, _FFT, _BANDS, _CEPSTRA = 400, 160, 512, 40, 13  # 25 ms of sound every 10 ms
+_WINDOW = 400  # samples: 25 ms of sound,
+_HOP = 160  # every 10 ms
+_FFT = 512
+_BANDS = 40
+_CEPSTRA = 13
 
 
-class Segment(NamedTuple):
-    """A part of a recording, in seconds."""
-
-    offset: float = 0.0
-    duration: float = math.inf
-
-
-WHOLE = Segment()
-
-
-def read_parts(
-    path: Path, segment: Segment = WHOLE, max_seconds: float = math.inf
-) -> Iterator[np.ndarray]:
-    """Mono, at 16 kHz, cut at quiet moments if it is long. What is of no use raises ValueError."""
-    soundfile = need("soundfile", "speech")
-    if not path.is_file():
-        raise ValueError("is missing")
-    try:
-        with soundfile.SoundFile(path) as file:
-            rate, start = file.samplerate, round(segment.offset * file.samplerate)
-            rest = (file.frames - start) / rate
-            if start and (rest <= 0 or rest + 0.5 < segment.duration < math.inf):
-                raise ValueError("ends before its segment does")
-            seconds = segment.duration if segment.duration < rest - 0.05 else rest  # it is rounded
-            if seconds > max_seconds:
-                raise ValueError(f"is over {max_seconds} seconds")
-            stop, most = start + round(seconds * rate), PART_SECONDS * rate
-            while True:
-                file.seek(start)
-                samples = file.read(min(stop - start, most), "float32", always_2d=True).mean(axis=1)
-                if len(samples) * RATE < _WINDOW * rate or not np.isfinite(samples).all():
-                    raise ValueError("holds no sound")
-                if stop - start <= most:
-                    break
-                cut = _quietest(samples, rate)
-                yield _resampled(samples[:cut], rate)
-                start += cut
-            yield _resampled(samples, rate)
-    except soundfile.LibsndfileError as error:
-        raise ValueError("cannot be read as audio") from error
+def read_parts(utterance: Utterance, max_seconds: float = math.inf) -> Iterator[np.ndarray]:
+    """Mono, at 16 kHz, cut at quiet moments if it is long."""
+    if not utterance.path:
+        raise UserError(f"{utterance.name} has audio_tokens, but recordings are needed")
+    if not utterance.path.is_file():
+        raise Unusable("missing recordings")
+    with need("soundfile", "speech").SoundFile(utterance.path) as file:
+        rate = file.samplerate
+        start = round(utterance.offset * rate)
+        seconds = (file.frames - start) / rate
+        if start and (seconds <= 0 or seconds + 0.5 < utterance.duration < math.inf):
+            raise Unusable("recordings that end before their segment does")
+        if utterance.duration < seconds - 0.05:  # else it is that of the whole, rounded
+            seconds = utterance.duration
+        if seconds > max_seconds:
+            raise Unusable(f"recordings of over {max_seconds} seconds")
+        stop = start + round(seconds * rate)
+        most = PART_SECONDS * rate
+        while True:
+            file.seek(start)
+            samples = file.read(min(stop - start, most), "float32", always_2d=True).mean(axis=1)
+            if len(samples) * RATE < _WINDOW * rate or not np.isfinite(samples).all():
+                raise Unusable("recordings that hold no sound")
+            if stop - start <= most:
+                break
+            cut = _quietest(samples, rate)
+            yield _resampled(samples[:cut], rate)
+            start += cut
+        yield _resampled(samples, rate)
 
 
 def _quietest(samples: np.ndarray, rate: int) -> int:
     """The middle of the quietest fifth of a second in the second half, short of the very end."""
-    width, energy = rate // 5, np.cumsum(samples**2, dtype=float)
+    width = rate // 5
+    energy = np.cumsum(samples**2, dtype=float)
     starts = np.arange(len(samples) // 2, len(samples) - 2 * width, width // 10)
     return starts[np.argmin(energy[starts + width] - energy[starts])] + width // 2
 
@@ -102,8 +97,7 @@ def cepstra(samples: np.ndarray, per_second: int) -> np.ndarray:
     return np.hstack([outline[:-4], outline[2:-2], outline[4:]])[::every].astype(np.float32)
 
 
-@dataclass(frozen=True)
-class Features:
+class Features(NamedTuple):
     encoder: str = MFCC
     layer: int = 6  # of a Hub encoder
     per_second: int = 50
@@ -124,23 +118,25 @@ class Codebook:
         points = vectors / scale
         centres = _spread_out(points, size)
         for _ in range(15):
-            nearest = _nearest(points, centres)[:, 0]
+            nearest = _nearest(points, centres)
             counts = np.bincount(nearest, minlength=size)[:, None]
             sums = np.stack([np.bincount(nearest, column, size) for column in points.T], axis=1)
             centres = np.where(counts > 0, sums / counts.clip(min=1), centres).astype(np.float32)
         return Codebook(features, scale, centres)
 
     def tokens(self, vectors: np.ndarray) -> np.ndarray:
-        return _nearest(vectors / self.scale, self.centres)[:, 0]
+        return _nearest(vectors / self.scale, self.centres)
 
     @functools.cached_property
     def neighbours(self) -> np.ndarray:
         """For each token, itself and the seven that sound most like it."""
-        return _nearest(self.centres, self.centres, min(8, len(self.centres)))
+        return np.concatenate(
+            [rows.argsort()[:, :8] for rows in _distances(self.centres, self.centres)]
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "features": {n: v for n, v in vars(self.features).items() if v is not False},
+            "features": self.features._asdict(),
             "scale": self.scale.tolist(),
             "centres": self.centres.tolist(),
         }
@@ -153,7 +149,8 @@ class Codebook:
 
 def _spread_out(points: np.ndarray, n: int) -> np.ndarray:
     """k-means++: each centre is likelier to start far from the others, so a rare sound gets one."""
-    random, centres = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    centres = []
     points = random.permutation(points)[: 40 * n]
     nearest = np.full(len(points), 1e30)  # each point's squared distance from a centre
     for number in range(n):
@@ -167,12 +164,11 @@ def _spread_out(points: np.ndarray, n: int) -> np.ndarray:
     return np.array(centres)
 
 
-def _nearest(points: np.ndarray, centres: np.ndarray, n: int = 1) -> np.ndarray:
-    """The `n` nearest centres to each point, by |p - c|^2 less the |p|^2 that all share."""
-    found = [np.empty((0, n), np.int64)]
-    for start in range(0, len(points), 2048):
-        distances = (centres**2).sum(axis=1) - 2 * points[start : start + 2048] @ centres.T
-        found.append(
-            distances.argmin(axis=1)[:, None] if n == 1 else distances.argsort(axis=1)[:, :n]
-        )
-    return np.concatenate(found)
+def _nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    return np.concatenate([rows.argmin(axis=1) for rows in _distances(points, centres)])
+
+
+def _distances(points: np.ndarray, centres: np.ndarray) -> Iterator[np.ndarray]:
+    """|p - c|^2 less the |p|^2 that all centres share, for some of the points at a time."""
+    for some in np.array_split(points, 1 + len(points) // 2048):
+        yield (centres**2).sum(axis=1) - 2 * some @ centres.T

@@ -2,25 +2,27 @@
 
 import re
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
+from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
 
-from core.console import warn
+from core.console import Skipped
 from core.scores import LOSS, block_sums
-from data import Example, Listed
+from data import Listed
 from devices import Machine
 from generate import generation_batch
 from model import GPT
 from recipes.beams import beam_search
-from recipes.common import by_length
 from recipes.speech import wer
 from recipes.speech.corpus import SpeechNotes
 from recipes.speech.cutting import pieces
 from recipes.speech.manifests import Utterance
-from recipes.speech.tasks import END, MARKS, TOKENS, Prompter, unmark
+from recipes.speech.tasks import END, Prompter, unmark
+from recipes.work import by_length
 
 BONUS = 2.5  # nats for each letter of a listed word: about the surprise in a letter of a name
 
@@ -37,118 +39,121 @@ def closest(words: Sequence[str], text: str, common: Container[str] = ()) -> lis
 
 
 class Transcriber:
-    def __init__(self, model: GPT, prompter: Prompter, notes: SpeechNotes, beams: int = 1) -> None:
+    def __init__(
+        self,
+        model: GPT,
+        prompter: Prompter,
+        notes: SpeechNotes,
+        beams: int = 1,
+        favours: bool = False,
+    ) -> None:
+        self.model = model
+        self.prompter = prompter
+        self.notes = notes
         self.beams = beams
-        self.model, self.prompter, self.context = model, prompter, model.config.context
+        self.favours = favours
+        self.context = model.config.context
         features = (notes["codebook"] or {}).get("features", {})
-        self.list_size, self.ctc = notes["list_size"], features.get("ctc", False)
-        self.longest = notes.get("longest", self.context * 3 // 4)
+        self.ctc = features.get("ctc")
         self.letters_per_token = 1.2 if self.ctc else 25 / features.get("per_second", 50)  # at most
 
-    def transcribe(
-        self,
-        utterances: Sequence[Utterance],
-        lists: Sequence[Sequence[str]],
-        entities: bool = False,
-        favour: bool = False,
-    ) -> list[str]:
-        owners, clips = [], []
-        for number, u in enumerate(utterances):
-            for piece in pieces(u.letters, self.longest) if u.letters else [slice(None)]:
-                if len(u.audio):
-                    owners.append(number)
-                    clips.append(u.audio[piece])
-        lists = [lists[owner] for owner in owners]
-        # Of a list that is too long, keep the words that are closest to a draft made without it.
-        long = [n for n, words in enumerate(lists) if self._kept(clips[n], words) != list(words)]
-        drafts = self._decode([clips[n] for n in long], [[]] * len(long), False)
-        for n, draft in zip(long, drafts, strict=True):
-            lists[n] = closest(lists[n], draft, self.prompter.common)[: self.list_size]
-        only_favoured = entities and not self.prompter.list_first  # it never trained on both
-        texts = self._decode(clips, [[]] * len(clips) if only_favoured else lists, entities)
-        if favour or only_favoured:
-            texts = list(map(self.favour, clips, texts, lists, [entities] * len(clips)))
-        joined = [""] * len(utterances)
-        for owner, text in zip(owners, texts, strict=True):
-            joined[owner] += " " + text
-        return [" ".join(text.split()) for text in joined]
+    def usable(self, utterances: Iterable[Utterance], skipped: Skipped) -> Iterator[Utterance]:
+        """A recording is cut to fit. A codec's tokens show no pauses to cut at."""
+        for u in utterances:
+            if u.letters or len(u.audio) + 3 < self.context:
+                yield u
+            else:
+                skipped.add(f"utterances that fill the context of {self.context}", u.name)
 
-    def measure(
-        self, utterances: Sequence[Utterance], lists: Sequence[Sequence[str]], favour: bool = False
-    ) -> Counter[str]:
+    def transcribe(self, utterances: Sequence[Utterance], marked: bool = False) -> list[str]:
+        """Each one's text, with the marks of entities if `marked`."""
+        longest = self.notes.get("longest", self.context * 3 // 4)
+        cut = [pieces(u, longest) for u in utterances]
+        clips = [clip for own in cut for clip in own]
+        # Of a list that is too long, keep the words that are closest to a draft made without it.
+        long = [n for n, clip in enumerate(clips) if len(self._kept(clip)) < len(clip.listed)]
+        drafts = self._decode([clips[n] for n in long], marked=False, with_lists=False)
+        for n, draft in zip(long, drafts, strict=True):
+            words = closest(clips[n].listed, draft, self.prompter.common)
+            clips[n] = clips[n]._replace(listed=words[: self.notes["list_size"]])
+        with_lists = self.prompter.list_first or not marked  # else it never trained on both
+        texts = iter(self._decode(clips, marked, with_lists))
+        if self.favours or not with_lists:
+            texts = map(partial(self.favour, marked), clips, texts)
+        return [" ".join(" ".join(islice(texts, len(own))).split()) for own in cut]
+
+    def measure(self, utterances: Sequence[Utterance]) -> Counter[str]:
         """Errors of words, and from a second pass over what has labels, of entities."""
-        counts = self.word_errors(utterances, self.transcribe(utterances, lists, favour=favour))
-        labelled = [n for n, u in enumerate(utterances) if u.entities is not None]
-        utterances, lists = [utterances[n] for n in labelled], [lists[n] for n in labelled]
-        texts = self.transcribe(utterances, lists, True, favour)
-        for u, text in zip(utterances, texts, strict=True):
+        counts = self.word_errors(utterances, self.transcribe(utterances))
+        labelled = [u for u in utterances if u.entities is not None]
+        for u, text in zip(labelled, self.transcribe(labelled, marked=True), strict=True):
             counts.update(wer.count_entities(u.entities or [], unmark(text)[1]))
         return counts
 
     def word_errors(self, utterances: Sequence[Utterance], texts: Sequence[str]) -> Counter[str]:
         counts: Counter[str] = Counter()
-        for u, text in zip(utterances, map(wer.normalise, texts), strict=True):
-            counts.update(wer.count_errors(u.text, text, self.prompter.rare_words(u)))
+        for u, text in zip(utterances, texts, strict=True):
+            counts.update(
+                wer.count_errors(u.text, wer.normalise(text), self.prompter.rare_words(u))
+            )
         return counts
 
-    def _kept(self, audio: np.ndarray, words: Sequence[str]) -> list[str]:
-        """The first words: no more than it trained on, and with room left for the transcript."""
-        room = self.context - round(len(audio) * self.letters_per_token) - 8
-        return self.prompter.fitting(audio, words[: self.list_size], True, room)
+    def _kept(self, clip: Utterance) -> list[str]:
+        """The first words: no more than it trained on, and with room left for the transcript. Three
+        tokens mark the task, and eight are to spare."""
+        n = len(clip.audio)
+        room = self.context - n - round(n * self.letters_per_token) - 11
+        return self.prompter.fitting(clip.listed[: self.notes["list_size"]], room)
 
-    def _decode(
-        self, clips: Sequence[np.ndarray], lists: Sequence[Sequence[str]], entities: bool
-    ) -> list[str]:
-        prompter, context = self.prompter, self.context
-        prompts = [
-            prompter.prompt(audio, self._kept(audio, words), entities)
-            for audio, words in zip(clips, lists, strict=True)
-        ]
-        allowed, end = self._writable(entities), prompter.ids[END]
+    def _decode(self, clips: Sequence[Utterance], marked: bool, with_lists: bool) -> list[str]:
+        prompter = self.prompter
+        allowed = torch.from_numpy(prompter.writable(marked)).to(self.model.head.device)
 
-        def write(batch: list[int]) -> list[list[int]]:
+        full = Skipped()
+
+        def write(batch: list[Utterance]) -> Iterator[str]:
+            prompts = [
+                prompter.prompt(u, self._kept(u) if with_lists else (), marked) for u in batch
+            ]
             # An untrained model rambles; no real transcript is twice as long as its audio.
-            most = 2 * max(len(clips[n]) for n in batch) + 64
-            own = [prompts[n] for n in batch]
-            return beam_search(self.model, own, self.beams, most, end, allowed)
+            most = 2 * len(batch[-1].audio) + 64
+            found = beam_search(self.model, prompts, self.beams, most, prompter.ids[END], allowed)
+            for clip, prompt, ids in zip(batch, prompts, found, strict=True):
+                if len(prompt + ids) >= self.context:
+                    full.add("transcripts' ends, which the context had no room for", clip.name)
+            return map(prompter.tokenizer.decode, found)
 
         size = max(1, min(32, generation_batch(self.model)) // self.beams)
-        written = by_length(write, range(len(clips)), size, lambda n: len(clips[n]))
-        if cut := sum(len(a) + len(b) >= context for a, b in zip(prompts, written, strict=True)):
-            warn(f"{cut:,} transcripts reached the end of the context of {context}, and stop there")
-        return list(map(prompter.tokenizer.decode, written))
+        texts = by_length(write, clips, size, lambda clip: len(clip.audio))
+        full.report()
+        return texts
 
-    def _writable(self, entities: bool) -> torch.Tensor:
-        """Only text can be written, and the marks of entities if they were asked for."""
-        prompter, ids, tokenizer = self.prompter, self.prompter.ids, self.prompter.tokenizer
-        allowed = torch.ones(len(tokenizer), dtype=torch.bool, device=self.model.head.device)
-        allowed[[*prompter.audio_ids, *(ids[name] for name in TOKENS), *tokenizer.control]] = False
-        allowed[[ids[name] for name in [END, *MARKS * entities]]] = True
-        return allowed
-
-    def favour(
-        self, audio: np.ndarray, text: str, words: Sequence[str], entities: bool = False
-    ) -> str:
+    def favour(self, marked: bool, clip: Utterance, text: str) -> str:
         """A second pass of decoding, in which listed words compete for each uncommon word's place.
 
         The model scores whole transcripts, and a listed word gets a bonus: spelling a name out of
         thin air has a cost for every letter, which the list has already paid.
         """
-        model, prompter, tokenizer = self.model, self.prompter, self.prompter.tokenizer
-        prompt, machine = prompter.prompt(audio, entities=entities), Machine(model.head.device)
+        prompter = self.prompter
+        prompt = prompter.prompt(clip, (), marked)
         parts = re.split(r"(<\|[^|]*\|>| )", text)  # words, and what stands between them
-        for place in range(0, len(parts) if words else 0, 2):
-            if not parts[place] or parts[place] in prompter.common or parts[place] in words:
+        for place in range(0, len(parts) if clip.listed else 0, 2):
+            written = parts[place]
+            if not written or written in prompter.common or written in clip.listed:
                 continue
-            rivals, examples = [], []
-            for word in [parts[place], *closest(words, parts[place])[:8]]:
-                said = "".join([*parts[:place], word, *parts[place + 1 :]])
-                ids = [*prompt, *tokenizer.encode(said), prompter.ids[END]]
-                if len(ids) <= self.context + 1:
-                    rivals.append(word)
-                    examples.append(Example.of(ids, first_target=len(prompt)))
+            rivals = {}
+            for word in [written, *closest(clip.listed, written)[:8]]:
+                example = prompter.example(
+                    prompt, "".join([*parts[:place], word, *parts[place + 1 :]])
+                )
+                if len(example) <= self.context:
+                    rivals[word] = example
             if rivals:
-                sums = block_sums(model, tokenizer, Listed(examples), machine, 32, len(examples))
-                bonuses = [BONUS * len(word) * (word in words) for word in rivals]
-                parts[place] = rivals[np.argmin(sums[:, LOSS] - bonuses)]
+                examples = Listed(list(rivals.values()))
+                machine = Machine(self.model.head.device)
+                sums = block_sums(
+                    self.model, prompter.tokenizer, examples, machine, 32, len(rivals)
+                )
+                bonuses = [0 if word == written else BONUS * len(word) for word in rivals]
+                parts[place] = list(rivals)[np.argmin(sums[:, LOSS] - bonuses)]
         return "".join(parts)

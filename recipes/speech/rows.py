@@ -11,24 +11,23 @@ A list is long and settles only a word or two, so one list serves a whole row of
 A user's longer list pushes the transcript further along, and such rows train every position.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.random import Generator
+from numpy.random import Generator, default_rng
 
 from config import BY_OUTCOME, IN_A_BRANCH, Flags, flag
 from core.files import absolute
 from data import Example
 from errors import UserError
+from recipes.common import pick
 from recipes.speech.audio import Codebook
-from recipes.speech.corpus import Prepared
+from recipes.speech.corpus import Recordings
 from recipes.speech.cutting import spans
 from recipes.speech.manifests import Utterance
-from recipes.speech.spelling import Speller, any_of
+from recipes.speech.spelling import Speller
 from recipes.speech.tasks import Prompter
-
-SILENCE = Utterance("", "", rare=[])
 
 
 @dataclass(frozen=True)
@@ -73,16 +72,21 @@ class Rows:
     """One split of a prepared folder, as a dataset."""
 
     def __init__(
-        self, folder: Prepared, split: str, prompter: Prompter, tasks: Tasks, context: int
+        self, prompter: Prompter, tasks: Tasks, context: int, folder: Recordings, split: str
     ) -> None:
-        self.folder, self.prompter, self.tasks, self.context = folder, prompter, tasks, context
+        self.prompter = prompter
+        self.tasks = tasks
+        self.room = context + 1  # ids in a row
+        self.folder = folder
         described = folder.notes["codebook"]
-        self.codebook = Codebook.from_json(described) if described else None
-        self.span = tasks.span if self.codebook and self.codebook.features.ctc else 0
-        self.numbers, self.too_long, self.longest = [], [], 0
+        self.codebook = described and Codebook.from_json(described)
+        self.span = tasks.span if described and self.codebook.features.ctc else 0
+        self.numbers = []
+        self.too_long = []
+        self.longest = 0  # audio in one turn
         for number in folder.numbers(split):
             parts = spans(folder[number], self.span)
-            if all(self._length(part, True) <= context + 1 for part in parts):
+            if all(len(prompter.turn(part, marked=True).ids) <= self.room for part in parts):
                 self.numbers.append(number)
                 self.longest = max(self.longest, *(len(part.audio) for part in parts))
             else:
@@ -95,97 +99,68 @@ class Rows:
         return len(self.numbers)
 
     def examples(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> list[Example]:
-        utterances = [self.folder[self.numbers[index]] for index in indices]
-        seeds = indices if seeds is None else seeds
-        return list(map(self._draw, utterances, map(np.random.default_rng, seeds)))
+        return list(map(self._row, indices, map(default_rng, indices if seeds is None else seeds)))
 
     def drill(self, random: Generator) -> Example:
         """No audio: a short list, and as the transcript its words in another order."""
-        words = self._distractors(any_of(range(2, 9), random), Speller(self.prompter, 1.0, random))
-        words = self.prompter.fitting(SILENCE.audio, words, False, self.context // 2)
-        return self._example([replace(SILENCE, text=" ".join(random.permutation(words)))], words)
+        words = Speller(self.prompter, 1.0, random).distractors(pick(range(2, 9), random))
+        words = self.prompter.fitting(words, (self.room - 5) // 2)
+        return self.prompter.turn(Utterance(text=" ".join(random.permutation(words)), listed=words))
 
-    def _draw(self, utterance: Utterance, random: Generator) -> Example:
-        tasks, has_lists = self.tasks, len(self.prompter.distractors) > 0
-        weights = np.array([1, has_lists, utterance.entities is not None]) * tasks.task_weights
-        if not weights.any():
-            weights = np.array([1.0, 0, 0])
-        task = random.choice(["plain", "biased", "entities"], p=weights / weights.sum())
-        listed, marked = task == "biased", task == "entities"
-        if marked:  # it gets a list as often as the other rows do
-            listed = random.random() * weights[:2].sum() < weights[1]
-        truthful = listed and random.random() >= tasks.without_true_words
-        size = self._size(random) if listed else 0
-        said, words = self._packed(utterance, size, truthful, marked, random)
-        if not said:  # not even one fits beside the list, which is then shortened
-            said = [next(self._spoken(utterance, random))]
-            words = self.prompter.draw_list(said[0], size, truthful, random) if size else []
-        example = self._example([self._blurred(u, random) for u in said], words, marked)
-        example.is_target[np.isin(example.ids, self.prompter.audio_ids)] = tasks.loss_on == "all"
-        return example
+    def _row(self, index: int, random: Generator) -> Example:
+        prompter = self.prompter
+        tasks = self.tasks
+        first = self.folder[self.numbers[index]]
 
-    def _packed(
-        self, first: Utterance, size: int, truthful: bool, marked: bool, random: Generator
-    ) -> tuple[list[Utterance], list[str]]:
-        """As many utterances as fit, and their list: their rare words, filled up to `size`."""
-        speller = Speller(self.prompter, self.tasks.respell, random)
-        others = self._distractors(size, speller)
-        said, words, room = [], list[str](), self.context + 1
+        # The task. A row with entities gets a list as often as the other rows do.
+        possible = [True, bool(prompter.distractors), first.entities is not None]
+        plain, biased, entities = np.multiply(tasks.task_weights, possible)
+        marked = random.random() * (plain + biased + entities) < entities
+        size = 0
+        if random.random() * (plain + biased) < biased:
+            # Log-uniform, since short lists are easier to learn from. The top third are full.
+            size = min(tasks.list_size, int((5 * tasks.list_size) ** random.random()))
+        truthful = size > 0 and random.random() >= tasks.without_true_words
+
+        # As many utterances as fit, and their list: their rare words, filled up to `size`.
+        speller = Speller(prompter, tasks.respell, random)
+        others = speller.distractors(size)
+        said = []
+        room = self.room
         for u in self._spoken(first, random):
             u = speller.respell(u) if truthful else u
             own = list(speller.spellings.values())
             listed = list(dict.fromkeys(own + others))[: max(size, len(own))]
-            room -= self._length(u, marked)
-            if room < len(self.prompter.listed(listed)) or len(listed) > self.tasks.list_size:
+            room -= len(prompter.turn(u, marked).ids)
+            if room < len(prompter.listed(listed)) or len(listed) > tasks.list_size:
                 break
             said.append(u)
             words = listed
-        return said, random.permutation(words).tolist()
+        if not said:  # not even one fits beside the list, which is then shortened
+            said = [u := next(self._spoken(first, random))]
+            words = prompter.draw_list(size, random, u if truthful else u._replace(rare=[]))
+            words = prompter.fitting(words, self.room - len(prompter.turn(u, marked).ids))
+
+        said[0] = said[0]._replace(listed=random.permutation(words).tolist())
+        turns = [prompter.turn(self._blurred(u, random), marked) for u in said]
+        ids = np.concatenate([turn.ids for turn in turns])
+        is_target = np.concatenate([turn.is_target for turn in turns])
+        if tasks.loss_on == "all":
+            is_target |= np.isin(ids, prompter.audio_ids)
+        return Example(ids, is_target)
 
     def _spoken(self, utterance: Utterance, random: Generator) -> Iterator[Utterance]:
         """This utterance's spans in a random order, and then those of others, without end."""
         while True:
             parts = spans(utterance, self.span, random)
-            yield from (parts[n] for n in (random.permutation(len(parts)) if self.span else [0]))
-            utterance = self.folder[any_of(self.numbers, random)]
-
-    def _distractors(self, size: int, speller: Speller) -> list[str]:
-        words = self.prompter.draw_list(SILENCE, size, False, speller.random)
-        return list(map(speller.changed, words))
+            random.shuffle(parts)
+            yield from parts
+            utterance = self.folder[pick(self.numbers, random)]
 
     def _blurred(self, said: Utterance, random: Generator) -> Utterance:
         if not self.codebook:
             return said
-        audio, neighbours = said.audio, self.codebook.neighbours
-        alike = neighbours[audio, random.integers(1, neighbours.shape[1], len(audio))]
-        blurred = np.where(random.random(len(audio)) < self.tasks.blur, alike, audio)
-        return replace(said, audio=blurred)
-
-    def _size(self, random: Generator) -> int:
-        """Log-uniform, since short lists are easier to learn from. The top third are full."""
-        most = self.tasks.list_size
-        return min(most, int((5 * most) ** random.random()))
-
-    def _turn(
-        self, said: Utterance, words: Sequence[str], marked: bool
-    ) -> tuple[list[int], list[int]]:
-        """One utterance's prompt and transcript."""
-        marked &= said.entities is not None
-        transcript = self.prompter.transcript(said, marked)
-        room = self.context + 1 - len(transcript)
-        kept = words and self.prompter.fitting(said.audio, words, marked, room)
-        return self.prompter.prompt(said.audio, kept, marked), transcript
-
-    def _length(self, said: Utterance, marked: bool) -> int:
-        return sum(map(len, self._turn(said, (), marked)))
-
-    def _example(
-        self, said: Sequence[Utterance], words: Sequence[str] = (), marked: bool = False
-    ) -> Example:
-        """The list stands once, in the first utterance's prompt."""
-        ids, is_target = [], []
-        for number, u in enumerate(said):
-            prompt, transcript = self._turn(u, () if number else words, marked)
-            ids += prompt + transcript
-            is_target += [False] * len(prompt) + [True] * len(transcript)
-        return Example(np.array(ids), np.array(is_target))
+        neighbours = self.codebook.neighbours
+        n = len(said.audio)
+        alike = neighbours[said.audio, random.integers(1, neighbours.shape[1], n)]
+        return said._replace(audio=np.where(random.random(n) < self.tasks.blur, alike, said.audio))

@@ -1,20 +1,15 @@
 """Respell words at random, in list and transcript alike, so that only the list can tell how."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from dataclasses import dataclass, field
 
 from numpy.random import Generator
 
+from recipes.common import pick
 from recipes.speech.manifests import Utterance
 from recipes.speech.tasks import Prompter
 
 VOWELS = "aeiouy"
-T = TypeVar("T")
-
-
-def any_of(items: Sequence[T], random: Generator) -> T:
-    return items[int(random.random() * len(items))]  # ten times as fast as `random.choice`
 
 
 @dataclass
@@ -26,12 +21,15 @@ class Speller:
     random: Generator
     spellings: dict[str, str] = field(default_factory=dict)  # the words that the list must hold
 
+    def distractors(self, n: int) -> list[str]:
+        return list(map(self.changed, self.prompter.draw_list(n, self.random, Utterance())))
+
     def respell(self, said: Utterance) -> Utterance:
         """With its words as the list will spell them. Now and then two are joined into one."""
-        words, rare = said.text.split(), said.rare
-        if rare is None:
+        words = said.text.split()
+        if (rare := said.rare) is None:
             if len(words) > 1 and not said.entities and self.random.random() < 0.05:
-                at = any_of(range(len(words) - 1), self.random)
+                at = self.random.integers(len(words) - 1)
                 words[at : at + 2] = [words[at] + words[at + 1]]  # a new word, heard as two
             rare = self._worth_listing(words)
         for word in rare:
@@ -41,27 +39,30 @@ class Speller:
             return " ".join(self.spellings.get(word, word) for word in words)
 
         entities = said.entities and [(spell(name.split()), kind) for name, kind in said.entities]
-        return replace(said, text=spell(words), entities=entities)
+        return said._replace(text=spell(words), entities=entities)
 
     def changed(self, word: str) -> str:
         """Perhaps with up to three letters changed, added, doubled or dropped, as if misheard."""
         random = self.random
-        changes = any_of(range(1, 2 + min(2, len(word) // 4)), random)
-        for _ in range(changes if random.random() < self.share else 0):
-            at = any_of(range(len(word)), random)
-            old, other = word[at], any_of(any_of(self.prompter.distractors, random), random)
-            alike = any_of(VOWELS, random) if old in VOWELS else other
-            new = any_of([alike, alike, old + other, old + old, ""], random)
+        if random.random() >= self.share:
+            return word
+        for _ in range(random.integers(1, 2 + min(2, len(word) // 4))):
+            at = random.integers(len(word))
+            old = word[at]
+            other = pick(pick(self.prompter.distractors, random), random)
+            alike = pick(VOWELS, random) if old in VOWELS else other
+            new = pick([alike, alike, old + other, old + old, ""], random)
             word = word[:at] + new + word[at + 1 :] or word
         return word
 
     def _worth_listing(self, words: Sequence[str]) -> list[str]:
         """Truly rare words are too few to learn from, so longer ones often count too. And there are
         decoys, which only begin like a spoken word: without them, a model takes whatever does."""
-        random, common = self.random, self.prompter.common
+        random = self.random
+        common = self.prompter.common
         found = [w for w in words if w not in common or random.random() < (len(w) - 3) / 10]
         for word in words:
             if random.random() < (len(word) - 2) / 10:
-                start = word[: any_of(range(1, len(word) // 2 + 2), random)]
-                found.append(start + any_of(self.prompter.distractors, random)[-5:])
+                start = word[: random.integers(1, len(word) // 2 + 2)]
+                found.append(start + pick(self.prompter.distractors, random)[-5:])
         return found

@@ -1,5 +1,7 @@
 """Entity labels for transcripts that have none, from a Hub model that tags names in text."""
 
+from collections.abc import Callable
+
 from devices import Machine
 from errors import need
 from recipes.encoders import load_pretrained
@@ -7,22 +9,24 @@ from recipes.speech.manifests import ENTITY_TYPES
 from recipes.speech.wer import Entity
 
 
-class Tagger:
-    def __init__(self, name: str, machine: Machine) -> None:
-        tokenizer = load_pretrained("AutoTokenizer", name, "speech")
-        model = load_pretrained("AutoModelForTokenClassification", name, "speech")
-        self.known = set(tokenizer.get_vocab())
-        self.tag = need("transformers", "speech").pipeline(
-            "ner", model, tokenizer=tokenizer, aggregation_strategy="first", device=machine.device
-        )
+def load_tagger(name: str, machine: Machine) -> Callable[[str], list[Entity] | None]:
+    tokenizer = load_pretrained("AutoTokenizer", name, "speech")
+    model = load_pretrained("AutoModelForTokenClassification", name, "speech")
+    known = tokenizer.get_vocab()
+    tag = need("transformers", "speech").pipeline(
+        "ner", model, tokenizer=tokenizer, aggregation_strategy="first", device=machine.device
+    )
 
-    def entities(self, text: str) -> list[Entity]:
+    def entities(text: str) -> list[Entity]:
         """Taggers go by capitals, which a transcript has lost. So a word gets one back if the
         tagger's vocabulary lacks it in lower case, as it lacks `john`."""
-        words = [w if w.split("'")[0] in self.known else w[0].upper() + w[1:] for w in text.split()]
-        cased, found = " ".join(words), []
-        for span in self.tag(cased):
+        words = text.split()
+        cased = " ".join(w if w.split("'")[0] in known else w.capitalize() for w in words)
+        found = []
+        for span in tag(cased):
             first, last = (cased.count(" ", 0, span[edge]) for edge in ("start", "end"))
             if span["entity_group"] in ENTITY_TYPES:  # in whole words: `john's`, not `john`
-                found.append((" ".join(text.split()[first : last + 1]), span["entity_group"]))
+                found.append((" ".join(words[first : last + 1]), span["entity_group"]))
         return found
+
+    return entities

@@ -6,18 +6,25 @@ entities  perhaps a list, audio, <|detectentities|>, and text like <|entity:PER|
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
+from numpy.random import Generator
 
-from recipes.speech.corpus import audio_names
+from data import Example
+from recipes.speech.corpus import SpeechNotes, audio_names
 from recipes.speech.manifests import ENTITY_TYPES, Utterance
 from recipes.speech.wer import Entity, normalise
 from tokenizer import Tokenizer
 
-START, END = "<|startoftranscript|>", "<|endoftranscript|>"
-START_LIST, SEPARATOR, END_LIST = "<|startofprompt|>", "<|sepofprompt|>", "<|endofprompt|>"
-DETECT, CLOSE = "<|detectentities|>", "<|entity|>"
+START = "<|startoftranscript|>"
+END = "<|endoftranscript|>"
+START_LIST = "<|startofprompt|>"
+SEPARATOR = "<|sepofprompt|>"
+END_LIST = "<|endofprompt|>"
+DETECT = "<|detectentities|>"
+CLOSE = "<|entity|>"
 MARKS = [*(f"<|entity:{kind}|>" for kind in ENTITY_TYPES), CLOSE]
 TOKENS = [START, END, START_LIST, SEPARATOR, END_LIST, DETECT, *MARKS]
 _SPAN = re.compile(r"<\|entity:(\w+)\|>([^<]*)<\|entity\|>")
@@ -27,78 +34,71 @@ class Prompter:
     """Spells the tasks in one tokenizer's ids."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        audio_tokens: int,
-        common: Collection[str],
-        distractors: Sequence[str],
-        list_first: bool = True,  # some stored models read it after the audio
+        self, tokenizer: Tokenizer, notes: SpeechNotes, distractors: Sequence[str] = ()
     ) -> None:
-        self.tokenizer = tokenizer.with_tokens([*audio_names(audio_tokens), *TOKENS])
+        audio = audio_names(notes)
+        self.tokenizer = tokenizer.with_tokens(audio + TOKENS)
         self.ids = self.tokenizer.added_ids
-        self.audio_ids = np.array([self.ids[name] for name in audio_names(audio_tokens)])
-        self.common, self.distractors, self.list_first = set(common), distractors, list_first
+        self.audio_ids = np.array([self.ids[name] for name in audio])
+        self.common = set(notes["common_words"])
+        self.list_first = notes["list_first"]
+        self.distractors = distractors
 
-    def rare_words(self, utterance: Utterance) -> list[str]:
-        if utterance.rare is not None:
-            return utterance.rare
-        return [word for word in utterance.text.split() if word not in self.common]
+    def rare_words(self, said: Utterance) -> list[str]:
+        if said.rare is not None:
+            return said.rare
+        return [word for word in said.text.split() if word not in self.common]
 
-    def draw_list(
-        self, utterance: Utterance, size: int, truthful: bool, random: np.random.Generator
-    ) -> list[str]:
-        """Distinct words in a random order: the utterance's rare ones if `truthful`, and others."""
-        spoken = set(utterance.text.split())
-        drawn = random.choice(
-            len(self.distractors), min(len(self.distractors), size + len(spoken)), replace=False
-        )
-        distractors = [
-            self.distractors[index] for index in drawn if self.distractors[index] not in spoken
-        ]
-        true_words = self.rare_words(utterance) if truthful else []
-        words = list(dict.fromkeys(true_words + distractors))[:size]
-        return [words[index] for index in random.permutation(len(words))]
+    def draw_list(self, size: int, random: Generator, said: Utterance) -> list[str]:
+        """Distinct words in a random order: the utterance's rare ones, and some that it lacks."""
+        spoken = set(said.text.split())
+        n = len(self.distractors)
+        drawn = (self.distractors[i] for i in random.choice(n, min(n, size + len(spoken)), False))
+        words = self.rare_words(said) + [word for word in drawn if word not in spoken]
+        return random.permutation(list(dict.fromkeys(words))[:size]).tolist()
 
     def listed(self, words: Sequence[str]) -> list[int]:
         ids = [id for word in words for id in (self.ids[SEPARATOR], *self.tokenizer.encode(word))]
         return [self.ids[START_LIST], *ids[1:], self.ids[END_LIST]] if words else []
 
-    def prompt(
-        self, audio: np.ndarray, words: Sequence[str] = (), entities: bool = False
-    ) -> list[int]:
-        heard, listed = self.audio_ids[audio].tolist(), self.listed(words)
+    def fitting(self, words: Sequence[str], room: int) -> list[str]:
+        """The first words, as many as make a list of at most `room` tokens."""
+        ends = accumulate(1 + len(self.tokenizer.encode(word)) for word in words)
+        return [word for word, end in zip(words, ends, strict=True) if end < room]
+
+    def prompt(self, said: Utterance, words: Sequence[str], marked: bool) -> list[int]:
+        heard = self.audio_ids[said.audio].tolist()
+        listed = self.listed(words)
         both = listed + heard if self.list_first else heard + listed
-        return [self.tokenizer.start, *both, *[self.ids[DETECT]] * entities, self.ids[START]]
+        task = [self.ids[DETECT]] if marked else []
+        return [self.tokenizer.start, *both, *task, self.ids[START]]
 
-    def fitting(
-        self, audio: np.ndarray, words: Sequence[str], entities: bool, room: int
-    ) -> list[str]:
-        """The first words, as many as leave the prompt within `room`. A transcript is never cut."""
-        kept = list(words[: max(room, 0) // 2])  # a word and its separator are at least two tokens
-        excess = len(self.prompt(audio, kept, entities)) - room
-        while excess > 0 and kept:
-            excess -= 1 + len(self.tokenizer.encode(kept.pop()))
-        return kept
+    def example(self, prompt: list[int], text: str) -> Example:
+        return Example.of([*prompt, *self.tokenizer.encode(text), self.ids[END]], len(prompt))
 
-    def transcript(self, utterance: Utterance, entities: bool = False) -> list[int]:
-        text = mark(utterance.text, utterance.entities or []) if entities else utterance.text
-        return [*self.tokenizer.encode(text), self.ids[END]]
+    def turn(self, said: Utterance, marked: bool = False) -> Example:
+        """The prompt and the transcript; with entities if that is asked for, and they are known."""
+        marked = marked and said.entities is not None
+        return self.example(
+            self.prompt(said, said.listed, marked), mark(said) if marked else said.text
+        )
+
+    def writable(self, marked: bool) -> np.ndarray:
+        """Only text can be written, and the marks of entities if they were asked for."""
+        allowed = self.tokenizer.byte_lengths > 0  # which a control token has not
+        allowed[self.audio_ids] = False
+        for name in TOKENS:
+            allowed[self.ids[name]] = name == END or (marked and name in MARKS)
+        return allowed
 
 
-def mark(text: str, entities: Sequence[Entity]) -> str:
+def mark(said: Utterance) -> str:
     """The transcript with each entity's first free occurrence wrapped in its tokens."""
-    words, taken = text.split(), set[int]()
-    marked = list(words)
-    for name, kind in sorted(entities, key=lambda entity: -len(entity[0])):
-        parts = name.split()
-        for start in range(len(words)):
-            span = range(start, start + len(parts))
-            if words[start : span.stop] == parts and taken.isdisjoint(span):
-                taken.update(span)
-                marked[start] = f"<|entity:{kind}|>{marked[start]}"
-                marked[span[-1]] += CLOSE
-                break
-    return " ".join(marked)
+    text = f" {said.text} "
+    for name, kind in sorted(said.entities or [], key=lambda entity: -len(entity[0])):
+        taken = name.replace(" ", "\t")  # so that no shorter name is found inside it
+        text = text.replace(f" {name} ", f" <|entity:{kind}|>{taken}{CLOSE} ", 1)
+    return " ".join(text.split())
 
 
 def unmark(text: str) -> tuple[str, list[Entity]]:

@@ -3,22 +3,22 @@
 The speech is synthetic, and far more regular than a person's. No test name occurs in training.
 """
 
-import json
 import random
 import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from core.console import StatusLine
-from core.files import write_text
 from devices import cores
 from errors import UserError
 from ingest import sources
+from recipes.common import write_lines
 from recipes.speech.manifests import ENTITY_TYPES
+from recipes.work import progress
 
 VOICES = ["en-us", "en-us+f3", "en-us+m3", "en-gb"]
 SENTENCES = [
@@ -30,7 +30,8 @@ SENTENCES = [
 
 
 def made_up_names(n: int = 6000) -> dict[str, list[str]]:
-    rng, names = random.Random(0), dict[str, None]()
+    rng = random.Random(0)
+    names: dict[str, None] = {}
     onsets = ["br", "dr", "kl", "st", "tr", *"bdfghjklmnprstvwz"]
     while len(names) < n:
         syllables = [rng.choice(onsets) + rng.choice("aeiou") for _ in range(2)]
@@ -42,7 +43,8 @@ def labelled_names(path: Path) -> dict[str, list[str]]:
     """The words of a CoNLL file's names (lines like `Paris I-LOC`), each under one type only."""
     kinds: dict[str, str] = {}
     for _, line in sources.lines(path, "utf-8"):
-        word, tag = line.split()[0].lower(), line.split()[-1][2:]
+        word = line.split()[0].lower()
+        tag = line.split()[-1][2:]
         if tag in ENTITY_TYPES and re.fullmatch("[a-z]{4,}", word):
             kinds.setdefault(word, tag)
     for word in " ".join(SENTENCES).split():
@@ -69,16 +71,15 @@ def speak_corpus(folder: Path, names: Mapping[str, Sequence[str]], sentences: in
             taken = {name for listed in names.values() for name in listed}
             own = {kind: listed + _spliced(listed, taken) for kind, listed in own.items()}
         rows = [_sentence(f"{split}-{number:05}.wav", own) for number in range(n)]
-        with ThreadPoolExecutor(cores()) as pool, StatusLine() as status:
-            for number, _ in enumerate(pool.map(lambda row: _speak(row, folder), rows)):
-                status.show(f"spoke {number:,} of {n:,} sentences", number / n)
-        write_text(folder / f"{split}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+        with ThreadPoolExecutor(cores()) as pool:
+            spoken = pool.map(partial(_speak, folder), rows)
+            write_lines(folder / f"{split}.jsonl", progress(spoken, n, "spoke"))
 
 
 def _spliced(names: Sequence[str], taken: set[str]) -> list[str]:
     """Ten times as many new names: each has one name's start, and another's end from a vowel on."""
-    rng, cut = random.Random(0), re.compile("(?<=[^aeiou])(?=[aeiou])")
-    parts = [cut.split(name) for name in names]
+    rng = random.Random(0)
+    parts = [re.split("(?<=[^aeiou])(?=[aeiou])", name) for name in names]
     starts = ["".join(part[:n]) for part in parts for n in range(1, min(3, len(part) + 1))]
     ends = ["".join(part[-n:]) for part in parts for n in (1, 2) if len(part) > n] or [""]
     spliced = (rng.choice(starts) + rng.choice(ends) for _ in range(10 * len(names)))
@@ -98,8 +99,16 @@ def _sentence(file: str, names: Mapping[str, Sequence[str]]) -> dict[str, Any]:
     }
 
 
-def _speak(row: dict[str, Any], folder: Path) -> None:
-    command = ["espeak-ng", "-z", "-v", row["voice"], "--stdin"]
-    command += ["-w", str(folder / row["audio_filepath"])]
-    if subprocess.run(command, input=row["text"].encode(), check=False).returncode:
+def _speak(folder: Path, row: dict[str, Any]) -> dict[str, Any]:
+    command = [
+        "espeak-ng",
+        "-z",
+        "-v",
+        row["voice"],
+        "-w",
+        folder / row["audio_filepath"],
+        "--stdin",
+    ]
+    if subprocess.run(command, input=row["text"], text=True).returncode:
         raise UserError(f"espeak-ng could not write to {folder}")
+    return row

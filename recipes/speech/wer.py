@@ -9,7 +9,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +34,9 @@ COUNTS = [
 
 def normalise(text: str) -> str:
     """Lower case, no tags, and no punctuation but the apostrophe. Accents and vowel marks stay."""
-    kept, text = [], _TAG.sub(" ", text)
-    for character in unicodedata.normalize("NFC", text.lower().replace("’", "'")):
+    text = _TAG.sub(" ", text).lower().replace("’", "'")
+    kept = []
+    for character in unicodedata.normalize("NFC", text):
         category = unicodedata.category(character)
         if category == "Pd" or character == "/" or character.isspace():  # these part two words
             kept.append(" ")
@@ -47,7 +48,8 @@ def normalise(text: str) -> str:
 def _costs(reference: Sequence[str], heard: Sequence[str], costs: tuple[int, int]) -> np.ndarray:
     """table[i, j] is the least that it costs to turn reference[:i] into heard[:j]."""
     substitution, gap = costs
-    items, ramp = np.array(list(heard), str), gap * np.arange(len(heard) + 1)
+    items = np.array(list(heard), str)
+    ramp = gap * np.arange(len(heard) + 1)
     table = [ramp]
     for item in reference:
         row = table[-1] + gap
@@ -60,11 +62,14 @@ def edits(
     reference: Sequence[str], heard: Sequence[str], costs: tuple[int, int]
 ) -> Iterator[tuple[str, str]]:
     """The cheapest edits, each with its word. Ties go to the diagonal, then to an insertion."""
-    table, i, j = _costs(reference, heard, costs), len(reference), len(heard)
+    table = _costs(reference, heard, costs)
+    i = len(reference)
+    j = len(heard)
     while i or j:
         differs = i and j and reference[i - 1] != heard[j - 1]
         if i and j and table[i, j] == table[i - 1, j - 1] + costs[0] * differs:
-            i, j = i - 1, j - 1
+            i -= 1
+            j -= 1
             if differs:
                 yield "substitutions", reference[i]
         elif j and table[i, j] == table[i, j - 1] + costs[1]:
@@ -80,24 +85,23 @@ def count_errors(
 ) -> Counter[str]:
     """One utterance's counts, from normalised text. `costs` is for the total; the split between
     rare words and the rest is always the benchmark's."""
-    words, heard_words = reference.split(), heard.split()
+    words = reference.split()
+    heard_words = heard.split()
     counts = Counter(edit for edit, _ in edits(words, heard_words, costs))
     for what, word in [*(("words", word) for word in words), *edits(words, heard_words, BENCHMARK)]:
         counts[("b_" if word in rare else "u_") + what] += 1
-    counts["words"], counts["characters"] = len(words), len(reference)
-    counts["character_errors"] = int(_costs(reference, heard, FEWEST_EDITS)[-1, -1])
+    errors = int(_costs(reference, heard, FEWEST_EDITS)[-1, -1])
+    counts.update(words=len(words), characters=len(reference), character_errors=errors)
     return counts
 
 
-def count_entities(wanted: Iterable[Entity], found: Iterable[Entity]) -> Counter[str]:
+def count_entities(wanted: Sequence[Entity], found: Sequence[Entity]) -> Counter[str]:
     """An entity is right if both its words and its type are."""
-    one, other = Counter(wanted), Counter(found)
-    return Counter(
-        entities=one.total(), entities_found=other.total(), entities_right=(one & other).total()
-    )
+    right = Counter(map(tuple, wanted)) & Counter(found)
+    return Counter(entities=len(wanted), entities_found=len(found), entities_right=right.total())
 
 
-def rates(counts: Counter[str]) -> dict[str, Any]:
+def rates(counts: Mapping[str, int]) -> dict[str, Any]:
     """In percent. A rate over nothing is None."""
 
     def percent(part: int, whole: int) -> float | None:
@@ -108,44 +112,38 @@ def rates(counts: Counter[str]) -> dict[str, Any]:
         for kind in ("", "u_", "b_")
     }
     found["cer"] = percent(counts["character_errors"], counts["characters"])
-    right, wanted, proposed = counts["entities_right"], counts["entities"], counts["entities_found"]
-    found["entity_precision"] = percent(right, proposed)
-    found["entity_recall"] = percent(right, wanted)
-    found["entity_f1"] = percent(2 * right, wanted + proposed)
+    right = counts["entities_right"]
+    found["entity_precision"] = percent(right, counts["entities_found"])
+    found["entity_recall"] = percent(right, counts["entities"])
+    found["entity_f1"] = percent(2 * right, counts["entities"] + counts["entities_found"])
     return found
 
 
-def count_files(references: Path, hypotheses: Path, encoding: str = "utf-8") -> Counter[str]:
+def report(counts: Counter[str]) -> dict[str, Any]:
+    return rates(counts) | {name: counts[name] for name in COUNTS}
+
+
+def count_files(references: Path, hypotheses: Path) -> Counter[str]:
     """The benchmark's files: `id, text, rare words as JSON` and `id, text`, joined by id."""
-    wanted, heard = _by_id(references, encoding), _by_id(hypotheses, encoding)
-    for path, missing in (
-        (hypotheses, wanted.keys() - heard.keys()),
-        (references, heard.keys() - wanted.keys()),
-    ):
-        if missing:
-            raise UserError(
-                f"{path} lacks {len(missing)} of the other's ids, such as {min(missing)}"
-            )
+    wanted = _by_id(references)
+    heard = _by_id(hypotheses)
+    if odd := wanted.keys() ^ heard.keys():
+        raise UserError(f"{len(odd)} ids are in only one of the two files, such as {min(odd)}")
     counts = Counter(utterances=len(wanted))
-    for id, (where, text, listed) in wanted.items():
+    for id, (text, listed) in wanted.items():
         try:
             rare = normalise(" ".join(json.loads(listed or "[]"))).split()
         except (ValueError, TypeError) as error:
-            raise UserError(f"{where}: column 3 should be a JSON list of words") from error
-        counts.update(count_errors(normalise(text), normalise(heard[id][1]), rare, BENCHMARK))
+            raise UserError(f"{references}: column 3 of {id} is no JSON list of words") from error
+        counts.update(count_errors(text, heard[id][0], rare, BENCHMARK))
     return counts
 
 
-def _by_id(path: Path, encoding: str) -> dict[str, tuple[str, str, str]]:
-    rows: dict[str, tuple[str, str, str]] = {}
-    for where, line in sources.lines(path, encoding):
-        id, text, listed, *_ = [*(cell.strip() for cell in line.split("\t")), "", ""]
-        if "\t" not in line and " " in id:
-            raise UserError(f"{where} has no tab between its id and its text")
-        if listed.startswith('"'):  # as a spreadsheet quotes a cell that holds quotes
-            listed = listed[1:-1].replace('""', '"')
-        if rows.setdefault(id, (where, text, listed))[0] != where:
-            raise UserError(f"{where} repeats the id {id}")
-    if not rows:
-        raise UserError(f"{path} is empty")
+def _by_id(path: Path) -> dict[str, tuple[str, str]]:
+    rows = {}
+    for where, line in sources.lines(path, "utf-8"):
+        id, text, listed, *_ = map(str.strip, f"{line}\t\t".split("\t"))
+        if id in rows or (" " in id and not text):
+            raise UserError(f"{where} should have an id of its own, a tab and a text")
+        rows[id] = normalise(text), listed
     return rows
