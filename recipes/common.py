@@ -106,7 +106,7 @@ class Using(Flags):
     """The flags of every `generate` and `score`."""
 
     model: str
-    device: str = flag("auto", "cuda, mps or cpu")
+    device: str = flag("auto", "cuda, mps or cpu", group="using the model")
     allow_changed_code: bool = flag(False, "use the weights although the model's code has changed")
 
     def load(self) -> Checkpoint:
@@ -185,8 +185,3 @@ class Rejects(Skipped):
         super().add(reason, name)
         with self.path.open("a", encoding="utf-8", errors="replace", newline="") as file:
             csv.writer(file, delimiter="\t", lineterminator="\n").writerow([reason, name])
-
-    def report(self) -> None:
-        super().report()
-        if self.counts:
-            say("all are listed in skipped.tsv, in the folder that --out names")

@@ -129,7 +129,8 @@ def generate(argv: Sequence[str]) -> None:
     best = search(loaded.model, loaded.tokenizer, embeddings, embed, flags.search)
     repeated = [embedding for embedding in embeddings for _ in range(flags.neighbours)]
     near = iter(decode(loaded.model, loaded.tokenizer, repeated, flags.temperature, flags.seed))
-    legends, texts = [], []
+    legends = []
+    texts = []
     for label, text in zip(labels, best, strict=True):
         legends += [label] + [f"near {label}"] * flags.neighbours
         texts += [text, *islice(near, flags.neighbours)]
@@ -154,7 +155,7 @@ def score(argv: Sequence[str]) -> None:
     loaded, embed = _load(flags)
     model = loaded.model
     tokenizer = loaded.tokenizer
-    if flags.data.is_dir() and not flags.vectors:
+    if flags.data.is_dir():
         wanted, embeddings = _held_out(flags, loaded.notes)
     else:
         wanted, lazily = corpus.read_molecules(
@@ -175,6 +176,8 @@ def score(argv: Sequence[str]) -> None:
 
 def _held_out(flags: Scoring, notes: Any) -> tuple[list[str], list[np.ndarray]]:
     """The molecules of a prepared folder that the model was not trained on."""
+    if flags.vectors:
+        raise UserError("--vectors goes with a file of SMILES; a prepared folder has its own")
     if common.prepared_notes(str(flags.data), "molecules")["encoder"] != notes.get("encoder"):
         warn(f"{flags.data} was embedded by another encoder than the model's")
     tokenizer = load_tokenizer(flags.data)

@@ -29,7 +29,9 @@ from tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Files(Flags):
-    column: str = flag("", "the column that holds the SMILES (default: the one so named)")
+    column: str = flag(
+        "", "the column that holds the SMILES (default: the one so named)", group="molecules"
+    )
     encoding: str = flag("utf-8", "the files' encoding")
     vectors: str = flag("", "a .npy file of your own embeddings, one to a row")
 
@@ -114,7 +116,7 @@ def prepare_molecules(options: Options) -> None:
                 writer.add_row(spell(smiles, tokenizer), 1, next(embeddings), smiles)
             writer.completions = len(molecules)
             writer.finish(key=key, notes={"recipe": "molecules", "encoder": encoder})
-        say(f"prepared {len(molecules):,} molecules in {options.out}")
+        say(f"prepared {len(molecules):,} molecules in {options.out}; skipped.tsv lists the rest")
 
     stamps = [sources.stamp(Path(name)) for name in [*options.sources, options.vectors] if name]
     make_folder(options.out, [stamps], options, write)

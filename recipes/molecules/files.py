@@ -44,15 +44,14 @@ def read_smiles(path: Path, encoding: str, column: str) -> Found:
             index = header.index(the_column(header))
             del opening[0]
         else:  # the last cell comes before the second, since a name in front may have several words
-            index = max(
-                0, -1, 1, key=lambda i: sum(bool(canonical(_cell(c, i))) for _, c in opening)
-            )
+            columns = {i: [canonical(_cell(cells, i)) for _, cells in opening] for i in (0, -1, 1)}
+            index = min(columns, key=lambda i: columns[i].count(""))
         for where, cells in chain(opening, rows):
             yield where, _cell(cells, index)
 
     kind = sources.suffix(path)
     if kind in (".sdf", ".sd", ".mol"):
-        return _from_sdf(path)
+        return _from_sdf(path, encoding)
     if sources.has_table_suffix(path) and kind not in sources.SHEETS:
         return from_table(tables.rows(path, encoding, usable))
     header = tables.find_header(path, encoding, usable)
@@ -62,7 +61,7 @@ def read_smiles(path: Path, encoding: str, column: str) -> Found:
 
 
 def _cell(cells: list[str], index: int) -> str:
-    return "".join(cells[index:][:1])
+    return cells[index] if cells[index:] else ""
 
 
 def _cells(line: str) -> list[str]:
@@ -87,7 +86,12 @@ def _joined(words: list[str]) -> str:
     return "".join(words) if is_spaced else ""
 
 
-def _from_sdf(path: Path) -> Found:
-    with sources.open_file(path) as file:
-        for number, molecule in enumerate(rdkit().ForwardSDMolSupplier(file), 1):
-            yield f"{path} record {number}", rdkit().MolToSmiles(molecule) if molecule else ""
+def _from_sdf(path: Path, encoding: str) -> Found:
+    block = ""
+    for where, line in chain(sources.lines(path, encoding, blank=True), [(str(path), "$$$$")]):
+        if not line.startswith("$$$$"):
+            block += line
+        elif block.strip():
+            molecule = rdkit().MolFromMolBlock(block)
+            yield where, rdkit().MolToSmiles(molecule) if molecule else ""
+            block = ""

@@ -33,7 +33,9 @@ MIDI_SUFFIXES = (".mid", ".midi", ".kar", ".rmi")
 
 @dataclass(frozen=True)
 class Options(Preparing):
-    midi_root: str = flag("", "the folder that a table's locations start from (default: its own)")
+    midi_root: str = flag(
+        "", "the folder that a table's locations start from (default: its own)", group="pieces"
+    )
     velocities: int = flag(8, "levels of loudness (0: none, for music without dynamics)", most=127)
 
 
@@ -46,6 +48,8 @@ class Entry(NamedTuple):
 
 def _entries(options: Options, skipped: Skipped) -> Iterator[Entry]:
     for source in map(Path, options.sources):
+        if not source.exists():
+            raise UserError(f"{source}: no such file or folder")
         for path in sources.walk(source, skipped) if source.is_dir() else [source]:
             if path.suffix.lower() in MIDI_SUFFIXES:
                 yield Entry(str(path), path)
@@ -115,7 +119,7 @@ def prepare_music(options: Options) -> None:
             _split([[pieces[hashed] for hashed in tune] for tune in tunes])
             write_lines(folder / PIECES, pieces.values())
             writer.finish(key=key, notes={"recipe": "music", "remi": json.loads(description)})
-        say(f"prepared {len(pieces):,} pieces in {options.out}")
+        say(f"prepared {len(pieces):,} pieces in {options.out}; skipped.tsv lists the rest")
 
     listed = [entry.path for entry in _entries(options, Skipped())]
     read = sorted(filter(Path.is_file, {*map(Path, options.sources), *listed}))

@@ -90,6 +90,7 @@ def train(argv: Sequence[str]) -> None:
         for name in too_long:
             skipped.add(f"utterances that do not fit in --context {settings.context}", name)
         skipped.report()
+        say(f"they are listed in {skipped.path}")
     notes["longest"] = max(earlier.get("longest", 0), *(part.longest for part in training))
     drills = []
     if rare and settings.task_weights[1]:

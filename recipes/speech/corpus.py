@@ -42,7 +42,9 @@ BYTES = Tokenizer.from_merges()  # in a prepared folder, the audio tokens follow
 class Options(Preparing):
     val: Sequence[str]
     device: str
-    clusters: int = flag(512, "how many audio tokens there are", least=2, most=MAX_AUDIO_TOKEN)
+    clusters: int = flag(
+        512, "how many audio tokens there are", group="audio tokens", least=2, most=MAX_AUDIO_TOKEN
+    )
     per_second: int = flag(50, "audio tokens in a second", choices=[25, 50])
     encoder: str = flag(MFCC, "mfcc, or a Hub speech encoder whose hidden states are clustered")
     layer: int | None = flag(None, "that encoder's layer (default: 6; with a CTC head, the last)")
@@ -155,7 +157,7 @@ def prepare_speech(options: Options) -> None:
             write_lines(folder / UTTERANCES, lines)
             writer.finish(key=key, notes=notes)
         chosen.unlink()
-        say(f"prepared {len(lines):,} utterances in {options.out}")
+        say(f"prepared {len(lines):,} utterances in {options.out}; skipped.tsv lists the rest")
 
     parts = options.sources, options.val
     files = [[sources.identity(name, Reading()) for name in part] for part in parts]

@@ -10,7 +10,7 @@ from itertools import islice
 import numpy as np
 import torch
 
-from core.console import Skipped
+from core.console import Skipped, warn
 from core.scores import LOSS, block_sums
 from data import Listed
 from devices import Machine
@@ -109,7 +109,7 @@ class Transcriber:
         prompter = self.prompter
         allowed = torch.from_numpy(prompter.writable(marked)).to(self.model.head.device)
 
-        full = Skipped()
+        lengths: list[int] = []  # of each prompt with its transcript
 
         def write(batch: list[Utterance]) -> Iterator[str]:
             prompts = [
@@ -118,14 +118,13 @@ class Transcriber:
             # An untrained model rambles; no real transcript is twice as long as its audio.
             most = 2 * len(batch[-1].audio) + 64
             found = beam_search(self.model, prompts, self.beams, most, prompter.ids[END], allowed)
-            for clip, prompt, ids in zip(batch, prompts, found, strict=True):
-                if len(prompt + ids) >= self.context:
-                    full.add("transcripts' ends, which the context had no room for", clip.name)
+            lengths.extend(len(a + b) for a, b in zip(prompts, found, strict=True))
             return map(prompter.tokenizer.decode, found)
 
         size = max(1, min(32, generation_batch(self.model)) // self.beams)
         texts = by_length(write, clips, size, lambda clip: len(clip.audio))
-        full.report()
+        if cut := lengths.count(self.context):
+            warn(f"{cut:,} transcripts stop at the end of the context of {self.context}")
         return texts
 
     def favour(self, marked: bool, clip: Utterance, text: str) -> str:

@@ -71,7 +71,10 @@ def _from_tables(source: str, skipped: Skipped, need_text: bool) -> Iterator[Utt
 
     saved = list(filter(Path.is_dir, sources.find(source, Reading(), Skipped())))  # by `datasets`
     if not (paths := saved or list(filter(is_manifest, sources.find(source, _TABLES, Skipped())))):
-        raise UserError(f"{source} is not a manifest, a table or a LibriSpeech folder")
+        raise UserError(
+            f"{source} is not a manifest, a table, a LibriSpeech folder or, for `generate`, "
+            "a WAV or FLAC file"
+        )
     listed_in: dict[Any, Path] = {}  # a folder's manifests may overlap
     for path in paths:
         for where, row in tables.rows(path, "utf-8", usable):

@@ -146,4 +146,6 @@ def _by_id(path: Path) -> dict[str, tuple[str, str]]:
         if id in rows or (" " in id and not text):
             raise UserError(f"{where} should have an id of its own, a tab and a text")
         rows[id] = normalise(text), listed
+    if not rows:
+        raise UserError(f"{path} is empty")
     return rows
