@@ -171,8 +171,9 @@ def test_a_parsers_own_complaints_are_not_shown(tmp_path, capfd):
     assert "prepared 13 pieces" in shown and "line-char" not in shown
 
 
-def test_train_generate_and_score(data, encoder, tmp_path, capsys):
-    flags = dict(n_layer=1, n_head=2, n_embd=32, context=64, batch_size=8, steps=100, experts=2)
+def test_train_generate_and_score(data, encoder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(music, "TRAINING_SAMPLE", 4)
+    flags = dict(n_layer=1, n_head=2, n_embd=32, context=64, batch_size=8, steps=80, experts=2)
     flags |= dict(data=data, out=tmp_path / "run", encoder=encoder, best="metre", eval_every=0)
     music.train(arguments(flags))
     assert column(tmp_path / "run", "metre") == [1]

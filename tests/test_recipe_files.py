@@ -49,6 +49,8 @@ def test_a_compressed_sdf(tmp_path):
     blocks.insert(1, "a broken\n\n\nrecord\n$$$$\n")
     sdf = gzip.compress("".join(blocks).replace("\n", "\r\n").encode())
     assert molecules_in(tmp_path / "a.SDF.gz", sdf) == (MOLECULES, 1)
+    with pytest.raises(UserError, match="is damaged"):
+        molecules_in(tmp_path / "a.SDF.gz", sdf[:-20])
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ from recipes.speech import __main__ as speech
 from recipes.speech import corpus, decoding, listening, voices, words
 from recipes.speech.cutting import pieces
 from recipes.speech.decoding import Transcriber
-from recipes.speech.manifests import Utterance
+from recipes.speech.manifests import Utterance, read_utterances
 from recipes.speech.tagger import load_tagger
 from recipes.speech.tasks import END, Prompter
 
@@ -290,6 +290,14 @@ def test_a_tokenizer_is_learnt_from_the_training_transcripts(codec_rows, tmp_pat
     flags = dict(data=codec_rows, out=tmp_path / "run", steps=1, tokenizer="bpe:260")
     speech.train(arguments(TINY | flags))
     assert len(checkpoint.load(tmp_path / "run").tokenizer) == 260 + 7 + 10
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
+def test_the_demo_tests_on_names_that_training_lacks(tmp_path):
+    voices.speak_corpus(tmp_path, voices.made_up_names(90), 20)
+    train, test = (read_utterances([f"{tmp_path}/{s}.jsonl"], None) for s in ("train", "test"))
+    assert all(u.path.is_file() and u.entities for u in train + test)
+    assert {word for u in train for word in u.rare}.isdisjoint(w for u in test for w in u.rare)
 
 
 def test_the_demo_names_espeak_when_it_is_missing(tmp_path, monkeypatch):
