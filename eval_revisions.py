@@ -77,7 +77,7 @@ def find_revisions(given: Sequence[str], scoring: Scoring) -> tuple[str, dict[st
         paths = [*map(Path, given), *folder.glob("*-*")]
         found = {m[1]: str(p) for p in paths if (m := STEP.fullmatch(p.name)) and p.is_dir()}
         # A Trainer's final model lies beside its checkpoints, and mostly repeats the last.
-        if (folder / "config.json").is_file():
+        if (folder / "config.json").is_file() and not STEP.fullmatch(folder.name):
             last = [found[step] for step in natural_order(found)[-1:]]
             if not last or _weights_digest(last[0]) != _weights_digest(model):
                 found["main"] = model
@@ -94,7 +94,7 @@ def _weights_digest(folder: str) -> str:
 
 
 def find_tokenizer(location: str, scoring: Scoring) -> str:
-    """The revision's own; or else --tokenizer; or else that of `main`, or of the folder around it."""
+    """The revision's own; or else --tokenizer; or else that of `main` or the folder around."""
 
     def has_one(name: str) -> bool:
         if is_hub_id(name):
@@ -244,7 +244,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     parser.add_argument(
         "models", nargs="*", metavar="MODEL",
-        help="runs, a Trainer's folders, checkpoints, Hub ids (ID@REVISION for one), or a metrics.jsonl to plot",
+        help="runs, checkpoints, Hub ids (ID@REVISION for one), or a metrics.jsonl to plot",
     )  # fmt: skip
     parser.add_flags(Scoring)
     args = parser.parse_args(argv)

@@ -90,6 +90,7 @@ class TheirModel(nn.Module):
     its logits afterwards, such as a soft cap, is still done."""
 
     compiled = activation_checkpointing = False
+    chunked_loss = True
 
     def __init__(self, theirs: Any) -> None:
         super().__init__()

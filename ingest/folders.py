@@ -91,9 +91,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_flags(Reading)
     args = parser.parse_args(argv)
     reading = Reading(**given_flags(args, Reading))
-    parts = sources.divide(args.sources, args.val, reading)
-    train = [name for part in parts for name in part.train]
-    whole = Part(train, [name for part in parts for name in part.val], parts[0].reading)
+    whole = sources.joined(sources.divide(args.sources, args.val, reading))
     tokenizer = make_tokenizer(args.tokenizer, [whole]).with_tokens(args.add_tokens)
     prepare(whole, args.out, tokenizer)
     counts = read_meta(args.out)["counts"]

@@ -71,9 +71,8 @@ class Completion(Row):
     def encode(self, tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
         prompt = tokenizer.encode_after("", self.content[0])
         completion = tokenizer.encode_after(*self.content)
-        return np.concatenate([[tokenizer.start], prompt, completion, [tokenizer.end]]), 1 + len(
-            prompt
-        )
+        start, end = np.array([[tokenizer.start], [tokenizer.end]], prompt.dtype)
+        return np.concatenate([start, prompt, completion, end]), 1 + len(prompt)
 
 
 class Conversation(Row):

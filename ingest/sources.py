@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from config import Reading
-from core.console import Skipped
+from core.console import Skipped, say
 from core.files import absolute
 from core.files import parse_source as parse
 from errors import UserError, summary
@@ -60,14 +60,15 @@ def divide(
         paths = {path for name in whole for path in [Path(name), *find(name, reading, Skipped())]}
         reading = replace(reading, without=tuple(sorted(map(os.path.realpath, paths))))
     skipped = Skipped()
-    train, named_val = _sort_named(data, reading, skipped)
+    named = sort_named(data, reading, skipped)
+    train = named["train"]
     skipped.report()
     if not train:
         raise UserError("all of --data is held out by --val; give other text, or leave --val out")
     if weighted and len(train) < len(data):
         raise UserError("a source that is passed over has one of the --weights; leave both out")
 
-    val = val or named_val
+    val = val or first_of(VALIDATION, named) or []
     raw = [name for name in train if not val and not is_tokenized(name)]
     own = {name: [split] for name in raw if (split := held_out(name, reading))}
     if weighted or own:
@@ -75,13 +76,24 @@ def divide(
     return [Part(train, val, reading)]
 
 
-def _sort_named(
-    data: Sequence[str], reading: Reading, skipped: Skipped
-) -> tuple[list[str], list[str]]:
+def joined(parts: Sequence[Part]) -> Part:
+    """As one, for a folder of their own."""
+    val = dict.fromkeys(name for part in parts for name in part.val)
+    return Part([name for part in parts for name in part.train], list(val), parts[0].reading)
+
+
+def to_score(source: str, reading: Reading) -> str:
+    """Its test split; or else its validation split; or else all of it."""
+    if split := held_out(source, reading, ["test", *VALIDATION]):
+        say(f"{source} has several splits; scoring {split}")
+    return split or source
+
+
+def sort_named(data: Sequence[str], reading: Reading, skipped: Skipped) -> dict[str, list[str]]:
     """Several sources, perhaps from the shell's *, are judged as a folder's entries would be."""
     names = {Path(os.path.abspath(name)): name for name in data if os.path.exists(name)}
     reasons = {p: "sources that are --val" for p in names if str(p.resolve()) in reading.without}
-    val: list[Path] = []
+    found = {}
     if names and len(data) > 1:
         reasons |= {path: _PRIVATE_FILES for path in names if _is_private(path)}
         for path, name in names.items():
@@ -91,11 +103,11 @@ def _sort_named(
         held = splits.keys() & HELD_OUT
         if held and len(data) > sum(len(splits[word]) for word in held):  # else all is as asked
             reasons |= {p: _reason(w) for w in splits if w != "train" for p in splits[w]}
-            val = first_of(VALIDATION, splits) or []
+            found = {word: [names[path] for path in splits[word]] for word in held}
     for path, reason in reasons.items():
         skipped.add(reason, names[path])
     dropped = {names[path] for path in reasons}
-    return [name for name in data if name not in dropped], [names[path] for path in val]
+    return found | {"train": [name for name in data if name not in dropped]}
 
 
 def held_out(source: str, reading: Reading, words: Sequence[str] = VALIDATION) -> str | None:
@@ -175,7 +187,8 @@ def _survey(name: str, reading: Reading, skipped: Skipped) -> Splits:
         return {"train": [root]}
     paths, without = [], set(reading.without)
     for path in walk(root, skipped):
-        names = path.name.lower(), path.relative_to(root).as_posix().lower()
+        names = [path.name.lower(), path.relative_to(root).as_posix().lower()]
+        names += [file.name for file in path.glob("*.arrow")] if path.is_dir() else []
         if reading.include and not any(fnmatch.filter(names, p.lower()) for p in reading.include):
             skipped.add("files outside --include", path)
         elif without and str(path.resolve()) in without:
@@ -222,7 +235,7 @@ def _has_twin(path: Path) -> bool:
     return _WORD.sub("train", path.name.lower(), 1) in siblings
 
 
-def first_of(words: Sequence[str], splits: Splits) -> list[Path] | None:
+def first_of(words: Sequence[str], splits: dict[str, Any]) -> Any:
     return next((splits[word] for word in words if word in splits), None)
 
 

@@ -56,16 +56,19 @@ def nested(value: Any) -> Any:
         return value
 
 
-def rows(path: Path, reading: Reading, usable: Usable = bool, needs: str = "") -> Rows:
-    """A table whose first row is not `usable` raises OtherFields, which says what it `needs`."""
+def rows(
+    path: Path, reading: Reading, usable: Usable = bool, needs: str = "", ragged: bool = False
+) -> Rows:
+    """A table whose first row is not `usable` raises OtherFields, which says what it `needs`.
+    A `ragged` sheet may have any name, and rows with more cells than its header."""
 
     def is_usable(names: Collection[str]) -> bool:
         return usable(lowered(renamed(dict.fromkeys(names), reading)))
 
     if path.is_dir() or suffix(path) == ".parquet":
         found = _arrow_rows(path)
-    elif suffix(path) in SHEETS:
-        found = _sheet_rows(path, reading.encoding, is_usable, needs)
+    elif suffix(path) in SHEETS or ragged:
+        found = _sheet_rows(path, reading.encoding, is_usable, needs, ragged)
     else:
         found = _json_rows(path, reading.encoding, is_usable)
     is_first = True
@@ -130,11 +133,11 @@ def _whole(path: Path, encoding: str) -> str:
     return "".join(parts)
 
 
-def _sheet_rows(path: Path, encoding: str, usable: Usable, needs: str) -> Rows:
+def _sheet_rows(path: Path, encoding: str, usable: Usable, needs: str, ragged: bool) -> Rows:
     header = _find_header(path, encoding, usable, needs)
     names = header.names
     for where, cells in _records(path, encoding, header):
-        if "".join(cells[len(names) :]).strip():
+        if not ragged and "".join(cells[len(names) :]).strip():
             raise UserError(
                 f"{where} has more cells than the header's {len(names)}; "
                 f"a cell that holds {header.separator!r} needs quotes around it"

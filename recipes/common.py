@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +15,7 @@ import numpy as np
 
 import checkpoint
 from checkpoint import Checkpoint
-from config import Flags, Parser, Presets, Settings, flag, flag_name
+from config import RENAME, Flags, Parser, Presets, Reading, Settings, flag, flag_name
 from core.console import Skipped, say
 from core.files import write_text
 from core.scores import Evaluation
@@ -64,8 +65,15 @@ def parse(parser: Parser, argv: Sequence[str], kind: type[T]) -> T:
     return kind(**vars(parser.parse_args(argv)))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Tables(Flags):
+    """The flags of every verb that reads the user's tables."""
+
+    rename: tuple[str, ...] = flag((), RENAME)
+
+
 @dataclass(frozen=True)
-class Preparing(Flags):
+class Preparing(Tables):
     """A recipe adds its flags. Those are what a prepared folder must match, to be used again."""
 
     sources: Sequence[str]
@@ -163,7 +171,7 @@ class Prepared:
     def __init__(self, folder: str, recipe: str, lines: str) -> None:
         self.notes = prepared_notes(folder, recipe)
         self.corpus = Corpus.open(Path(folder), load_tokenizer(Path(folder)))
-        self.lines = [line for _, line in tables.rows(Path(folder, lines))]
+        self.lines = [line for _, line in tables.rows(Path(folder, lines), Reading())]
 
     def numbers(self, split: str) -> list[int]:
         return [number for number, line in enumerate(self.lines) if split in ("all", line["split"])]
@@ -183,5 +191,7 @@ class Rejects(Skipped):
 
     def add(self, reason: str, name: object) -> None:
         super().add(reason, name)
+        # A spreadsheet would run a cell that opens with one of these as a formula.
+        cell = re.sub(r"^(?=\s*[=+@-])", "'", str(name))
         with self.path.open("a", encoding="utf-8", errors="replace", newline="") as file:
-            csv.writer(file, delimiter="\t", lineterminator="\n").writerow([reason, name])
+            csv.writer(file, delimiter="\t", lineterminator="\n").writerow([reason, cell])

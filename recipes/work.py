@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from core.console import Skipped, StatusLine, duration
 from devices import cores
 from errors import UserError
-from ingest.sources import Unusable
+from ingest.textfiles import Unusable
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from config import Reading, flag, flag_values, make_settings, read_run, run_around
-from core.console import Skipped, say
+from core.console import Skipped
 from core.files import digest, digest_files
 from data import Dataset, Example, Joined, Stream, Windows, fixed_sample, shuffled
 from errors import UserError
@@ -63,7 +63,7 @@ def given(choice: Choice, stored: Sequence[Record]) -> Text:
     """--data, as the stored records know it."""
     flags: dict[str, Any] = flag_values(choice, Reading) | {"max_tokens": 0}
     reading = Reading(**flags)
-    names = [_split_to_score(name, reading) for name in choice.data]
+    names = [sources.to_score(name, reading) for name in choice.data]
     contents = [_content(name, reading) for name in names]
     text = Text(digest([contents, flags]), reading, names)
 
@@ -77,14 +77,6 @@ def given(choice: Choice, stored: Sequence[Record]) -> Text:
     if choice.max_tokens and not any(_holds_ids(name, reading) for name in names):
         text.sample_bytes = BYTES_A_TOKEN * choice.max_tokens
     return text
-
-
-def _split_to_score(name: str, reading: Reading) -> str:
-    if sources.is_tokenized(name):
-        return name
-    if split := sources.held_out(name, reading, ["test", *sources.VALIDATION]):
-        say(f"{name} has several splits; scoring {split}")
-    return split or name
 
 
 def _content(name: str, reading: Reading) -> object:

@@ -142,8 +142,9 @@ def test_only_what_is_new_or_changed_is_scored(text, tmp_path, evaluate, capsys)
     saved(tmp_path / "run" / "step-000002", 2)
     os.utime(text)
     assert newly_scored() == "2"
-    saved(tmp_path / "run" / "step-000001", 2)
+    saved(tmp_path / "run" / "step-000001", 3)
     assert newly_scored() == "1"
+    saved(tmp_path / "run" / "step-000001", 2)
     evaluate(tmp_path / "run", "--data", text)
     assert "1 and 2 have identical weights" in capsys.readouterr().err
     assert newly_scored("--stride", 4) == "12"
@@ -196,22 +197,21 @@ def test_rows_that_an_earlier_release_may_have_misread_are_scored_anew(
     tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/format-2", tmp_path / "copy"))
-    before = Results(Path("results.json")).records()
+    before = Results(Path("results.json")).stored
     eval_revisions.main(["experts/step-000002", "--data", "pairs.jsonl", "--device", "cpu"])
     assert scored(capsys)
-    assert all(record in Results(Path("results.json")).records() for record in before)
+    assert all(record in Results(Path("results.json")).stored for record in before)
 
 
 def test_a_sample_is_the_same_text_for_every_tokenizer_and_call(corpus, tmp_path, evaluate):
     saved(tmp_path / "bytes")
     saved(tmp_path / "bpe", tokenizer=Tokenizer.from_merges(learn_merges([prose(99)], 20)))
-    evaluate(tmp_path / "bytes", "--data", corpus, "--max-tokens", 900)
-    one, other = (
-        c["main"] for c in evaluate(tmp_path / "bpe", "--data", corpus, "--max-tokens", 900)
-    )
-    assert 450 < one["tokens"] <= 900 and other["tokens"] < 0.6 * one["tokens"]
+    [one] = (c["main"] for c in evaluate(tmp_path / "bytes", "--data", corpus, "--max-tokens", 900))
+    (tmp_path / "results.json").unlink()
+    [other] = (c["main"] for c in evaluate(tmp_path / "bpe", "--data", corpus, "--max-tokens", 900))
+    assert 1800 <= one["tokens"] <= 3600 and other["tokens"] < 0.6 * one["tokens"]
     assert one["bytes"] == other["bytes"]
-    reseeded, _ = evaluate(tmp_path / "bytes", "--data", corpus, "--max-tokens", 900, "--seed", 1)
+    _, reseeded = evaluate(tmp_path / "bytes", "--data", corpus, "--max-tokens", 900, "--seed", 1)
     assert reseeded["main"]["loss"] != one["loss"]
 
 
@@ -220,7 +220,7 @@ def test_a_sampled_row_keeps_its_gaps_and_its_condition(tmp_path, evaluate):
     turns = [{"role": role, "content": "ab"} for role in ["user", "assistant"] * 2]
     row = {"messages": turns, "encoder_hidden_states": [[1, 0], [0, 2]]}
     words = tmp_path / "model", "--data", write_rows(tmp_path / "a.jsonl", [row] * 9)
-    whole, part = (evaluate(*words, "--max-tokens", n)[0]["main"] for n in (0, 150))
+    whole, part = (evaluate(*words, "--max-tokens", n)[0]["main"] for n in (0, 38))
     assert part["tokens"] == whole["tokens"] / 3 and part["loss"] == pytest.approx(whole["loss"])
 
 
@@ -256,7 +256,9 @@ def test_other_tokenizers_are_compared_by_bytes(text, tmp_path, evaluate, figure
     saved(tmp_path / "bpe", tokenizer=Tokenizer.from_merges(learn_merges([prose(99)], 20)))
     curves = evaluate(tmp_path / "bytes", tmp_path / "bpe", "--data", text)
     one, other = (curve["main"]["bits_per_byte"] for curve in curves)
-    assert re.search(f"not paired.*{re.escape(f'{other - one:+.4f}')}", capsys.readouterr().out)
+    out = capsys.readouterr().out
+    assert re.search(f"bytes +main .* {one:.4f} .*\n.*bpe +main .* {other:.4f} ", out)
+    assert "minus" not in out
     evaluate("--plot", tmp_path / "curves.svg")
     assert [line.get_ydata()[0] for line in figures[0].axes[0].lines] == [one, other]
 

@@ -12,20 +12,23 @@ format-3/ holds a run.
 import importlib
 import json
 import shutil
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, assert_same_run, column, flat, prose
+from helpers import BYTES, ROOT, assert_same_run, column, flat, prose, write_rows
 
 import checkpoint
 import eval_revisions
 import model
 import train
+from config import Reading, flag_values
 from core import migrate
 from core.vocabulary import load_tokenizer
 from errors import UserError
-from ingest.store import Corpus
+from ingest import folders, sources
+from ingest.store import Corpus, Writer
 
 LIBRARIES = {"molecules": "rdkit", "music": "miditok", "speech": "soundfile"}
 STORED = ROOT / "tests"
@@ -193,3 +196,17 @@ def test_a_newer_format_is_refused_and_left_as_it_is(pattern, use, enter):
     with pytest.raises(UserError, match="has format 9"):
         use()
     assert contents() == before
+
+
+def test_an_earlier_folder_is_prepared_already_only_if_it_was_read_alike(tmp_path, capsys):
+    for name, space in ("alike", ""), ("other", " "):
+        rows = write_rows(tmp_path / f"{name}.jsonl", [{"prompt": "a" + space, "completion": "b"}])
+        words = [str(rows), "--tokenizer", "bytes", "--out", str(out := tmp_path / name)]
+        # As the second release made it: it left the space with the prompt.
+        states = [[sources.identity(str(rows), Reading())], [], BYTES.fingerprint]
+        with closing(Writer(out, BYTES)) as writer:
+            writer.add_row(np.array([256, *f"a{space}b".encode(), 256]), 2 + len(space), None, "")
+            writer.finish(format=1, key=migrate.folder_key(states, flag_values(Reading())))
+        with pytest.raises(UserError, match="in another way") if space else nullcontext():
+            folders.main(words)
+        assert ("from these sources already" in capsys.readouterr().err) == (not space)

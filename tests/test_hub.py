@@ -92,7 +92,7 @@ def test_every_whole_revision_is_scored_once_and_none_is_kept(
     assert list(first) == ["0", "2", "10", "step100"]
     assert len({record["loss"] for record in first.values()}) == 4
     assert "cannot list the revisions of owner/unknown" in said and "404" in said
-    assert "cannot score owner/model@9" in said and "using those of owner/model@main" in said
+    assert "cannot score owner/model@9" in said and "using those of owner/model\n" in said
     assert "main is none of its tags" in said
     assert not [request for request in hub.requests if request.endswith(".py")]
     assert list(tmp_path.rglob(checkpoint.WEIGHTS)) == [tmp_path / "model" / checkpoint.WEIGHTS]

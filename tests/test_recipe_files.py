@@ -2,18 +2,27 @@
 
 import gzip
 import json
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import write_midi, write_rows, write_tones
+from helpers import PITCHES, write, write_midi, write_rows, write_tones
 
+import plan
+from config import make_settings
 from core.console import Skipped
 from errors import UserError
-from ingest.sources import Unusable
+from ingest.textfiles import Unusable
+from recipes.common import Rejects
+from recipes.molecules.__main__ import main as molecules_main
 from recipes.molecules.corpus import Files, read_molecules
 from recipes.music import __main__ as music
 from recipes.music import files, versions
+from recipes.music.__main__ import main as music_main
 from recipes.speech import audio, manifests, wer
+from recipes.speech.__main__ import main as speech_main
+from recipes.speech.corpus import Recordings
 
 MOLECULES = ["CCO", "CC(=O)O", "ClCCl", "C[C@H](N)CO"]
 SPACED = ["C C O", "C C ( = O ) O", "Cl C C l", "C [C@H] ( N ) C O"]
@@ -217,3 +226,73 @@ def test_tags_are_no_words():
     text = "[noise] Well<COMMA> it <unk> {breath} [background speech] rained <PERIOD>"
     assert wer.normalise(text) == "well it rained"
     assert wer.normalise('a < b and c > d ["e", "f"]') == "a b and c d e f"
+
+
+def test_a_split_column_divides_molecules(tmp_path, capsys):
+    pytest.importorskip("rdkit")
+
+    def prepared(out, tested):
+        splits = ["train"] * 12 + ["val"] * 3 + ["test"] * 4
+        rows = [f"{'C' * n}{tested if s == 'test' else 'O'},{s}" for n, s in enumerate(splits, 1)]
+        path = write(tmp_path, {"a.csv": "\n".join(["structure,SPLIT", *rows, "=1+1,train"])})
+        words = ["prepare", str(path / "a.csv"), "--out", str(tmp_path / out)]
+        molecules_main([*words, "--rename", "structure=smiles"])
+        return plan.load_data(make_settings(data=[str(tmp_path / out)]))
+
+    one, other = prepared("one", "N"), prepared("other", "NNNNBr")
+    assert (len(one.train[0]), len(one.val)) == (12, 3)
+    assert (one.fingerprint, one.tokenizer) == (other.fingerprint, other.tokenizer)
+    assert "passed over 4 rows of the split #test" in capsys.readouterr().err
+
+
+def test_no_cell_of_skipped_tsv_is_a_formula(tmp_path):
+    rejects = Rejects(tmp_path)
+    for name in "=1+1", " @a", "-1.wav", "+b", "a=b":
+        rejects.add("reason", name)
+    cells = [line.split("\t")[1] for line in rejects.path.read_text().splitlines()[1:]]
+    assert cells == ["'=1+1", "' @a", "'-1.wav", "'+b", "a=b"]
+
+
+@pytest.mark.parametrize("layout", ["common voice", "librispeech", "column"])
+def test_speech_keeps_to_its_splits(layout, tmp_path):
+    def prepared(folder, seed):
+        rows = {"train": [], "dev": [], "test": []}
+        for number, split in enumerate(["train"] * 4 + ["dev"] * 2 + ["test"]):
+            words, own = list(PITCHES)[number % 2 :][:2], seed if split == "test" else number
+            where = f"{split}-clean/1" if layout == "librispeech" else "clips"
+            write_tones(folder / where / f"{number}.flac", words, seed=own)
+            rows[split].append((number, f"{split} {own}"))
+        if layout == "librispeech":
+            files = {
+                f"{s}-clean/1/1.trans.txt": [f"{n} {t}" for n, t in r] for s, r in rows.items()
+            }
+        elif layout == "column":
+            lines = [f"{n}.flac,{t},{s}" for s, r in rows.items() for n, t in r]
+            files = {"all.csv": ["path,sentence,split", *lines]}
+        else:
+            rows["validated"] = sum(rows.values(), [])
+            files = {
+                f"{s}.tsv": ["path\tsentence", *(f"{n}.flac\t{t}" for n, t in r)]
+                for s, r in rows.items()
+            }
+        write(folder, {name: "\n".join(lines) for name, lines in files.items()})
+        speech_main(["prepare", str(folder), "--out", f"{folder}-out", "--clusters", "4"])
+        return Recordings(f"{folder}-out")
+
+    one, other = prepared(tmp_path / "one", 8), prepared(tmp_path / "other", 9)
+    found = sorted((line["text"].split()[0], line["split"]) for line in one.lines)
+    assert found == [("dev", "val")] * 2 + [("train", "train")] * 4
+    assert (one.notes, one.corpus.fingerprint) == (other.notes, other.corpus.fingerprint)
+
+
+def test_tunes_keep_to_their_folders(tmp_path):
+    pytest.importorskip("miditok")
+    random = np.random.default_rng(0)
+    for number, split in enumerate(["train"] * 4 + ["valid"] * 2 + ["test"] * 3):
+        notes = "".join(random.choice(list("CDEFGABcde"), 32))
+        write(tmp_path / "in" / split, {f"{number}.abc": f"X:1\nM:4/4\nL:1/4\nK:C\n{notes}|\n"})
+    for out, sources in ("root", [tmp_path / "in"]), ("each", (tmp_path / "in").iterdir()):
+        music_main(["prepare", *map(str, sources), "--out", str(tmp_path / out)])
+        lines = map(json.loads, (tmp_path / out / "pieces.jsonl").read_text().splitlines())
+        found = Counter((Path(line["name"]).parent.name, line["split"]) for line in lines)
+        assert found == {("train", "train"): 4, ("valid", "val"): 2, ("test", "test"): 3}

@@ -24,6 +24,7 @@ from data import Example, Listed, shuffled
 from devices import Machine
 from errors import UserError, need, run_command
 from ingest.rows import as_condition
+from ingest.sources import is_prepared, to_score
 from ingest.store import Corpus, read_meta
 from model import GPT
 from recipes import common
@@ -112,7 +113,8 @@ def generate(argv: Sequence[str]) -> None:
         labels = [f"row {n + 1}" for n in range(len(rows))]
         given = map(as_condition, rows, labels)
     elif flags.file:
-        labels, given = corpus.read_molecules([flags.file], flags, embed, Skipped())
+        labels, given = corpus.read_molecules([str(flags.file)], flags, embed, skipped := Skipped())
+        skipped.report()
     else:
         labels = list(map(chemistry.canonical, flags.smiles))
         if "" in labels:
@@ -155,12 +157,14 @@ def score(argv: Sequence[str]) -> None:
     loaded, embed = _load(flags)
     model = loaded.model
     tokenizer = loaded.tokenizer
-    if flags.data.is_dir():
+    if is_prepared(str(flags.data)):
         wanted, embeddings = _held_out(flags, loaded.notes)
     else:
+        names, skipped = [to_score(str(flags.data), flags.reading)], Skipped()
         wanted, lazily = corpus.read_molecules(
-            [flags.data], flags, embed, Skipped(), flags.limit, flags.seed
+            names, flags, embed, skipped, flags.limit, flags.seed
         )
+        skipped.report()
         embeddings = list(lazily)
 
     judged = list(map(judge, search(model, tokenizer, embeddings, embed, flags.search), wanted))

@@ -1,6 +1,6 @@
 """SMILES files to a prepared folder, whose rows are molecules conditioned on their embeddings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -12,15 +12,16 @@ import numpy as np
 
 from bpe import learn_merges
 from checkpoint import tokenizer_of
-from config import Flags, Reading, flag
+from config import Reading, flag
 from core.console import Skipped, say
 from data import permute
 from errors import UserError
-from ingest import sources
+from ingest import sources, textfiles
 from ingest.folders import make_folder
 from ingest.rows import as_condition, load_array
-from ingest.store import Writer
-from recipes.common import Preparing, Rejects, encoder_name
+from ingest.store import Writer, held_out
+from ingest.textfiles import hash_of
+from recipes.common import Preparing, Rejects, Tables, encoder_name
 from recipes.molecules import chemistry
 from recipes.molecules.files import read_smiles
 from recipes.work import chunks, in_workers, progress
@@ -28,12 +29,16 @@ from tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Files(Flags):
+class Files(Tables):
     column: str = flag(
         "", "the column that holds the SMILES (default: the one so named)", group="molecules"
     )
     encoding: str = flag("utf-8", "the files' encoding")
     vectors: str = flag("", "a .npy file of your own embeddings, one to a row")
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(encoding=self.encoding, rename=self.rename)
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Options(Files, Preparing):
 
 
 class Row(NamedTuple):
-    number: int
+    where: str
     name: str
     text: str
 
@@ -54,11 +59,11 @@ class Row(NamedTuple):
 def _canonical(row: Row) -> str:
     if smiles := chemistry.canonical(row.text):
         return smiles
-    raise sources.Unusable("molecules that are invalid, or over 1,000 characters")
+    raise textfiles.Unusable("molecules that are invalid, or over 1,000 characters")
 
 
 def read_molecules(
-    paths: Sequence[Any],
+    names: Sequence[str],
     files: Files,
     embed: chemistry.Embed,
     skipped: Skipped,
@@ -66,34 +71,44 @@ def read_molecules(
     seed: int = 0,
 ) -> tuple[list[str], Iterator[np.ndarray]]:
     """The distinct molecules among `limit` rows, and their embeddings as they are asked for."""
-    Reading(encoding=files.encoding)  # refuses an unknown one
 
-    def rows() -> Iterator[Row]:
-        found = (row for p in paths for row in read_smiles(Path(p), files.encoding, files.column))
-        return (Row(n, f"{where} ({text[:60]})", text) for n, (where, text) in enumerate(found))
+    def rows(skipped: Skipped) -> Iterator[Row]:
+        for name in names:
+            for path, split in sources.find(name, files.reading, skipped).items():
+                for where, text in read_smiles(path, split, files.column, files.reading, skipped):
+                    yield Row(where, f"{where} ({text[:60]})", text)
 
-    n_rows = sum(1 for _ in rows())
-    if files.vectors and len(vectors := own_vectors(files)) != n_rows:
-        raise UserError(
-            f"{files.vectors} has {len(vectors)} vectors, but needs one for each of the "
-            f"{n_rows} rows of SMILES, invalid and repeated ones included"
-        )
+    n_rows = sum(1 for _ in rows(Skipped()))
     # Files are often sorted, so their first rows are no fair sample of them.
     wanted = permute(np.arange(n_rows), n_rows, [seed]) < (limit or n_rows)
-    chosen = compress(progress(rows(), n_rows, "read"), wanted)
-    first_rows: dict[str, int] = {}
+    chosen = compress(progress(rows(skipped), n_rows, "read"), wanted)
+    first_rows: dict[str, str] = {}
     for row, smiles in in_workers(_canonical, chosen, 2000, skipped):
-        if first_rows.setdefault(smiles, row.number) != row.number:
+        if first_rows.setdefault(smiles, row.where) != row.where:
             skipped.add("duplicates", row.name)
-    skipped.report()
     if not first_rows:
-        raise UserError(f"found no valid molecule in {paths[0]}")
+        skipped.report()
+        raise UserError(f"found no valid molecule in {names[0]}")
     if files.vectors:
-        embeddings = (vectors[number] for number in first_rows.values())
+        by_row = _vectors_by_row(files, getattr(files, "sources", names))
+        embeddings = (by_row[where] for where in first_rows.values())
     else:
         embeddings = (vector for chunk in chunks(first_rows, 1024) for vector in embed(chunk))
-    names = (f"the embedding of row {number + 1}" for number in first_rows.values())
-    return list(first_rows), map(as_condition, embeddings, names)
+    labels = (f"the embedding of {where}" for where in first_rows.values())
+    return list(first_rows), map(as_condition, embeddings, labels)
+
+
+def _vectors_by_row(files: Files, names: Sequence[str]) -> dict[str, np.ndarray]:
+    paths = [Path(sources.parse(name)[0]) for name in names]
+    places = [
+        at for p in paths for at, _ in read_smiles(p, "", files.column, files.reading, Skipped())
+    ]
+    if len(vectors := own_vectors(files)) != len(places):
+        raise UserError(
+            f"{files.vectors} has {len(vectors)} vectors, but needs one for each of the "
+            f"{len(places)} rows of SMILES, invalid, repeated and held-out ones included"
+        )
+    return dict(zip(places, vectors, strict=True))
 
 
 def own_vectors(files: Files) -> np.ndarray:
@@ -106,20 +121,37 @@ def prepare_molecules(options: Options) -> None:
     encoder = chemistry.USER_VECTORS if options.vectors else encoder_name(options.encoder)
     embed = partial(chemistry.embed, encoder, options.device)
 
+    train, val, _ = sources.joined(sources.divide(options.sources, [], options.reading))
+
     def write(folder: Path, key: str) -> None:
-        molecules, embeddings = read_molecules(
-            options.sources, options, embed, Rejects(folder), options.limit
-        )
-        tokenizer = choose_tokenizer(options, molecules[:: 1 + len(molecules) // 20_000])
-        with closing(Writer(folder, tokenizer)) as writer:
-            for smiles in progress(molecules, len(molecules), "embedded"):
-                writer.add_row(spell(smiles, tokenizer), 1, next(embeddings), smiles)
-            writer.completions = len(molecules)
-            writer.finish(key=key, notes={"recipe": "molecules", "encoder": encoder})
+        skipped = Rejects(folder)
+        molecules, embeddings = read_molecules(train, options, embed, skipped, options.limit)
+        hashes = np.array([hash_of(smiles.encode()) for smiles in molecules], np.uint64)
+        is_held = held_out(hashes, np.ones(len(hashes))) & (not val)
+        trained = list(compress(molecules, ~is_held))
+        tokenizer = choose_tokenizer(options, trained[:: 1 + len(trained) // 20_000])
+
+        def store(folder: Path, pairs: Iterable[tuple[str, Any]], n: int, **more: Any) -> None:
+            with closing(Writer(folder, tokenizer)) as writer:
+                for smiles, embedding in progress(pairs, n, "embedded"):
+                    ids = spell(smiles, tokenizer)
+                    writer.add_row(ids, 1, embedding, smiles, hash_of(smiles.encode()))
+                    writer.completions += 1
+                writer.finish(notes={"recipe": "molecules", "encoder": encoder}, **more)
+
+        pairs = zip(molecules, embeddings, strict=True)
+        store(folder, pairs, len(molecules), key=key, has_val=bool(val))
+        if val:
+            others, embeddings = read_molecules(val, options, embed, skipped, options.limit)
+            seen = set(molecules)
+            pairs = zip(others, embeddings, strict=True)
+            store(folder / "val", (pair for pair in pairs if pair[0] not in seen), len(others))
+        skipped.report()
         say(f"prepared {len(molecules):,} molecules in {options.out}; skipped.tsv lists the rest")
 
-    stamps = [sources.stamp(Path(name)) for name in [*options.sources, options.vectors] if name]
-    make_folder(options.out, [stamps], options, write)
+    paths = [path for name in [*train, *val] for path in sources.files(name, options.reading)]
+    paths += [Path(options.vectors)] if options.vectors else []
+    make_folder(options.out, [list(map(sources.stamp, dict.fromkeys(paths)))], options, write)
 
 
 def spell(smiles: str, tokenizer: Tokenizer) -> np.ndarray:

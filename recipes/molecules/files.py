@@ -2,11 +2,16 @@
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
+from config import Reading
+from core.console import Skipped
 from errors import UserError
-from ingest import sources, tables
+from ingest import sources, tables, textfiles
+from ingest.textfiles import SHEETS, OtherFields
 from recipes.molecules.chemistry import canonical, rdkit
 
 Found = Iterator[tuple[str, str]]  # each row's place and its SMILES, valid or not
@@ -14,7 +19,8 @@ _TOKEN = re.compile(r"\[[^\]]*\]|Br|Cl|%\d\d|@@|.")
 _EXTENSION = re.compile(r" +\|[^|]*\|?")  # CXSMILES' notes, as in "CCO |&1:1|"
 
 
-def read_smiles(path: Path, encoding: str, column: str) -> Found:
+def read_smiles(path: Path, split: str, column: str, reading: Reading, skipped: Skipped) -> Found:
+    needs = column or "SMILES (a list without a header should be named .smi)"
     wanted = re.compile(re.escape(column) or r"(\w+[ _-]?)?smiles", re.IGNORECASE)
 
     def usable(names: Collection[str]) -> bool:
@@ -22,25 +28,24 @@ def read_smiles(path: Path, encoding: str, column: str) -> Found:
 
     def the_column(names: Collection[str]) -> str:
         found = list(filter(wanted.fullmatch, names))
-        if len(found) != 1:
-            raise UserError(
-                f"{path} has {len(found)} columns named like {column or 'SMILES'}; "
-                "--column names the one to read, and a list without a header should be named .smi"
-            )
+        if not found:
+            raise OtherFields(path, names, needs)
+        if len(found) > 1:
+            raise UserError(f"{path} has {len(found)} columns named like SMILES; give --column")
         return found[0]
 
     def from_table(rows: tables.Rows) -> Found:
-        for where, row in rows:
+        for where, row in sources.in_split(rows, split, skipped):
             fields = tables.lowered(row)
             cell = _EXTENSION.sub("", str(fields[the_column(fields)] or "").strip())
             yield where, _joined(cell.split()) or cell
 
     def from_list() -> Found:
-        lines = sources.lines(path, encoding)
+        lines = textfiles.lines(path, reading.encoding)
         rows = ((where, _cells(line)) for where, line in lines if line.lstrip()[0] != "#")
         opening = list(islice(rows, 30))
         header = opening[0][1] if opening else []
-        if column or usable(header) or kind in sources.SHEETS:
+        if column or usable(header):
             index = header.index(the_column(header))
             del opening[0]
         else:  # the last cell comes before the second, since a name in front may have several words
@@ -49,14 +54,16 @@ def read_smiles(path: Path, encoding: str, column: str) -> Found:
         for where, cells in chain(opening, rows):
             yield where, _cell(cells, index)
 
-    kind = sources.suffix(path)
+    kind = textfiles.suffix(path)
     if kind in (".sdf", ".sd", ".mol"):
-        return _from_sdf(path, encoding)
-    if sources.has_table_suffix(path) and kind not in sources.SHEETS:
-        return from_table(tables.rows(path, encoding, usable))
-    header = tables.find_header(path, encoding, usable)
-    if header and (header.width > 1 or kind in sources.SHEETS):
-        return from_table(tables.sheet_rows(path, encoding, usable, ragged=True))
+        return _from_sdf(path, reading.encoding)
+    is_table = textfiles.is_table(path, reading.encoding)
+    rows = partial(tables.rows, path, reading, usable, needs, kind in SHEETS or not is_table)
+    if is_table:
+        return from_table(rows())
+    with suppress(OtherFields, StopIteration):
+        if len(next(rows())[1]) > 1:  # a sheet by another name
+            return from_table(rows())
     return from_list()
 
 
@@ -88,7 +95,7 @@ def _joined(words: list[str]) -> str:
 
 def _from_sdf(path: Path, encoding: str) -> Found:
     block = ""
-    for where, line in chain(sources.lines(path, encoding, blank=True), [(str(path), "$$$$")]):
+    for where, line in chain(textfiles.lines(path, encoding, blank=True), [(str(path), "$$$$")]):
         if not line.startswith("$$$$"):
             block += line
         elif block.strip():

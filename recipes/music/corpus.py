@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from config import flag
+from config import Reading, flag
 from core.console import Skipped, say
 from errors import UserError
 from ingest import sources, tables
 from ingest.folders import make_folder
-from ingest.sources import Unusable
 from ingest.store import Writer
+from ingest.textfiles import Unusable
 from recipes.common import Preparing, Rejects, write_lines
 from recipes.music import files, midi, versions
 from recipes.music.midi import Facts
@@ -44,33 +44,46 @@ class Entry(NamedTuple):
     path: Path
     abc: str = ""
     row: Mapping[str, Any] = {}  # MidiCaps' line
+    split: str = ""  # val or test, if its source marks it so
 
 
 def _entries(options: Options, skipped: Skipped) -> Iterator[Entry]:
-    for source in map(Path, options.sources):
-        if not source.exists():
-            raise UserError(f"{source}: no such file or folder")
-        for path in sources.walk(source, skipped) if source.is_dir() else [source]:
-            if path.suffix.lower() in MIDI_SUFFIXES:
-                yield Entry(str(path), path)
-            elif path.suffix.lower() == ".abc" and (tunes := files.abc_tunes(path)):
-                yield from (Entry(f"{path} tune {n}", path, t) for n, t in enumerate(tunes, 1))
-            elif path == source and path.suffix.lower() != ".abc":
-                yield from _from_table(path, Path(options.midi_root or path.parent), skipped)
-            else:
-                skipped.add("files that hold no MIDI and no ABC tune", path)
+    reading = Reading(rename=options.rename)
+    train, val, _ = sources.joined(sources.divide(options.sources, [], reading))
+    test = sources.sort_named(options.sources, reading, Skipped()).get("test", [])
+    test += filter(None, (sources.held_out(name, reading, ["test"]) for name in train))
+    for marked, names in ("", train), ("val", val), ("test", test):
+        for name in names:
+            for path, split in sources.find(name, reading, Skipped()).items():
+                entries = _from_file(path, split, sources.is_file(name), options, skipped)
+                yield from (entry._replace(split=entry.split or marked) for entry in entries)
 
 
-def _from_table(path: Path, root: Path, skipped: Skipped) -> Iterator[Entry]:
+def _from_file(
+    path: Path, split: str, is_named: bool, options: Options, skipped: Skipped
+) -> Iterator[Entry]:
+    if path.suffix.lower() in MIDI_SUFFIXES:
+        yield Entry(str(path), path)
+    elif path.suffix.lower() == ".abc" and (tunes := files.abc_tunes(path)):
+        yield from (Entry(f"{path} tune {n}", path, t) for n, t in enumerate(tunes, 1))
+    elif is_named and path.suffix.lower() != ".abc":
+        yield from _from_table(path, split, options, skipped)
+    else:
+        skipped.add("files that hold no MIDI and no ABC tune", path)
+
+
+def _from_table(path: Path, split: str, options: Options, skipped: Skipped) -> Iterator[Entry]:
     def usable(names: Collection[str]) -> bool:
         return "caption" in names and "location" in names
 
-    for where, row in tables.rows(path, "utf-8", usable):
-        if not usable(tables.lowered(row)):
-            raise UserError(f"{where} needs the fields caption and location")
+    root = Path(options.midi_root or path.parent)
+    rows = tables.rows(path, Reading(rename=options.rename), usable, "caption and location")
+    for where, row in sources.in_split(rows, split, Skipped()):
         match tables.fields_of(row):
             case {"caption": str(text), "location": str(name)} as fields if text.strip() and name:
-                yield Entry(name, root / name.replace("\\", "/"), row=fields)
+                is_test = str(fields.get("test_set")).lower() in ("true", "1")
+                file = root / name.replace("\\", "/")
+                yield Entry(name, file, row=fields, split="test" if is_test else "")
             case _:
                 skipped.add("rows without a caption or a location", where)
 
@@ -112,8 +125,8 @@ def prepare_music(options: Options) -> None:
                     writer.add_row(ids, 1, None, entry.name)
                     pieces[hashed] = dict(name=entry.name, caption=caption, facts=facts)
                     sketches[hashed] = sketch
-                if str(entry.row.get("test_set")).lower() in ("true", "1"):
-                    pieces[hashed]["split"] = "test"
+                if entry.split:
+                    pieces[hashed]["split"] = entry.split
             skipped.report()
             tunes = versions.tunes(sketches)  # in the order of the hashes: as good as random
             _split([[pieces[hashed] for hashed in tune] for tune in tunes])
@@ -127,17 +140,20 @@ def prepare_music(options: Options) -> None:
 
 
 def _split(tunes: list[list[dict[str, Any]]]) -> None:
-    """A tenth of the tunes to test, unless some are marked, and a twentieth to validate on.
+    """Unless some are marked so, a tenth of the tunes to test, and a twentieth to validate on.
 
     All versions of a tune go together: transposed, one in training would be the one in the test.
     """
-    marked = [any("split" in piece for piece in tune) for tune in tunes]
-    free = marked.count(False)
-    n_test = 0 if any(marked) else np.clip(free // 10, 1, 2000)
-    held_out = ["val"] * np.clip(free // 20, 1, 1000) + ["test"] * n_test
+    marks = [
+        min((piece["split"] for piece in tune if "split" in piece), default="") for tune in tunes
+    ]
+    free = marks.count("")
+    n_val = 0 if "val" in marks else np.clip(free // 20, 1, 1000)
+    n_test = 0 if "test" in marks else np.clip(free // 10, 1, 2000)
+    held_out = ["val"] * n_val + ["test"] * n_test
     if free <= len(held_out):
         raise UserError(f"found {len(tunes)} tunes, too few to train, validate and test on")
-    for tune, is_marked in zip(tunes, marked, strict=True):
-        split = "test" if is_marked else held_out.pop() if held_out else "train"
+    for tune, mark in zip(tunes, marks, strict=True):
+        split = mark or (held_out.pop() if held_out else "train")
         for piece in tune:
             piece["split"] = split

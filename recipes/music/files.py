@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from errors import need
-from ingest.sources import Unusable
+from ingest.textfiles import Unusable
 from recipes.music.midi import METRES, parse_key
 
 MAX_BYTES = 2**22

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from errors import need
-from ingest.sources import Unusable
+from ingest.textfiles import Unusable
 from scoring import plots
 from tokenizer import Tokenizer
 

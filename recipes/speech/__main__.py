@@ -17,14 +17,14 @@ from numpy.random import default_rng
 import checkpoint
 import train as loop
 from bpe import learn_merges
-from config import Presets, Settings, flag
+from config import Presets, Reading, Settings, flag
 from core.console import Skipped, is_first_rank, say
 from core.files import digest, digest_files
 from data import Data, Joined
 from devices import Machine, choose_machine
 from errors import UserError, run_command
 from ingest.corpora import choose_tokenizer, merges_wanted
-from ingest.sources import VALIDATION, is_prepared
+from ingest.sources import is_prepared, to_score
 from model import GPT
 from recipes import common
 from recipes.speech import corpus, manifests, voices, wer, words
@@ -51,7 +51,7 @@ SCORES = list(wer.rates(Counter()))
 def prepare(argv: Sequence[str]) -> None:
     """Fit the audio tokens on the training split, and turn every recording into them."""
     parser = common.prepare_parser(prepare, "manifests, tables or LibriSpeech folders")
-    parser.add_argument("--val", nargs="+", default=(), help="(default: a twentieth, held out)")
+    parser.add_argument("--val", nargs="+", default=(), help="(default: part of the sources)")
     parser.add_argument("--device", default="auto", help="for a Hub encoder: cuda, mps or cpu")
     corpus.prepare_speech(common.parse(parser, argv, Options))
 
@@ -124,13 +124,17 @@ def _text_tokenizer(settings: Settings, lines: Sequence[Any]) -> Tokenizer:
     if settings.origin == settings.init and str(settings.tokenizer).startswith("bpe:"):
         merges = learn_merges((line["text"] for line in lines), merges_wanted(settings.tokenizer))
         return Tokenizer.from_merges(merges).with_tokens(settings.add_tokens)
-    return choose_tokenizer(replace(settings, data=(), weights=()))
+    return choose_tokenizer(replace(settings, data=(), weights=()), [])
 
 
 @dataclass(frozen=True)
-class Decoding(common.Using):
+class Decoding(common.Tables, common.Using):
     beams: int = flag(8, "1 is greedy", least=1, most=64)
     favour: bool = flag(False, "also favour the listed words in a second pass")
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(include=manifests.LISTS, rename=self.rename)
 
 
 def _load(flags: Decoding) -> Transcriber:
@@ -155,7 +159,7 @@ def generate(argv: Sequence[str]) -> None:
     listed = words.given_words(flags.words)
     transcriber = _load(flags)
     skipped = Skipped()
-    named = read_utterances(flags.audio, skipped, need_text=False)
+    named = read_utterances(flags.audio, flags.reading, skipped, need_text=False)
     heard = corpus.with_audio(named, transcriber.notes, choose_machine(flags.device), skipped)
     for chunk in chunks(transcriber.usable(heard, skipped), 256):
         texts = transcriber.transcribe([u._replace(listed=listed) for u in chunk], flags.entities)
@@ -198,9 +202,7 @@ def _score_model(flags: Scoring) -> dict[str, Any]:
             raise UserError(f"{flags.data} has audio tokens that the model lacks")
         heard = map(folder.__getitem__, folder.numbers("val"))
     else:
-        if split := manifests.held_out(flags.data, ["test", *VALIDATION]):
-            say(f"{flags.data} has several splits; scoring {split}")
-        listed = read_utterances([split or flags.data], skipped)
+        listed = read_utterances([to_score(flags.data, flags.reading)], flags.reading, skipped)
         heard = corpus.with_audio(listed, notes, choose_machine(flags.device), skipped)
     utterances = list(transcriber.usable(heard, skipped))
     skipped.report()

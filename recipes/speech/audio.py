@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from errors import UserError, need
-from ingest.sources import Unusable
+from ingest.textfiles import Unusable
 from recipes.speech.manifests import Utterance
 
 RATE = 16_000

@@ -3,12 +3,13 @@
 The folder has a row of audio tokens for each utterance, and a line for it in utterances.jsonl.
 """
 
+import functools
 import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,19 @@ import numpy as np
 
 import checkpoint
 from config import Reading, flag
-from data import Notes
 from core.console import Skipped, say
-from core.files import read_json, write_json
-from data import permute
+from core.files import digest_files, read_json, write_json
+from data import Notes, permute
 from devices import Machine, choose_machine
 from errors import UserError
-from ingest import sources
+from ingest import sources, textfiles
 from ingest.folders import make_folder
-from ingest.store import Writer
+from ingest.store import Writer, held_out
+from ingest.textfiles import hash_of
 from recipes.common import Prepared, Preparing, Rejects, encoder_name, spelled, write_lines
 from recipes.speech.audio import MFCC, Codebook, read_parts
 from recipes.speech.listening import choose_features, listen
-from recipes.speech.manifests import MAX_AUDIO_TOKEN, Utterance, held_out, read_utterances
+from recipes.speech.manifests import LISTS, MAX_AUDIO_TOKEN, Utterance, read_utterances
 from recipes.speech.tagger import load_tagger
 from tokenizer import Tokenizer
 
@@ -118,12 +119,17 @@ def with_audio(
 
 def prepare_speech(options: Options) -> None:
     machine = choose_machine(options.device)
-    val = options.val or list(filter(None, map(held_out, options.sources)))
+    reading = Reading(include=LISTS, rename=options.rename)
+    names, val, reading = sources.joined(sources.divide(options.sources, options.val, reading))
+
+    def read(skipped: Skipped) -> tuple[list[Utterance], list[Utterance]]:
+        train = read_utterances(names, reading, skipped)
+        return train, read_utterances(val, reading.for_validation(), skipped)
 
     def write(folder: Path, key: str) -> None:
         """Goes on from whatever an interrupted call has left in `folder`."""
         skipped = Rejects(folder)
-        train, held = _split(*(read_utterances(part, skipped) for part in (options.sources, val)))
+        train, held = _split(*read(skipped))
         utterances = [u._replace(number=number) for number, u in enumerate(train + held)]
         tag = load_tagger(options.tagger, machine) if options.tagger else lambda text: None
         chosen = folder / "tokens.json"
@@ -162,7 +168,7 @@ def prepare_speech(options: Options) -> None:
 
     parts = options.sources, options.val
     files = [[sources.identity(name, Reading()) for name in part] for part in parts]
-    listed = read_utterances([*options.sources, *val], Skipped())
+    listed = chain(*read(Skipped()))
     recordings = sorted({u.path.resolve() for u in listed if u.path and u.path.is_file()})
     make_folder(options.out, [files, list(map(sources.stamp, recordings))], options, write)
 
@@ -172,21 +178,27 @@ def _shuffled(n: int) -> np.ndarray:
 
 
 def _split(train: list[Utterance], held: list[Utterance]) -> tuple[list[Utterance], ...]:
-    """Unless some are held out already, a twentieth is."""
-    if not held:
-        usable = (number for number in _shuffled(len(train)) if _can_be_heard(train[number]))
-        chosen = set(islice(usable, min(1000, 1 + len(train) // 20)))
-        held = [train[number] for number in sorted(chosen)]
-        train = [u for number, u in enumerate(train) if number not in chosen]
-    if not train:
-        raise UserError("found too few utterances to train and validate on")
+    """Unless some are held out already, those with the lowest hashes are. A hash is of the sound,
+    since a corpus of commands has only a few texts."""
+    of_file = functools.cache(lambda path: digest_files([path]) if path and path.is_file() else "")
+    candidates = [] if held else train
+    while candidates and not held:
+        sounds = (f"{of_file(u.path)} {u.offset} {u.audio.tolist()}" for u in candidates)
+        hashes = np.array([hash_of(sound.encode()) for sound in sounds], np.uint64)
+        chosen = held_out(hashes, np.ones(len(hashes)))
+        held = list(filter(_can_be_heard, compress(candidates, chosen)))
+        candidates = list(compress(candidates, ~chosen)) if chosen.any() else []
+    taken = {u.recording for u in held}
+    train = [u for u in train if u.recording not in taken]
+    if not train or not held:
+        raise UserError("found too few different utterances to train and validate on")
     return train, held
 
 
 def _can_be_heard(u: Utterance) -> bool:
     try:
         return not u.path or bool(list(read_parts(u, MAX_SECONDS)))
-    except (sources.Unusable, RuntimeError):  # the latter is soundfile's
+    except (textfiles.Unusable, RuntimeError):  # the latter is soundfile's
         return False
 
 

@@ -1,6 +1,7 @@
 """Utterances as people list them: NeMo's manifests, Common Voice, audio folders, LibriSpeech."""
 
 import math
+import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from config import Reading
 from core.console import Skipped
 from errors import UserError
-from ingest import sources, tables
+from ingest import sources, tables, textfiles
 from ingest.tables import fields_of, nested
 from recipes.speech.wer import Entity, normalise
 
@@ -18,7 +19,8 @@ ENTITY_TYPES = ["PER", "LOC", "ORG"]
 MAX_AUDIO_TOKEN = 2**17
 _TEXTS = ("text", "sentence", "transcription", "transcript")
 _PATHS = ("audio_filepath", "file_name", "path", "wav_filename", "audio")
-_TABLES = Reading(include=("*.json*", "*.ndjson*", "*.?sv*", "*.parquet"))  # and not the recordings
+LISTS = ("*.json*", "*.ndjson*", "*.?sv*", "*.parquet", "*.arrow", "*.trans.txt")  # no recordings
+_NEEDS = "text, and audio_filepath or audio_tokens"
 
 
 class Utterance(NamedTuple):
@@ -35,69 +37,75 @@ class Utterance(NamedTuple):
     listed: Sequence[str] = ()  # the words that the model is told to expect
     number: int = 0  # its place among those that are being prepared
 
+    @property
+    def recording(self) -> tuple[object, float]:
+        """The same for every row that means this sound."""
+        return os.path.abspath(self.path) if self.path else self.name, self.offset
+
 
 def read_utterances(
-    names: Sequence[str], skipped: Skipped, need_text: bool = True
+    names: Sequence[str], reading: Reading, skipped: Skipped, need_text: bool = True
 ) -> list[Utterance]:
     """From manifests, tables of audio_tokens, LibriSpeech folders or, without text, recordings."""
-    found = []
-    for source in names:
-        root = Path(sources.parse(source)[0])
-        if not need_text and root.suffix.lower() in (".wav", ".flac", ".ogg", ".mp3"):
-            found.append(Utterance(source, path=root))
-        elif transcripts := sorted(root.rglob("*.trans.txt")):
-            for path in transcripts:
-                for _, line in sources.lines(path, "utf-8"):
-                    name, _, text = line.strip().partition(" ")
-                    flac = path.with_name(f"{name}.flac")
-                    found.append(Utterance(name, normalise(text), path=flac))
-        else:
-            found += _from_tables(source, skipped, need_text)
-    return found
 
-
-def held_out(source: str, words: Sequence[str] = sources.VALIDATION) -> str | None:
-    return sources.held_out(source, _TABLES, words)
-
-
-def _from_tables(source: str, skipped: Skipped, need_text: bool) -> Iterator[Utterance]:
     def usable(names: Collection[str]) -> bool:
         has_text = not need_text or any(name in _TEXTS for name in names)
         return has_text and any(name in (*_PATHS, "audio_tokens") for name in names)
 
-    def is_manifest(path: Path) -> bool:
-        surely = sources.is_file(source) or sources.suffix(path) in sources.TABLES
-        return sources.has_table_suffix(path) and (surely or tables.holds(path, "utf-8", usable))
+    def read(path: Path, split: str, is_named: bool) -> Iterator[Utterance]:
+        if not need_text and path.suffix.lower() in (".wav", ".flac", ".ogg", ".mp3"):
+            yield Utterance(str(path), path=path)
+        elif path.name.endswith(".trans.txt"):
+            for _, line in textfiles.lines(path, "utf-8"):
+                name, _, text = line.strip().partition(" ")
+                yield Utterance(name, normalise(text), path=path.with_name(f"{name}.flac"))
+        elif textfiles.is_table(path) and (is_named or tables.holds(path, reading, usable)):
+            rows = sources.in_split(tables.rows(path, reading, usable, _NEEDS), split, skipped)
+            yield from _from_table(rows, path, usable, skipped)
+        else:
+            skipped.add("files that are no manifests (see --rename)", path)
 
-    saved = list(filter(Path.is_dir, sources.find(source, Reading(), Skipped())))  # by `datasets`
-    if not (paths := saved or list(filter(is_manifest, sources.find(source, _TABLES, Skipped())))):
-        raise UserError(
-            f"{source} is not a manifest, a table, a LibriSpeech folder or, for `generate`, "
-            "a WAV or FLAC file"
-        )
-    listed_in: dict[Any, Path] = {}  # a folder's manifests may overlap
-    for path in paths:
-        for where, row in tables.rows(path, "utf-8", usable):
-            if not usable(tables.lowered(row)):
-                raise UserError(f"{where} needs text, and audio_filepath or audio_tokens")
-            given = fields_of(row)
-            if sources.suffix(path) in sources.SHEETS:  # an empty cell is its null
-                given = {name: cell for name, cell in given.items() if cell.strip()}
-            if not usable(given):
-                skipped.add("rows whose text or audio is null", where)
-                continue
-            try:
-                u = _from_row(given, where, path.parent, skipped)
-            except (TypeError, KeyError, AttributeError, ValueError) as error:
-                raise UserError(
-                    f"{where} has a field of the wrong kind: text and audio_filepath are texts, "
-                    "a segment is in seconds, b_words lists words, entities lists objects with "
-                    f"text and type, and audio_tokens is a flat list of ids below {MAX_AUDIO_TOKEN}"
-                ) from error
-            if listed_in.setdefault((u.path or where, u.offset, u.duration), path) == path:
-                yield u
-            else:
-                skipped.add("recordings that an earlier manifest has", where)
+    found = []
+    for source in names:
+        listed_in: dict[Any, Path] = {}  # a folder's manifests may overlap
+        passed_over = Skipped()
+        for path, split in sources.find(source, reading, passed_over).items():
+            for u in read(path, split, sources.is_file(source)):
+                if listed_in.setdefault(u.recording, path) == path:
+                    found.append(u)
+                else:
+                    skipped.add("recordings that an earlier manifest has", u.name)
+        del passed_over.counts["files outside --include"]  # those are the recordings
+        skipped.counts += passed_over.counts
+        if not listed_in:
+            skipped.report()
+            raise UserError(
+                f"{source} is not a manifest, a table, a LibriSpeech folder or, for `generate`, "
+                f"a WAV or FLAC file; a manifest has a row for each recording, with {_NEEDS}"
+            )
+    return found
+
+
+def _from_table(
+    rows: tables.Rows, path: Path, usable: tables.Usable, skipped: Skipped
+) -> Iterator[Utterance]:
+    for where, row in rows:
+        if not usable(tables.lowered(row)):
+            raise UserError(f"{where} needs {_NEEDS}")
+        given = fields_of(row)
+        if textfiles.suffix(path) in textfiles.SHEETS:  # an empty cell is its null
+            given = {name: cell for name, cell in given.items() if cell.strip()}
+        if not usable(given):
+            skipped.add("rows whose text or audio is null", where)
+            continue
+        try:
+            yield _from_row(given, where, path.parent, skipped)
+        except (TypeError, KeyError, AttributeError, ValueError) as error:
+            raise UserError(
+                f"{where} has a field of the wrong kind: text and audio_filepath are texts, "
+                "a segment is in seconds, b_words lists words, entities lists objects with "
+                f"text and type, and audio_tokens is a flat list of ids below {MAX_AUDIO_TOKEN}"
+            ) from error
 
 
 def _from_row(row: dict[str, Any], where: str, folder: Path, skipped: Skipped) -> Utterance:

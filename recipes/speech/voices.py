@@ -15,7 +15,7 @@ from typing import Any
 
 from devices import cores
 from errors import UserError
-from ingest import sources
+from ingest import textfiles
 from recipes.common import write_lines
 from recipes.speech.manifests import ENTITY_TYPES
 from recipes.work import progress
@@ -42,7 +42,7 @@ def made_up_names(n: int = 6000) -> dict[str, list[str]]:
 def labelled_names(path: Path) -> dict[str, list[str]]:
     """The words of a CoNLL file's names (lines like `Paris I-LOC`), each under one type only."""
     kinds: dict[str, str] = {}
-    for _, line in sources.lines(path, "utf-8"):
+    for _, line in textfiles.lines(path, "utf-8"):
         word = line.split()[0].lower()
         tag = line.split()[-1][2:]
         if tag in ENTITY_TYPES and re.fullmatch("[a-z]{4,}", word):

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from errors import UserError
-from ingest import sources
+from ingest import textfiles
 
 Entity = tuple[str, str]  # its words, and its type
 
@@ -141,7 +141,7 @@ def count_files(references: Path, hypotheses: Path) -> Counter[str]:
 
 def _by_id(path: Path) -> dict[str, tuple[str, str]]:
     rows = {}
-    for where, line in sources.lines(path, "utf-8"):
+    for where, line in textfiles.lines(path, "utf-8"):
         id, text, listed, *_ = map(str.strip, f"{line}\t\t".split("\t"))
         if id in rows or (" " in id and not text):
             raise UserError(f"{where} should have an id of its own, a tab and a text")

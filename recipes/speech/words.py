@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ingest import sources
+from ingest import textfiles
 from recipes.speech.wer import normalise
 
 
@@ -22,7 +22,7 @@ def rare_words(lines: Sequence[Any], file: str) -> list[str]:
 
 
 def read_words(path: Path) -> list[str]:
-    return _distinct("".join(sources.blocks(path, "utf-8")))
+    return _distinct("".join(textfiles.blocks(path, "utf-8")))
 
 
 def given_words(given: Sequence[str]) -> list[str]:
