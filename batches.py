@@ -38,6 +38,11 @@ class Batcher:
     most: int  # sequences in a micro-batch
     context: int
     device: torch.device
+    tokens: int = 2**62  # in a micro-batch, with its padding
+
+    def sequences(self, length: int) -> int:
+        """How many of this length make a micro-batch."""
+        return max(1, min(self.most, self.tokens // self._tokens(length)))
 
     def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
         return [self.collate([examples[i] for i in group]) for group in self.groups(examples)]
@@ -50,7 +55,8 @@ class Batcher:
         best: dict[int, tuple[int, int]] = defaultdict(lambda: (0, 0))  # an empty tail is free
         for start in reversed(range(len(order))):  # (cost, first group's size) of order[start:]
             T, fixed = self._tokens(len(examples[order[start]])), PASS_COST[self.device.type]
-            best[start] = min((fixed + B * T + best[start + B][0], B) for B in sizes)
+            fitting = (B for B in sizes if B == 1 or self.tokens >= B * T)
+            best[start] = min((fixed + B * T + best[start + B][0], B) for B in fitting)
         groups, start = [], 0
         while start < len(order):
             groups.append(order[start : start + best[start][1]])

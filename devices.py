@@ -5,14 +5,12 @@ every exchange is a no-op. core/parallel.py has the subclass that really exchang
 """
 
 import ctypes
-import math
 import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from batches import Batch
-from errors import UserError
+from core.console import say
+from errors import UserError, summary
 from loss import chunk_size
 from model import GPT
 from moe import ExpertLinear
@@ -55,12 +54,18 @@ class Machine:
         """No dropout, no gradients, and no compiling for shapes that will not come again."""
         training = model.training
         eager = torch.compiler.set_stance("force_eager") if model.compiled else nullcontext()
+        # Autocast remembers its casts of whole weights, but would cast an expert's at every token.
+        kept = {m.weight: m.weight.data for m in model.modules() if isinstance(m, ExpertLinear)}
         try:
             model.eval()
+            for weight in kept:
+                weight.data = weight.data.to(self.dtype)
             with torch.no_grad(), self.autocast(), eager:
                 yield
         finally:
             model.train(training)
+            for weight, data in kept.items():
+                weight.data = data
 
     def sum(self, values: Any) -> np.ndarray:
         """Of all ranks' numbers."""
@@ -161,10 +166,15 @@ def _keep_freed_memory() -> None:
 
 
 def can_compile(machine: Machine) -> bool:
-    """Compiling pays on a GPU, where it needs Triton and a card that Triton supports."""
-    if machine.device.type != "cuda" or not find_spec("triton"):
+    """Compiling pays on a GPU that Triton supports. Triton needs a C compiler and Python.h."""
+    if machine.device.type != "cuda" or torch.cuda.get_device_capability(machine.device) < (8, 0):
         return False
-    return torch.cuda.get_device_capability(machine.device) >= (8, 0)
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.zeros(2, device=machine.device))
+    except Exception as error:  # each missing part fails in a way of its own
+        say(f"compiling does not work here, so this goes on without it: {summary(error)}")
+        return False
+    return True
 
 
 def cores() -> int:
@@ -180,18 +190,19 @@ def parameter_counts(model: GPT) -> tuple[int, int]:
     return total, total - one_expert * (model.config.experts - model.config.experts_per_token)
 
 
-def fitting_micro_batch(model: GPT, machine: Machine, shards: int = 1, length: float = 0) -> int:
-    """How many sequences a rank should compute at once. A GPU must fit the longest there can be."""
+def fitting_tokens(model: GPT, machine: Machine, shards: int = 1) -> int:
+    """How many tokens a rank should compute at once. At least a whole context."""
     config, device = model.config, machine.device
     per_token = bytes_per_token(model, machine)
     if device.type != "cuda":  # more would use more memory, and be no faster
-        tokens = min(4096, 2e8 * machine.dtype.itemsize / per_token)
-        return max(1, int(tokens / max(length or config.context, config.context / 4)))
+        return max(config.context, int(min(4096, 2e8 * machine.dtype.itemsize / per_token)))
     # Weights, gradients and AdamW's two means, 4 bytes each; then 16-bit copies and DDP's buckets.
     fixed = 22 * parameter_counts(model)[0] / shards
-    loss_chunk = 14 * chunk_size(config.vocab_size, device) * config.vocab_size
+    # A chunk's logits as they are made, and in 32 bits; and a byte each to spare.
+    per_logit = machine.dtype.itemsize + 5
+    loss_chunk = per_logit * chunk_size(config.vocab_size, device) * config.vocab_size
     free = 0.8 * torch.cuda.get_device_properties(device).total_memory - fixed - loss_chunk
-    return 2 ** int(math.log2(max(1, free / per_token / config.context)))
+    return max(config.context, int(free / per_token))
 
 
 def bytes_per_token(model: GPT, machine: Machine) -> float:

@@ -19,7 +19,7 @@ from config import Parser, flag, given_flags
 from core import scores, vocabulary
 from core.console import StatusLine, say, warn
 from core.files import FORMAT, check_writable, digest_files, lock_for, locked, read_json
-from devices import PRECISIONS, Machine, choose_machine, fitting_micro_batch
+from devices import PRECISIONS, Machine, choose_machine
 from errors import UserError, run_command
 from hf import causal, hub, layouts
 from scoring import curves, plots, texts
@@ -172,7 +172,7 @@ def score(location: str, text: Text, scoring: Scoring, machine: Machine) -> Reco
     with StatusLine() as status:
         sums = scores.block_sums(
             model.to(machine.device), tokenizer, dataset, machine,
-            micro_batch=scoring.micro_batch or fitting_micro_batch(model, machine),
+            batcher=scores.scoring_batcher(model, machine, scoring.micro_batch),
             blocks=min(BLOCKS, len(dataset)),
             tick=lambda done: status.show(f"{location}  {done:.0%}", done),
             end_token=scoring.end_token,

@@ -3,7 +3,6 @@
 Shapes: B sequences, T tokens in each, C the model's width, V tokens in the vocabulary.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -26,16 +25,23 @@ def choose(logits: Tensor, sampling: Sampling, random: torch.Generator) -> Tenso
     """One token (B,) for each sequence, from its logits (B, V)."""
     if sampling.temperature == 0:
         return logits.argmax(dim=1)
-    logits = logits.cpu().double()  # on the CPU, a seed means the same whatever the device
-    logits = (logits - logits.amax(dim=1, keepdim=True)) / sampling.temperature
-    if 0 < sampling.top_k < logits.shape[1]:
-        logits[logits < logits.topk(sampling.top_k).values[:, -1:]] = -math.inf
+    B, V = logits.shape
+    logits = (logits - logits.amax(dim=1, keepdim=True)) / max(sampling.temperature, 1e-30)
+    tokens = torch.arange(V, device=logits.device).expand(B, V)
+    if 0 < sampling.top_k < V:
+        logits, tokens = logits.topk(sampling.top_k)
     p = logits.softmax(dim=1)
     if sampling.top_p < 1:
-        descending, tokens = p.sort(dim=1, descending=True)
-        descending[:, 1:] *= descending.cumsum(dim=1)[:, :-1] < sampling.top_p  # the first stays
-        p.scatter_(1, tokens, descending)
-    return torch.multinomial(p, 1, generator=random)[:, 0]
+        # Tokens this unlikely are not needed to reach top_p, even all together. Sort the others.
+        n = (p > (1 - sampling.top_p) / (2 * V)).sum(dim=1).max()
+        p, order = p.topk(int(n))
+        tokens = tokens.gather(1, order)
+        p[:, 1:] *= p.cumsum(dim=1)[:, :-1] < sampling.top_p  # the first always stays
+    # Lay the probabilities end to end, and take the one that a random point falls on. The point is
+    # drawn on the CPU, so that a seed means the same whatever the device.
+    ends = p.cumsum(dim=1) * (p > 0)
+    point = (1 - torch.rand(B, 1, generator=random)).to(p.device) * ends.amax(dim=1, keepdim=True)
+    return tokens.gather(1, (ends >= point).byte().argmax(dim=1, keepdim=True))[:, 0]
 
 
 def last_vectors(model: GPT, sequences: Sequence[list[int]], condition: Condition | None) -> Tensor:

@@ -30,7 +30,7 @@ from config import (
 from core.console import warn
 from core.files import checkpoints
 from data import Data, Joined, sample_lengths
-from devices import Machine, can_compile, choose_machine, fitting_micro_batch, parameter_counts
+from devices import Machine, can_compile, choose_machine, fitting_tokens, parameter_counts
 from errors import OUT_OF_MEMORY, UserError
 from ingest import corpora, sources
 from model import GPT, GPTConfig
@@ -192,13 +192,15 @@ def _batch_size(s: Settings, budget: float, length: float) -> int:
 
 def make_batcher(model: GPT, plan: Settings, data: Data, machine: Machine) -> Batcher:
     """How this machine computes a step: in what micro-batches, and compiled or not."""
-    lengths = sample_lengths(Joined(data.train))
     if can_compile(machine) if plan.compile is None else plan.compile:
-        model.compile_blocks(any_shape=len(set(lengths)) > 1)
-    shards = machine.world if plan.shard else 1
-    fitting = plan.micro_batch or fitting_micro_batch(model, machine, shards, lengths.mean())
+        model.compile_blocks(any_shape=len(set(sample_lengths(Joined(data.train)))) > 1)
+        torch._dynamo.config.suppress_errors = not plan.compile  # then a block runs as it is
     own = math.ceil(plan.batch_size / machine.world)
-    return Batcher(min(fitting, own), plan.context, machine.device)
+    batcher = Batcher(min(plan.micro_batch or own, own), plan.context, machine.device)
+    if not plan.micro_batch:
+        fitting = fitting_tokens(model, machine, shards=machine.world if plan.shard else 1)
+        batcher.tokens = min(fitting, own * plan.context)
+    return batcher
 
 
 def halve_micro_batch(
@@ -207,10 +209,11 @@ def halve_micro_batch(
     """If memory ran out, and the size was our choice. Other ranks would be waiting in mid-step."""
     if not re.search(OUT_OF_MEMORY, str(error)):
         raise error
-    if plan.micro_batch or machine.world > 1 or batcher.most == 1:
+    if plan.micro_batch or machine.world > 1 or batcher.tokens <= 8:
+        size = batcher.sequences(plan.context)
         raise UserError(
-            f"out of memory with --micro-batch {batcher.most}; try a smaller one, "
+            f"out of memory with --micro-batch {size}; try a smaller one, "
             "--activation-checkpointing, or a shorter --context"
         ) from error
-    batcher.most //= 2
-    warn(f"out of memory; going on with --micro-batch {batcher.most}")
+    batcher.tokens //= 2
+    warn(f"out of memory; going on with {batcher.tokens:,} tokens in a micro-batch")

@@ -118,7 +118,7 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
         # Restore: from the newest checkpoint, if the folder has one.
         metrics = run.restore()
         tokens, seconds = metrics["tokens"], metrics["seconds"]
-        announce(plan, data, model, optimizer, machine, batcher.most)
+        announce(plan, data, model, optimizer, machine, batcher)
 
         for step in range(metrics["step"], plan.steps):
             began = time.perf_counter()
@@ -126,7 +126,7 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
             if order.needs_sorting(step):  # a curriculum ranks examples from easy to hard
                 from scoring.difficulty import rank_examples
 
-                rank_examples(order, model, batcher.most, progress)
+                rank_examples(order, model, batcher, progress)
 
             # The gradient. If memory runs out, it is begun again in smaller micro-batches.
             while not progress.is_stopped():

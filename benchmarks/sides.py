@@ -29,7 +29,7 @@ from config import PRESETS, SHAPE, Flags, Reading, Sampling, Settings, flag, mak
 from core import scores
 from curriculum import Order
 from data import Data, Example, Listed
-from devices import Machine, choose_machine, cores, fitting_micro_batch
+from devices import Machine, choose_machine, cores
 from errors import UserError, need
 from generate import next_tokens
 from ingest import corpora, folders, sources
@@ -224,9 +224,9 @@ def _our_scoring(job: Job, config: GPTConfig, machine: Machine) -> float:
     model = _our_model(config, machine)
     tokenizer = pair_tokenizer(config.vocab_size)
     windows = Listed(_windows(config, job.batch_size))
-    size = fitting_micro_batch(model, machine)
+    batcher = scores.scoring_batcher(model, machine)
     seconds = median_seconds(
-        lambda: scores.block_sums(model, tokenizer, windows, machine, size), machine
+        lambda: scores.block_sums(model, tokenizer, windows, machine, batcher), machine
     )
     return job.batch_size * config.context / seconds
 

@@ -27,7 +27,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from batches import Batch, blank, collate
 from devices import Machine
 from errors import UserError, leave
-from model import GPT
+from model import GPT, MLP, CrossAttention, SelfAttention
+from moe import MixtureOfExperts
 
 T = TypeVar("T")
 DATA_WAIT = timedelta(hours=24)  # another node may still be preparing its data
@@ -93,10 +94,18 @@ class Ranks(Machine):
 
     def wrap(self, model: GPT, shard: bool) -> nn.Module:
         if shard:
-            from torch.distributed.fsdp import fully_shard
+            from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
             mesh = DeviceMesh.from_group(self.group, self.device.type)
+            # Autocast would round the matrices anyway, so they travel in 16 bits. Norms and routers
+            # compute in 32, and each is in a unit without this policy.
+            halved = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
             for block in model.h:
+                for layer in block.children() if self.precision == "bf16" else []:
+                    if isinstance(layer, MixtureOfExperts):
+                        fully_shard(layer.router, mesh=mesh)
+                    if isinstance(layer, SelfAttention | CrossAttention | MLP | MixtureOfExperts):
+                        fully_shard(layer, mesh=mesh, mp_policy=halved)
                 fully_shard(block, mesh=mesh)
             fully_shard(model, mesh=mesh)  # the embedding is needed first and last, so it is here
             return model

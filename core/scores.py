@@ -16,7 +16,7 @@ from batches import Batch, Batcher
 from config import Settings
 from core.console import StatusLine
 from data import Data, Dataset, fixed_sample
-from devices import Machine
+from devices import Machine, fitting_tokens
 from errors import UserError
 from loss import chunk_size
 from model import GPT
@@ -32,7 +32,7 @@ def block_sums(
     tokenizer: Tokenizer,
     dataset: Dataset,
     machine: Machine,
-    micro_batch: int,
+    batcher: Batcher,
     blocks: int = 1,
     tick: Callable[[float], None] = lambda done: None,
     end_token: bool = True,  # whether it counts as a target
@@ -40,8 +40,7 @@ def block_sums(
 ) -> np.ndarray:
     """Sums (blocks, 7) over equal runs of the dataset. Every rank calls `tick` equally often."""
     sums = np.zeros((blocks, 7))
-    batcher = Batcher(micro_batch, model.config.context, machine.device)
-    round_size = micro_batch * machine.world
+    round_size = batcher.most * machine.world
     with machine.evaluating(model):
         for start in range(0, len(dataset), round_size):
             tick(start / len(dataset))
@@ -123,7 +122,7 @@ class Validation:
 
     def scores(self, model: GPT, status: StatusLine) -> dict[str, float]:
         sums = block_sums(
-            model, self.tokenizer, self.sample, self.machine, self.batcher.most,
+            model, self.tokenizer, self.sample, self.machine, self.batcher,
             tick=lambda done: status.show(f"validating  {done:.0%}", done),
         )  # fmt: skip
         found = {f"val_{name}": value for name, value in means(sums).items()}
@@ -131,3 +130,11 @@ class Validation:
             with self.machine.evaluating(model):
                 found |= self.evaluation.compute(model, self.machine)
         return found
+
+
+def scoring_batcher(model: GPT, machine: Machine, micro_batch: int = 0) -> Batcher:
+    """Outside a run: `micro_batch` sequences at once, or else as many as fit."""
+    context, tokens = model.config.context, fitting_tokens(model, machine)
+    if micro_batch:
+        return Batcher(micro_batch, context, machine.device)
+    return Batcher(4 * (tokens // context), context, machine.device, tokens)

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 
 import checkpoint
+from batches import Batcher
 from config import Sampling, Settings
 from core.console import StatusLine, count, duration, is_first_rank, say, warn
 from data import Data, Joined, sample_lengths, shuffled
@@ -36,7 +37,7 @@ def announce(
     model: GPT,
     optimizer: torch.optim.Optimizer,
     machine: Machine,
-    micro_batch: int,
+    batcher: Batcher,
 ) -> None:
     p, train = plan, Joined(data.train)
     length = sample_lengths(train).mean()
@@ -61,7 +62,7 @@ def announce(
         f"{count(p.steps * p.batch_size * length)} tokens, "
         f"{p.steps * p.batch_size / len(train):,.3g} passes over the data\n"
         f"rates    {', '.join(rates)}; {p.warmup_steps} steps of warm-up, then {p.schedule}\n"
-        f"machine  {', '.join(how)}, micro-batch {micro_batch}\n"
+        f"machine  {', '.join(how)}, micro-batch {batcher.sequences(round(length))}\n"
         f"folder   {p.out}"
     )
     # Four passes are about as good as new text; 20 tokens a parameter make a good model.
@@ -142,7 +143,7 @@ class Progress(StatusLine):
         seconds = SAMPLE_SHARE * (now - self._sampled)
         if seconds > 0.04 and "recipe" not in self.data.notes:  # else it is hardly a word
             with self.machine.evaluating(model):
-                say(f"  {_continue(model, self.data, 48, now + seconds)!r}")
+                say(f"  {_continue(model, self.data, metrics['step'], 48, now + seconds)!r}")
             self._sampled = time.monotonic()
         is_last = metrics["step"] == self.plan.steps
         if find_spec("matplotlib") and (is_last or now > self._plotted + PLOT_PAUSE):
@@ -152,9 +153,11 @@ class Progress(StatusLine):
             self._plotted = now
 
 
-def _continue(model: GPT, data: Data, max_tokens: int, deadline: float = torch.inf) -> str:
+def _continue(
+    model: GPT, data: Data, seed: int, max_tokens: int, deadline: float = torch.inf
+) -> str:
     """The opening of something that the model has not seen, and how it goes on."""
-    example, tokenizer = next(shuffled(data.val)), data.tokenizer
+    example, tokenizer = next(shuffled(data.val, seed)), data.tokenizer
     n_given = example.is_target.argmax() if data.notes.get("start_token") else 8
     ids = example.ids[:n_given].tolist()
     sampling = Sampling(max(1, min(max_tokens, model.config.context - len(ids))))
@@ -172,7 +175,7 @@ def show_sample(run: Path, data: Data, device: str) -> None:
         return
     loaded = checkpoint.load(run, allow_changed_code=True)
     say(f"a sample from {loaded.folder}:")
-    print(_continue(loaded.model.to(choose_machine(device).device), data, 200), flush=True)
+    print(_continue(loaded.model.to(choose_machine(device).device), data, 1, 200), flush=True)
     more = "--chat" if data.notes.get("chat") else '--prompt "TEXT"'
     if data.condition_width:
         more = "--condition FILE.npy"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batches import Batcher
 from core import scores
 from core.watch import Progress
 from curriculum import STAGES, Order
@@ -15,7 +16,7 @@ from model import GPT
 Tick = Callable[[float], None]  # is told the share of some work that is done
 
 
-def rank_examples(order: Order, model: GPT, micro_batch: int, progress: Progress) -> None:
+def rank_examples(order: Order, model: GPT, batcher: Batcher, progress: Progress) -> None:
     """Sort the stage's candidates. After Ctrl-C, the order is left as it was."""
     plan, machine = progress.plan, progress.machine
 
@@ -31,7 +32,7 @@ def rank_examples(order: Order, model: GPT, micro_batch: int, progress: Progress
         draws = plan.paced_steps * plan.batch_size / STAGES
         dataset = Subset(order.dataset, indices, shortened=len(indices) > 2 * draws)
         sums = scores.block_sums(
-            machine.whole_model(model), progress.data.tokenizer, dataset, machine, micro_batch,
+            machine.whole_model(model), progress.data.tokenizer, dataset, machine, batcher,
             blocks=len(dataset), tick=tick, rough=True,
         )  # fmt: skip
         return sums[:, scores.LOSS] / sums[:, scores.TOKENS].clip(min=1)

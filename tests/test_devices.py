@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,12 +19,15 @@ from helpers import (
     small_flags,
     start,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import devices
+from batches import Batcher
+from data import Example
 from devices import Machine, bytes_per_token
 from errors import UserError
 from generate import Sampling, generate
-from model import GPT
+from model import GPT, GPTConfig
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a compiler")
@@ -63,7 +67,7 @@ def test_out_of_memory_halves_a_micro_batch_that_we_chose(corpus, tmp_path, monk
         with pytest.raises(UserError, match="out of memory with --micro-batch 8"):
             run_training(corpus, tmp_path / "given", micro_batch=8)
     assert_same_run(halved, whole, 5e-5)
-    assert re.findall(r"going on with --micro-batch (\d)", capsys.readouterr().err) == ["4", "2"]
+    assert re.findall(r"going on with (\d+) tokens", capsys.readouterr().err) == ["64", "32"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda device")
@@ -149,3 +153,45 @@ def test_the_blocks_and_the_loss_compile_whole_and_once(corpus, tmp_path, monkey
     run_training(corpus, tmp_path, compile=True, micro_batch=4, n_layer=3, eval_every=2)
     torch.compiler.reset()
     assert len(graphs) == 2
+
+
+def test_a_compiler_that_nobody_asked_for_may_fail(monkeypatch, capsys):
+    def compile(function):
+        raise RuntimeError("Python.h: No such file or directory")
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch, "compile", compile)
+    assert not devices.can_compile(Machine(torch.device("cuda")))
+    assert "goes on without it: Python.h" in capsys.readouterr().err
+
+
+def test_a_small_card_is_filled_by_tokens(monkeypatch):
+    card = SimpleNamespace(total_memory=8 * 2**30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    with torch.device("meta"):
+        model = GPT(GPTConfig())
+    model.chunked_loss, machine = True, Machine(torch.device("cuda"), "bf16")
+    tokens = devices.fitting_tokens(model, machine)
+    assert 4 * 1024 <= tokens < 8 * 1024
+    examples = [Example.of(range(31))] * 250 + [Example.of(range(1025))] * 6
+    groups = Batcher(256, 1024, machine.device, tokens).groups(examples)
+    assert all(len(group) * len(examples[group[0]]) <= tokens for group in groups)
+    assert max(map(len, groups)) >= 128
+
+
+def test_generation_casts_no_experts_weights_again():
+    model, casts = random_model(experts=4), []
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if operation is torch.ops.aten._to_copy.default:
+                casts.append(args[0].numel())
+            return operation(*args, **(kwargs or {}))
+
+    with Machine(CPU, "bf16").evaluating(model):
+        model(torch.tensor([[1]]))
+        with Watch():
+            model(torch.tensor([[2]]))
+    assert max(casts) < model.h[0].mlp.c_fc.weight[0].numel()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

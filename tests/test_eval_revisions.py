@@ -172,27 +172,6 @@ def test_scores_of_changed_code_take_asking_and_are_never_reused(text, tmp_path,
     assert loss() == loss("--allow-changed-code")
 
 
-@pytest.mark.parametrize(
-    "folder, commands",
-    [
-        ("format-1", ["run experts"]),
-        ("format-2", ["run/step-000002", "experts/step-000002 --data notes"]),
-    ],
-)
-def test_stored_results_are_reused_and_still_true(folder, commands, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / folder, tmp_path / folder))
-    stored = (tmp_path / folder / "results.json").read_text()
-    for command in commands:
-        eval_revisions.main([*command.split(), "--device", "cpu"])
-        assert not scored(capsys)
-        eval_revisions.main([*command.split(), "--device", "cpu", "--out", "anew.json"])
-        assert scored(capsys)
-    assert (tmp_path / folder / "results.json").read_text() == stored
-    for model, name, curve in Results(tmp_path / folder / "anew.json").curves():
-        for step, record in curve.items():
-            assert record["loss"] == pytest.approx(json.loads(stored)[model][name][step]["loss"])
-
-
 def test_rows_that_an_earlier_release_may_have_misread_are_scored_anew(
     tmp_path, monkeypatch, capsys
 ):

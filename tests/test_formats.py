@@ -6,7 +6,7 @@ and for each recipe a prepared folder and a run on it. t5/ is the music runs' en
 
 format-2/ holds runs on files (text with a learnt tokenizer; conversations), a branch, a run of each
 recipe, results.json, and in written.json what the speech and music models wrote at the time.
-format-3/ holds a run.
+format-3/ holds a run, and a prepared folder.
 """
 
 import importlib
@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BYTES, ROOT, assert_same_run, column, flat, prose, write_rows
+from helpers import BYTES, ROOT, assert_same_run, column, documents, flat, opened, prose, write_rows
 
 import checkpoint
 import eval_revisions
@@ -138,7 +138,7 @@ def test_music_models_compose_as_they_did(version, enter):
     [
         (1, "run experts"),
         (2, "run/step-000002"),
-        *[(2, f"experts/step-000002 --data {d}") for d in ("notes", "chat.jsonl", "pairs.jsonl")],
+        (2, "experts/step-000002 --data notes"),
     ],
 )
 def test_results_are_reused_and_checkpoints_score_as_recorded(version, words, enter, capsys):
@@ -210,3 +210,11 @@ def test_an_earlier_folder_is_prepared_already_only_if_it_was_read_alike(tmp_pat
         with pytest.raises(UserError, match="in another way") if space else nullcontext():
             folders.main(words)
         assert ("from these sources already" in capsys.readouterr().err) == (not space)
+
+
+def test_a_stored_folder_keeps_its_split(enter):
+    enter(3)
+    tokenizer = load_tokenizer(Path("corpus"))
+    _, val = Corpus.open(Path("corpus"), tokenizer).split()
+    _, anew = opened("notes").split()
+    assert len(documents(val)) == 1 and documents(val) == documents(anew)

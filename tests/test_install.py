@@ -64,7 +64,9 @@ def test_the_command_works_among_files_with_our_names(site, there, corpus, tmp_p
     assert run(command, "sample", "runs/tiny", "--prompt", "é", **there).stdout.startswith("é")
     done = run(command, "molecules", "train", **there)
     assert done.returncode == 1
-    assert done.stderr == "error: stdlib is not a folder from: flatgpt molecules prepare; see --data\n"
+    assert (
+        done.stderr == "error: stdlib is not a folder from: flatgpt molecules prepare; see --data\n"
+    )
 
 
 def test_every_command_has_its_help(monkeypatch, capsys):

@@ -40,7 +40,7 @@ def test_ranks_train_to_the_same_weights(ranks, flags, tmp_path):
 
 def test_sharded_ranks_match_one_process_and_resume_either_way(tmp_path):
     rows = uneven_rows(tmp_path / "a.jsonl")
-    flags = dict(batch_size=5, experts=3, eval_every=3, save_every=2)
+    flags = dict(batch_size=5, experts=3, eval_every=3, save_every=2, keep_state=1)
     whole = run_training(rows, tmp_path / "one", **flags)
     run = tmp_path / "many"
     interrupted_at(2, rows, run, **flags)
@@ -119,3 +119,10 @@ def test_a_run_outlives_the_reader_of_its_log(corpus, tmp_path):
     process.stderr.close()
     assert process.wait(120) == 0 and list(checkpoint.checkpoints(tmp_path)) == [6]
     process.stdout.close()
+
+
+def test_sharded_ranks_in_bf16_match_one_process(tmp_path):
+    rows, flags = uneven_rows(tmp_path / "a.jsonl"), dict(experts=3, precision="bf16", steps=3)
+    finish(start_training(rows, tmp_path / "two", 2, shard=True, **flags))
+    one = run_training(rows, tmp_path / "one", **flags)
+    assert column(tmp_path / "two", "loss") == pytest.approx(column(one, "loss"), abs=0.02)

@@ -173,7 +173,10 @@ def score(argv: Sequence[str]) -> None:
         Example.of(corpus.spell(smiles, tokenizer)[: model.config.context + 1], 1, embedding)
         for smiles, embedding in zip(wanted, embeddings, strict=True)
     ]
-    sums = scores.block_sums(model, tokenizer, Listed(examples), Machine(model.head.device), 64)
+    machine = Machine(model.head.device)
+    sums = scores.block_sums(
+        model, tokenizer, Listed(examples), machine, scores.scoring_batcher(model, machine)
+    )
     found["token_accuracy"] = scores.means(sums)["top1"]
     common.print_scores({"molecules": len(wanted), **found})
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from core.console import Skipped, warn
-from core.scores import LOSS, block_sums
+from core.scores import LOSS, block_sums, scoring_batcher
 from data import Listed
 from devices import Machine
 from generate import generation_batch
@@ -150,8 +150,9 @@ class Transcriber:
             if rivals:
                 examples = Listed(list(rivals.values()))
                 machine = Machine(self.model.head.device)
+                batcher = scoring_batcher(self.model, machine, 32)
                 sums = block_sums(
-                    self.model, prompter.tokenizer, examples, machine, 32, len(rivals)
+                    self.model, prompter.tokenizer, examples, machine, batcher, len(rivals)
                 )
                 bonuses = [0 if word == written else BONUS * len(word) for word in rivals]
                 parts[place] = list(rivals)[np.argmin(sums[:, LOSS] - bonuses)]
