@@ -125,6 +125,7 @@ def load(
         config, weights = read_weights(folder, shown)
         model = GPT(config).eval()
         _fill(model, weights, shown)
+        trials.check_forward(config)
         if not allow_changed_code and not is_same_code(model, info):
             raise Incompatible(
                 f"{shown} was trained by other code than today's model.py, which would give other "
@@ -169,7 +170,10 @@ def _fill(model: GPT, weights: dict[str, Tensor], name: str) -> None:
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
-        raise Incompatible(f"{name} does not fit model.py's model: {summary(error)}") from error
+        raise Incompatible(
+            f"{name} does not fit model.py's model ({summary(error)}); "
+            "undo the edit, or train on with --init"
+        ) from error
 
 
 def read_state(folder: Path, allow_changed_code: bool) -> dict[str, Any]:

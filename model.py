@@ -1,7 +1,8 @@
 """GPT-2 (Radford et al. 2019): predict each token from the ones before it.
 
-    logits = model(x)          # for ids x, a score for each token that could come next
-    loss = model(x, y).mean    # the cross-entropy of the tokens y that did come next
+    logits = model(x)      # for ids x, a score for each token that could come next
+    losses = model(x, y)   # y, the targets, are the tokens that did come next: y[t] = x[t + 1]
+    losses.mean            # their mean cross-entropy, which training makes smaller
 
 This file is the definition: what it says is what is trained, scored and sampled. Parameters have
 the names and layout of the released weights, so a state dict of this model is one of
@@ -89,7 +90,7 @@ class SelfAttention(nn.Module):
         self.c_proj = Linear(config.n_embd, config.n_embd)
 
     def forward(self, x: Tensor, positions: Tensor, cache: Cache | None) -> Tensor:
-        """GPT-2 has no use for `positions` here. Rotary positions have: see docs/changing.md."""
+        """`positions` is unused here. It is for rotary positions: see docs/changing.md."""
         q, k, v = (split_heads(part, self.n_head) for part in self.c_attn(x).chunk(3, dim=2))
         mask = None
         if cache is not None:  # Optional: in generation, the keys and values of earlier tokens.
@@ -202,8 +203,8 @@ class GPT(nn.Module):
             if config.projects_condition:  # Optional.
                 self.condition_proj = Linear(config.condition_width, config.slots * config.n_embd)
             initialise(self, config.n_embd, seed)
-        # A new model's last vector is still its token's embedding, so through the tied head it
-        # would predict that same token. Mixed signs cancel that, and the loss starts near ln(V).
+        # Optional: a new model's last vector is still its token's embedding, so it would predict
+        # that same token. Mixed signs cancel that, and the loss starts near ln(V).
         self.ln_f.weight.data[0::2] = 0.5
         self.ln_f.weight.data[1::2] = -0.5
 
@@ -269,14 +270,15 @@ class GPT(nn.Module):
         cache: Cache | None = None,
         label_smoothing: float = 0.0,
     ) -> Tensor | Losses:
-        """The logits (B, T, V) for ids (B, T); or, given the next tokens, the losses."""
+        """The logits (B, T, V) for ids (B, T); or, given the next tokens, the losses.
+        To change the logits, edit `transform` or `logits`: scoring and sampling call those."""
         x, router_logits = self.transform(ids, condition, cache)
         if targets is None:
             return self.exact_logits(x)
         if isinstance(targets, Tensor):
             targets = Targets.of(targets)
 
-        x = targets.select(x)  # (M, C): not the prompts, and not the padding
+        x = targets.select(x)  # (B, T, C) -> (M, C): the positions that have a target
         loss = self.cross_entropy(x, targets.ids, label_smoothing)
         logged = {"loss": loss}
         if router_logits:  # Optional.

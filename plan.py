@@ -29,6 +29,7 @@ from config import (
 )
 from core.console import warn
 from core.files import checkpoints
+from core.trials import check_forward
 from data import Data, Joined, sample_lengths
 from devices import Machine, can_compile, choose_machine, fitting_tokens, parameter_counts
 from errors import OUT_OF_MEMORY, UserError
@@ -120,6 +121,7 @@ def build_model(settings: Settings, data: Data) -> GPT:
     if settings.max_context and data.context:
         sizes["context"] = data.context
     model = GPT(replace(model_config(settings), **sizes), settings.seed)
+    check_forward(model.config)
     model.activation_checkpointing = settings.activation_checkpointing
     if settings.positions == "sinusoids":
         model.wpe.weight.data = model.wpe.weight.data.std() * _sinusoids(model.config)

@@ -4,6 +4,9 @@ A step draws a batch, computes the gradient of its mean loss, and lets the optim
 weights against it. Which examples it draws depends only on the seed and the step's number, so a
 checkpoint needs no record of where the data had got to.
 
+A batch has token ids, and for each the target to predict: the token that follows it. Padding and
+prompts are no targets.
+
 The batch is dealt out to the ranks (the processes, one for each device), and each cuts its part
 into micro-batches that fit in memory. A micro-batch's mean loss counts by its share of the whole
 step's targets. So ranks and micro-batches change only rounding and dropout.
@@ -47,7 +50,7 @@ from runs import Run
 
 def make_optimizer(model: GPT, plan: Settings, machine: Machine) -> torch.optim.Optimizer:
     """Any of torch's own can stand here. The learning rates that it is given are the peaks."""
-    return Optimizer(
+    return Optimizer(  # optim.py: Muon for the blocks' matrices, and AdamW for the rest
         model,
         lr=plan.lr,
         muon_lr=plan.muon_lr if plan.optimizer == "muon" else None,
@@ -78,10 +81,10 @@ def compute_gradients(
                 losses = model(
                     batch.ids, batch.targets, batch.condition, label_smoothing=plan.label_smoothing
                 )
-            loss = losses.mean
+            loss = losses.mean  # over this micro-batch's targets
             # Its share of the step. DDP will divide by the number of ranks, so multiply by that.
             share = machine.world * losses.n_targets / max(1, int(n_targets))
-            scaler.scale(share * loss).backward()
+            scaler.scale(share * loss).backward()  # adds to each weight's .grad
         progress.loss = loss.detach()
         for name, value in losses.logged.items():  # a mean over no targets is NaN, and counts 0
             value = torch.as_tensor(value).detach()
@@ -95,16 +98,16 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
     machine = join_ranks(settings)  # the device, the precision, and this `rank` of the `world`
     model = build_model(settings, data)
     plan = make_plan(settings, data, model, machine)  # the settings, with none left open
-    model.chunked_loss = chunked_loss_agrees(model, plan.label_smoothing)
+    model.chunked_loss = chunked_loss_agrees(model, plan.label_smoothing)  # a tested shortcut
     model.to(machine.device)
     batcher = make_batcher(model, plan, data, machine)  # also compiles the model, on a GPU
-    wrapped = machine.wrap(model, plan.shard)
+    wrapped = machine.wrap(model, plan.shard)  # in DDP with several ranks; else the model itself
     optimizer = make_optimizer(model, plan, machine)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
     # In fp16, small gradients would round to 0. The scaler multiplies the loss by a large number,
     # and divides the gradients by it afterwards. In any other precision it does nothing.
     scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
-    order = Order(
+    order = Order(  # which examples each step draws
         data.train, plan.batch_size, plan.seed, plan.weights,
         plan.curriculum, plan.difficulty == "loss", plan.paced_steps, data.opening,
     )  # fmt: skip
@@ -128,12 +131,14 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
 
                 rank_examples(order, model, batcher, progress)
 
-            # The gradient. If memory runs out, it is begun again in smaller micro-batches.
+            # The gradient. This loop runs once, unless memory runs out.
             while not progress.is_stopped():
+                # Seeded by the step, so that a resumed run drops the same activations.
                 dropout_seed = np.random.SeedSequence([plan.seed, step, machine.rank])
                 torch.manual_seed(int(dropout_seed.generate_state(1)[0]))
                 examples = order.examples(step, machine.rank, machine.world)
-                batches = machine.even_out(batcher.micro_batches(examples), model)
+                batches = batcher.micro_batches(examples)
+                batches = machine.even_out(batches, model)  # all ranks make equally many passes
                 try:
                     losses = compute_gradients(wrapped, batches, scaler, plan, machine, progress)
                     break
@@ -143,7 +148,7 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
                 run.save(metrics)
                 break
             tokens += int(machine.sum(sum(map(len, examples))))
-            metrics = {"step": step + 1, "tokens": tokens, **losses}  # any number can be added
+            metrics = {"step": step + 1, "tokens": tokens, **losses}  # all of this is logged
 
             # The update.
             scaler.unscale_(optimizer)  # the gradients get their true size
@@ -153,8 +158,9 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
             )
             floor = plan.min_lr / plan.lr
             factor = lr_factor(step, plan.steps, plan.warmup_steps, plan.schedule, floor)
+            factor *= run.warming_again(step)  # 1, except in a branch that lost its optimizer
             for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
-                group["lr"] = metrics["lr"] = factor * peak * run.warming_again(step)  # 1, mostly
+                group["lr"] = metrics["lr"] = factor * peak
             scaler.step(optimizer)  # optimizer.step(), unless an fp16 gradient has overflowed
             scaler.update()  # halves the scale after an overflow, and doubles it after many steps
 

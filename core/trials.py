@@ -20,6 +20,7 @@ from torch import Tensor
 
 from cache import Cache
 from core.console import say
+from errors import Incompatible
 from model import GPT, Condition, GPTConfig
 
 TOLERANCE = 5e-6  # of the largest number: 20 times the rounding, and less than exact GELU changes
@@ -102,6 +103,23 @@ def answer(config: GPTConfig) -> list[float]:
     except Exception:  # an edit that has a size written into it cannot be made narrow
         return []
     return [round(logit, 5) for logit in logits.nan_to_num().tolist()]
+
+
+@torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+def check_forward(config: GPTConfig) -> None:
+    """Scoring and sampling call the two halves of `forward`, so it must be no more than those."""
+    try:
+        twin, ids, condition = _twin(GPT, config, min(8, config.context))
+        whole = twin(ids, condition=condition)
+        in_halves = twin.logits(twin.transform(ids, condition)[0])
+    except Exception:  # as in `answer`
+        return
+    if not agree(whole, in_halves):
+        raise Incompatible(
+            "GPT.forward changes the logits, but scoring and sampling call only GPT.transform and "
+            "GPT.logits; move the edit into one of those two"
+        )
 
 
 def is_gpt2(cross_attention: bool) -> bool:

@@ -184,6 +184,8 @@ def _open_tokenized(source: str, tokenizer: Tokenizer, reading: Reading) -> Corp
     name, split = sources.parse(source)
     if is_prepared(source):
         corpus = Corpus.open(Path(name), tokenizer)
+        if "recipe" in corpus.notes and any(Path(name).glob("*.jsonl")):  # which holds its splits
+            raise UserError(f"{name} is for the {corpus.notes['recipe']} recipe's own commands")
         report_skipped(Path(name), Skipped())
         if split:
             part = sources.choose_split(

@@ -27,18 +27,22 @@ from ingest.textfiles import is_code, is_dataset, is_table, plain_name, suffix
 PREPARED = "prepared.json"
 VALIDATION = ("val", "validation", "valid", "dev", "eval")
 HELD_OUT = (*VALIDATION, "test")
-_WORD = re.compile(rf"(?<![a-z])(train|{'|'.join(HELD_OUT)})(?:ing)?(?![a-z])")
-_PLAIN = re.compile(rf"{_WORD.pattern}([\d_ -]|of|data|set|clean|other)*(\..*)?")
+_WORD = re.compile(rf"(?<![a-z])(train|{'|'.join(HELD_OUT)})(?:ing|set|data)?(?![a-z])")
+_PLAIN = re.compile(rf"{_WORD.pattern}([\d_ -]|of|data|set|split|clean|other)*(\..*)?")
 _PRIVATE = re.compile(
-    r"id_(rsa|dsa|ecdsa|ed25519).*|.*\.(pem|key|ppk|p8|p12|pfx|jks|keystore|kdbx|ovpn)(\.bak)?"
-    r"|.*\.(env|tfvars|tfstate)(\..*)?|_netrc|htpasswd|kubeconfig|wp-config\.php|token\.json"
-    r"|(credentials?|secrets?|passwords?|api.?keys?)(\.txt|\.csv)?"
+    r"id_(rsa|dsa|ecdsa|ed25519).*|_netrc|htpasswd|kubeconfig|wp-config\.php"
+    r"|.*\.(pem|key|ppk|p8|p12|pfx|jks|keystore|kdbx|ovpn|env|tfvars|tfstate)(\..*)?"
+    r"|(.*(?<!_of)_)?(credentials?|secrets?|passwords?|token|(api|access|root)?keys?)"
+    r"(\.txt|\.csv|\.json)?"
     r"|.*(credential|secret|service.?account).*\.(json|ya?ml|toml|ini|cfg|conf|properties|xml)"
 )
+_PRIVATE_FOLDERS = {"secrets", ".ssh", ".aws", ".gnupg", ".kube"}
 _NOT_TEXT = ("__pycache__", "node_modules", "site-packages")
 _STDLIB_TESTS = ("test", "tests", "idle_test", "dist-packages", "lib-dynload")
 _PRIVATE_FILES = "files of keys and credentials"
+_CACHES = "virtual environments and caches"
 _DISPLACED = "tables beside a training table"
+_AMONG_CODE = "files among code that are named like a held-out split"
 Splits = dict[str, list[Path]]  # under "train" is all that may be trained on
 
 
@@ -55,16 +59,17 @@ def divide(
 ) -> list[Part]:
     """What to train on and what to validate on, given --data and --val."""
     val = [held_out(name, reading) or name for name in val]
-    if not reading.skip_documents:  # else --val may be the very documents that are skipped
-        whole = [name for name in val if os.path.exists(name) and not is_prepared(name)]
-        paths = {path for name in whole for path in [Path(name), *find(name, reading, Skipped())]}
-        reading = replace(reading, without=tuple(sorted(map(os.path.realpath, paths))))
+    # A source's first documents may be skipped in training so as to validate on them.
+    skips = data if reading.skip_documents else []
+    whole = [n for n in val if os.path.exists(n) and not is_prepared(n) and n not in skips]
+    paths = {path for name in whole for path in [Path(name), *find(name, reading, Skipped())]}
+    reading = replace(reading, without=tuple(sorted(map(os.path.realpath, paths))))
     skipped = Skipped()
     named = sort_named(data, reading, skipped)
     train = named["train"]
     skipped.report()
     if not train:
-        raise UserError("all of --data is held out by --val; give other text, or leave --val out")
+        raise UserError("every source is held out or passed over; give other text to train on")
     if weighted and len(train) < len(data):
         raise UserError("a source that is passed over has one of the --weights; leave both out")
 
@@ -82,28 +87,40 @@ def joined(parts: Sequence[Part]) -> Part:
     return Part([name for part in parts for name in part.train], list(val), parts[0].reading)
 
 
-def to_score(source: str, reading: Reading) -> str:
-    """Its test split; or else its validation split; or else all of it."""
-    if split := held_out(source, reading, ["test", *VALIDATION]):
-        say(f"{source} has several splits; scoring {split}")
-    return split or source
+def to_score(data: Sequence[str], reading: Reading) -> list[str]:
+    """Their test split; or else their validation split; or else all of them."""
+    words = ["test", *VALIDATION]
+    names = first_of(words, sort_named(data, reading, Skipped())) or data
+    names = [held_out(name, reading, words) or name for name in names]
+    if names != list(data):
+        say(f"there are several splits; scoring {' '.join(names)}")
+    return names
 
 
 def sort_named(data: Sequence[str], reading: Reading, skipped: Skipped) -> dict[str, list[str]]:
-    """Several sources, perhaps from the shell's *, are judged as a folder's entries would be."""
+    """Sources by split. Several, perhaps from the shell's *, are judged as a folder's entries."""
     names = {Path(os.path.abspath(name)): name for name in data if os.path.exists(name)}
-    reasons = {p: "sources that are --val" for p in names if str(p.resolve()) in reading.without}
+    reasons = {p: "sources that are --val" for p in names if os.path.realpath(p) in reading.without}
     found = {}
     if names and len(data) > 1:
-        reasons |= {path: _PRIVATE_FILES for path in names if _is_private(path)}
+        root = Path(os.path.commonpath([path.parent for path in names]))
+        if (
+            (root / ".git").exists()
+            and {*names} == {*root.glob("[!.]*")}
+            and len(names) == len(data)
+        ):
+            return {"train": [os.path.relpath(root)]}  # so that git is asked
         for path, name in names.items():
-            if path.is_dir() and not is_tokenized(name) and not find(name, reading, Skipped()):
+            if _is_private(path) or _is_cache(path):
+                reasons[path] = _CACHES if _is_cache(path) else _PRIVATE_FILES
+            elif path.is_dir() and not is_tokenized(name) and not find(name, reading, Skipped()):
                 reasons[path] = "folders with nothing to train on"
-        splits = by_split([*names], Path(os.path.commonpath([p.parent for p in names])), depth=2)
-        held = splits.keys() & HELD_OUT
-        if held and len(data) > sum(len(splits[word]) for word in held):  # else all is as asked
+        # Folders count for sources that lie side by side, and not for those from here and there.
+        side_by_side = len({len(path.parts) for path in names}) == 1 and root != root.parent
+        splits = by_split([*names], root if side_by_side else None)
+        if splits.keys() - {"train", _DISPLACED} and ("train" in splits or len(names) < len(data)):
             reasons |= {p: _reason(w) for w in splits if w != "train" for p in splits[w]}
-            found = {word: [names[path] for path in splits[word]] for word in held}
+            found = {word: [names[path] for path in splits[word]] for word in splits}
     for path, reason in reasons.items():
         skipped.add(reason, names[path])
     dropped = {names[path] for path in reasons}
@@ -112,11 +129,20 @@ def sort_named(data: Sequence[str], reading: Reading, skipped: Skipped) -> dict[
 
 def held_out(source: str, reading: Reading, words: Sequence[str] = VALIDATION) -> str | None:
     """`SOURCE#SPLIT`, for the first of these splits that the source has."""
-    if not os.path.exists(source) or is_tokenized(source):
+    if not os.path.exists(source) or _is_as_asked(Path(source), reading):
         return None
-    splits = _survey(source, reading, Skipped())
-    found = {*splits, *_by_column(splits, reading)}
+    if is_prepared(source):
+        found = {"val"} if is_prepared(f"{source}/val") else set()
+    else:
+        splits = token_files(source) or _survey(source, reading, Skipped())
+        found = {*splits, *_by_column(splits, reading)}
     return next((f"{source}#{word}" for word in words if word in found), None)
+
+
+def _is_as_asked(path: Path, reading: Reading) -> bool:
+    """A file such as test.csv is read whole, unless its column says that it has training rows."""
+    is_marked = (path.is_file() or is_dataset(path)) and split_of(path) in HELD_OUT
+    return is_marked and "train" not in _column_words(path, reading)
 
 
 def find(source: str, reading: Reading, skipped: Skipped) -> dict[Path, str]:
@@ -128,20 +154,18 @@ def find(source: str, reading: Reading, skipped: Skipped) -> dict[Path, str]:
         return {path: "" for path in library if path.suffix == ".py"}
     if split and is_dataset(Path(name, split)):  # `datasets` allows a split any name
         return {Path(name, split): ""}
+    if _is_as_asked(Path(name), reading) and split in ("", split_of(Path(name))):
+        return {Path(name): ""}
     splits = _survey(name, reading, skipped)
     if split not in ("", "train"):
         in_column = _by_column(splits, reading)
-        if splits.get("train") == [Path(name)] and split == split_of(Path(name)):
-            return {Path(name): ""}
         choose_split(name, splits | in_column, split)
         whole = dict.fromkeys(splits.get(split, []), "")
         return whole | dict.fromkeys(in_column.get(split, []), split)
     for word in sorted(splits.keys() - {"train"}):
         for path in splits[word]:
             skipped.add(_reason(word), path)
-    paths = splits.get("train", [])
-    is_as_asked = paths == [Path(name)] and split_of(Path(name)) in HELD_OUT
-    return dict.fromkeys(paths, "" if is_as_asked else "train")
+    return dict.fromkeys(splits.get("train", []), "train")
 
 
 def in_split(
@@ -159,8 +183,8 @@ def in_split(
 
 
 def _word_in(value: object) -> str:
-    match = _WORD.search(str(value).lower())
-    return match[1] if match else ""
+    """The last, since medical_eval_train is for training."""
+    return ["", *_WORD.findall(str(value).lower())][-1]
 
 
 def _reason(split: str) -> str:
@@ -171,12 +195,17 @@ def _by_column(splits: Splits, reading: Reading) -> Splits:
     """The held-out splits that tables' `split` columns name, each with those tables."""
     found = defaultdict(list)
     for path in splits.get("train", []):
-        if is_table(path, reading.encoding):
-            from ingest import tables
-
-            for word in set(map(_word_in, tables.column(path, "split", reading))) & {*HELD_OUT}:
-                found[word].append(path)
+        for word in _column_words(path, reading) & {*HELD_OUT}:
+            found[word].append(path)
     return found
+
+
+def _column_words(path: Path, reading: Reading) -> set[str]:
+    if not is_table(path, reading.encoding):
+        return set()
+    from ingest import tables
+
+    return set(map(_word_in, tables.column(path, "split", reading)))
 
 
 def _survey(name: str, reading: Reading, skipped: Skipped) -> Splits:
@@ -191,25 +220,33 @@ def _survey(name: str, reading: Reading, skipped: Skipped) -> Splits:
         names += [file.name for file in path.glob("*.arrow")] if path.is_dir() else []
         if reading.include and not any(fnmatch.filter(names, p.lower()) for p in reading.include):
             skipped.add("files outside --include", path)
-        elif without and str(path.resolve()) in without:
+        elif without and os.path.realpath(path) in without:
             skipped.add("files that are --val", path)
         else:
             paths.append(path)
     return by_split(paths, root)
 
 
-def by_split(paths: list[Path], root: Path, depth: int | None = None) -> Splits:
+def by_split(paths: list[Path], root: Path | None) -> Splits:
     """Files by the split that their names give them, or those of their folders below `root`."""
-    named = functools.cache(split_of)
-    with_training_table = {p.parent for p in paths if named(p) == "train" and is_table(p)}
+    named, has_twin = functools.cache(split_of), functools.cache(_has_twin)
+    tables = [path for path in paths if named(path) and is_table(path)]
+    sure = [path for path in tables if _PLAIN.fullmatch(path.name.lower()) or has_twin(path)]
+    with_training_table = {path.parent for path in tables if named(path) == "train"}
+    with_training_table &= {path.parent for path in sure}  # dog_training_tips.csv is none
     among_code = any(map(is_code, paths))
     splits = defaultdict(list)
     for path in paths:
-        below = [path, *path.parents][: len(path.relative_to(root).parts)][:depth]
+        below = [path, *path.parents][: len(path.relative_to(root or path.parent).parts)]
+        below += [Path(os.path.realpath(path))] if path.is_symlink() else []
         marked = next((entry for entry in below if named(entry) in HELD_OUT), None)
-        if marked and among_code and not is_table(path) and not _has_twin(marked):
-            splits["test"].append(path)  # requirements/dev.txt is nothing to validate on
-        elif marked:
+        if marked and not has_twin(marked):  # then a repository's dev/ is code to learn from
+            if any(map(is_code, path.rglob("*") if path.is_dir() else [path])):
+                marked = None
+            elif among_code and named(marked) in VALIDATION:  # such as requirements/dev.txt
+                splits[_AMONG_CODE].append(path)
+                continue
+        if marked:
             splits[named(marked)].append(path)
         elif path.parent in with_training_table and not named(path) and is_table(path):
             splits[_DISPLACED].append(path)  # Common Voice's validated.tsv repeats its test rows
@@ -223,16 +260,17 @@ def split_of(path: Path) -> str:
     word = _word_in(path.name)
     if not word or is_code(path):
         return ""
-    if is_table(path) or suffix(path) == ".bin" or (word != "train" and _has_twin(path)):
-        return word
     is_plain = _PLAIN.fullmatch(plain_name(Path(path.name)).name)
-    return word if is_plain and not any(map(is_code, path.rglob("*"))) else ""
+    return word if is_plain or is_table(path) or suffix(path) == ".bin" or _has_twin(path) else ""
 
 
 def _has_twin(path: Path) -> bool:
-    """Whether the same name, with "train" for its split, is beside it."""
-    siblings = (name.lower().replace("training", "train") for name in os.listdir(path.parent))
-    return _WORD.sub("train", path.name.lower(), 1) in siblings
+    """Whether the same name, numbers apart, is beside it with "train" as its split, or none."""
+    if _word_in(path.name) == "train":
+        return False
+    own, *others = (re.sub(r"\d", "", n.lower()) for n in [path.name, *os.listdir(path.parent)])
+    twins = {_WORD.sub("train", own), re.sub(f"[._-]{_WORD.pattern}", "", own)} - {own}
+    return bool(twins & {*others})
 
 
 def first_of(words: Sequence[str], splits: dict[str, Any]) -> Any:
@@ -244,8 +282,8 @@ def choose_split(name: str, splits: dict[str, Any], split: str) -> Any:
         return splits[split]
     if not split and len(splits) == 1:
         return next(iter(splits.values()))
-    if names := [known for known in splits if known not in ("train", _DISPLACED)]:
-        listed = ", ".join(known for known in splits if known != _DISPLACED)
+    if names := [known for known in splits if known not in ("train", _DISPLACED, _AMONG_CODE)]:
+        listed = ", ".join(["train"] * ("train" in splits) + names)
         raise UserError(f"{name} has the splits {listed}; name one, as in '{name}#{names[0]}'")
     raise UserError(f"{name} has no splits; leave out #{split}")
 
@@ -266,21 +304,27 @@ def walk(
             skipped.add("files and folders that git ignores", path)
         elif _is_private(path):
             skipped.add(_PRIVATE_FILES, path)
-        elif entry.is_file() or is_dataset(path):
+        elif path.is_file() or is_dataset(path):
             yield path
         elif not entry.is_dir(follow_symlinks=False):
             skipped.add("links to folders and special files", path)
-        elif entry.name in _NOT_TEXT + unwanted or _holds(path, "pyvenv.cfg", "conda-meta"):
-            skipped.add("virtual environments and caches", path)
+        elif entry.name in unwanted or _is_cache(path):
+            skipped.add(_CACHES, path)
         else:
             yield from walk(path, skipped, unwanted, ignored)
 
 
 def _is_private(path: Path) -> bool:
-    """A link is judged by its target's name too. Hidden files, such as .netrc, count."""
-    names = [path.name, path.resolve().name] if path.is_symlink() else [path.name]
-    is_named_so = any(name[:1] == "." or _PRIVATE.fullmatch(name.lower()) for name in names)
-    return is_named_so and path.is_file()
+    """A link is judged by its target too. Hidden files, such as .netrc, count."""
+    paths = [path, Path(os.path.realpath(path))] if path.is_symlink() else [path]
+    return path.is_file() and any(
+        p.name[:1] == "." or _PRIVATE.fullmatch(p.name.lower()) or p.parent.name in _PRIVATE_FOLDERS
+        for p in paths
+    )
+
+
+def _is_cache(path: Path) -> bool:
+    return path.is_dir() and (path.name in _NOT_TEXT or _holds(path, "pyvenv.cfg", "conda-meta"))
 
 
 def _ignored_by_git(root: Path) -> set[Path]:

@@ -167,6 +167,7 @@ def _find_header(path: Path, encoding: str, usable: Usable, needs: str) -> Heade
     opening = next(textfiles.blocks(path, encoding), "").split("\n", 30)[:30]
     marks = ",;\t|" if suffix(path) == ".csv" else "\t,;|"
     above = Header([], 0, "", False)  # the line that looks most like a header, so far
+    lone = None
     for number, line in enumerate(opening, 1):
         cut = [Header(_cells(line[:10_000], m), number, m, f"{m} " in line) for m in marks]
         if (
@@ -176,9 +177,13 @@ def _find_header(path: Path, encoding: str, usable: Usable, needs: str) -> Heade
         ):
             break  # that was the header, and this is a row, whatever words it holds
         for header in sorted(cut, key=lambda header: -header.width):
-            if usable(header.names):
+            if usable(header.names) and (header.width > 1 or " " not in line.strip()):
                 return header
+            if usable(header.names):  # a title such as "My SMILES" gives way to a header below it
+                lone = lone or header
         above = max([above, *cut], key=lambda header: (header.width, header.is_bare))
+    if lone:
+        return lone
     raise OtherFields(path, above.names, needs)
 
 

@@ -19,7 +19,7 @@ _CODE = re.compile(
 )
 WRAPPERS = ("data", "rows", "records", "examples", "instances")  # as in {"data": [...]}
 _ROWS = re.compile(  # objects: in an array, perhaps a wrapped one; or one on each line
-    rf'\s*(\{{[^\[\]]*?"({"|".join(WRAPPERS)})"\s*:\s*)?\[[\s\[]*\{{|\s*\{{\s*".*(\}}\s*\n\s*\{{|\s*\Z)'
+    rf'\s*(\{{[^\[\]]*?"({"|".join(WRAPPERS)}|train|test)"\s*:\s*)?\[[\s\[]*\{{|\s*\{{\s*".*(\}}\s*\n\s*\{{|\s*\Z)'
 )
 
 

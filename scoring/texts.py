@@ -63,7 +63,7 @@ def given(choice: Choice, stored: Sequence[Record]) -> Text:
     """--data, as the stored records know it."""
     flags: dict[str, Any] = flag_values(choice, Reading) | {"max_tokens": 0}
     reading = Reading(**flags)
-    names = [sources.to_score(name, reading) for name in choice.data]
+    names = sources.to_score(choice.data, reading)
     contents = [_content(name, reading) for name in names]
     text = Text(digest([contents, flags]), reading, names)
 

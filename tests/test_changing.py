@@ -369,3 +369,18 @@ def test_an_ordinary_module_is_seeded_optimized_and_saved(tmp_path, monkeypatch)
     changed = saved(tmp_path)
     assert described(tmp_path)["model_type"] == "flatgpt"
     assert torch.equal(checkpoint.load(tmp_path).model(IDS), changed(IDS))
+
+
+def test_an_edit_that_scoring_would_miss_is_refused(corpus, tmp_path, monkeypatch):
+    saved(tmp_path / "before")
+    forward = GPT.forward
+
+    def capped(self, ids, targets=None, *others, **named):
+        found = forward(self, ids, targets, *others, **named)
+        return 30 * torch.tanh(found / 30) if targets is None else found
+
+    monkeypatch.setattr(GPT, "forward", capped)
+    with pytest.raises(UserError, match="move the edit"):
+        run_training(corpus, tmp_path / "run")
+    with pytest.raises(UserError, match="move the edit"):
+        checkpoint.load(tmp_path / "before", allow_changed_code=True)

@@ -14,14 +14,17 @@ from helpers import (
     prepare,
     prose,
     run_training,
+    saved,
     small_settings,
     write,
     write_rows,
 )
 
 import checkpoint
+import eval_revisions
 import plan
 from errors import UserError
+from scoring.results import Results
 
 
 def content(name, text):
@@ -57,8 +60,11 @@ LAYOUTS = [
     "+train-00000-of-00001.jsonl -test-00000-of-00001.jsonl",
     "+train/a.py ?val/a.py -test/a.py",
     "+night-train.txt +driving-test.txt +test-drive.txt +contest.txt",
-    "+train.py +eval.py +test_x.py +tests/a.py +test/b.py +dev/tool.py +dev/notes.md +dev.yml",
+    "+train.py +eval.py +test_x.py +tests/a.py +test/b.py +dev/tool.py +dev.yml",
     "+a.py +b.py -requirements/dev.txt",
+    "+corpus.txt -corpus_test.txt ?corpus.valid.txt -TestSet.jsonl -test_split/a.txt",
+    "+train_5k.txt -test_1k.txt +dog_training_tips.csv +cat_tips.csv +medical_eval_train.jsonl",
+    "+train/pos/a.txt +train/neg/b.txt -test/pos/c.txt",
 ]
 
 
@@ -67,7 +73,9 @@ LAYOUTS = [
 def test_names_mark_what_is_held_out(layout, how, tmp_path):
     roles = {word[1:]: word[0] for word in layout.split()}
     folder = write(tmp_path / "in", {name: content(name, f"({name}) " * 40) for name in roles})
-    data = {"folder": folder, "glob": sorted(folder.iterdir())}.get(how)
+    deep = len({name.count("/") for name in roles}) == 1
+    listed = [folder / name for name in roles] if deep else sorted(folder.iterdir())
+    data = {"folder": folder, "glob": listed}.get(how)
     trained, val = sides(data or prepare(folder, tmp_path / "prepared"))
     for name, role in roles.items():
         is_trained, is_val = f"({name})" in trained, f"({name})" in val
@@ -106,7 +114,7 @@ def test_val_is_not_trained_on_even_inside_data(tmp_path):
         for name, held in ("b.txt", "(b.txt)"), ("c", "(c/d.txt)"):
             trained, val = sides(data, val=[str(tmp_path / name)])
             assert held in val and held not in trained and "(a.txt)" in trained
-    with pytest.raises(UserError, match="all of --data is held out"):
+    with pytest.raises(UserError, match="every source is held out"):
         sides(tmp_path, val=[str(tmp_path)])
 
 
@@ -164,6 +172,7 @@ def test_a_word_that_occurs_once_is_no_token(tmp_path):
 
 
 PRIVATE = ["id_rsa", "prod.env", "keys/server.KEY", "credentials.json", "a/client_secret_1.json"]
+PRIVATE += ["me_accessKeys.csv", "hf_token.txt", "server.key.old", "deploy_key", "secrets/db.txt"]
 
 
 def test_keys_and_credentials_stay_out_unless_named_alone(tmp_path):
@@ -172,6 +181,7 @@ def test_keys_and_credentials_stay_out_unless_named_alone(tmp_path):
     write(folder, {"secrets.py": "(code) " * 40, "monkey.txt": "(prose) " * 40})
     os.symlink(tmp_path / ".netrc", folder / "notes.txt")
     os.symlink(tmp_path / "id_ed25519", folder / "more.txt")
+    os.symlink("loop", tmp_path / "in/a/loop")
     for data in folder, sorted(folder.iterdir()):
         read = "".join(sides(data))
         assert "(code)" in read and "(prose)" in read and "(secret)" not in read
@@ -184,7 +194,7 @@ def test_what_git_ignores_stays_out(tmp_path):
     repository = write(tmp_path / "project", {name: text * 40 for name, text in files.items()})
     write(repository, {".gitignore": "data/\n*local.py\n"})
     subprocess.run(["git", "init", "-q"], cwd=repository, check=True)
-    for data in repository, tmp_path:
+    for data in repository, tmp_path, sorted(repository.glob("[!.]*")):
         assert {*sides(data)[0].split()[:-1]} == {"(kept)"}
     assert "(data)" in sides(repository / "data")[0]
     (repository / ".git/HEAD").unlink()
@@ -204,3 +214,25 @@ def test_a_prepared_folder_that_is_not_whole_is_refused(tmp_path):
     shutil.rmtree(folder / "val")
     with pytest.raises(UserError, match="has lost its val/"):
         sides(folder)
+
+
+def test_marks_hold_beside_code_through_links_and_under_other_flags(tmp_path):
+    files = {name: f"({name}) " * 40 for name in ("a.txt", "b.txt", "c.txt", "test/d.txt")}
+    write(tmp_path, files | {"test/download.sh": "curl"})
+    trained, _ = sides(tmp_path, val=[str(tmp_path / "c.txt")], skip_documents=1)
+    assert "(b.txt)" in trained and "c.txt" not in trained and "d.txt" not in trained
+
+    rows = [{"text": f"({split}) " * 20, "split": split} for split in ("train", "val", "test")]
+    trained, val = sides(write_rows(tmp_path / "test_cases.jsonl", rows))
+    assert "(val)" in val and {*trained.split()[:-1]} == {"(train)"}
+
+
+def test_scoring_takes_the_test_split(tmp_path):
+    saved(tmp_path / "model")
+    write(tmp_path / "text", {"train.txt": "a" * 90, "valid.txt": "b" * 50, "test.txt": "c" * 20})
+    for name, n in ("train", 90), ("test", 21):
+        write(tmp_path / "bins", {f"{name}.bin": np.full(n, 99, "<u2").tobytes()})
+    for number, data in enumerate([["text"], ["text/train.txt", "text/test.txt"], ["bins"]]):
+        words = [tmp_path / "model", "--out", out := tmp_path / f"{number}.json", "--data"]
+        eval_revisions.main(list(map(str, [*words, *(tmp_path / name for name in data)])))
+        assert [record["bytes"] for record in Results(out).stored] == [20]

@@ -10,7 +10,7 @@ import pytest
 from helpers import PITCHES, write, write_midi, write_rows, write_tones
 
 import plan
-from config import make_settings
+from config import Reading, make_settings
 from core.console import Skipped
 from errors import UserError
 from ingest.textfiles import Unusable
@@ -43,7 +43,7 @@ LISTS = {
 def molecules_in(path, content, **flags):
     pytest.importorskip("rdkit")
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    found, _ = read_molecules([path], Files(**flags), None, skipped := Skipped())
+    found, _ = read_molecules([str(path)], Files(**flags), None, skipped := Skipped())
     return found, skipped.counts.total()
 
 
@@ -86,7 +86,7 @@ def test_an_unclear_column_is_asked_for(name, header, tmp_path):
     content = f"{header}\nCC,CCO\n"
     assert molecules_in(tmp_path / name, content, column=header.split(",")[1]) == (["CCO"], 0)
     if (name, header) != ("a.smi", "a,b"):  # which is a bare list
-        with pytest.raises(UserError, match="--column"):
+        with pytest.raises(UserError, match="--column|--rename"):
             molecules_in(tmp_path / name, content)
 
 
@@ -180,7 +180,9 @@ def test_offset_and_duration_select_a_segment(tmp_path):
     segments = [dict(offset=0, duration=0.3), dict(start=0.5, end=0.7), dict(offset=1)]
     segments += [dict(duration=1.19), dict(offset=1, duration=2)]
     rows = [dict(audio_filepath="a.wav", text="x") | segment for segment in segments]
-    *good, bad = manifests.read_utterances([str(write_rows(tmp_path / "a.json", rows))], Skipped())
+    *good, bad = manifests.read_utterances(
+        [str(write_rows(tmp_path / "a.json", rows))], Reading(include=manifests.LISTS), Skipped()
+    )
     for u, (start, stop) in zip(good, [(0, 3), (5, 7), (10, 12), (0, 12)], strict=True):
         [clip] = audio.read_parts(u)
         np.testing.assert_allclose(clip, whole[1600 * start : 1600 * stop], atol=1e-5)
@@ -196,7 +198,7 @@ def test_offset_and_duration_select_a_segment(tmp_path):
 def test_a_field_of_the_wrong_kind_is_refused_with_its_line(field, tmp_path):
     rows = write_rows(tmp_path / "a.jsonl", [{"audio_filepath": "a.wav", "text": "x"} | field])
     with pytest.raises(UserError, match="line 1 has a field of the wrong kind"):
-        manifests.read_utterances([str(rows)], Skipped())
+        manifests.read_utterances([str(rows)], Reading(include=manifests.LISTS), Skipped())
 
 
 def test_common_voice_and_audio_folders(tmp_path):
@@ -212,12 +214,14 @@ def test_common_voice_and_audio_folders(tmp_path):
     )
 
     def read(name):
-        found = manifests.read_utterances([str(tmp_path / name)], Skipped())
+        found = manifests.read_utterances(
+            [str(tmp_path / name)], Reading(include=manifests.LISTS), Skipped()
+        )
         return [(u.path.relative_to(tmp_path).as_posix(), u.text) for u in found]
 
     expected = [("cv/clips/0.wav", "train he said"), ("cv/clips/8.wav", "end")]
     assert read("cv") == read("cv/train.tsv") == expected
-    assert read(manifests.held_out(str(tmp_path / "cv")))[0][1] == "dev he said"
+    assert read("cv#dev")[0][1] == "dev he said"
     (tmp_path / "af/again.tsv").write_text("path\ttext\n0.wav\ta b\n1.wav\t")
     assert read("af") == read("af/metadata.csv") == [("af/0.wav", "a b")]
 

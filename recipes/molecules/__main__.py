@@ -160,7 +160,7 @@ def score(argv: Sequence[str]) -> None:
     if is_prepared(str(flags.data)):
         wanted, embeddings = _held_out(flags, loaded.notes)
     else:
-        names, skipped = [to_score(str(flags.data), flags.reading)], Skipped()
+        names, skipped = to_score([str(flags.data)], flags.reading), Skipped()
         wanted, lazily = corpus.read_molecules(
             names, flags, embed, skipped, flags.limit, flags.seed
         )

@@ -202,7 +202,7 @@ def _score_model(flags: Scoring) -> dict[str, Any]:
             raise UserError(f"{flags.data} has audio tokens that the model lacks")
         heard = map(folder.__getitem__, folder.numbers("val"))
     else:
-        listed = read_utterances([to_score(flags.data, flags.reading)], flags.reading, skipped)
+        listed = read_utterances(to_score([flags.data], flags.reading), flags.reading, skipped)
         heard = corpus.with_audio(listed, notes, choose_machine(flags.device), skipped)
     utterances = list(transcriber.usable(heard, skipped))
     skipped.report()

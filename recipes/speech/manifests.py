@@ -77,6 +77,7 @@ def read_utterances(
                     skipped.add("recordings that an earlier manifest has", u.name)
         del passed_over.counts["files outside --include"]  # those are the recordings
         skipped.counts += passed_over.counts
+        skipped.names |= passed_over.names
         if not listed_in:
             skipped.report()
             raise UserError(
