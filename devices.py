@@ -55,17 +55,17 @@ class Machine:
         training = model.training
         eager = torch.compiler.set_stance("force_eager") if model.compiled else nullcontext()
         # Autocast remembers its casts of whole weights, but would cast an expert's at every token.
-        kept = {m.weight: m.weight.data for m in model.modules() if isinstance(m, ExpertLinear)}
+        kept = {m: m.weight for m in model.modules() if isinstance(m, ExpertLinear)}
         try:
             model.eval()
-            for weight in kept:
-                weight.data = weight.data.to(self.dtype)
+            for layer, weight in kept.items():
+                layer.weight = nn.Parameter(weight.detach().to(self.dtype))
             with torch.no_grad(), self.autocast(), eager:
                 yield
         finally:
             model.train(training)
-            for weight, data in kept.items():
-                weight.data = data
+            for layer, weight in kept.items():
+                layer.weight = weight
 
     def sum(self, values: Any) -> np.ndarray:
         """Of all ranks' numbers."""
