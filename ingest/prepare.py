@@ -147,10 +147,6 @@ def write_corpus(
             documents = read(names[number], reading, skipped, seen, place["bookmark"])
             jobs = _gather(documents, tokenizer, opened=writer.counts["tokens"] > 0)
             for job, (text, ends, rows) in _in_order(lambda job: _encode(job, tokenizer), jobs):
-                if job.rows and not writer.width and job.rows[0].condition is not None:
-                    from ingest.rows import announce_conditions
-
-                    announce_conditions(job.rows[0].condition, names, reading)
                 if not _write(writer, job, text, ends, rows, limit):
                     break
                 if job.bookmark:

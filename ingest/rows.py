@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from config import Reading
-from core.console import Skipped, say, size
+from core.console import Skipped
 from errors import UserError, need, summary
 from hf import chat
 from hf.chat import Turn
@@ -135,14 +135,6 @@ def _hub_rows(source: str, bookmark: Any) -> Iterator[Any]:
         raise UserError(
             f"cannot read {source}: {summary(error)}; the same command goes on where this stopped"
         ) from error
-
-
-def announce_conditions(first: np.ndarray, names: Collection[str], reading: Reading) -> None:
-    local = [name for name in names if not name.startswith("hf:")]
-    paths = [path for name in local for path in sources.find(name, reading, Skipped())]
-    n_rows = sum(tables.count_rows(path, reading.encoding) for path in paths)
-    total = f", about {size(n_rows * first.nbytes)} for all {n_rows:,}" if n_rows else ""
-    say(f"conditions are stored in float16: {first.nbytes:,} bytes for the first row{total}")
 
 
 def has_our_fields(reading: Reading, names: Collection[str]) -> bool:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from config import Reading
 from errors import UserError, need, summary
 from ingest import textfiles
-from ingest.textfiles import SHEETS, TABLES, WRAPPERS, OtherFields, suffix
+from ingest.textfiles import SHEETS, WRAPPERS, OtherFields, suffix
 
 Usable = Callable[[Collection[str]], bool]  # given a row's field names, in lower case
 Rows = Iterator[tuple[str, Any]]  # each after its place, in the words that an error would use
@@ -235,12 +235,3 @@ def _arrow_rows(path: Path) -> Rows:
             yield f"{path} row {number}", row
     except (ValueError, OSError) as error:
         raise UserError(f"cannot read {path}: {summary(error)}") from error
-
-
-def count_rows(path: Path, encoding: str) -> int:
-    """Without parsing them; 0 where that cannot be done."""
-    if path.is_dir():
-        return len(need("datasets", "data").load_from_disk(str(path)))
-    if suffix(path) == ".parquet":
-        return need("pyarrow.parquet", "data").read_metadata(path).num_rows
-    return sum(1 for _ in textfiles.lines(path, encoding)) if suffix(path) in TABLES else 0

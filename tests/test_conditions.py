@@ -108,7 +108,6 @@ def test_train_and_sample_take_conditions_with_no_recipe(tmp_path, capsys):
     rows = word_rows(tmp_path / "a.jsonl")
     val = [str(word_rows(tmp_path / "b.jsonl"))]
     run = run_training(rows, tmp_path / "run", slots=2, steps=80, encoder="one-hot", val=val)
-    assert "6 bytes for the first row, about 0.18 kB for all 30" in capsys.readouterr().err
     loaded = checkpoint.load(run)
     assert loaded.notes["encoder"] == "one-hot"
     assert json.loads((loaded.folder / "config.json").read_text())["model_type"] != "gpt2"

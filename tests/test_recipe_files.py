@@ -16,6 +16,7 @@ from errors import UserError
 from ingest.textfiles import Unusable
 from recipes.common import Rejects
 from recipes.molecules.__main__ import main as molecules_main
+from recipes.molecules.chemistry import canonical
 from recipes.molecules.corpus import Files, read_molecules
 from recipes.music import __main__ as music
 from recipes.music import files, versions
@@ -300,3 +301,17 @@ def test_tunes_keep_to_their_folders(tmp_path):
         lines = map(json.loads, (tmp_path / out / "pieces.jsonl").read_text().splitlines())
         found = Counter((Path(line["name"]).parent.name, line["split"]) for line in lines)
         assert found == {("train", "train"): 4, ("valid", "val"): 2, ("test", "test"): 3}
+
+
+@pytest.mark.parametrize("start", ["start", "start_time", "begin_time"])
+def test_a_segment_under_its_usual_names(start, tmp_path):
+    row = {"path": "a.wav", "text": "a", start: 1.0, "end" if start == "start" else "end_time": 2.5}
+    path = write_rows(tmp_path / "a.jsonl", [row])
+    [found] = manifests.read_utterances([str(path)], Reading(), Skipped())
+    assert (found.offset, found.duration) == (1.0, 1.5)
+
+
+def test_atom_maps_make_no_other_molecule():
+    pytest.importorskip("rdkit")
+    mapped = "[CH3:1][C@H:2]([CH3:4])[OH:3]", "[CH3:3][CH:1]([CH3:9])[OH:2]", "CC(C)O"
+    assert {canonical(smiles) for smiles in mapped} == {"CC(C)O"}

@@ -73,3 +73,16 @@ def test_entities_are_marked_on_whole_words_and_scored_with_their_type():
     assert [found[f"entity_{name}"] for name in ("precision", "recall", "f1")] == pytest.approx(
         [100 / 3, 50, 40]
     )
+
+
+@pytest.mark.parametrize(
+    "written, spoken",
+    [
+        ("She said 'come in', and ‘don’t go.’", "she said come in and don't go"),
+        ("'Tis the boys' room", "'tis the boys' room"),
+        ("Add 2.5 litres, or 1,000.", "add 2.5 litres or 1000"),
+        ("Hello,world.Again", "hello world again"),
+    ],
+)
+def test_punctuation_is_no_letter_and_a_decimal_point_is_no_punctuation(written, spoken):
+    assert wer.normalise(written) == wer.normalise(spoken) == spoken

@@ -41,6 +41,10 @@ def _parse(smiles: str) -> Any:
 def canonical(smiles: str) -> str:
     """Empty, unless the whole text is a valid molecule. Stereo marks and charges stay."""
     molecule = _parse(smiles)
+    if molecule and ":" in smiles:  # atom maps only number the atoms, for a reaction
+        for atom in molecule.GetAtoms():
+            atom.SetAtomMapNum(0)
+        molecule = _parse(rdkit().MolToSmiles(molecule))  # they may have made a false stereocentre
     return rdkit().MolToSmiles(molecule) if molecule else ""
 
 

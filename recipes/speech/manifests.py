@@ -127,9 +127,14 @@ def _from_row(row: dict[str, Any], where: str, folder: Path, skipped: Skipped) -
             entities = None
     offset = seconds("offset")
     duration = seconds("duration")
-    if "offset" not in row and "start" in row and "end" in row:
-        offset = seconds("start")
-        duration = seconds("end") - offset
+    start = next((name for name in ("start", "start_time", "begin_time") if name in row), "")
+    end = next((name for name in ("end", "end_time") if name in row), "")
+    if "offset" not in row and start:
+        offset = seconds(start)
+    if "offset" not in row and end:
+        duration = seconds(end) - offset
+        if duration <= 0:
+            raise ValueError
     path = next((row[name].strip() for name in _PATHS if isinstance(row.get(name), str)), None)
     name = f"{path}@{offset:.10g}" if path and offset else path or where
 

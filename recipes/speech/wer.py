@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import regex
 
 from errors import UserError
 from ingest import textfiles
@@ -24,6 +25,8 @@ Entity = tuple[str, str]  # its words, and its type
 FEWEST_EDITS = (1, 1)
 BENCHMARK = (4, 3)  # of the LibriSpeech biasing benchmark
 _TAG = re.compile(r"\[{0}\]|<{0}>|\{{{0}\}}".format(r"[\w/][\w /-]*"))  # [noise], <unk>, {breath}
+# A mark before a word with a later one after a word. 'Tis, and the boys', have only one.
+_QUOTED = regex.compile(r"(?<![\pL\pN])'(?!(?:tis|twas|em|til)\b)(\pL.*?)'(?![\pL\pN])")
 _EDITS = ["substitutions", "insertions", "deletions"]
 COUNTS = [
     *("utterances", "skipped"),
@@ -33,16 +36,16 @@ COUNTS = [
 
 
 def normalise(text: str) -> str:
-    """Lower case, no tags, and no punctuation but the apostrophe. Accents and vowel marks stay."""
-    text = _TAG.sub(" ", text).lower().replace("’", "'")
-    kept = []
-    for character in unicodedata.normalize("NFC", text):
-        category = unicodedata.category(character)
-        if category == "Pd" or character == "/" or character.isspace():  # these part two words
-            kept.append(" ")
-        elif character == "'" or category[0] in "LMN":
-            kept.append(character)
-    return " ".join("".join(kept).split())
+    """Lower case, no tags, and no punctuation but apostrophes and decimal marks. Accents and vowel
+    marks stay."""
+    text = unicodedata.normalize("NFC", _TAG.sub(" ", text).lower())
+    text = regex.sub("[‘’]", "'", text)
+    text = _QUOTED.sub(r"\1", text)
+    text = regex.sub(r"(?<=\d),(?=\d{3}\b)", "", text)  # 1,000
+    text = regex.sub(r"(?<=\b\pL)\.(?=\pL\b)", "", text)  # U.S.
+    text = regex.sub(r"(?!(?<=\d)[.,:]\d)[\p{Pd}/.,;:!?…，。]", " ", text)  # these part two words
+    text = regex.sub(r"[^\pL\pM\pN\s'.,:]", "", text)
+    return " ".join(word for word in text.split() if word.strip("'"))
 
 
 def _costs(reference: Sequence[str], heard: Sequence[str], costs: tuple[int, int]) -> np.ndarray:
