@@ -27,26 +27,8 @@ class ExpertLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(experts, n_in, n_out))
 
 
-def grouped(x: Tensor, layer: ExpertLinear, experts: Tensor) -> Tensor:
-    """x[i] @ weight[experts[i]] + bias[experts[i]], for `experts` in ascending order."""
-    weight, bias = layer.weight, layer.bias
-    in_bf16 = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == torch.bfloat16
-    aligned = weight.shape[1] % 8 == weight.shape[2] % 8 == 0
-    if x.is_cuda and in_bf16 and aligned and torch.cuda.get_device_capability()[0] in (9, 10):
-        # These cards do all the groups in one kernel, and the host need not learn their sizes.
-        own = experts[:, None] == torch.arange(len(weight), device=x.device)
-        ends = own.sum(dim=0).cumsum(dim=0).int()
-        return F.grouped_mm(x.bfloat16(), weight.bfloat16(), offs=ends) + own.bfloat16() @ bias
-
-    groups = x.split(experts.bincount(minlength=len(weight)).tolist())
-    outputs = []
-    for group, own_weight, own_bias in zip(groups, weight, bias, strict=True):
-        n = len(group)
-        if n or torch.is_grad_enabled():  # in generation most experts are idle
-            if n > 8:  # a CPU builds a kernel for each size of product, so let few sizes occur
-                group = F.pad(group, (0, 0, 0, -n % 32))
-            outputs.append(torch.addmm(own_bias, group, own_weight)[:n])
-    return torch.cat(outputs)
+def _gelu(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
 
 
 class MixtureOfExperts(nn.Module):
@@ -74,8 +56,29 @@ class MixtureOfExperts(nn.Module):
         return (outputs * gates[:, :, None].to(outputs.dtype)).sum(dim=1).view_as(x), router_logits
 
     def _mlps(self, x: Tensor, experts: Tensor) -> Tensor:
-        hidden = F.gelu(grouped(x, self.c_fc, experts), approximate="tanh")
-        return grouped(hidden, self.c_proj, experts)
+        """Each x[i] through the MLP of experts[i], for `experts` in ascending order."""
+        fc, proj = self.c_fc, self.c_proj
+        in_16_bits = torch.is_autocast_enabled(x.device.type)
+        in_bf16 = in_16_bits and torch.get_autocast_dtype("cuda") == torch.bfloat16
+        aligned = fc.weight.shape[1] % 8 == fc.weight.shape[2] % 8 == 0
+        if x.is_cuda and in_bf16 and aligned and torch.cuda.get_device_capability()[0] in (9, 10):
+            # These cards do all the groups in one kernel, and the host need not learn their sizes.
+            own = experts[:, None] == torch.arange(len(fc.weight), device=x.device)
+            ends, own = own.sum(dim=0).cumsum(dim=0).int(), own.bfloat16()
+            x = _gelu(F.grouped_mm(x.bfloat16(), fc.weight.bfloat16(), offs=ends) + own @ fc.bias)
+            return F.grouped_mm(x, proj.weight.bfloat16(), offs=ends) + own @ proj.bias
+
+        groups = x.split(experts.bincount(minlength=len(fc.weight)).tolist())
+        outputs = []
+        for group, w1, b1, w2, b2 in zip(
+            groups, fc.weight, fc.bias, proj.weight, proj.bias, strict=True
+        ):
+            n = len(group)
+            if n > 8 and in_16_bits:  # a CPU builds a kernel for each size, so let few sizes occur
+                group = F.pad(group, (0, 0, 0, -n % 32))
+            if n or torch.is_grad_enabled():  # in generation most experts are idle
+                outputs.append(torch.addmm(b2, _gelu(torch.addmm(b1, group, w1)), w2)[:n])
+        return torch.cat(outputs)
 
 
 def routing_losses(
