@@ -34,8 +34,8 @@ PRESETS: Presets = {
         n_layer=4, n_head=4, n_embd=128, context=128, tokenizer="bpe:2048", tokens_per_parameter=1.5
     ),
     "shakespeare": dict(
-        n_layer=2, n_head=2, n_embd=128, n_inner=256, context=64, tokenizer="bytes",
-        batch_size=24, steps=300, muon_lr=0.03, eval_every=0, val_tokens=2**17,
+        n_layer=2, n_head=2, n_embd=96, n_inner=192, context=64, tokenizer="bytes", batch_size=24,
+        steps=340, muon_lr=0.045, weight_decay=0.0, eval_every=0, val_tokens=2**17,
     ),
     "code": dict(
         n_layer=4, n_head=4, n_embd=256, context=256, tokenizer="bpe:8192", label_smoothing=0.1
