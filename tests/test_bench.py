@@ -53,7 +53,7 @@ def test_every_side_runs(measure, monkeypatch):
 
 
 def test_padding_is_counted(measure, tmp_path):
-    rows = [{"prompt": "", "completion": "x" * length} for length in [9, 19, 20] * 30]
+    rows = [{"prompt": "", "completion": f"{n:{size}}"} for n, size in enumerate([9, 19, 20] * 30)]
     source, data = str(write_rows(tmp_path / "a.jsonl", rows)), str(tmp_path / "data")
     folders.main([source, "--tokenizer", "bytes", "--out", data])
     found = measure("padding", "--data", data, "--batch-size", "81")["padding"]

@@ -9,7 +9,7 @@ from helpers import random_model, write_midi, write_rows
 
 from errors import UserError
 from generate import Sampling
-from ingest.sources import Unusable
+from ingest.textfiles import Unusable
 from recipes.music import __main__ as music
 from recipes.music import composer, files, midi
 from recipes.music.excerpts import Excerpts

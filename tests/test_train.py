@@ -112,7 +112,7 @@ def test_nan_stops_the_run_and_spares_the_checkpoints(precision, corpus, tmp_pat
     forward, steps = GPT.forward, count()
 
     def poisoned(model, *batch, **named):
-        if next(steps) == 4:
+        if model.training and next(steps) == 4:
             model.ln_f.bias.data[0] = math.nan
         return forward(model, *batch, **named)
 
