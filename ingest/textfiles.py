@@ -60,7 +60,7 @@ class OtherFields(UserError):
     def __init__(self, where: object, names: Iterable[str], needs: str) -> None:
         names = [name.strip()[:40] for name in names][:20]
         super().__init__(
-            f"{where} has the fields {', '.join(names)}, but needs {needs}; "
+            f"{where} has the fields {', '.join(names) or '(none)'}, but needs {needs}; "
             "say which is which with --rename OLD=NEW ..."
         )
 

@@ -195,3 +195,10 @@ def test_generation_casts_no_experts_weights_again():
             model(torch.tensor([[2]]))
     assert max(casts) < model.h[0].mlp.c_fc.weight[0].numel()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_fp32_on_a_card_is_not_tf32(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    assert devices.choose_machine("cuda", "fp32").dtype == torch.float32
+    assert torch.get_float32_matmul_precision() == "highest"

@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import pytest
+import torch
+import torch._dynamo
 from helpers import arguments, column, run_training, small_flags, stop_at, write_rows
 
 import eval_revisions
@@ -124,3 +126,19 @@ def test_a_sweep_of_branches(corpus, tmp_path):
     assert len({column(run, "loss")[5] for run in runs}) == 4
     run_training(corpus, parent, steps=6, schedule="constant")
     assert column(runs[0], "loss") == column(parent, "loss")
+
+
+def test_every_shape_of_a_sweep_is_compiled(corpus, tmp_path, monkeypatch):
+    widths, compile = set(), torch.compile
+
+    def backend(graph, inputs):
+        widths.update(x.shape[-1] for x in inputs if torch.is_tensor(x) and x.ndim == 3)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda f, **options: compile(f, backend=backend))
+    monkeypatch.setattr("loss._compile", lambda function: function)
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
+    flags = small_flags(corpus, tmp_path, steps=1, n_layer=1, compile=True)
+    sweep.main([*arguments(flags), "--seeds", "1", "--vary", "n-embd=8,12"])
+    torch.compiler.reset()
+    assert widths == {8, 12}
