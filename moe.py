@@ -27,6 +27,11 @@ class ExpertLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(experts, n_in, n_out))
 
 
+def has_grouped_kernel() -> bool:
+    """On other cards, F.grouped_mm waits for the host, and then loops."""
+    return torch.cuda.get_device_capability()[0] in (9, 10)
+
+
 def _gelu(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
@@ -61,7 +66,7 @@ class MixtureOfExperts(nn.Module):
         in_16_bits = torch.is_autocast_enabled(x.device.type)
         in_bf16 = in_16_bits and torch.get_autocast_dtype("cuda") == torch.bfloat16
         aligned = fc.weight.shape[1] % 8 == fc.weight.shape[2] % 8 == 0
-        if x.is_cuda and in_bf16 and aligned and torch.cuda.get_device_capability()[0] in (9, 10):
+        if x.is_cuda and in_bf16 and aligned and has_grouped_kernel():
             # These cards do all the groups in one kernel, and the host need not learn their sizes.
             own = experts[:, None] == torch.arange(len(fc.weight), device=x.device)
             ends, own = own.sum(dim=0).cumsum(dim=0).int(), own.bfloat16()

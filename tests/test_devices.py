@@ -22,6 +22,7 @@ from helpers import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import devices
+import moe
 from batches import Batcher
 from data import Example
 from devices import Machine, bytes_per_token
@@ -202,3 +203,11 @@ def test_fp32_on_a_card_is_not_tf32(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     assert devices.choose_machine("cuda", "fp32").dtype == torch.float32
     assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.parametrize(
+    "card, has", [((7, 5), False), ((8, 6), False), ((9, 0), True), ((12, 0), False)]
+)
+def test_experts_are_one_kernel_only_where_the_card_has_it(card, has, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: card)
+    assert moe.has_grouped_kernel() == has
