@@ -56,8 +56,9 @@ class Tokenizer:
     def encode_after(self, before: str, text: str) -> np.ndarray:
         """A completion's ids. It is encoded apart, so that its prompt has the ids that it has in
         generation. An array, since a list of numbers would take many times the memory."""
-        pieces = map(self.encode_piece, self.pieces([text]))
-        return np.concatenate([np.empty(0, np.int32), *pieces])
+        dtype = np.min_scalar_type(len(self))
+        pieces = [self.encode_piece(piece).astype(dtype) for piece in self.pieces([text])]
+        return np.concatenate([np.empty(0, dtype), *pieces])
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self.tokens[id] for id in ids).decode(errors="replace")
@@ -103,10 +104,14 @@ class Tokenizer:
         parts = self._added_pattern.split(piece)  # text, added token, text, ...
         added = [None, *(self.added_ids[token] for token in parts[1::2]), None]
         for text, before, after in zip(parts[::2], added, added[1:], strict=False):
-            text = text.lstrip() if (before, "rstrip") in self.manners else text
-            text = text.rstrip() if (after, "lstrip") in self.manners else text
-            ids += self._merge(text).tolist() if text else []
-            ids += [] if after is None else [after]
+            if (before, "rstrip") in self.manners:
+                text = text.lstrip()
+            if (after, "lstrip") in self.manners:
+                text = text.rstrip()
+            if text:
+                ids += self._merge(text).tolist()
+            if after is not None:
+                ids.append(after)
         return np.array(ids, np.int32)
 
     @cached_property

@@ -42,7 +42,8 @@ def trained(tmp_path_factory):
     """A model that has learnt the few molecules by heart."""
     folder = tmp_path_factory.mktemp("molecules")
     data = prepared(folder)
-    flags = dict(data=data, val=data, out=folder / "run", steps=120, eval_every=60, best="exact")
+    val = [data, data]  # under ten rows would choose no best
+    flags = dict(data=data, val=val, out=folder / "run", steps=120, eval_every=60, best="exact")
     molecules.train(arguments(TINY | flags))
     return folder
 
@@ -106,11 +107,11 @@ def test_a_hub_encoder_is_frozen_and_averaged_under_its_mask(tmp_path):
         prepared(tmp_path / "other", "--encoder", tmp_path / "mute")
 
 
-def test_scores_are_logged(trained, capsys):
+def test_scores_are_logged_and_choose_the_checkpoint(trained, capsys):
     exact = column(trained / "run", "exact")
     assert len(exact) == 2 and exact[-1] == 1
     best = checkpoint.load(trained / "run")
-    assert best.notes["encoder"] == "morgan"
+    assert checkpoint.badness(best.folder) == -1 and best.notes["encoder"] == "morgan"
     molecules.score([str(trained / "run" / "step-000120"), "--data", str(trained / "in.smi")])
     perfect = {"validity": 1, "exact": 1, "tanimoto": 1, "token_accuracy": 1}
     assert json.loads(capsys.readouterr().out) == {"molecules": 8, **perfect}

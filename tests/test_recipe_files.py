@@ -87,7 +87,7 @@ def test_an_unclear_column_is_asked_for(name, header, tmp_path):
     content = f"{header}\nCC,CCO\n"
     assert molecules_in(tmp_path / name, content, column=header.split(",")[1]) == (["CCO"], 0)
     if (name, header) != ("a.smi", "a,b"):  # which is a bare list
-        with pytest.raises(UserError, match="--column|--rename"):
+        with pytest.raises(UserError, match="--column"):
             molecules_in(tmp_path / name, content)
 
 

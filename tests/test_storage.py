@@ -81,7 +81,7 @@ def test_a_text_is_not_read_far_past_max_tokens(tmp_path, monkeypatch):
 
 def test_a_long_completion_takes_a_few_times_its_size(tmp_path):
     rows = write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "cat " * 10**6}])
-    assert peak_memory(lambda: opened(rows)) < 14 * 4e6
+    assert peak_memory(lambda: opened(rows)) < 8 * 4e6
 
 
 def test_the_cache_keeps_only_what_the_files_are_now(tmp_path, monkeypatch):

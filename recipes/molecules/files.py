@@ -20,7 +20,7 @@ _EXTENSION = re.compile(r" +\|[^|]*\|?")  # CXSMILES' notes, as in "CCO |&1:1|"
 
 
 def read_smiles(path: Path, split: str, column: str, reading: Reading, skipped: Skipped) -> Found:
-    needs = column or "SMILES (a list without a header should be named .smi)"
+    needs = column or "SMILES, or --column (a list without a header should be named .smi)"
     wanted = re.compile(re.escape(column) or r"(\w+[ _-]?)?smiles", re.IGNORECASE)
 
     def usable(names: Collection[str]) -> bool:
