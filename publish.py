@@ -88,9 +88,16 @@ def run_id(run: Path) -> str:
     return digest(read_run(run)["id"])
 
 
-def publish(run: Path, repo: str, public: bool, results: Results) -> None:
+def commit(repo: str, folder: Path, title: str, parent: str) -> str:
+    """Returns the new commit. The client makes none if no file has changed."""
     client = need("huggingface_hub", "hub")
-    api = client.HfApi()
+    files = [client.CommitOperationAdd(path.name, path) for path in folder.iterdir()]
+    made = client.HfApi().create_commit(repo, files, commit_message=title, parent_commit=parent)
+    return made.oid
+
+
+def publish(run: Path, repo: str, public: bool, results: Results) -> None:
+    api = need("huggingface_hub", "hub").HfApi()
     parent, published, readme = open_repository(api, repo, run, public)
     tags = {tag.name for tag in patiently(api.list_repo_refs, repo).tags}
     # An older step than main's would take it back in time.
@@ -114,15 +121,8 @@ def publish(run: Path, repo: str, public: bool, results: Results) -> None:
                 say(f"{source} has been pruned meanwhile")
                 continue
 
-            def commit(title: str, parent: str, folder: str = folder) -> str:
-                """The client makes none if no file has changed."""
-                files = [client.CommitOperationAdd(p.name, p) for p in Path(folder).iterdir()]
-                return api.create_commit(
-                    repo, files, commit_message=title, parent_commit=parent
-                ).oid
-
             title = f"Step {step}" if step > published else "Update the model card"
-            parent = patiently(commit, title, parent)
+            parent = patiently(commit, repo, Path(folder), title, parent)
         if step > published:
             patiently(api.create_tag, repo, tag=str(step), revision=parent, exist_ok=True)
             say(f"published {repo}@{step}")

@@ -171,13 +171,13 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
                 metrics = machine.read(metrics)  # only here does the host wait for a GPU
             seconds += time.perf_counter() - began
             metrics["seconds"] = seconds
-            if logs:
-                if validates:
-                    whole = machine.whole_model(model)
-                    metrics |= validation.scores(whole, progress)
-                run.log(metrics)
             if validates:
+                whole = machine.whole_model(model)
+                metrics |= validation.scores(whole, progress)
+                run.log(metrics)
                 progress.report(metrics, whole)  # the scores, a sample, and loss.png
+            elif logs:
+                run.log(metrics)
             if is_due(plan.save_every, step + 1) or run.is_best(metrics):
                 run.save(metrics)
     return run.folder

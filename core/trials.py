@@ -51,7 +51,8 @@ def chunked_loss_agrees(model: GPT, smoothing: float) -> bool:
     inputs = [x, *(weight for weight in model.parameters() if weight.requires_grad)]
 
     found = []
-    for model.chunked_loss in True, False:
+    for chunked_loss in True, False:
+        model.chunked_loss = chunked_loss
         with torch.random.fork_rng(devices=[]):
             loss = model.cross_entropy(x, y, smoothing)
         gradients = torch.autograd.grad(loss, inputs, allow_unused=True)

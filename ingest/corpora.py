@@ -81,11 +81,8 @@ def make_tokenizer(name: str, parts: Sequence[Part]) -> Tokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         save_tokenizer(tokenizer, folder)
 
-    return load_tokenizer(
-        _cached(
-            names, parts[0].reading, [name, [(len(p.train), bool(p.val)) for p in parts]], learn
-        )
-    )
+    division = [(len(part.train), bool(part.val)) for part in parts]
+    return load_tokenizer(_cached(names, parts[0].reading, [name, division], learn))
 
 
 def merges_wanted(name: str) -> int:
@@ -104,15 +101,21 @@ def _sample(parts: Sequence[Part]) -> Iterator[str]:
             room = min(share, 2 * part.reading.max_tokens or share)
             for document in _documents([name], part.reading):
                 own = min(room, trained(document))
-                blocks = document.blocks if isinstance(document, Text) else document.texts()
-                texts = [blocks] if isinstance(document, Text) else [[text] for text in blocks]
-                for piece in (piece for text in texts for piece in cutter.pieces(text)):
+                for piece in _pieces(document, cutter):
                     if own <= 0:
                         break
                     yield piece[:own]
                     room, own = room - len(piece[:own]), own - len(piece)
                 if room <= 0:
                     break
+
+
+def _pieces(document: Any, cutter: Tokenizer) -> Iterator[str]:
+    if isinstance(document, Text):
+        yield from cutter.pieces(document.blocks)
+    else:
+        for text in document.texts():
+            yield from cutter.pieces([text])
 
 
 def _trained_characters(part: Part) -> Callable[[Any], int]:
