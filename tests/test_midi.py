@@ -147,6 +147,52 @@ def test_an_excerpts_facts_are_its_own(codec, tmp_path):
         assert (heard.tempo, heard.metre, whole.tempo) == (tempo, metre, 180)
 
 
+@pytest.mark.parametrize(
+    "metres, reason",
+    [
+        ([(0, 11, 8)], "cannot spell"),
+        ([(0, 4, 4), (8, 11, 8), (13.5, 4, 4)], "cannot spell"),
+        ([(0, 4, 4), (10, 3, 4)], "inside a bar"),
+    ],
+)
+def test_a_piece_whose_bars_would_shift_is_left_out(metres, reason, tmp_path):
+    with pytest.raises(Unusable, match=reason):
+        changing(tmp_path, metres, [])
+
+
+def test_a_restated_metre_and_one_after_the_last_note_shift_nothing(codec, tmp_path):
+    score = changing(tmp_path, [(0, 4, 4), (5, 4, 4), (8, 3, 4), (24, 11, 8)], [])
+    assert [note[2] for note in notes(codec.decode(codec.encode(score)))] == list(range(24))
+
+
+@pytest.mark.parametrize("own_track", [False, True])
+@pytest.mark.parametrize("channel, ends", [(0, [2, 4, 4, 6, 7, 12]), (9, [1, 2, 3, 6, 7, 10])])
+def test_the_pedal_holds_a_note_until_it_is_lifted_or_struck_again(
+    own_track, channel, ends, tmp_path
+):
+    def track(events):
+        return mido.merge_tracks(
+            [[mido.Message(kind, channel=channel, time=96 * t, **more)] for t, kind, more in events]
+        )
+
+    played = [(0, 1, 60), (1, 2, 64), (2, 3, 60), (3, 6, 67), (6, 7, 72), (9, 10, 48)]
+    keys = [(start, "note_on", dict(note=pitch)) for start, _, pitch in played]
+    keys = [(end, "note_off", dict(note=pitch)) for _, end, pitch in played] + keys
+    moves = [(0, 127), (4, 20), (7, 127), (8, 0), (9, 64), (12, 100)]  # the last is never lifted
+    pedal = [(beat, "control_change", dict(control=64, value=value)) for beat, value in moves]
+    tracks = [track(pedal), track(keys)] if own_track else [track(keys + pedal)]
+    mido.MidiFile(ticks_per_beat=96, tracks=tracks).save(tmp_path / "a.mid")
+    [heard] = [t for t in files.read_score(tmp_path / "a.mid").tracks if len(t.notes)]
+    assert [note.end / 96 for note in heard.notes] == ends
+
+
+def test_abc_chord_symbols_are_not_played(tmp_path):
+    tune = 'X:1\nT:A "tune"\nM:4/4\nL:1/4\nQ:"Slowly" 1/4=70\nK:G\n{}D|{}G B d B|{}A F D F|\n'
+    with_chords = files.read_score(tmp_path, tune.format('"D7"', '"G""Em"', '"^loud"'))
+    assert notes(with_chords) == notes(files.read_score(tmp_path, tune.format("", "", "")))
+    assert with_chords.note_num() == 9 and midi.facts_of(with_chords).tempo == 70
+
+
 def test_versions_of_a_tune_stay_in_one_split(tmp_path):
     for tune in range(4):
         for version in range(3):
@@ -174,6 +220,17 @@ def test_only_the_instruments_of_the_header_play(codec):
         piece = composed(codec, model, given, 2)
         played = set(piece[codec.kinds[piece] == "Program"].tolist())
         assert played and (played <= set(header)) == bool(given)
+
+
+def test_a_piece_keeps_the_metre_that_it_opens_in(codec):
+    model = random_model(vocab_size=len(codec.tokenizer), context=24, condition_width=4)
+    logits = torch.zeros(len(codec.tokenizer))  # any metre, and short bars
+    logits[codec.bar] = 6
+    model.exact_logits = lambda x: logits.repeat(len(x), 1)
+    given = [np.zeros((1, 4), np.float32)] * 6, Sampling(temperature=1), 20
+    pieces = composer.write_bars(model, codec, [[codec.tokenizer.start]] * 6, *given)
+    metres = [piece[codec.kinds[piece] == "TimeSig"].tolist() for piece in pieces]
+    assert all(own == own[:1] * 20 for own in metres) and len({own[0] for own in metres}) > 1
 
 
 def test_bars_longer_than_the_context_are_kept(codec):

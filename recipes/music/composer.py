@@ -81,6 +81,7 @@ def write_bars(
     """The tokens of a piece for each condition."""
     room = model.config.context + 1
     programs = np.flatnonzero(codec.kinds == "Program")
+    metres = np.flatnonzero(codec.kinds == "TimeSig")
     named = np.array([np.isin(programs, head) for head in heads])
     may_play = named | ~named.any(axis=1, keepdims=True)
 
@@ -90,7 +91,11 @@ def write_bars(
         own = _only(may_play[going], logits[:, programs])
         logits[:, programs] = own.log_softmax(dim=1) + logits[:, programs].logsumexp(1, True)
         previous = [ids[-1] if ids else codec.bar for ids in written]
-        return _only(codec.follows[previous], logits)
+        allowed = codec.follows[previous]
+        for row, n in enumerate(going):  # every bar states a metre, and it is the first bar's
+            for first in [*pieces[n][1:2], *written[row]][:1]:
+                allowed[row, metres] &= metres == first
+        return _only(allowed, logits)
 
     pieces = [np.array([codec.bar])] * len(heads)  # each always ends on the bar that comes next
     while going := [n for n, piece in enumerate(pieces) if (piece == codec.bar).sum() <= bars]:

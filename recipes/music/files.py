@@ -2,6 +2,8 @@
 
 import io
 import re
+from bisect import bisect_left
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from recipes.music.midi import METRES, parse_key
 MAX_BYTES = 2**22
 MAX_NOTES = 200_000
 MAX_BEATS = 20_000
+PEDAL = 64  # the number of the sustain pedal's controller
 # What in an ABC tune is no note: fields, comments, chord names and decorations.
 _NO_NOTES = re.compile(
     r'^[A-Za-z+]:.*|%.*|"[^"\n]*"|![\w<>().+]+!|\[[A-Za-z]:[^\]]*\]', re.MULTILINE
@@ -28,45 +31,67 @@ def read_score(path: Path, abc: str = "") -> Any:
         raise Unusable("pieces without notes")
     if score.note_num() > MAX_NOTES or not 0 < score.end() <= MAX_BEATS * score.ticks_per_quarter:
         raise Unusable(f"pieces of over {MAX_NOTES:,} notes or {MAX_BEATS:,} beats")
-    return _open_on_a_full_bar(score)
-
-
-def _from_midi(content: bytes) -> Any:
-    read = need("symusic", "music").Score.from_midi
-    if content[8:16] == b"RMIDdata":  # Windows' wrapping, RIFF
-        content = content[20 : 20 + int.from_bytes(content[16:20], "little")]
-    score = read(content)
-    if any(track.program == 0 and not track.is_drum for track in score.tracks):
-        return read(_with_shared_programs(content))
+    for track in score.tracks:
+        if not track.is_drum:
+            _sustain(track)
+    score = _open_on_a_full_bar(score)
+    _check_bars(score)
     return score
 
 
-def _with_shared_programs(content: bytes) -> bytes:
-    """A program belongs to a channel, whichever track sets it, but symusic looks only in the notes'
-    own track. So copy it there."""
+def _from_midi(content: bytes) -> Any:
+    if content[8:16] == b"RMIDdata":  # Windows' wrapping, RIFF
+        content = content[20 : 20 + int.from_bytes(content[16:20], "little")]
+    return need("symusic", "music").Score.from_midi(_with_shared_channels(content))
+
+
+def _with_shared_channels(content: bytes) -> bytes:
+    """A program or a pedal belongs to a channel, whichever track sets it, but symusic looks only in
+    the notes' own track. So copy them there."""
     mido = need("mido", "music")
     try:
         file = mido.MidiFile(file=io.BytesIO(content), clip=True)
-    except Exception:  # symusic has read it, and is more forgiving
+    except Exception:  # symusic is more forgiving
         return content
-    programs = [
-        message.copy(time=time)
-        for track in file.tracks
-        for time, message in zip(accumulate(m.time for m in track), track, strict=True)
-        if message.type == "program_change"
-    ]
-    for track in file.tracks:
-        unset = {message.channel for message in track if message.type == "note_on"}
-        unset -= {message.channel for message in track if message.type == "program_change"}
-        if borrowed := [[message] for message in programs if message.channel in unset]:
-            track[:] = mido.merge_tracks([*borrowed, track])
-            file.save(file=(saved := io.BytesIO()))
-            content = saved.getvalue()
+    for kind in "program_change", "pedal":
+        shared = [
+            message.copy(time=time)
+            for track in file.tracks
+            for time, message in zip(accumulate(m.time for m in track), track, strict=True)
+            if _kind(message) == kind
+        ]
+        for track in file.tracks:
+            unset = {message.channel for message in track if message.type == "note_on"}
+            unset -= {message.channel for message in track if _kind(message) == kind}
+            if borrowed := [[message] for message in shared if message.channel in unset]:
+                track[:] = mido.merge_tracks([*borrowed, track])
+                file.save(file=(saved := io.BytesIO()))
+                content = saved.getvalue()
     return content
 
 
+def _kind(message: Any) -> str:
+    return "pedal" if message.is_cc(PEDAL) else message.type
+
+
+def _sustain(track: Any) -> None:
+    """A note that ends under the pedal sounds on, until that is lifted or the key struck again."""
+    pedal = [control for control in track.controls if control.number == PEDAL]
+    times = [control.time for control in pedal]
+    lifts = [control.time for control in pedal if control.value < 64] + [track.end()]
+    struck: dict[int, int] = {}
+    for note in reversed(track.notes):
+        moves = bisect_left(times, note.end)  # of the pedal, before the key is let go
+        if moves and pedal[moves - 1].value >= 64:
+            lifted = lifts[bisect_left(lifts, note.end)]
+            note.duration = max(note.end, min(lifted, struck.get(note.pitch, lifted))) - note.time
+        struck[note.pitch] = note.time
+
+
 def _from_abc(tune: str) -> Any:
-    """symusic starts at the first note as if that were a downbeat, so a pickup needs padding."""
+    """symusic starts at the first note as if that were a downbeat, so a pickup needs padding. And
+    it would play an accompaniment to the chord symbols."""
+    tune = _NO_NOTES.sub(lambda found: "" if found[0][0] == '"' else found[0], tune)
     score = need("symusic", "music").Score.from_abc(tune)
     if not len(score.time_signatures):
         return score
@@ -87,7 +112,7 @@ def _first_bar(tune: str) -> float:
     bar = body and re.compile(r"[A-Ga-gzx][^|:]*").search(notes, body.end())
     if not bar or bar.end() == len(tune):
         return 0
-    opening = re.sub(r'(?m)^P:.*\n|"[^"\n]*"', "", tune[: bar.end()])  # no parts, and no chords
+    opening = re.sub(r"(?m)^P:.*\n", "", tune[: bar.end()])  # without its order of parts
     try:
         score = need("symusic", "music").Score.from_abc(f"{opening}|=c'''|\n")
         highest = max(
@@ -98,28 +123,40 @@ def _first_bar(tune: str) -> float:
     return round(48 * highest.time / score.ticks_per_quarter) / 48
 
 
+def _bar(score: Any, metre: Any) -> int:
+    return 4 * score.ticks_per_quarter * metre.numerator // metre.denominator
+
+
+def _check_bars(score: Any) -> None:
+    """MidiTok would drop an odd metre, and put off a change in mid-bar. Either shifts all after."""
+    last = score.time_signatures[0]
+    for metre in score.time_signatures:
+        if metre.numerator not in METRES.get(metre.denominator, []):
+            raise Unusable("pieces with a metre that the tokens cannot spell")
+        if (metre.numerator, metre.denominator) != (last.numerator, last.denominator):
+            if (metre.time - last.time) % _bar(score, last):
+                raise Unusable("pieces whose metre changes inside a bar")
+            last = metre
+
+
 def _open_on_a_full_bar(score: Any) -> Any:
-    """Drop what is set before the first note and replaced, and pad a pickup bar to a whole one."""
+    """Drop the metres and tempos that no note begins in, and pad a pickup bar to a whole one."""
     symusic = need("symusic", "music")
-    first_note = min(
-        track.notes.numpy()["time"].min() for track in score.tracks if len(track.notes)
-    )
+    onsets = [note.time for track in score.tracks for note in track.notes]
+    first_note = min(onsets)
+    last_note = max(onsets)
 
     def from_the_first_note(events: Any, default: Any) -> list[Any]:
-        listed = [default, *(event.copy() for event in events)]
+        listed = [default, *(event.copy() for event in events if event.time <= last_note)]
         return listed[sum(event.time <= first_note for event in listed) - 1 :]
-
-    def bar(metre: Any) -> int:
-        return 4 * score.ticks_per_quarter * metre.numerator // metre.denominator
 
     metres = from_the_first_note(score.time_signatures, symusic.TimeSignature(0, 4, 4))
     tempos = from_the_first_note(score.tempos, symusic.Tempo(0, 120))
+    bar = partial(_bar, score)
     origin = metres[0].time
     if len(metres) > 1 and metres[1].time - origin == bar(metres[0]) < bar(metres[1]):
         del metres[0]
         origin = metres[0].time - bar(metres[0])
-    if metres[0].numerator not in METRES.get(metres[0].denominator, []):
-        raise Unusable("pieces in a metre that the tokens cannot spell")
     metres[0].time = tempos[0].time = origin
     score.time_signatures = metres
     score.tempos = tempos
