@@ -65,11 +65,11 @@ def test_a_batch_gives_each_clip_the_librarys_own_layer_and_stops_there(stable, 
     encoder = listening.Encoder(features, Machine(device))
     encoder.model.encoder.layers[1].forward = None
     clips = [np.random.default_rng(n).normal(size=n).astype(np.float32) for n in (9000, 4000, 6500)]
-    for clip, (vectors, _) in zip(clips, encoder.hear_at_once(clips), strict=True):
+    for clip, (vectors, *_) in zip(clips, encoder.hear_at_once(clips), strict=True):
         wave = torch.tensor((clip - clip.mean()) / clip.std())[None]
         alone = model(wave, output_hidden_states=True).hidden_states[1][0, ::2].detach()
         np.testing.assert_allclose(vectors, alone, atol=1e-4)
-    for clip, (vectors, letters) in zip(clips, encoder.hear(clips), strict=True):
+    for clip, (vectors, letters, _) in zip(clips, encoder.hear(clips), strict=True):
         assert len(vectors) == len(letters) == pytest.approx(len(clip) / 640, abs=1)
     with pytest.raises(UserError, match="--layer 3 is beyond the 2"):
         listening.choose_features(str(tmp_path), 3, 25)
@@ -82,8 +82,11 @@ def test_a_ctc_head_keeps_one_vector_for_each_letter_that_the_library_decodes(tm
     clips = [np.random.default_rng(n).normal(size=n).astype(np.float32) for n in (19000, 9000)]
     tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
     found = listening.Encoder(features, Machine(device)).hear_at_once(clips)
-    for clip, (vectors, letters) in zip(clips, found, strict=True):
-        ids = model(torch.tensor((clip - clip.mean()) / clip.std())[None]).logits[0].argmax(dim=1)
+    for clip, (vectors, letters, logits) in zip(clips, found, strict=True):
+        whole = model(torch.tensor((clip - clip.mean()) / clip.std())[None]).logits[0].detach()
+        np.testing.assert_allclose(np.concatenate(logits), whole, atol=2e-3)
+        assert "".join("_ ab"[own[0].argmax()] for own in logits[1:]) == letters[1:]
+        ids = whole.argmax(dim=1)
         assert letters.split() == tokenizer.decode(ids).lower().split()
         assert " " in letters.strip() and len(letters) < len(ids)
         again = model.lm_head(torch.tensor(vectors)).argmax(dim=1)

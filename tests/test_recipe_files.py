@@ -227,6 +227,19 @@ def test_common_voice_and_audio_folders(tmp_path):
     assert read("af") == read("af/metadata.csv") == [("af/0.wav", "a b")]
 
 
+def test_recordings_inside_parquet(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    paths = [write_tones(tmp_path / f"{word}.flac", [word]) for word in ("low", "mid", "top")]
+    sounds = [dict(bytes=paths[0].read_bytes(), path="top.flac"), dict(bytes=paths[1].read_bytes())]
+    rows = [dict(audio=sound, text="x") for sound in [*sounds, dict(path="top.flac"), {}, None]]
+    parquet.write_table(arrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    found = manifests.read_utterances([f"{tmp_path}/a.parquet"], Reading(), skipped := Skipped())
+    assert skipped.counts == {"rows whose text or audio is null": 2}
+    for u, path in zip(found, paths, strict=True):
+        expected = audio.read_parts(manifests.Utterance(path=path))
+        np.testing.assert_array_equal(*audio.read_parts(u), *expected)
+
+
 def test_tags_are_no_words():
     text = "[noise] Well<COMMA> it <unk> {breath} [background speech] rained <PERIOD>"
     assert wer.normalise(text) == "well it rained"

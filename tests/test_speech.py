@@ -3,10 +3,11 @@
 import json
 import random
 import shutil
+from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
-import torch
 from helpers import (
     BYTES,
     CPU,
@@ -21,6 +22,8 @@ from helpers import (
 )
 
 import checkpoint
+from config import Reading
+from core.console import Skipped
 from devices import Machine
 from errors import UserError
 from recipes.speech import __main__ as speech
@@ -29,7 +32,7 @@ from recipes.speech.cutting import pieces
 from recipes.speech.decoding import Transcriber
 from recipes.speech.manifests import Utterance, read_utterances
 from recipes.speech.tagger import load_tagger
-from recipes.speech.tasks import END, Prompter
+from recipes.speech.tasks import Prompter
 
 TINY = dict(n_layer=1, n_head=2, n_embd=32, context=48, batch_size=8, device="cpu", eval_every=0)
 SOUND = np.arange(3)
@@ -104,27 +107,12 @@ def asked(monkeypatch):
     """The prompts that reach the search, which always finds the same transcript."""
     seen = []
 
-    def search(_, prompts, *__):
+    def search(_, prompts, *__, keep):
         seen.extend(prompts)
         return [list(b"babige luvlace lives")]
 
     monkeypatch.setattr(decoding, "beam_search", search)
     return seen
-
-
-def test_favouring_takes_the_likeliest_listed_word_and_spares_common_ones(asked, monkeypatch):
-    transcriber = transcriber_of(64, favours=True, common_words=["babige", "luvlace"])
-    said = Utterance(audio=SOUND, listed=["ada", "bob", "cyd", "dee"])
-
-    def loss(word):
-        text = f"babige luvlace {word}".encode()
-        prompter = transcriber.prompter
-        ids = torch.tensor([*prompter.prompt(said, [], False), *text, prompter.ids[END]])
-        return torch.nn.functional.cross_entropy(transcriber.model(ids[None, :-1])[0], ids[1:])
-
-    assert transcriber.transcribe([said]) == [f"babige luvlace {min(said.listed, key=loss)}"]
-    monkeypatch.setattr(decoding, "BONUS", -99)
-    assert transcriber.transcribe([said]) == ["babige luvlace lives"]
 
 
 @pytest.mark.parametrize(
@@ -292,12 +280,24 @@ def test_a_tokenizer_is_learnt_from_the_training_transcripts(codec_rows, tmp_pat
     assert len(checkpoint.load(tmp_path / "run").tokenizer) == 260 + 7 + 10
 
 
-@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
-def test_the_demo_tests_on_names_that_training_lacks(tmp_path):
+def test_the_demo_tests_on_names_that_training_lacks(tmp_path, monkeypatch):
+    if not shutil.which("espeak-ng"):  # a stand-in, which only makes the file that follows -w
+        (tmp_path / "espeak-ng").write_text('#!/bin/sh\n: > "$5"\n')
+        (tmp_path / "espeak-ng").chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path))
     voices.speak_corpus(tmp_path, voices.made_up_names(90), 20)
-    train, test = (read_utterances([f"{tmp_path}/{s}.jsonl"], None) for s in ("train", "test"))
+    train, test = (
+        read_utterances([f"{tmp_path}/{s}.jsonl"], Reading(), Skipped()) for s in ("train", "test")
+    )
     assert all(u.path.is_file() and u.entities for u in train + test)
     assert {word for u in train for word in u.rare}.isdisjoint(w for u in test for w in u.rare)
+
+
+def test_made_up_names_are_as_varied_as_real_ones():
+    names = sum(voices.made_up_names().values(), [])
+    lengths = Counter(map(len, names))
+    assert all(lengths[n] > len(names) / 40 for n in range(4, 12))
+    assert len({pair for name in names for pair in pairwise(name)}) > 300
 
 
 def test_the_demo_names_espeak_when_it_is_missing(tmp_path, monkeypatch):

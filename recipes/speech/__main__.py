@@ -130,7 +130,8 @@ def _text_tokenizer(settings: Settings, lines: Sequence[Any]) -> Tokenizer:
 @dataclass(frozen=True)
 class Decoding(common.Tables, common.Using):
     beams: int = flag(8, "1 is greedy", least=1, most=64)
-    favour: bool = flag(False, "also favour the listed words in a second pass")
+    favour: bool = flag(True, "give listed words a bonus, beside their place in the prompt")
+    ctc_weight: float = flag(0.7, "the share of the encoder's CTC head in a score", below=1)
 
     @property
     def reading(self) -> Reading:
@@ -141,7 +142,7 @@ def _load(flags: Decoding) -> Transcriber:
     loaded = flags.load()
     notes = corpus.speech_notes(loaded.notes, flags.model)
     prompter = Prompter(loaded.tokenizer, notes)
-    return Transcriber(loaded.model, prompter, notes, flags.beams, flags.favour)
+    return Transcriber(loaded.model, prompter, notes, flags.beams, flags.favour, flags.ctc_weight)
 
 
 @dataclass(frozen=True)
@@ -235,7 +236,7 @@ def demo(argv: Sequence[str]) -> None:
     show(prepare, spoken / "train.jsonl", "--out", data, "--per-second", 25)
     show(train, "--data", data, "--out", run, *flags)
     show(generate, run, *sorted(spoken.glob("test-*.wav"))[:3], "--entities")
-    for bias in [], ["--list-size", 25], ["--list-size", 25, "--favour"]:
+    for bias in [], ["--list-size", 25, "--no-favour"], ["--list-size", 25]:
         show(score, run, "--data", spoken / "test.jsonl", *bias)
 
 

@@ -55,7 +55,8 @@ def pieces(utterance: Utterance, most: int) -> list[Utterance]:
 
     def halve(start: int, stop: int) -> list[Utterance]:
         if stop - start <= most:
-            return [utterance._replace(audio=utterance.audio[start:stop])]
+            fields = "audio", "letters", "logits"
+            return [utterance._replace(**{n: getattr(utterance, n)[start:stop] for n in fields})]
         pauses = [found.span() for found in re.compile(" +").finditer(letters, start, stop)]
         # A long pause is good, and so is one that is far from both ends.
         worth = {end: (end - at) * min(at - start, stop - end) for at, end in pauses}

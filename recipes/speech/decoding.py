@@ -1,11 +1,10 @@
 """Transcribe a recording of any length: cut it at pauses, and search for each piece's text."""
 
-import re
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 import torch
@@ -17,14 +16,13 @@ from devices import Machine
 from generate import generation_batch
 from model import GPT
 from recipes.beams import beam_search
-from recipes.speech import wer
+from recipes.speech import rescoring, wer
 from recipes.speech.corpus import SpeechNotes
 from recipes.speech.cutting import pieces
+from recipes.speech.listening import alphabet
 from recipes.speech.manifests import Utterance
 from recipes.speech.tasks import END, Prompter, unmark
-from recipes.work import by_length
-
-BONUS = 2.5  # nats for each letter of a listed word: about the surprise in a letter of a name
+from recipes.work import by_length, chunks
 
 
 def closest(words: Sequence[str], text: str, common: Container[str] = ()) -> list[str]:
@@ -46,15 +44,17 @@ class Transcriber:
         notes: SpeechNotes,
         beams: int = 1,
         favours: bool = False,
+        ctc_weight: float = 0.0,
     ) -> None:
         self.model = model
         self.prompter = prompter
         self.notes = notes
         self.beams = beams
         self.favours = favours
+        self.ctc_weight = ctc_weight
         self.context = model.config.context
         features = (notes["codebook"] or {}).get("features", {})
-        self.ctc = features.get("ctc")
+        self.ctc = features["encoder"] if features.get("ctc") else ""  # the model with that head
         self.letters_per_token = 1.2 if self.ctc else 25 / features.get("per_second", 50)  # at most
 
     def usable(self, utterances: Iterable[Utterance], skipped: Skipped) -> Iterator[Utterance]:
@@ -73,13 +73,11 @@ class Transcriber:
         # Of a list that is too long, keep the words that are closest to a draft made without it.
         long = [n for n, clip in enumerate(clips) if len(self._kept(clip)) < len(clip.listed)]
         drafts = self._decode([clips[n] for n in long], marked=False, with_lists=False)
-        for n, draft in zip(long, drafts, strict=True):
+        for n, [draft, *_] in zip(long, drafts, strict=True):
             words = closest(clips[n].listed, draft, self.prompter.common)
             clips[n] = clips[n]._replace(listed=words[: self.notes["list_size"]])
         with_lists = self.prompter.list_first or not marked  # else it never trained on both
-        texts = iter(self._decode(clips, marked, with_lists))
-        if self.favours or not with_lists:
-            texts = map(partial(self.favour, marked), clips, texts)
+        texts = map(partial(self._choose, marked), clips, self._decode(clips, marked, with_lists))
         return [" ".join(" ".join(islice(texts, len(own))).split()) for own in cut]
 
     def measure(self, utterances: Sequence[Utterance]) -> Counter[str]:
@@ -105,21 +103,25 @@ class Transcriber:
         room = self.context - n - round(n * self.letters_per_token) - 11
         return self.prompter.fitting(clip.listed[: self.notes["list_size"]], room)
 
-    def _decode(self, clips: Sequence[Utterance], marked: bool, with_lists: bool) -> list[str]:
+    def _decode(
+        self, clips: Sequence[Utterance], marked: bool, with_lists: bool
+    ) -> list[list[str]]:
+        """Each clip's beams, the likeliest first."""
         prompter = self.prompter
         allowed = torch.from_numpy(prompter.writable(marked)).to(self.model.head.device)
 
         lengths: list[int] = []  # of each prompt with its transcript
 
-        def write(batch: list[Utterance]) -> Iterator[str]:
+        def write(batch: list[Utterance]) -> Iterator[list[str]]:
             prompts = [
                 prompter.prompt(u, self._kept(u) if with_lists else (), marked) for u in batch
             ]
             # An untrained model rambles; no real transcript is twice as long as its audio.
             most = 2 * len(batch[-1].audio) + 64
-            found = beam_search(self.model, prompts, self.beams, most, prompter.ids[END], allowed)
-            lengths.extend(len(a + b) for a, b in zip(prompts, found, strict=True))
-            return map(prompter.tokenizer.decode, found)
+            K = self.beams
+            found = beam_search(self.model, prompts, K, most, prompter.ids[END], allowed, keep=K)
+            lengths.extend(len(a + b) for a, b in zip(prompts, found[::K], strict=True))
+            return chunks(map(prompter.tokenizer.decode, found), K)
 
         size = max(1, min(32, generation_batch(self.model)) // self.beams)
         texts = by_length(write, clips, size, lambda clip: len(clip.audio))
@@ -127,33 +129,37 @@ class Transcriber:
             warn(f"{cut:,} transcripts stop at the end of the context of {self.context}")
         return texts
 
-    def favour(self, marked: bool, clip: Utterance, text: str) -> str:
-        """A second pass of decoding, in which listed words compete for each uncommon word's place.
+    def _choose(self, marked: bool, clip: Utterance, beams: list[str]) -> str:
+        """The best by rescoring.py of the beams, the head's transcript, and their respellings."""
+        letters = alphabet(self.ctc) if clip.logits and self.ctc_weight else ""
+        by_head = letters and rescoring.head_can_judge(clip, letters, unmark(beams[0])[0])
+        favoured = clip.listed if self.favours else []
+        if not by_head and not favoured:
+            return beams[0]
+        prompt = self.prompter.prompt(clip, (), marked)  # no list, or it would count twice
 
-        The model scores whole transcripts, and a listed word gets a bonus: spelling a name out of
-        thin air has a cost for every letter, which the list has already paid.
-        """
-        prompter = self.prompter
-        prompt = prompter.prompt(clip, (), marked)
-        parts = re.split(r"(<\|[^|]*\|>| )", text)  # words, and what stands between them
-        for place in range(0, len(parts) if clip.listed else 0, 2):
-            written = parts[place]
-            if not written or written in prompter.common or written in clip.listed:
-                continue
-            rivals = {}
-            for word in [written, *closest(clip.listed, written)[:8]]:
-                example = prompter.example(
-                    prompt, "".join([*parts[:place], word, *parts[place + 1 :]])
-                )
-                if len(example) <= self.context:
-                    rivals[word] = example
-            if rivals:
-                examples = Listed(list(rivals.values()))
-                machine = Machine(self.model.head.device)
-                batcher = scoring_batcher(self.model, machine, 32)
-                sums = block_sums(
-                    self.model, prompter.tokenizer, examples, machine, batcher, len(rivals)
-                )
-                bonuses = [0 if word == written else BONUS * len(word) for word in rivals]
-                parts[place] = list(rivals)[np.argmin(sums[:, LOSS] - bonuses)]
-        return "".join(parts)
+        def scores(texts: list[str]) -> np.ndarray:
+            plain = [unmark(text)[0] for text in texts]
+            log_p = self._log_p(prompt, texts)
+            if by_head:
+                log_p *= 1 - self.ctc_weight
+                log_p += self.ctc_weight * rescoring.head_log_p(clip, letters, plain)
+            return log_p + [rescoring.word_score(text, favoured) for text in plain]
+
+        heard = clip.letters.split() if by_head else []
+        texts = [*beams, " ".join(heard)] if heard else beams
+        return rescoring.best_of(texts, list(dict.fromkeys([*favoured, *heard])), scores)
+
+    def _log_p(self, prompt: list[int], texts: Sequence[str]) -> np.ndarray:
+        """By the model. A text that does not fit the context is impossible."""
+        examples = [self.prompter.example(prompt, text) for text in texts]
+        fits = np.array([len(example) <= self.context for example in examples])
+        log_p = np.full(len(texts), -np.inf)
+        if fits.any():
+            machine = Machine(self.model.head.device)
+            batcher = scoring_batcher(self.model, machine, 32)
+            fitting = Listed(list(compress(examples, fits)))
+            tokenizer = self.prompter.tokenizer
+            sums = block_sums(self.model, tokenizer, fitting, machine, batcher, len(fitting))
+            log_p[fits] = -sums[:, LOSS]
+        return log_p

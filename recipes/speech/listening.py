@@ -25,7 +25,9 @@ from recipes.speech.audio import MFCC, RATE, Features, cepstra, read_parts
 from recipes.speech.manifests import Utterance
 from recipes.work import by_length, chunks, in_workers, progress
 
-Heard = tuple[np.ndarray, str]  # vectors (n, width), and their `letters` as an Utterance has them
+BLANK = "∅"
+# Vectors (n, width), and their `letters` and `logits` as an Utterance has them.
+Heard = tuple[np.ndarray, str, list[np.ndarray]]
 
 
 def choose_features(encoder: str, layer: int | None, per_second: int) -> Features:
@@ -57,8 +59,9 @@ def listen(
         flat = [part for _, parts in group for part in parts]
         heard = iter(_encoder(features, machine).hear(flat) if by_hub else flat)
         for utterance, parts in group:
-            vectors, letters = zip(*islice(heard, len(parts)), strict=True)
-            yield utterance._replace(letters="".join(letters)), np.concatenate(vectors)
+            vectors, letters, logits = zip(*islice(heard, len(parts)), strict=True)
+            whole = utterance._replace(letters="".join(letters), logits=sum(logits, []))
+            yield whole, np.concatenate(vectors)
 
 
 def _read(features: Features, max_seconds: float, utterance: Utterance) -> list[Any]:
@@ -73,7 +76,18 @@ def _with_pauses(vectors: np.ndarray, samples: np.ndarray) -> Heard:
     """Without a CTC head, a pause is 30 dB below the loudest moment, or as faint as hiss."""
     width = len(samples) // len(vectors)
     power = samples[: width * len(vectors)].reshape(-1, width).var(axis=1)
-    return vectors, "".join(np.where(power > max(power.max() / 1000, 1e-7), ".", " "))
+    return vectors, "".join(np.where(power > max(power.max() / 1000, 1e-7), ".", " ")), []
+
+
+@functools.cache
+def alphabet(encoder: str) -> str:
+    """The letter of each of a CTC head's logits."""
+    config = load_pretrained("AutoConfig", encoder, "speech")
+    tokenizer = load_pretrained("AutoTokenizer", encoder, "speech")
+    tokens = tokenizer.convert_ids_to_tokens(range(config.vocab_size))
+    tokens[config.pad_token_id] = BLANK
+    space = tokenizer.word_delimiter_token
+    return "".join(" " if token == space else (token or "?").lower()[0] for token in tokens)
 
 
 class _Reached(Exception):
@@ -95,12 +109,7 @@ class Encoder:
         self.model = model.get_encoder() if model.config.is_encoder_decoder else model
         self.model.to(machine.device)
         layers = getattr(getattr(model.base_model, "encoder", None), "layers", [])
-        if features.ctc:  # whose head needs every layer
-            tokenizer = load_pretrained("AutoTokenizer", name, "speech")
-            tokens = tokenizer.convert_ids_to_tokens(range(model.config.vocab_size))
-            self.alphabet = np.array([(token or "?")[0].lower() for token in tokens])
-            self.alphabet[self.alphabet == tokenizer.word_delimiter_token] = " "
-        elif features.layer < len(layers):
+        if not features.ctc and features.layer < len(layers):  # a head needs every layer
             layers[features.layer].register_forward_pre_hook(_stop)
 
     def hear(self, clips: Sequence[np.ndarray]) -> list[Heard]:
@@ -131,14 +140,17 @@ class Encoder:
             [hidden] = reached.args
         vectors = [own[:n] for own, n in zip(hidden.float().cpu().numpy(), frames, strict=True)]
         if self.features.ctc:
-            return list(map(self._at_letters, vectors, output.logits.argmax(dim=2).cpu().numpy()))
+            return list(map(self._at_letters, vectors, output.logits.float().cpu().numpy()))
         every = 50 // self.features.per_second
         return [_with_pauses(own[::every], clip) for own, clip in zip(vectors, clips, strict=True)]
 
-    def _at_letters(self, vectors: np.ndarray, ids: np.ndarray) -> Heard:
-        ids = ids[: len(vectors)]
-        begins = (ids != self.model.config.pad_token_id) & (np.diff(ids, prepend=-1) != 0)
-        return vectors[begins], "".join(self.alphabet[ids[begins]])
+    def _at_letters(self, vectors: np.ndarray, logits: np.ndarray) -> Heard:
+        logits = logits[: len(vectors)]
+        ids = logits.argmax(axis=1)
+        letters = np.array(list(alphabet(self.features.encoder)))[ids]
+        [begins] = np.nonzero((letters != BLANK) & (np.diff(ids, prepend=-1) != 0))
+        moments = np.split(logits, begins[1:]) if len(begins) else []
+        return vectors[begins], "".join(letters[begins]), moments
 
 
 _encoder = functools.cache(Encoder)

@@ -1,5 +1,6 @@
 """Utterances as people list them: NeMo's manifests, Common Voice, audio folders, LibriSpeech."""
 
+import hashlib
 import math
 import os
 from collections.abc import Collection, Iterator, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 
 from config import Reading
 from core.console import Skipped
+from core.files import cache_folder
 from errors import UserError
 from ingest import sources, tables, textfiles
 from ingest.tables import fields_of, nested
@@ -34,6 +36,8 @@ class Utterance(NamedTuple):
     audio: np.ndarray = np.empty(0, np.int64)
     # For each audio token: a space for a pause, else the CTC head's letter, or a dot.
     letters: str = ""  # a codec's tokens have none
+    # For each audio token: the CTC head's logits (n, alphabet) at the n moments up to the next.
+    logits: Sequence[np.ndarray] = ()  # a prepared folder does not keep them
     listed: Sequence[str] = ()  # the words that the model is told to expect
     number: int = 0  # its place among those that are being prepared
 
@@ -94,6 +98,11 @@ def _from_table(
         if not usable(tables.lowered(row)):
             raise UserError(f"{where} needs {_NEEDS}")
         given = fields_of(row)
+        if isinstance(given.get("audio"), dict):  # as in the Hub's tables: `bytes`, `path` or both
+            inner = fields_of(given.pop("audio"))
+            given |= inner
+            if isinstance(inner.get("bytes"), bytes):
+                given["audio"] = _unpacked(inner["bytes"])
         if textfiles.suffix(path) in textfiles.SHEETS:  # an empty cell is its null
             given = {name: cell for name, cell in given.items() if cell.strip()}
         if not usable(given):
@@ -110,9 +119,6 @@ def _from_table(
 
 
 def _from_row(row: dict[str, Any], where: str, folder: Path, skipped: Skipped) -> Utterance:
-    def seconds(name: str) -> float:
-        return float(str(row.get(name) or 0).replace(",", "."))  # a sheet may have decimal commas
-
     text = normalise(next((row[name] for name in _TEXTS if name in row), ""))
     if (rare := nested(row.get("b_words"))) is not None:
         rare = normalise(rare if isinstance(rare, str) else " ".join(rare)).split()
@@ -125,16 +131,7 @@ def _from_row(row: dict[str, Any], where: str, folder: Path, skipped: Skipped) -
             # Kept with some of its labels lost, the row would teach that they are not entities.
             skipped.add("rows' entities, for one not in the text or not PER, LOC or ORG", where)
             entities = None
-    offset = seconds("offset")
-    duration = seconds("duration")
-    start = next((name for name in ("start", "start_time", "begin_time") if name in row), "")
-    end = next((name for name in ("end", "end_time") if name in row), "")
-    if "offset" not in row and start:
-        offset = seconds(start)
-    if "offset" not in row and end:
-        duration = seconds(end) - offset
-        if duration <= 0:
-            raise ValueError
+    offset, duration = _segment(row)
     path = next((row[name].strip() for name in _PATHS if isinstance(row.get(name), str)), None)
     name = f"{path}@{offset:.10g}" if path and offset else path or where
 
@@ -142,11 +139,36 @@ def _from_row(row: dict[str, Any], where: str, folder: Path, skipped: Skipped) -
         if not tokens or not all(type(id) is int and 0 <= id < MAX_AUDIO_TOKEN for id in tokens):
             raise ValueError
         return Utterance(name, text, rare, entities, audio=np.array(tokens))
-    if path is None or not 0 <= offset < math.inf:
+    file = row["audio"] if isinstance(row.get("audio"), Path) else _located(folder, path)
+    return Utterance(name, text, rare, entities, file, offset, duration)
+
+
+def _segment(row: dict[str, Any]) -> tuple[float, float]:
+    """Its offset and its duration, in seconds."""
+
+    def given(*names: str) -> list[float]:  # a sheet may have decimal commas
+        return [float(str(row[name] or 0).replace(",", ".")) for name in names if name in row]
+
+    offset = [*given("offset", "start", "start_time", "begin_time"), 0][0]
+    durations = [seconds for seconds in given("duration") if seconds > 0]
+    if "offset" not in row:
+        durations = [end - offset for end in given("end", "end_time")] or durations
+    duration = [*durations, math.inf][0]
+    if not (0 <= offset < math.inf and duration > 0):
         raise ValueError
+    return offset, duration
+
+
+def _located(folder: Path, path: Any) -> Path:
     path = path.replace("\\", "/")
     clip = folder / "clips" / path  # where Common Voice keeps them
-    file = clip if clip.is_file() else folder / path
-    return Utterance(
-        name, text, rare, entities, file, offset, duration if duration > 0 else math.inf
-    )
+    return clip if clip.is_file() else folder / path
+
+
+def _unpacked(sound: bytes) -> Path:
+    """As a file in the cache, so that a corpus need not fit in memory."""
+    file = cache_folder() / "recordings" / hashlib.sha256(sound).hexdigest()
+    if not file.exists() or file.stat().st_size != len(sound):
+        file.parent.mkdir(exist_ok=True)
+        file.write_bytes(sound)
+    return file

@@ -27,15 +27,30 @@ SENTENCES = [
     "she works for {ORG}", "buy shares of {ORG}", "{ORG} has closed", "who runs {ORG}",
     "{PER} lives in {LOC}", "{PER} joined {ORG}", "{ORG} moved to {LOC}",
 ]  # fmt: skip
+PLAIN_WORDS = set(" ".join(SENTENCES).split())
+# The parts of a made-up name, as English spells them. A common part stands there more often.
+CONSONANTS = "b|b|c|c|ch|d|d|f|g|h|k|l|l|m|m|n|p|r|r|s|s|t|t|v|w|"
+STARTS = CONSONANTS * 3 + "|" * 12 + "h|h|j|j|sh|th|wh|y|z|bl|br|cl|cr|dr|fl|fr|gr|ph|pr|sc|st|tr"
+VOWELS = "a|a|a|e|e|i|i|o|o|u|" * 6 + "e|e|y|ai|au|ay|ea|ee|ei|ia|ie|io|oa|oo|ou|ow"
+MIDDLES = CONSONANTS * 2 + (
+    "l|n|n|n|r|r|x|z|br|ck|ct|dr|ff|ld|ll|ll|lt|mb|mp|nc|nd|nd|ng|nn|ns|nt|qu|rb|rd|rg|rl|rm|rn|rr"
+    "|rs|rt|sh|ss|st|st|th|tr|tt"
+)
+ENDS = "|" * 12 + (
+    "c|d|k|l|l|m|n|n|n|n|r|r|r|s|s|s|t|t|x|z|ce|ch|ck|de|ds|ge|ld|le|ll|ly|nd|ne|ng|ns|nt|ny|rd|re"
+    "|rg|rk|rn|rs|rt|ry|se|sh|ss|st|te|th|ts|ty|ght|ley|man|nia|son|ton|ford|land|tion"
+)
 
 
-def made_up_names(n: int = 6000) -> dict[str, list[str]]:
+def made_up_names(n: int = 18_000) -> dict[str, list[str]]:
+    """Of one to four syllables. Were they few, a model would learn them by heart."""
     rng = random.Random(0)
     names: dict[str, None] = {}
-    onsets = ["br", "dr", "kl", "st", "tr", *"bdfghjklmnprstvwz"]
     while len(names) < n:
-        syllables = [rng.choice(onsets) + rng.choice("aeiou") for _ in range(2)]
-        names["".join(syllables) + rng.choice(["", "n", "l", "x", "m", "rd"])] = None
+        inner = [VOWELS, MIDDLES] * rng.choice([0, 0, 1, 1, 1, 1, 2, 2, 3])
+        name = "".join(rng.choice(part.split("|")) for part in [STARTS, *inner, VOWELS, ENDS])
+        if len(name) > 3 and name not in PLAIN_WORDS:
+            names[name] = None
     return {kind: list(names)[start::3] for start, kind in enumerate(ENTITY_TYPES)}
 
 
@@ -45,10 +60,8 @@ def labelled_names(path: Path) -> dict[str, list[str]]:
     for _, line in textfiles.lines(path, "utf-8"):
         word = line.split()[0].lower()
         tag = line.split()[-1][2:]
-        if tag in ENTITY_TYPES and re.fullmatch("[a-z]{4,}", word):
+        if tag in ENTITY_TYPES and re.fullmatch("[a-z]{4,}", word) and word not in PLAIN_WORDS:
             kinds.setdefault(word, tag)
-    for word in " ".join(SENTENCES).split():
-        kinds.pop(word, None)
     names = {kind: [word for word in kinds if kinds[word] == kind] for kind in ENTITY_TYPES}
     if min(map(len, names.values())) < 2:
         raise UserError(f"{path} needs lines like 'Paris I-LOC', two or more for PER, LOC and ORG")
@@ -67,23 +80,14 @@ def speak_corpus(folder: Path, names: Mapping[str, Sequence[str]], sentences: in
             kind: [name for i, name in enumerate(listed) if (i % 10 == 0) == (split == "test")]
             for kind, listed in names.items()
         }
-        if split == "train":  # or the model learns its few names by heart, and stops listening
+        if split == "train":  # made-up names fill up a short list
             taken = {name for listed in names.values() for name in listed}
-            own = {kind: listed + _spliced(listed, taken) for kind, listed in own.items()}
+            for kind, more in made_up_names().items():
+                own[kind] += [name for name in more if name not in taken]
         rows = [_sentence(f"{split}-{number:05}.wav", own) for number in range(n)]
         with ThreadPoolExecutor(cores()) as pool:
             spoken = pool.map(partial(_speak, folder), rows)
             write_lines(folder / f"{split}.jsonl", progress(spoken, n, "spoke"))
-
-
-def _spliced(names: Sequence[str], taken: set[str]) -> list[str]:
-    """Ten times as many new names: each has one name's start, and another's end from a vowel on."""
-    rng = random.Random(0)
-    parts = [re.split("(?<=[^aeiou])(?=[aeiou])", name) for name in names]
-    starts = ["".join(part[:n]) for part in parts for n in range(1, min(3, len(part) + 1))]
-    ends = ["".join(part[-n:]) for part in parts for n in (1, 2) if len(part) > n] or [""]
-    spliced = (rng.choice(starts) + rng.choice(ends) for _ in range(10 * len(names)))
-    return [name for name in spliced if len(name) > 3 and name not in taken]
 
 
 def _sentence(file: str, names: Mapping[str, Sequence[str]]) -> dict[str, Any]:
@@ -100,15 +104,8 @@ def _sentence(file: str, names: Mapping[str, Sequence[str]]) -> dict[str, Any]:
 
 
 def _speak(folder: Path, row: dict[str, Any]) -> dict[str, Any]:
-    command = [
-        "espeak-ng",
-        "-z",
-        "-v",
-        row["voice"],
-        "-w",
-        folder / row["audio_filepath"],
-        "--stdin",
-    ]
+    file = folder / row["audio_filepath"]
+    command = ["espeak-ng", "-z", "-v", row["voice"], "-w", file, "--stdin"]
     if subprocess.run(command, input=row["text"], text=True).returncode:
         raise UserError(f"espeak-ng could not write to {folder}")
     return row
