@@ -232,6 +232,7 @@ def test_recordings_inside_parquet(tmp_path):
     paths = [write_tones(tmp_path / f"{word}.flac", [word]) for word in ("low", "mid", "top")]
     sounds = [dict(bytes=paths[0].read_bytes(), path="top.flac"), dict(bytes=paths[1].read_bytes())]
     rows = [dict(audio=sound, text="x") for sound in [*sounds, dict(path="top.flac"), {}, None]]
+    rows[0] |= dict(begin_time=0.05, end_time=61.0)  # of the meeting that it was cut from
     parquet.write_table(arrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     found = manifests.read_utterances([f"{tmp_path}/a.parquet"], Reading(), skipped := Skipped())
     assert skipped.counts == {"rows whose text or audio is null": 2}

@@ -102,7 +102,8 @@ def _from_table(
             inner = fields_of(given.pop("audio"))
             given |= inner
             if isinstance(inner.get("bytes"), bytes):
-                given["audio"] = _unpacked(inner["bytes"])
+                # It is cut already. Any times tell where it lay in a longer recording.
+                given |= {"audio": _unpacked(inner["bytes"]), "offset": 0, "duration": 0}
         if textfiles.suffix(path) in textfiles.SHEETS:  # an empty cell is its null
             given = {name: cell for name, cell in given.items() if cell.strip()}
         if not usable(given):
@@ -146,14 +147,14 @@ def _from_row(row: dict[str, Any], where: str, folder: Path, skipped: Skipped) -
 def _segment(row: dict[str, Any]) -> tuple[float, float]:
     """Its offset and its duration, in seconds."""
 
-    def given(*names: str) -> list[float]:  # a sheet may have decimal commas
-        return [float(str(row[name] or 0).replace(",", ".")) for name in names if name in row]
+    def seconds(*names: str) -> float:
+        given = next((row[name] for name in names if name in row), 0)
+        return float(str(given or 0).replace(",", "."))  # a sheet may have decimal commas
 
-    offset = [*given("offset", "start", "start_time", "begin_time"), 0][0]
-    durations = [seconds for seconds in given("duration") if seconds > 0]
-    if "offset" not in row:
-        durations = [end - offset for end in given("end", "end_time")] or durations
-    duration = [*durations, math.inf][0]
+    offset = seconds("offset", "start", "start_time", "begin_time")
+    duration = max(seconds("duration"), 0) or math.inf
+    if "offset" not in row and ("end" in row or "end_time" in row):
+        duration = seconds("end", "end_time") - offset
     if not (0 <= offset < math.inf and duration > 0):
         raise ValueError
     return offset, duration
