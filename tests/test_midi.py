@@ -1,6 +1,7 @@
 """Reading MIDI and ABC files, and their tokens."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -166,7 +167,7 @@ def test_a_restated_metre_and_one_after_the_last_note_shift_nothing(codec, tmp_p
 
 
 @pytest.mark.parametrize("own_track", [False, True])
-@pytest.mark.parametrize("channel, ends", [(0, [2, 4, 4, 6, 7, 12]), (9, [1, 2, 3, 6, 7, 10])])
+@pytest.mark.parametrize("channel, ends", [(0, [2, 4, 4, 6, 7, 10]), (9, [1, 2, 3, 6, 7, 10])])
 def test_the_pedal_holds_a_note_until_it_is_lifted_or_struck_again(
     own_track, channel, ends, tmp_path
 ):
@@ -180,10 +181,38 @@ def test_the_pedal_holds_a_note_until_it_is_lifted_or_struck_again(
     keys = [(end, "note_off", dict(note=pitch)) for _, end, pitch in played] + keys
     moves = [(0, 127), (4, 20), (7, 127), (8, 0), (9, 64), (12, 100)]  # the last is never lifted
     pedal = [(beat, "control_change", dict(control=64, value=value)) for beat, value in moves]
-    tracks = [track(pedal), track(keys)] if own_track else [track(keys + pedal)]
+    reset = 0, "control_change", dict(control=64, value=0)
+    tracks = [track([reset, *keys]), track(pedal)] if own_track else [track(keys + pedal)]
     mido.MidiFile(ticks_per_beat=96, tracks=tracks).save(tmp_path / "a.mid")
     [heard] = [t for t in files.read_score(tmp_path / "a.mid").tracks if len(t.notes)]
     assert [note.end / 96 for note in heard.notes] == ends
+
+
+def test_the_pedal_outlasts_a_change_of_program(tmp_path):
+    on, off = (partial(mido.Message, kind, time=96) for kind in ("note_on", "note_off"))
+    pedal = partial(mido.Message, "control_change", control=64)
+    change = mido.Message("program_change", program=4)
+    track = [pedal(value=127), on(note=60), off(note=60), change, on(note=62), off(note=62)]
+    track += [pedal(time=96), on(note=64), off(note=64)]
+    mido.MidiFile(ticks_per_beat=96, tracks=[mido.MidiTrack(track)]).save(tmp_path / "a.mid")
+    score = files.read_score(tmp_path / "a.mid")
+    found = sorted((n.pitch, t.program, n.end / 96) for t in score.tracks for n in t.notes)
+    assert found == [(60, 0, 5), (62, 4, 5), (64, 4, 7)]
+
+
+@pytest.mark.parametrize(
+    "body, beats",
+    [
+        ('C D E F|\n"G"\nG4|', [0, 1, 2, 3, 4]),
+        ('|:"C"C3\nc:|"C"C4|', [0, 3, 4, 7, 8]),
+        ('V:1\n"C"c4|\nV:2\n"G"C4|', [0, 0]),
+        ("C2 D2-|D2 E2|", [0, 2, 6]),
+        ("G-|G2 E2|C4|", [3, 6, 8]),
+    ],
+)
+def test_abc_notes_fall_where_they_are_written(body, beats, tmp_path):
+    score = files.read_score(tmp_path, f"X:1\nM:4/4\nL:1/4\nK:C\n{body}\n")
+    assert [round(note[2]) for note in notes(score)] == beats
 
 
 def test_abc_chord_symbols_are_not_played(tmp_path):

@@ -32,13 +32,13 @@ def transcriber(monkeypatch):
 
     def make(*beams, longest=40, **options):
         codebook = {"features": {"encoder": "a head", "ctc": True}}
-        notes = dict(codebook=codebook, audio_tokens=1, common_words=[], list_size=25)
+        notes = dict(codebook=codebook, audio_tokens=1, common_words=["never"], list_size=25)
         notes |= dict(list_first=True, longest=longest)
         prompter = Prompter(BYTES, notes)
         model = random_model(vocab_size=len(prompter.tokenizer), context=96)
         model.wte.weight.data *= 0.2
         found = list(map(prompter.tokenizer.encode, beams))
-        monkeypatch.setattr(decoding, "alphabet", lambda encoder: ALPHABET)
+        monkeypatch.setattr(rescoring, "alphabet", lambda encoder: ALPHABET)
         monkeypatch.setattr(decoding, "beam_search", lambda _, p, *__, keep: found * len(p))
         options = dict(favours=True, ctc_weight=0.7) | options
         return Transcriber(model, prompter, notes, len(beams), **options)
@@ -46,9 +46,10 @@ def transcriber(monkeypatch):
     return make
 
 
-def test_the_heads_score_is_the_sum_over_every_alignment():
+def test_the_heads_score_is_the_sum_over_every_alignment(monkeypatch):
     alphabet, logits = f"a{BLANK}e ", np.random.default_rng(0).normal(size=(5, 4))
     p = torch.tensor(logits).softmax(dim=1).numpy()
+    monkeypatch.setattr(rescoring, "alphabet", lambda encoder: alphabet)
     totals = {}
     for path in itertools.product(range(4), repeat=5):
         text = "".join(alphabet[id] for id, _ in itertools.groupby(path)).replace(BLANK, "")
@@ -58,7 +59,7 @@ def test_the_heads_score_is_the_sum_over_every_alignment():
         ("a ", ["a", "e a"], ["a ", "e a "]),
     ]:
         clip = Utterance(letters=letters, logits=[logits[:2], logits[2:]])
-        found = np.exp(rescoring.head_log_p(clip, alphabet, texts))
+        found = np.exp(rescoring.head_log_p(clip, "a head", texts))
         assert found == pytest.approx([totals.get(text, 0) for text in spelled])
 
 
@@ -102,6 +103,24 @@ def test_listed_words_replace_what_sounds_like_them_and_nothing_else(transcriber
     beam = "filip met love lace"
     assert transcriber(beam).transcribe([clip]) == ["philip met lovelace"]
     assert transcriber(beam, favours=False).transcribe([clip]) == [beam]
+
+
+def test_a_common_listed_word_does_not_override_clear_speech(transcriber):
+    clip = heard("we ever lost", sure=8.0, listed=["never"])
+    assert transcriber("we ever lost").transcribe([clip]) == ["we ever lost"]
+
+
+@pytest.mark.parametrize("ctc_weight", [0, 0.7])
+def test_a_list_that_derails_the_search_does_no_harm(transcriber, monkeypatch, ctc_weight):
+    own = transcriber("he turned", ctc_weight=ctc_weight)
+
+    def search(_, prompts, *__, keep):
+        return [
+            list(b"whit whit whit d we" if ord("2") in ids else b"he turned") for ids in prompts
+        ]
+
+    monkeypatch.setattr(decoding, "beam_search", search)
+    assert own.transcribe([heard("he turned", listed=["2024"])]) == ["he turned"]
 
 
 def test_without_a_head_the_list_still_counts(transcriber):

@@ -86,6 +86,7 @@ def write_bars(
     may_play = named | ~named.any(axis=1, keepdims=True)
 
     def steer(logits: Tensor, written: list[list[int]]) -> Tensor:
+        """The rows are those of the pieces that are still `going`, below."""
         # Only the header's instruments play. They share the others' probability, or a model that
         # wanted a note from another would write a rest.
         own = _only(may_play[going], logits[:, programs])
@@ -93,8 +94,8 @@ def write_bars(
         previous = [ids[-1] if ids else codec.bar for ids in written]
         allowed = codec.follows[previous]
         for row, n in enumerate(going):  # every bar states a metre, and it is the first bar's
-            for first in [*pieces[n][1:2], *written[row]][:1]:
-                allowed[row, metres] &= metres == first
+            if after_first_bar_line := [*pieces[n][1:2], *written[row]]:
+                allowed[row, metres] &= metres == after_first_bar_line[0]
         return _only(allowed, logits)
 
     pieces = [np.array([codec.bar])] * len(heads)  # each always ends on the bar that comes next

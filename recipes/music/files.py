@@ -2,9 +2,8 @@
 
 import io
 import re
-from bisect import bisect_left
 from functools import partial
-from itertools import accumulate
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from recipes.music.midi import METRES, parse_key
 MAX_BYTES = 2**22
 MAX_NOTES = 200_000
 MAX_BEATS = 20_000
+DRUM_CHANNEL = 9
 PEDAL = 64  # the number of the sustain pedal's controller
 # What in an ABC tune is no note: fields, comments, chord names and decorations.
 _NO_NOTES = re.compile(
@@ -31,9 +31,6 @@ def read_score(path: Path, abc: str = "") -> Any:
         raise Unusable("pieces without notes")
     if score.note_num() > MAX_NOTES or not 0 < score.end() <= MAX_BEATS * score.ticks_per_quarter:
         raise Unusable(f"pieces of over {MAX_NOTES:,} notes or {MAX_BEATS:,} beats")
-    for track in score.tracks:
-        if not track.is_drum:
-            _sustain(track)
     score = _open_on_a_full_bar(score)
     _check_bars(score)
     return score
@@ -42,56 +39,59 @@ def read_score(path: Path, abc: str = "") -> Any:
 def _from_midi(content: bytes) -> Any:
     if content[8:16] == b"RMIDdata":  # Windows' wrapping, RIFF
         content = content[20 : 20 + int.from_bytes(content[16:20], "little")]
-    return need("symusic", "music").Score.from_midi(_with_shared_channels(content))
+    return need("symusic", "music").Score.from_midi(_as_played(content))
 
 
-def _with_shared_channels(content: bytes) -> bytes:
-    """A program or a pedal belongs to a channel, whichever track sets it, but symusic looks only in
-    the notes' own track. So copy them there."""
+def _as_played(content: bytes) -> bytes:
+    """Programs and the pedal belong to a channel, whichever track sets them. symusic looks for a
+    program only in the notes' own track, and ignores the pedal."""
     mido = need("mido", "music")
     try:
         file = mido.MidiFile(file=io.BytesIO(content), clip=True)
     except Exception:  # symusic is more forgiving
         return content
-    for kind in "program_change", "pedal":
-        shared = [
-            message.copy(time=time)
-            for track in file.tracks
-            for time, message in zip(accumulate(m.time for m in track), track, strict=True)
-            if _kind(message) == kind
-        ]
-        for track in file.tracks:
-            unset = {message.channel for message in track if message.type == "note_on"}
-            unset -= {message.channel for message in track if _kind(message) == kind}
-            if borrowed := [[message] for message in shared if message.channel in unset]:
-                track[:] = mido.merge_tracks([*borrowed, track])
-                file.save(file=(saved := io.BytesIO()))
-                content = saved.getvalue()
-    return content
+    for track in file.tracks:
+        for before, message in pairwise(track):
+            message.time += before.time  # from the start, and no longer from the message before
+    messages = list(chain(*file.tracks))
+    _sustain(messages)
+    programs = [message for message in messages if message.type == "program_change"]
+    for track in file.tracks:
+        unset = {message.channel for message in track if message.type == "note_on"}
+        unset -= {message.channel for message in track if message.type == "program_change"}
+        borrowed = [message for message in programs if message.channel in unset]
+        track[:] = mido.merge_tracks([[message] for message in borrowed + track])
+    saved = io.BytesIO()
+    file.type = 1  # several tracks, whatever the header said
+    file.save(file=saved)
+    return saved.getvalue()
 
 
-def _kind(message: Any) -> str:
-    return "pedal" if message.is_cc(PEDAL) else message.type
+def _sustain(messages: list[Any]) -> None:
+    """Put off a key's release under the pedal, until that is lifted or the key is struck again."""
+    held: dict[int, list[Any]] = {}  # for each channel whose pedal is down
+    for message in sorted(messages, key=lambda m: (m.time, not _is_release(m))):
+        if message.is_cc(PEDAL) and message.value >= 64 and message.channel != DRUM_CHANNEL:
+            held.setdefault(message.channel, [])
+        elif message.is_cc(PEDAL):
+            for release in held.pop(message.channel, []):
+                release.time = message.time
+        elif _is_release(message) and message.channel in held:
+            held[message.channel].append(message)
+        elif message.type == "note_on":
+            for release in [m for m in held.get(message.channel, []) if m.note == message.note]:
+                release.time = message.time
+                held[message.channel].remove(release)
 
 
-def _sustain(track: Any) -> None:
-    """A note that ends under the pedal sounds on, until that is lifted or the key struck again."""
-    pedal = [control for control in track.controls if control.number == PEDAL]
-    times = [control.time for control in pedal]
-    lifts = [control.time for control in pedal if control.value < 64] + [track.end()]
-    struck: dict[int, int] = {}
-    for note in reversed(track.notes):
-        moves = bisect_left(times, note.end)  # of the pedal, before the key is let go
-        if moves and pedal[moves - 1].value >= 64:
-            lifted = lifts[bisect_left(lifts, note.end)]
-            note.duration = max(note.end, min(lifted, struck.get(note.pitch, lifted))) - note.time
-        struck[note.pitch] = note.time
+def _is_release(message: Any) -> bool:
+    return message.type == "note_off" or (message.type == "note_on" and not message.velocity)
 
 
 def _from_abc(tune: str) -> Any:
     """symusic starts at the first note as if that were a downbeat, so a pickup needs padding. And
     it would play an accompaniment to the chord symbols."""
-    tune = _NO_NOTES.sub(lambda found: "" if found[0][0] == '"' else found[0], tune)
+    tune = re.sub(r"(?m)^[KV]:.*\n", r"\g<0>%%MIDI gchordoff\n", tune)
     score = need("symusic", "music").Score.from_abc(tune)
     if not len(score.time_signatures):
         return score
@@ -112,7 +112,8 @@ def _first_bar(tune: str) -> float:
     bar = body and re.compile(r"[A-Ga-gzx][^|:]*").search(notes, body.end())
     if not bar or bar.end() == len(tune):
         return 0
-    opening = re.sub(r"(?m)^P:.*\n", "", tune[: bar.end()])  # without its order of parts
+    opening = re.sub(r"(?m)^P:.*\n", "", tune[: bar.start()])  # without its order of parts
+    opening += tune[bar.start() : bar.end()].replace("-", "")  # or a tie would take in that note
     try:
         score = need("symusic", "music").Score.from_abc(f"{opening}|=c'''|\n")
         highest = max(
@@ -154,7 +155,8 @@ def _open_on_a_full_bar(score: Any) -> Any:
     tempos = from_the_first_note(score.tempos, symusic.Tempo(0, 120))
     bar = partial(_bar, score)
     origin = metres[0].time
-    if len(metres) > 1 and metres[1].time - origin == bar(metres[0]) < bar(metres[1]):
+    lasts_one_bar = len(metres) > 1 and metres[1].time - origin == bar(metres[0])
+    if lasts_one_bar and bar(metres[0]) < bar(metres[1]):  # that is how MIDI spells a pickup
         del metres[0]
         origin = metres[0].time - bar(metres[0])
     metres[0].time = tempos[0].time = origin

@@ -16,11 +16,11 @@ from devices import Machine
 from generate import generation_batch
 from model import GPT
 from recipes.beams import beam_search
-from recipes.speech import rescoring, wer
+from recipes.speech import wer
 from recipes.speech.corpus import SpeechNotes
 from recipes.speech.cutting import pieces
-from recipes.speech.listening import alphabet
 from recipes.speech.manifests import Utterance
+from recipes.speech.rescoring import best_of, head_can_judge, head_log_p, word_score
 from recipes.speech.tasks import END, Prompter, unmark
 from recipes.work import by_length, chunks
 
@@ -70,14 +70,14 @@ class Transcriber:
         longest = self.notes.get("longest", self.context * 3 // 4)
         cut = [pieces(u, longest) for u in utterances]
         clips = [clip for own in cut for clip in own]
-        # Of a list that is too long, keep the words that are closest to a draft made without it.
-        long = [n for n, clip in enumerate(clips) if len(self._kept(clip)) < len(clip.listed)]
-        drafts = self._decode([clips[n] for n in long], marked=False, with_lists=False)
-        for n, [draft, *_] in zip(long, drafts, strict=True):
-            words = closest(clips[n].listed, draft, self.prompter.common)
-            clips[n] = clips[n]._replace(listed=words[: self.notes["list_size"]])
-        with_lists = self.prompter.list_first or not marked  # else it never trained on both
-        texts = map(partial(self._choose, marked), clips, self._decode(clips, marked, with_lists))
+        # A draft without the list, which an odd word in that cannot lead astray.
+        drafts = self._decode(clips, marked, with_lists=False)
+        clips = [self._shortened(clip, own[0]) for clip, own in zip(clips, drafts, strict=True)]
+        prompted = drafts
+        reads_list = self.prompter.list_first or not marked  # else it never trained on both
+        if reads_list and any(clip.listed for clip in clips):
+            prompted = self._decode(clips, marked, with_lists=True)
+        texts = map(partial(self._choose, marked), clips, drafts, prompted)
         return [" ".join(" ".join(islice(texts, len(own))).split()) for own in cut]
 
     def measure(self, utterances: Sequence[Utterance]) -> Counter[str]:
@@ -95,6 +95,13 @@ class Transcriber:
                 wer.count_errors(u.text, wer.normalise(text), self.prompter.rare_words(u))
             )
         return counts
+
+    def _shortened(self, clip: Utterance, draft: str) -> Utterance:
+        """Of a list that is too long, keep the words that are closest to the draft."""
+        if len(self._kept(clip)) == len(clip.listed):
+            return clip
+        words = closest(clip.listed, unmark(draft)[0], self.prompter.common)
+        return clip._replace(listed=words[: self.notes["list_size"]])
 
     def _kept(self, clip: Utterance) -> list[str]:
         """The first words: no more than it trained on, and with room left for the transcript. Three
@@ -129,10 +136,9 @@ class Transcriber:
             warn(f"{cut:,} transcripts stop at the end of the context of {self.context}")
         return texts
 
-    def _choose(self, marked: bool, clip: Utterance, beams: list[str]) -> str:
+    def _choose(self, marked: bool, clip: Utterance, drafts: list[str], beams: list[str]) -> str:
         """The best by rescoring.py of the beams, the head's transcript, and their respellings."""
-        letters = alphabet(self.ctc) if clip.logits and self.ctc_weight else ""
-        by_head = letters and rescoring.head_can_judge(clip, letters, unmark(beams[0])[0])
+        by_head = self.ctc_weight > 0 and head_can_judge(clip, self.ctc, unmark(drafts[0])[0])
         favoured = clip.listed if self.favours else []
         if not by_head and not favoured:
             return beams[0]
@@ -143,12 +149,12 @@ class Transcriber:
             log_p = self._log_p(prompt, texts)
             if by_head:
                 log_p *= 1 - self.ctc_weight
-                log_p += self.ctc_weight * rescoring.head_log_p(clip, letters, plain)
-            return log_p + [rescoring.word_score(text, favoured) for text in plain]
+                log_p += self.ctc_weight * head_log_p(clip, self.ctc, plain)
+            return log_p + [word_score(text, favoured, self.prompter.common) for text in plain]
 
         heard = clip.letters.split() if by_head else []
-        texts = [*beams, " ".join(heard)] if heard else beams
-        return rescoring.best_of(texts, list(dict.fromkeys([*favoured, *heard])), scores)
+        texts = [*beams, *drafts, " ".join(heard) or drafts[0]]
+        return best_of(texts, list(dict.fromkeys([*favoured, *heard])), scores)
 
     def _log_p(self, prompt: list[int], texts: Sequence[str]) -> np.ndarray:
         """By the model. A text that does not fit the context is impossible."""

@@ -98,12 +98,8 @@ def _from_table(
         if not usable(tables.lowered(row)):
             raise UserError(f"{where} needs {_NEEDS}")
         given = fields_of(row)
-        if isinstance(given.get("audio"), dict):  # as in the Hub's tables: `bytes`, `path` or both
-            inner = fields_of(given.pop("audio"))
-            given |= inner
-            if isinstance(inner.get("bytes"), bytes):
-                # It is cut already. Any times tell where it lay in a longer recording.
-                given |= {"audio": _unpacked(inner["bytes"]), "offset": 0, "duration": 0}
+        if isinstance(inner := given.get("audio"), dict) and "array" not in inner:  # the Hub's way
+            given = fields_of(given | {"audio": inner.get("bytes") or inner.get("path")})
         if textfiles.suffix(path) in textfiles.SHEETS:  # an empty cell is its null
             given = {name: cell for name, cell in given.items() if cell.strip()}
         if not usable(given):
@@ -114,8 +110,9 @@ def _from_table(
         except (TypeError, KeyError, AttributeError, ValueError) as error:
             raise UserError(
                 f"{where} has a field of the wrong kind: text and audio_filepath are texts, "
-                "a segment is in seconds, b_words lists words, entities lists objects with "
-                f"text and type, and audio_tokens is a flat list of ids below {MAX_AUDIO_TOKEN}"
+                "audio is a file's bytes or path, a segment is in seconds, b_words lists words, "
+                "entities lists objects with text and type, and audio_tokens is a flat list of "
+                f"ids below {MAX_AUDIO_TOKEN}"
             ) from error
 
 
@@ -132,6 +129,8 @@ def _from_row(row: dict[str, Any], where: str, folder: Path, skipped: Skipped) -
             # Kept with some of its labels lost, the row would teach that they are not entities.
             skipped.add("rows' entities, for one not in the text or not PER, LOC or ORG", where)
             entities = None
+    if isinstance(row.get("audio"), bytes):  # any times tell only where it was cut from
+        return Utterance(where, text, rare, entities, _unpacked(row["audio"]))
     offset, duration = _segment(row)
     path = next((row[name].strip() for name in _PATHS if isinstance(row.get(name), str)), None)
     name = f"{path}@{offset:.10g}" if path and offset else path or where
@@ -140,8 +139,7 @@ def _from_row(row: dict[str, Any], where: str, folder: Path, skipped: Skipped) -
         if not tokens or not all(type(id) is int and 0 <= id < MAX_AUDIO_TOKEN for id in tokens):
             raise ValueError
         return Utterance(name, text, rare, entities, audio=np.array(tokens))
-    file = row["audio"] if isinstance(row.get("audio"), Path) else _located(folder, path)
-    return Utterance(name, text, rare, entities, file, offset, duration)
+    return Utterance(name, text, rare, entities, _located(folder, path), offset, duration)
 
 
 def _segment(row: dict[str, Any]) -> tuple[float, float]:

@@ -16,43 +16,46 @@ import regex
 import torch
 import torch.nn.functional as F
 
-from recipes.speech.listening import BLANK
+from recipes.speech.listening import BLANK, alphabet
 from recipes.speech.manifests import Utterance
 
 BONUS = 2.5  # nats: about the surprise in a letter of a name, which a list has already paid for
 WORD_COST = 1.0  # nats: by ear, "tomorrow" is as likely to be "to morrow"
 
 
-def _spelled(text: str, alphabet: str) -> list[int]:
-    """In a head's letters, if need be without an accent. -1 is a letter that it lacks."""
-    plain = (c if c in alphabet else unicodedata.normalize("NFD", c)[0] for c in text)
-    return list(map(alphabet.find, plain))
+def _spelled(text: str, encoder: str) -> list[int]:
+    """In its head's letters, if need be without an accent. -1 is a letter that the head lacks."""
+    known = alphabet(encoder)
+    return [known.find(c if c in known else unicodedata.normalize("NFD", c)[0]) for c in text]
 
 
-def head_can_judge(clip: Utterance, alphabet: str, text: str) -> bool:
+def head_can_judge(clip: Utterance, encoder: str, text: str) -> bool:
     """Not if the two write differently: in phonemes, say, or one with digits and one without."""
     alike = SequenceMatcher(None, clip.letters.strip(), text, autojunk=False).ratio() > 0.6
-    return alike and -1 not in _spelled(text, alphabet)
+    return alike and bool(clip.logits) and -1 not in _spelled(text, encoder)
 
 
-def head_log_p(clip: Utterance, alphabet: str, texts: Sequence[str]) -> np.ndarray:
+def head_log_p(clip: Utterance, encoder: str, texts: Sequence[str]) -> np.ndarray:
     """Of each text: the sum over all ways to spread its letters over the clip's moments."""
     ending = " " if clip.letters.endswith(" ") else ""
-    ids = [[id for id in _spelled(text + ending, alphabet) if id >= 0] for text in texts]
+    ids = [[id for id in _spelled(text + ending, encoder) if id >= 0] for text in texts]
     log_p = torch.from_numpy(np.concatenate(clip.logits)).log_softmax(dim=1)
     losses = F.ctc_loss(
         log_p[:, None].expand(-1, len(texts), -1),
         torch.tensor(sum(ids, []), dtype=torch.long),
         input_lengths=torch.full([len(texts)], len(log_p)),
         target_lengths=torch.tensor(list(map(len, ids))),
-        blank=alphabet.index(BLANK),
+        blank=alphabet(encoder).index(BLANK),
         reduction="none",
     )
     return -losses.numpy()
 
 
-def word_score(text: str, listed: Collection[str]) -> float:
-    return sum(BONUS * len(word) * (word in listed) - WORD_COST for word in text.split())
+def word_score(text: str, listed: Collection[str], common: Collection[str]) -> float:
+    """A common word is no surprise to the model, so it counts as one letter."""
+    words = text.split()
+    letters = sum(1 if word in common else len(word) for word in words if word in listed)
+    return BONUS * letters - WORD_COST * len(words)
 
 
 def respellings(text: str, words: Sequence[str]) -> Iterator[str]:

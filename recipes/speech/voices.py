@@ -28,7 +28,8 @@ SENTENCES = [
     "{PER} lives in {LOC}", "{PER} joined {ORG}", "{ORG} moved to {LOC}",
 ]  # fmt: skip
 PLAIN_WORDS = set(" ".join(SENTENCES).split())
-# The parts of a made-up name, as English spells them. A common part stands there more often.
+# The parts of a made-up name, as English spells them. A common part stands there more often,
+# and "||" is an empty one.
 CONSONANTS = "b|b|c|c|ch|d|d|f|g|h|k|l|l|m|m|n|p|r|r|s|s|t|t|v|w|"
 STARTS = CONSONANTS * 3 + "|" * 12 + "h|h|j|j|sh|th|wh|y|z|bl|br|cl|cr|dr|fl|fr|gr|ph|pr|sc|st|tr"
 VOWELS = "a|a|a|e|e|i|i|o|o|u|" * 6 + "e|e|y|ai|au|ay|ea|ee|ei|ia|ie|io|oa|oo|ou|ow"
