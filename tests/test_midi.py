@@ -206,6 +206,7 @@ def test_the_pedal_outlasts_a_change_of_program(tmp_path):
         ('C D E F|\n"G"\nG4|', [0, 1, 2, 3, 4]),
         ('|:"C"C3\nc:|"C"C4|', [0, 3, 4, 7, 8]),
         ('V:1\n"C"c4|\nV:2\n"G"C4|', [0, 0]),
+        ('"C"C4|C4|\nM:6/4\n"G"G6|', [0, 4, 8]),
         ("C2 D2-|D2 E2|", [0, 2, 6]),
         ("G-|G2 E2|C4|", [3, 6, 8]),
     ],

@@ -20,6 +20,7 @@ PEDAL = 64  # the number of the sustain pedal's controller
 _NO_NOTES = re.compile(
     r'^[A-Za-z+]:.*|%.*|"[^"\n]*"|![\w<>().+]+!|\[[A-Za-z]:[^\]]*\]', re.MULTILINE
 )
+_QUOTED = re.compile(r'(?m)^Q:.*|"([^"\n]*)"')  # in the field of the tempo, a word is no chord
 
 
 def read_score(path: Path, abc: str = "") -> Any:
@@ -90,8 +91,8 @@ def _is_release(message: Any) -> bool:
 
 def _from_abc(tune: str) -> Any:
     """symusic starts at the first note as if that were a downbeat, so a pickup needs padding. And
-    it would play an accompaniment to the chord symbols."""
-    tune = re.sub(r"(?m)^[KV]:.*\n", r"\g<0>%%MIDI gchordoff\n", tune)
+    it would play an accompaniment to the chord symbols, so they become annotations, as in "^Em"."""
+    tune = _QUOTED.sub(lambda found: f'"^{found[1]}"' if found[1] else found[0], tune)
     score = need("symusic", "music").Score.from_abc(tune)
     if not len(score.time_signatures):
         return score

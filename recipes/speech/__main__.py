@@ -131,7 +131,7 @@ def _text_tokenizer(settings: Settings, lines: Sequence[Any]) -> Tokenizer:
 class Decoding(common.Tables, common.Using):
     beams: int = flag(8, "1 is greedy", least=1, most=64)
     favour: bool = flag(True, "give listed words a bonus, beside their place in the prompt")
-    ctc_weight: float = flag(0.7, "the share of the encoder's CTC head in a score", below=1)
+    ctc_weight: float = flag(0.95, "the share of the encoder's CTC head in a score", below=1)
 
     @property
     def reading(self) -> Reading:

@@ -20,7 +20,7 @@ from recipes.speech.listening import BLANK, alphabet
 from recipes.speech.manifests import Utterance
 
 BONUS = 2.5  # nats: about the surprise in a letter of a name, which a list has already paid for
-WORD_COST = 1.0  # nats: by ear, "tomorrow" is as likely to be "to morrow"
+WORD_COST = 2.0  # nats: by ear, "tomorrow" is as likely to be "to morrow"
 
 
 def _spelled(text: str, encoder: str) -> list[int]:
