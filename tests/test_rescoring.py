@@ -105,6 +105,12 @@ def test_listed_words_replace_what_sounds_like_them_and_nothing_else(transcriber
     assert transcriber(beam, favours=False).transcribe([clip]) == [beam]
 
 
+def test_a_word_of_a_long_list_needs_more_evidence(transcriber):
+    others = ["".join(letters) for letters in itertools.product("qwxyz", repeat=4)]
+    clips = [heard("filip met", sure=8.0, listed=["philip", *others[:n]]) for n in (24, 625)]
+    assert transcriber("filip met").transcribe(clips) == ["philip met", "filip met"]
+
+
 def test_a_common_listed_word_does_not_override_clear_speech(transcriber):
     clip = heard("we ever lost", sure=8.0, listed=["never"])
     assert transcriber("we ever lost").transcribe([clip]) == ["we ever lost"]

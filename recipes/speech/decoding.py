@@ -72,12 +72,13 @@ class Transcriber:
         clips = [clip for own in cut for clip in own]
         # A draft without the list, which an odd word in that cannot lead astray.
         drafts = self._decode(clips, marked, with_lists=False)
+        sizes = [len(clip.listed) for clip in clips]
         clips = [self._shortened(clip, own[0]) for clip, own in zip(clips, drafts, strict=True)]
         prompted = drafts
         reads_list = self.prompter.list_first or not marked  # else it never trained on both
         if reads_list and any(clip.listed for clip in clips):
             prompted = self._decode(clips, marked, with_lists=True)
-        texts = map(partial(self._choose, marked), clips, drafts, prompted)
+        texts = map(partial(self._choose, marked), clips, sizes, drafts, prompted)
         return [" ".join(" ".join(islice(texts, len(own))).split()) for own in cut]
 
     def measure(self, utterances: Sequence[Utterance]) -> Counter[str]:
@@ -136,7 +137,9 @@ class Transcriber:
             warn(f"{cut:,} transcripts stop at the end of the context of {self.context}")
         return texts
 
-    def _choose(self, marked: bool, clip: Utterance, drafts: list[str], beams: list[str]) -> str:
+    def _choose(
+        self, marked: bool, clip: Utterance, list_size: int, drafts: list[str], beams: list[str]
+    ) -> str:
         """The best by rescoring.py of the beams, the head's transcript, and their respellings."""
         by_head = self.ctc_weight > 0 and head_can_judge(clip, self.ctc, unmark(drafts[0])[0])
         favoured = clip.listed if self.favours else []
@@ -150,7 +153,8 @@ class Transcriber:
             if by_head:
                 log_p *= 1 - self.ctc_weight
                 log_p += self.ctc_weight * head_log_p(clip, self.ctc, plain)
-            return log_p + [word_score(text, favoured, self.prompter.common) for text in plain]
+            common = self.prompter.common
+            return log_p + [word_score(text, favoured, list_size, common) for text in plain]
 
         heard = clip.letters.split() if by_head else []
         texts = [*beams, *drafts, " ".join(heard) or drafts[0]]

@@ -51,11 +51,14 @@ def head_log_p(clip: Utterance, encoder: str, texts: Sequence[str]) -> np.ndarra
     return -losses.numpy()
 
 
-def word_score(text: str, listed: Collection[str], common: Collection[str]) -> float:
-    """A common word is no surprise to the model, so it counts as one letter."""
+def word_score(
+    text: str, listed: Collection[str], list_size: int, common: Collection[str]
+) -> float:
+    """A common word is no surprise to the model, so it counts as one letter. And the longer the
+    user's list, the less likely any one of its words is to be spoken."""
     words = text.split()
     letters = sum(1 if word in common else len(word) for word in words if word in listed)
-    return BONUS * letters - WORD_COST * len(words)
+    return BONUS * (25 / max(list_size, 25)) ** 0.25 * letters - WORD_COST * len(words)
 
 
 def respellings(text: str, words: Sequence[str]) -> Iterator[str]:
