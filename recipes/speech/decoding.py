@@ -71,13 +71,13 @@ class Transcriber:
         cut = [pieces(u, longest) for u in utterances]
         clips = [clip for own in cut for clip in own]
         # A draft without the list, which an odd word in that cannot lead astray.
-        drafts = self._decode(clips, marked, with_lists=False)
+        drafts = self._decode([clip._replace(listed=()) for clip in clips], marked)
         sizes = [len(clip.listed) for clip in clips]
         clips = [self._shortened(clip, own[0]) for clip, own in zip(clips, drafts, strict=True)]
         prompted = drafts
         reads_list = self.prompter.list_first or not marked  # else it never trained on both
         if reads_list and any(clip.listed for clip in clips):
-            prompted = self._decode(clips, marked, with_lists=True)
+            prompted = self._decode(clips, marked)
         texts = map(partial(self._choose, marked), clips, sizes, drafts, prompted)
         return [" ".join(" ".join(islice(texts, len(own))).split()) for own in cut]
 
@@ -111,9 +111,7 @@ class Transcriber:
         room = self.context - n - round(n * self.letters_per_token) - 11
         return self.prompter.fitting(clip.listed[: self.notes["list_size"]], room)
 
-    def _decode(
-        self, clips: Sequence[Utterance], marked: bool, with_lists: bool
-    ) -> list[list[str]]:
+    def _decode(self, clips: Sequence[Utterance], marked: bool) -> list[list[str]]:
         """Each clip's beams, the likeliest first."""
         prompter = self.prompter
         allowed = torch.from_numpy(prompter.writable(marked)).to(self.model.head.device)
@@ -121,9 +119,7 @@ class Transcriber:
         lengths: list[int] = []  # of each prompt with its transcript
 
         def write(batch: list[Utterance]) -> Iterator[list[str]]:
-            prompts = [
-                prompter.prompt(u, self._kept(u) if with_lists else (), marked) for u in batch
-            ]
+            prompts = [prompter.prompt(u, self._kept(u), marked) for u in batch]
             # An untrained model rambles; no real transcript is twice as long as its audio.
             most = 2 * len(batch[-1].audio) + 64
             K = self.beams

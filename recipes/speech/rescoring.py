@@ -31,8 +31,9 @@ def _spelled(text: str, encoder: str) -> list[int]:
 
 def head_can_judge(clip: Utterance, encoder: str, text: str) -> bool:
     """Not if the two write differently: in phonemes, say, or one with digits and one without."""
-    alike = SequenceMatcher(None, clip.letters.strip(), text, autojunk=False).ratio() > 0.6
-    return alike and bool(clip.logits) and -1 not in _spelled(text, encoder)
+    if not clip.logits or -1 in _spelled(text, encoder):
+        return False
+    return SequenceMatcher(None, clip.letters.strip(), text, autojunk=False).ratio() > 0.6
 
 
 def head_log_p(clip: Utterance, encoder: str, texts: Sequence[str]) -> np.ndarray:
