@@ -21,7 +21,7 @@ from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
-from core.files import check_format, checkpoints, read_json
+from core.files import absolute, check_format, checkpoints, read_json
 from errors import UserError
 
 Presets = Mapping[str, Mapping[str, Any]]
@@ -315,6 +315,7 @@ class Settings(Reading):
 
     # Not flags.
     preset_tokenizer: str = "gpt2"  # for text, where nothing else brings one
+    resumed: str = ""  # the folder of the stored run that these settings go on with
     max_context: int = 0  # how far the context may grow, to fit the training rows
     derived: tuple[str, ...] = ()  # those of BY_LENGTH that a rule decides
     resumed_steps: int = 0  # the stored run's whole length, unless a new one is asked for
@@ -334,9 +335,7 @@ class Settings(Reading):
     @property
     def origin(self) -> str:
         """Where the weights come from; "" for a new model. Once saved, a run needs no other."""
-        if checkpoints(Path(self.out)):
-            return os.path.join(".", self.out)  # so that it cannot be taken for a Hub id
-        return self.branch or self.init
+        return self.resumed or self.branch or self.init
 
 
 @dataclass(frozen=True)
@@ -389,13 +388,19 @@ def _recall(run: Path, flags: dict[str, Any]) -> dict[str, Any]:
     """The settings of the run that these flags resume, or branch from."""
     if flags.get("branch") and "out" not in flags:
         raise UserError("--branch needs --out, a new folder for the branch")
-    if not checkpoints(run):
+    resumed = os.path.join(".", run) if checkpoints(run) else ""  # ./ keeps it from being a Hub id
+    if not resumed:
         if flags.get("branch"):
             run = run_around(flags["branch"])
         elif "out" not in flags or flags.keys() & {"data", "preset", "init"}:
             return {}  # a run that has saved nothing binds only a command that merely names it
     if not (stored := read_run(run, flags).get("settings")):
         return {}
+    if (
+        "out" not in flags
+        and list(map(absolute, flags.get("data", stored["data"]))) != stored["data"]
+    ):
+        return {}  # a run that was not named, on other data, has nothing to do with this one
 
     stored["resumed_steps"] = stored.pop("steps")
     lengths = flags.keys() & {"steps", "epochs", "tokens_per_parameter"}
@@ -408,6 +413,7 @@ def _recall(run: Path, flags: dict[str, Any]) -> dict[str, Any]:
         stored["weights"] = ()
     return stored | {
         "out": str(flags.get("out", run)),
+        "resumed": resumed,
         "allow_changed_code": False,
         "max_context": 0,
     }
@@ -441,7 +447,7 @@ def differences(
     """In words, the flags that differ between two run.json, and are not `free` to."""
     found = []
     for f in fields(plan):
-        new = now["settings"][f.name]
+        new = now["settings"].get(f.name)
         old = before["settings"].get(f.name, new)
         is_same_path = f.name in ("init", "branch") and os.path.abspath(new) == os.path.abspath(old)
         is_bound = f.metadata and f.metadata.get("free") not in free and f.name not in plan.derived

@@ -256,6 +256,7 @@ class Run:
     def _describe(self) -> dict[str, Any]:
         """run.json, for a new run."""
         settings = json.loads(json.dumps(vars(self.plan)))
+        del settings["resumed"]
         for name in "data", "val":
             settings[name] = list(map(absolute, settings[name]))
         for name in "init", "branch":

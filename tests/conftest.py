@@ -19,6 +19,12 @@ def private_cache(tmp_path_factory):
     watch.find_spec = lambda name: None  # drawing loss.png would take longer than most runs here
 
 
+@pytest.fixture(autouse=True)
+def empty_working_folder(tmp_path_factory, monkeypatch):
+    """No test meets the runs of the checkout, or leaves a file there."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("working"))
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     """A folder of twenty small documents."""

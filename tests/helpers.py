@@ -101,10 +101,12 @@ def arguments(flags):
 
 def start(script, *words, ranks=1, env=None):
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
+    script = str(ROOT / script) if str(script).endswith(".py") else script
     return subprocess.Popen(
         [sys.executable, *(torchrun if ranks > 1 else []), script, *map(str, words)],
-        cwd=ROOT,
-        env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
+        env=env,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         encoding="utf-8",

@@ -125,8 +125,6 @@ def test_a_run_outlives_the_reader_of_its_log(corpus, tmp_path):
 
 
 SHOWING_TYPES = """
-import sys
-sys.path.insert(0, ".")
 import model, train
 
 def forward(layer, x, plain=model.Linear.forward):

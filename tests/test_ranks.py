@@ -11,7 +11,6 @@ from helpers import arguments, finish, prose, small_flags, start
 
 TRAIN = """
 import json, os, sys, time
-sys.path.insert(0, ".")
 import torch._dynamo
 import torch.distributed as dist
 from config import make_settings

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 from helpers import (
     CPU,
+    prose,
     run_training,
     saved,
 )
@@ -78,3 +79,15 @@ def test_each_layer_of_settings_lies_over_the_one_before(corpus, tmp_path):
     assert s.label_smoothing == 0 and s.weight_decay == 0.3  # the default; the preset
     assert (s.n_layer, s.lr) == (2, 1e-4)  # --init
     assert (s.muon_lr, s.clip, s.seed) == (0.25, 3.0, 9)  # the run; this command
+
+
+def test_a_stored_run_that_is_not_named_binds_only_its_own_data(corpus, tmp_path):
+    run_training(corpus, "runs/tiny", dropout=0.25)
+    assert make_settings().dropout == make_settings(data=[str(corpus)]).dropout == 0.25
+
+    (tmp_path / "other.txt").write_text(prose(2000), encoding="utf-8")
+    other = make_settings(data=[str(tmp_path / "other.txt")])
+    assert other == replace(make_settings(data=other.data, out="unused"), out="runs/tiny")
+    assert len(plan.load_data(other).tokenizer) > 257  # the preset's, and not the run's bytes
+    with pytest.raises(UserError, match="holds a different run"):
+        train.train(other, plan.load_data(other))
