@@ -7,7 +7,7 @@ from pathlib import Path
 COMMANDS = {
     "train": ("train", "train or fine-tune a model"),
     "sample": ("sample", "continue a prompt, or hold a conversation"),
-    "prepare": ("ingest.folders", "tokenize a corpus into a folder"),
+    "prepare": ("training.prepare", "tokenize a corpus into a folder"),
     "eval-revisions": ("eval_revisions", "score every checkpoint of a run or a Hub repository"),
     "publish": ("publish", "upload a run's checkpoints to the Hub"),
     "sweep": ("sweep", "compare settings over seeds"),
@@ -22,7 +22,7 @@ def main() -> None:
     if not Path(__file__).with_name("__init__.py").exists():  # a checkout, with its plain imports
         sys.path.insert(0, str(Path(__file__).parent))
     import errors
-    from config import Parser
+    from support.flags import Parser
 
     parser = Parser("GPT-2 from scratch. Each command has a --help of its own.", prog="flatgpt")
     choices = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

@@ -19,11 +19,11 @@ import numpy as np
 
 from benchmarks import sides
 from benchmarks.sides import SIDES, Job
-from config import Parser, given_flags
-from core.console import columns, say, size
-from core.files import FORMAT, check_writable, write_json
 from devices import can_compile, choose_machine
 from errors import UserError, need, run_command
+from support.console import columns, say, size
+from support.files import FORMAT, check_writable, write_json
+from support.flags import Parser, given_flags
 
 Results = dict[str, list[dict[str, float]]]  # for each side and round, its rate and memory
 

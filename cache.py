@@ -12,11 +12,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from loss import round_up
+
 KeysAndValues = tuple[Tensor, Tensor]
 
 
 def _rounded(n: int) -> int:
-    return n + -n % 64  # a device prepares a kernel for each new shape, so let few occur
+    return round_up(n, 64)  # fewer shapes mean fewer kernels to compile
 
 
 class Cache:

@@ -14,17 +14,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from core import trials
-from core.files import FORMAT, checkpoints, read_json, read_versioned, write_json
-from core.vocabulary import has_tokenizer, load_tokenizer, save_tokenizer
+import shortcuts
 from data import Notes
 from errors import Incompatible, UserError, summary
+from formats import fingerprint
+from formats.run_files import checkpoints
+from formats.vocabulary import has_tokenizer, load_tokenizer, save_tokenizer
 from model import GPT, GPTConfig
+from support.console import say
+from support.files import FORMAT, read_json, read_versioned, write_json
 from tokenizer import Tokenizer
 
 WEIGHTS = "pytorch_model.bin"
 RESUME = "resume.pt"  # in a run: what is needed besides the weights, to go on training
-INFO = "flatgpt.json"  # the step's metrics, notes on how to use the model, and its code's answer
+INFO = "flatgpt.json"  # the step's metrics, how to use the model, and its code's fingerprint
 # `transformers` does not know this type, so it refuses such a model instead of loading half of it.
 OUR_TYPE = "flatgpt"
 # The fields of GPTConfig that GPT-2 has, under `transformers`' names; and those that it lacks.
@@ -49,23 +52,25 @@ def save(
     config: GPTConfig,
     weights: Mapping[str, Tensor],
     tokenizer: Tokenizer,
+    vouched: bool = False,  # the user's word that an edit of the code leaves the model GPT-2
     **info: Any,
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    write_json(folder / "config.json", _describe(config, tokenizer))
+    described = _describe(config, tokenizer)
+    if _has_gpt2s_layers(config) and (vouched or shortcuts.makes_gpt2s_logits()):
+        described |= {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+    write_json(folder / "config.json", described)
     save_tensors({f"transformer.{name}": t for name, t in weights.items()}, folder / WEIGHTS)
     save_tokenizer(tokenizer, folder, info.get("notes"), config.context)
-    write_json(folder / INFO, {"format": FORMAT, **info, "answer": trials.answer(config)})
+    write_json(folder / INFO, {"format": FORMAT, **info, "answer": fingerprint.of_code(config)})
 
 
 def _describe(config: GPTConfig, tokenizer: Tokenizer) -> dict[str, Any]:
     """config.json. It has every field of the config, those that somebody has added too."""
-    values = asdict(config)
-    added = [name for name in values if name not in [*_GPT2_NAMES, *_OUR_FIELDS]]
-    described = {
-        **{_GPT2_NAMES.get(name, name): value for name, value in values.items()},
+    return {
+        **{_GPT2_NAMES.get(name, name): value for name, value in asdict(config).items()},
         "model_type": OUR_TYPE,
-        "added_fields": added,  # tells a GPTConfig without them that it cannot load this model
+        "added_fields": _added_fields(config),  # a GPTConfig without them cannot load this model
         "n_ctx": config.context,  # for llama.cpp's converter
         "add_cross_attention": config.condition_width > 0,
         "activation_function": "gelu_new",
@@ -76,11 +81,15 @@ def _describe(config: GPTConfig, tokenizer: Tokenizer) -> dict[str, Any]:
         "bos_token_id": tokenizer.start,
         "eos_token_id": tokenizer.end,
     }
-    extended = config.experts or config.projects_condition
-    extended = extended or any(values[name] != getattr(GPTConfig(), name) for name in added)
-    if not extended and trials.is_gpt2(config.condition_width > 0):
-        described |= {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
-    return described
+
+
+def _added_fields(config: GPTConfig) -> list[str]:
+    return [name for name in asdict(config) if name not in [*_GPT2_NAMES, *_OUR_FIELDS]]
+
+
+def _has_gpt2s_layers(config: GPTConfig) -> bool:
+    is_changed = any(getattr(config, n) != getattr(GPTConfig(), n) for n in _added_fields(config))
+    return not (config.experts or config.projects_condition or is_changed)
 
 
 def read_config(folder: Path, name: str) -> GPTConfig:
@@ -125,8 +134,8 @@ def load(
         config, weights = read_weights(folder, shown)
         model = GPT(config).eval()
         _fill(model, weights, shown)
-        trials.check_forward(config)
-        if not allow_changed_code and not is_same_code(model, info):
+        fingerprint.check_forward(config)
+        if not allow_changed_code and not is_same_code(model, info, folder):
             raise Incompatible(
                 f"{shown} was trained by other code than today's model.py, which would give other "
                 "results with its weights. Undo the edit (a run keeps its code in code-*.zip), "
@@ -142,15 +151,18 @@ def load(
     return read_model(str(name), read, cache, weights=True)
 
 
-def is_same_code(model: GPT, info: dict[str, Any]) -> bool:
+def is_same_code(model: GPT, info: dict[str, Any], folder: Path) -> bool:
     """Whether the code computes what it did when these weights were saved."""
+    is_our_type = read_json(folder / "config.json").get("model_type") == OUR_TYPE
+    if is_our_type and _has_gpt2s_layers(model.config) and shortcuts.makes_gpt2s_logits():
+        return False  # only an edit can have given them that type, and it has been undone
     if "answer" in info:
-        return trials.agree(info["answer"], trials.answer(model.config))
+        return fingerprint.agree(info["answer"], fingerprint.of_code(model.config))
     if "probe" in info:
-        from core import migrate
+        from formats import migrate
 
         return migrate.probe_agrees(model, info["probe"])
-    return trials.is_gpt2(model.config.condition_width > 0)
+    return fingerprint.fits_gpt2(model.config.condition_width > 0)
 
 
 def read_weights(folder: Path, name: str) -> tuple[GPTConfig, dict[str, Tensor]]:
@@ -185,6 +197,14 @@ def read_state(folder: Path, allow_changed_code: bool) -> dict[str, Any]:
     }
 
 
+def load_resume(folder: Path) -> dict[str, Any]:
+    """The optimizer's state, and whatever else the training loop keeps."""
+    state = load_tensors(folder / RESUME)
+    if "ranking" in state:  # earlier releases had a curriculum's state at the top level
+        state["curriculum"] = {key: state.pop(key) for key in ("ranking", "ranked_stage")}
+    return state
+
+
 def config_of(name: str) -> GPTConfig:
     return read_model(name, lambda folder: read_config(folder, name))
 
@@ -194,6 +214,7 @@ def notes_of(name: str) -> Notes:
 
 
 def tokenizer_of(name: str, cache: Path | None = None) -> Tokenizer:
+    name = find_tokenizer(name)
     if is_hub_id(name):
         from hf import hub
 
@@ -201,6 +222,31 @@ def tokenizer_of(name: str, cache: Path | None = None) -> Tokenizer:
     if has_tokenizer(Path(name)):
         return load_tokenizer(Path(name))
     return read_model(name, load_tokenizer)
+
+
+def find_tokenizer(name: str, preferred: str = "") -> str:
+    """Where a model's tokenizer is. Revisions are often saved without one, and then take the
+    `preferred` one, or else that of their `main` branch or of the folder around them."""
+    if _has_tokenizer_files(name) or checkpoints(Path(name)):
+        return name
+    if preferred:
+        return preferred
+    around = name.partition("@")[0] if is_hub_id(name) else str(Path(name).absolute().parent)
+    read_model(name, Path)  # a mistyped name must not fall back on anything
+    if not _has_tokenizer_files(around):
+        raise UserError(f"{name} has no tokenizer files; give --tokenizer")
+    say(f"{name} has no tokenizer files; using those of {around}")
+    return around
+
+
+def _has_tokenizer_files(name: str) -> bool:
+    """Of any kind that `transformers` reads."""
+    files = ["tokenizer.json", "merges.txt", "tokenizer.model", "tokenizer_config.json"]
+    if is_hub_id(name):
+        from hf import hub
+
+        return hub.has_any(name, files)
+    return any(Path(name, file).exists() for file in files)
 
 
 def read_info(folder: Path) -> dict[str, Any]:
@@ -251,10 +297,10 @@ def read_model(
 def best_first(run: Path) -> list[Path]:
     """A run's checkpoints from the best validated to the worst, then the rest from the newest."""
     newest_first = list(checkpoints(run).values())[::-1]
-    return sorted(newest_first, key=badness)
+    return sorted(newest_first, key=score_of)
 
 
-def badness(folder: Path) -> float:
+def score_of(folder: Path) -> float:
     """Its score by --best, such that lower is better; infinite if it has none."""
     value = peek(folder, "badness")
     return math.inf if value is None else value

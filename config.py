@@ -4,29 +4,24 @@
 
     the defaults here  <  the preset  <  --init  <  the run being resumed  <  the user's flags
 
-A setting that is still None after that is open. plan.py derives it, from the model and the corpus.
+The result is a request, in which a setting may still be unset (None). plan.py derives those from
+the model and the corpus, and gives the training loop a `Plan`.
 """
 
 from __future__ import annotations
 
-import argparse
 import codecs
-import math
-import operator
-import os
-import sys
-from collections import defaultdict
-from collections.abc import Collection, Mapping
-from dataclasses import Field, dataclass, field, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, NoReturn, get_args, get_origin, get_type_hints
+from typing import Any
 
-from core.files import absolute, check_format, checkpoints, read_json
 from errors import UserError
+from support.flags import Flags, flag, flag_values, sections
+from training.resuming import ALWAYS, BY_LENGTH, BY_OUTCOME, IN_A_BRANCH, inherited
 
 Presets = Mapping[str, Mapping[str, Any]]
 
-RUN_FORMAT = 3  # of run.json
 RENAME = "give tables' fields our names, as in question=prompt answer=completion"
 FINE_TUNING = {"optimizer": "adamw", "lr": 1e-4, "muon_lr": 5e-4}  # --init lays it over any preset
 PRESETS: Presets = {
@@ -46,58 +41,7 @@ PRESETS: Presets = {
     "finetune": FINE_TUNING,
 }  # fmt: skip
 
-# When a setting may differ from the stored run's. One that says nothing never may.
-ALWAYS = "always"  # it decides how the run is computed, not what it computes
-BY_OUTCOME = "by outcome"  # on resuming, the tokens and the number of steps are compared instead
-IN_A_BRANCH = "in a branch"
-
-# Settings whose rule depends on the run's length, and so is applied again when that changes.
-BY_LENGTH = ["eval_every", "save_every", "warmup_steps", "fineweb_shards"]
-
-_BOUNDS = {
-    "least": ("at least", operator.ge),
-    "above": ("above", operator.gt),
-    "below": ("below", operator.lt),
-    "most": ("at most", operator.le),
-}
-
-
-def flag(default: Any, help: str, **details: Any) -> Any:
-    """A field that is also a flag. `choices`, `least`, `above`, `most` and `below` bound its value,
-    and `free` is explained above. In --help, `group` opens a section and `common` comes first."""
-    return field(default=default, metadata={"help": help, "least": 0, "below": math.inf} | details)
-
-
-def flag_name(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def flag_values(flags: Any, kind: Any = None) -> dict[str, Any]:
-    """The fields of a dataclass that are flags; with `kind`, only those that it has too."""
-    return {f.name: getattr(flags, f.name) for f in fields(kind or flags) if f.metadata}
-
-
-@dataclass(frozen=True)
-class Flags:
-    """A dataclass of flags, which checks their bounds."""
-
-    def __post_init__(self) -> None:
-        for f in fields(self):
-            if isinstance(getattr(self, f.name), list):  # as argparse and JSON give it
-                object.__setattr__(self, f.name, tuple(getattr(self, f.name)))
-            given = getattr(self, f.name)
-            for value in given if isinstance(given, tuple) else [given]:
-                if problem := _out_of_bounds(value, f.metadata):
-                    raise UserError(f"{flag_name(f.name)} must be {problem}, not {value}")
-
-
-def _out_of_bounds(value: Any, details: Mapping[str, Any]) -> str:
-    if value not in details.get("choices", [value]):
-        return "one of " + ", ".join(map(str, details["choices"]))
-    for key, (words, holds) in _BOUNDS.items():
-        if key in details and isinstance(value, int | float) and not holds(value, details[key]):
-            return f"{words} {details[key]}"
-    return ""
+# A flag's `free` says when it may differ from a stored run's: see training/resuming.py.
 
 
 @dataclass(frozen=True)
@@ -121,7 +65,7 @@ class Reading(Flags):
     # Not flags.
     without: tuple[str, ...] = ()  # the real paths of --val's files, which may lie inside --data
     n_shards: int | None = None  # of FineWeb
-    # What core/migrate.py has noted, so that a stored run finds its data unchanged.
+    # What formats/migrate.py has noted, so that a stored run finds its data unchanged.
     migrated: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
@@ -158,6 +102,12 @@ class Settings(Reading):
         "fixes the initial weights, the order of the data and dropout",
         common=True,
         free=IN_A_BRANCH,
+    )
+    shortcuts: bool | None = flag(
+        None,
+        "use the chunked loss, the KV cache and the fast experts (default: unless the model has "
+        "been edited); --shortcuts also vouches that an edited model is still GPT-2",
+        free=ALWAYS,
     )
     positions: str = flag(
         "random",
@@ -200,7 +150,7 @@ class Settings(Reading):
     experts_per_token: int = flag(None, "how many experts the router picks (default: 2)", least=1)
     slots: int = flag(None, "vectors that each one of a condition becomes (default: 1)", least=1)
 
-    steps: int = flag(
+    steps: int | None = flag(
         None,
         "optimizer steps (default: from the model and the corpus)",
         group="length",
@@ -212,7 +162,7 @@ class Settings(Reading):
     tokens_per_parameter: float = flag(
         20.0, "sets the default length, up to 4 passes", above=0, free=BY_OUTCOME
     )
-    batch_size: int = flag(
+    batch_size: int | None = flag(
         None,
         "a step's sequences, over all ranks (default: grows with the job)",
         least=1,
@@ -225,7 +175,7 @@ class Settings(Reading):
         group="optimizer",
         choices=["muon", "adamw"],
     )
-    lr: float = flag(
+    lr: float | None = flag(
         None,
         "AdamW's peak learning rate (default: falls with the width)",
         above=0,
@@ -240,10 +190,10 @@ class Settings(Reading):
         choices=["linear", "cosine", "constant", "wsd"],
         free=IN_A_BRANCH,
     )
-    warmup_steps: int = flag(
+    warmup_steps: int | None = flag(
         None, "steps over which the learning rate rises (default: 5% of all)", free=IN_A_BRANCH
     )
-    betas: tuple[float, float] = flag(
+    betas: tuple[float, float] | None = flag(
         None,
         "AdamW's decay rates for the gradient's mean and its square "
         "(default: 0.9 0.95; beside Muon 0.8, and 0.99 for small steps)",
@@ -268,20 +218,20 @@ class Settings(Reading):
     )
     extra_epochs: float = flag(0.0, "passes over all data after the last stage", free=IN_A_BRANCH)
 
-    eval_every: int = flag(
+    eval_every: int | None = flag(
         None,
         "steps between validations (0: only the last; default: about ten a run)",
         group="validation and checkpoints",
         free=ALWAYS,
     )
-    val_tokens: int = flag(
+    val_tokens: int | None = flag(
         None,
         "the size of the fixed validation sample (default: two steps' worth, at least 16384)",
         least=1,
         free=IN_A_BRANCH,
     )
     best: str = flag("val_loss", "the score that picks the best checkpoint", free=IN_A_BRANCH)
-    save_every: int = flag(
+    save_every: int | None = flag(
         None,
         "steps between checkpoints, besides the last and each new best (default: --eval-every)",
         free=ALWAYS,
@@ -307,7 +257,7 @@ class Settings(Reading):
     micro_batch: int = flag(
         0, "sequences that a rank computes at once (0: as many as fit)", free=ALWAYS
     )
-    compile: bool = flag(None, "use torch.compile (default: on CUDA)", free=ALWAYS)
+    compile: bool | None = flag(None, "use torch.compile (default: on CUDA)", free=ALWAYS)
     shard: bool = flag(False, "FSDP: spread weights and optimizer over the ranks", free=ALWAYS)
     activation_checkpointing: bool = flag(
         False, "save memory by computing each block twice", free=ALWAYS
@@ -319,7 +269,6 @@ class Settings(Reading):
     max_context: int = 0  # how far the context may grow, to fit the training rows
     derived: tuple[str, ...] = ()  # those of BY_LENGTH that a rule decides
     resumed_steps: int = 0  # the stored run's whole length, unless a new one is asked for
-    paced_steps: int = 0  # the steps before --extra-epochs
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -337,24 +286,9 @@ class Settings(Reading):
         """Where the weights come from; "" for a new model. Once saved, a run needs no other."""
         return self.resumed or self.branch or self.init
 
-
-@dataclass(frozen=True)
-class Sampling(Flags):
-    max_tokens: int = flag(200, "the most tokens to write", group="sampling")
-    temperature: float = flag(0.8, "0 always takes the likeliest token; 1 follows the model")
-    top_k: int = flag(0, "choose among this many likeliest tokens (0: all)")
-    top_p: float = flag(1.0, "choose among the fewest tokens with this much probability", most=1)
-    seed: int = flag(0, "the same seed gives the same text", below=2**63)
-
-
-def sections(kind: Any) -> dict[str, list[Field[Any]]]:
-    """A dataclass's flags, under the titles that --help gives them."""
-    found, title = defaultdict(list), "options"
-    for f in fields(kind):
-        if f.metadata:
-            title = f.metadata.get("group", title)
-            found[title].append(f)
-    return found
+    @staticmethod
+    def migrate(stored: dict[str, Any], run: Path, flags: dict[str, Any]) -> None:
+        """A recipe's subclass adds to the `stored` settings what format 1 kept elsewhere."""
 
 
 SHAPE = [f.name for f in sections(Settings)["model"]]
@@ -374,129 +308,11 @@ def make_settings(presets: Presets = PRESETS, kind: Any = Settings, **flags: Any
     values = {"preset": name, "out": f"runs/{name}", **presets[name]}
     values["preset_tokenizer"] = values.pop("tokenizer", "gpt2")
     if flags.get("init"):
-        values |= FINE_TUNING | dict.fromkeys(SHAPE) | {"encoder": ""}  # open, for its model
+        values |= FINE_TUNING | dict.fromkeys(SHAPE) | {"encoder": ""}  # its model decides them
     elif "context" not in flags:
         values["max_context"] = 1024
-    stored = _recall(Path(flags.get("out", values["out"])), flags)
+    stored = inherited(Path(flags.get("out", values["out"])), flags, kind)
     values |= {f.name: stored[f.name] for f in fields(kind) if f.name in stored}
     values |= flags
     derived = [n for n in BY_LENGTH if values.get(n) is None or n in stored.get("derived", [])]
     return kind(**values | {"derived": [name for name in derived if name not in flags]})
-
-
-def _recall(run: Path, flags: dict[str, Any]) -> dict[str, Any]:
-    """The settings of the run that these flags resume, or branch from."""
-    if flags.get("branch") and "out" not in flags:
-        raise UserError("--branch needs --out, a new folder for the branch")
-    resumed = os.path.join(".", run) if checkpoints(run) else ""  # ./ keeps it from being a Hub id
-    if not resumed:
-        if flags.get("branch"):
-            run = run_around(flags["branch"])
-        elif "out" not in flags or flags.keys() & {"data", "preset", "init"}:
-            return {}  # a run that has saved nothing binds only a command that merely names it
-    if not (stored := read_run(run, flags).get("settings")):
-        return {}
-    if (
-        "out" not in flags
-        and list(map(absolute, flags.get("data", stored["data"]))) != stored["data"]
-    ):
-        return {}  # a run that was not named, on other data, has nothing to do with this one
-
-    stored["resumed_steps"] = stored.pop("steps")
-    lengths = flags.keys() & {"steps", "epochs", "tokens_per_parameter"}
-    if any(flags[name] != stored.get(name) for name in lengths):
-        again = set(stored["derived"]) & {"eval_every", "save_every"}
-        if not flags.get("branch") and flags.get("steps", math.inf) < stored["resumed_steps"]:
-            again |= set(stored["derived"]) & {"warmup_steps"}  # the old one may outlast the run
-        stored |= dict.fromkeys(again) | {"resumed_steps": 0, "epochs": 0.0}
-    if len(flags.get("data", stored["data"])) != len(stored["data"]):
-        stored["weights"] = ()
-    return stored | {
-        "out": str(flags.get("out", run)),
-        "resumed": resumed,
-        "allow_changed_code": False,
-        "max_context": 0,
-    }
-
-
-def run_around(name: str) -> Path:
-    """The run's folder, given that or one of its checkpoints."""
-    for folder in Path(name), Path(name).resolve().parent:
-        if Path(name).exists() and (folder / "run.json").is_file():
-            return folder
-    raise UserError(f"{name} is not a run, or a checkpoint in its run's folder")
-
-
-def read_run(folder: Path, flags: dict[str, Any] | None = None) -> dict[str, Any]:
-    """A run's run.json; nothing, where there is none of ours."""
-    path = folder / "run.json"
-    advice = f"restore it, or train in a new --out with --init {folder}"
-    described = read_json(path, advice) if path.is_file() else {}
-    if "settings" not in described:
-        return {}
-    if described.get("format") == 1:
-        from core import migrate
-
-        return migrate.run(described, folder, flags or {})
-    return check_format(described, path, RUN_FORMAT)
-
-
-def differences(
-    plan: Settings, before: dict[str, Any], now: dict[str, Any], free: Collection[str]
-) -> list[str]:
-    """In words, the flags that differ between two run.json, and are not `free` to."""
-    found = []
-    for f in fields(plan):
-        new = now["settings"].get(f.name)
-        old = before["settings"].get(f.name, new)
-        is_same_path = f.name in ("init", "branch") and os.path.abspath(new) == os.path.abspath(old)
-        is_bound = f.metadata and f.metadata.get("free") not in free and f.name not in plan.derived
-        if is_bound and old != new and not is_same_path:
-            was = "not given" if old in (None, "") else old
-            found.append(f"{flag_name(f.name)} was {was} and is now {new}")
-    return found
-
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, description: str | None = None, **options: Any) -> None:
-        first_paragraph = (description or "").split("\n\n")[0]
-        if (script := Path(sys.argv[0])).name == "__main__.py":
-            options.setdefault("prog", f"python -m recipes.{script.parent.name}")
-        super().__init__(description=first_paragraph, allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
-
-    def add_flags(self, kind: Any, presets: Collection[str] = ()) -> None:
-        """A flag for each field of a dataclass. Flags that are not given stay out of the result."""
-        types = get_type_hints(kind)
-        common = self.add_argument_group("what most runs need")
-        for title, section in sections(kind).items():
-            group = self.add_argument_group(title)
-            for f in section:
-                help = f.metadata["help"].replace("%", "%%")
-                if f.name == "preset" and presets:
-                    help += f": {', '.join(presets)} (default: {next(iter(presets))})"
-                elif f.default and "(default:" not in help:
-                    shown = f.default if isinstance(f.default, tuple) else [f.default]
-                    help += f" (default: {' '.join(map(str, shown))})"
-                options = _how_to_parse(types[f.name], f.metadata.get("choices"))
-                add = (common if "common" in f.metadata else group).add_argument
-                add(flag_name(f.name), default=argparse.SUPPRESS, help=help, **options)
-
-
-def _how_to_parse(annotation: Any, choices: Any) -> dict[str, Any]:
-    if type(None) in get_args(annotation):  # as in `int | None`
-        annotation = get_args(annotation)[0]
-    if annotation is bool:
-        return {"action": argparse.BooleanOptionalAction}
-    if get_origin(annotation) is tuple:
-        item, rest = get_args(annotation)
-        return {"type": item, "nargs": "+" if rest is Ellipsis else 2, "metavar": "X"}
-    metavar = None if choices else {int: "N", float: "X"}.get(annotation)
-    return {"type": annotation, "choices": choices, "metavar": metavar}
-
-
-def given_flags(args: argparse.Namespace, kind: Any) -> dict[str, Any]:
-    """The flags of one dataclass that the command line gave."""
-    return {f.name: getattr(args, f.name) for f in fields(kind) if f.name in args}

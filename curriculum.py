@@ -1,121 +1,130 @@
-"""Which examples a step draws: a function of the seed and the step's number.
+"""Curriculum learning (Bengio et al. 2009): choose what to train on by how hard it is.
 
-Without options, that is the step's stretch of a shuffle of all examples. With weights, the sources
-first share out the draws. A curriculum narrows each source to a pool of examples, ranked from easy
-to hard (Bengio et al. 2009), and the shuffle picks from the pool. Only a ranking by the model's
-loss depends on earlier steps, so a checkpoint needs to keep no more than that.
+A curriculum has three parts:
+
+    a measure of difficulty   ranks the examples from easy to hard: `rarity`, `entropy` or `loss`
+    the pools                 say which part of that ranking each stage may sample from
+    the pacing                says which stage a step is in: here ten stages of equal length
+
+Within its pool, a stage shuffles as any run does. docs/studies.md has what we measured: so far, no
+curriculum has beaten a plain shuffle.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 
-from data import Dataset, Example, Joined, draw
+from batches import Batcher, predictions
+from data import Example, Sampler, endless_shuffle
+from model import GPT
 
+# The measures of difficulty. They leave out an example's first token, which is never predicted.
+
+
+def rarity(example: Example, token_counts: np.ndarray, n_tokens: int) -> float:
+    """Text is hard if its tokens are rare in the corpus: the median of 1 / a token's frequency."""
+    return float(np.median(n_tokens / token_counts[example.ids[1:]]))
+
+
+def entropy(example: Example) -> float:
+    """Text is hard if it does not repeat itself: the entropy of its own tokens, scaled so that it
+    is 1 if they are all equally frequent, and 0 if there is only one."""
+    _, counts = np.unique(example.ids[1:], return_counts=True)
+    p = counts / counts.sum()
+    return sum(-p * np.log(p)) / np.log(max(len(p), 2))
+
+
+@torch.no_grad()
+def loss(examples: Sequence[Example], model: GPT, batcher: Batcher) -> np.ndarray:
+    """Text is hard if the model predicts it badly: each example's mean cross-entropy. Unlike the
+    other two, this changes as the model learns."""
+    totals = np.zeros(len(examples))
+    for logits, targets, owners in predictions(model, examples, batcher, exact=False):
+        losses = F.cross_entropy(logits, targets, reduction="none")
+        np.add.at(totals, owners, losses.cpu().numpy())  # each target's loss goes to its example
+    return totals / [max(1, example.is_target.sum()) for example in examples]
+
+
+# The pools: for each stage, a range of percentiles, where 0 is the easiest and 100 the hardest.
 STAGES = 10
-# Each stage's pool, as a range of percentiles of difficulty.
 POOLS = {
+    # Begin with the easiest fifth, and let harder examples in.
     "curriculum": [(0, top) for top in (20, 20, 40, 40, 60, 60, 80, 80, 100, 100)],
+    # Begin with the hardest fifth, and let easier examples in.
     "anticurriculum": [(low, 100) for low in (80, 80, 60, 60, 40, 40, 20, 20, 0, 0)],
+    # Take one fifth after another, and never return to an easier one.
     "sequential": [(low, low + 20) for low in (0, 0, 20, 20, 40, 40, 60, 60, 80, 80)],
+    # Slide a window of one fifth, so that each stage overlaps the one before.
     "hybrid": [(low, low + 20) for low in (0, 10, 20, 30, 40, 50, 60, 70, 80, 80)],
 }
 
 
-@dataclass
-class Order:
-    sources: Sequence[Dataset]
-    batch_size: int
-    seed: int = 0
-    weights: Sequence[float] = ()  # each source's share of the draws
-    curriculum: str = "noop"
-    by_loss: bool = False  # the model learns, so each stage needs a new ranking
-    paced_steps: int = 0  # how many steps the curriculum's stages take together
-    opening: Sequence[Example] = ()  # what the first steps take instead
+@dataclass(kw_only=True)
+class Curriculum(Sampler):
+    """A sampler that paces the steps through the pools. Each source of data has its own ranking."""
+
+    pools: Sequence[tuple[int, int]]  # one of POOLS
+    paced_steps: int  # how long the stages take together; later steps sample from everything
+    difficulty: Callable[[np.ndarray], np.ndarray]  # one of the measures, for examples' indices
+    changes: bool = False  # whether the difficulty changes as the model learns
 
     def __post_init__(self) -> None:
-        self.dataset = Joined(self.sources)
-        # Without weights all the sources count as one, so that every example is drawn as often.
-        self.starts = self.dataset.starts if self.weights else np.array([0, len(self.dataset)])
-        self.mix = Mix(self.weights or [1.0])
-        if self.curriculum == "noop":
-            self.paced_steps = 0
-        self.sizes = np.diff(self.starts)
-        # A stage ranks five times its draws from each source: enough for a pool of 20%.
-        turns = self.mix.turns
-        enough = 5 * math.ceil(self.paced_steps / STAGES) * self.batch_size * turns // turns.sum()
-        self.n_ranked = enough.clip(1, self.sizes)
-        self.ranking = np.empty(0, np.int64)  # each source's candidates, from easy to hard
+        super().__post_init__()
+        self.ranking = np.empty(0, np.int64)  # indices from easy to hard, one source after another
         self.ranked_stage = -1
-
-    def examples(self, step: int, rank: int = 0, world: int = 1) -> list[Example]:
-        """One rank's share of the step. An example's seed goes with its place in the batch."""
-        if (stop := (step + 1) * self.batch_size) <= len(self.opening):
-            return list(self.opening[stop - self.batch_size + rank : stop : world])
-        indices = self.indices(step)
-        seeds = np.random.SeedSequence([self.seed, step]).generate_state(len(indices))
-        return self.dataset.examples(indices[rank::world], seeds[rank::world])
+        # Ranking a whole large corpus would take longer than training on a part of it. So a stage
+        # ranks only five times the examples that it needs: enough for a pool of one fifth.
+        needed = math.ceil(self.paced_steps / STAGES) * self.batch_size
+        enough = 5 * needed * self.mix.turns // self.mix.turns.sum()  # from each source
+        self.n_ranked = enough.clip(1, list(map(len, self.ranges)))
 
     def indices(self, step: int) -> np.ndarray:
-        """The step's whole batch, over all ranks, as indices into `self.dataset`."""
-        # Number the draws, from the step where the present pool came into use (else from step 0).
-        stage = self.stage(step)
-        first_step = math.ceil(self.paced_steps * (STAGES if stage is None else stage) / STAGES)
-        draws = (step - first_step) * self.batch_size + np.arange(self.batch_size)
-        # Give each draw to a source, whose nth draw takes the nth entry of its shuffled pool.
-        sources, nth = self.mix.share(draws)
-        indices = np.empty(self.batch_size, np.int64)
-        for source in np.unique(sources):
-            pool, own = self._pool(stage, source), sources == source
-            indices[own] = pool.start + draw(nth[own], len(pool), [self.seed, first_step, source])
-        return indices if stage is None else self.ranking[indices]
+        """The examples of a step."""
+        if step >= self.paced_steps:
+            return self.sample(self.ranges, step, first_step=self.paced_steps)
+        stage = step * STAGES // self.paced_steps  # the pacing
+        if self._is_stale(stage):
+            self._rank(stage)
 
-    def stage(self, step: int) -> int | None:
-        """None when the step draws from everything: with no curriculum, or after it."""
-        return step * STAGES // self.paced_steps if step < self.paced_steps else None
+        low, high = self.pools[stage]
+        pools = []  # for each source, a range of places in the ranking
+        for start, n in zip(self.n_ranked.cumsum() - self.n_ranked, self.n_ranked, strict=True):
+            first = n * low // 100
+            stop = max(n * high // 100, first + 1)  # a pool is never empty
+            pools.append(range(start + first, start + stop))
+        first_step = math.ceil(stage * self.paced_steps / STAGES)
+        return self.ranking[self.sample(pools, step, first_step)]
 
-    def needs_sorting(self, step: int) -> bool:
-        stage, n = self.stage(step), self.n_ranked.sum()
-        stale = stage != self.ranked_stage and (self.by_loss or n < len(self.dataset))
-        return stage is not None and (stale or len(self.ranking) != n)
-
-    def sort(self, step: int, difficulty: Callable[[np.ndarray], np.ndarray]) -> None:
-        """Sort the stage's candidates. They are the next of a shuffle, so on a large corpus no two
-        stages share an example. `difficulty` scores indices: by the model's loss, say."""
-        stage, parts = self.stage(step) or 0, []
-        for start, size, n in zip(self.starts, self.sizes, self.n_ranked, strict=False):
-            parts.append(start + draw(stage * n + np.arange(n), int(size), [self.seed, start]))
-        candidates = np.sort(np.concatenate(parts))
-        sources = np.repeat(np.arange(len(parts)), self.n_ranked)
-        self.ranking = candidates[np.lexsort((difficulty(candidates), sources))]  # by source first
+    def _rank(self, stage: int) -> None:
+        """Sort this stage's candidates from easy to hard. They are the next examples of a shuffle,
+        so on a large corpus no two stages have one in common."""
+        candidates = []
+        for source, n in zip(self.ranges, self.n_ranked, strict=True):
+            places = stage * n + np.arange(n)
+            chosen = endless_shuffle(places, len(source), [self.seed, source.start])
+            candidates.append(source.start + np.sort(chosen))
+        indices = np.concatenate(candidates)
+        sources = np.repeat(np.arange(len(candidates)), self.n_ranked)
+        self.ranking = indices[np.lexsort((self.difficulty(indices), sources))]  # by source first
         self.ranked_stage = stage
 
-    def _pool(self, stage: int | None, source: int) -> range:
-        """Places in the ranking, or without a stage in the dataset."""
-        if stage is None:
-            return range(self.starts[source], self.starts[source + 1])
-        start, n = self.n_ranked[:source].sum(), self.n_ranked[source]
-        low, high = POOLS[self.curriculum][stage]
-        return range(start + n * low // 100, start + max(n * high // 100, n * low // 100 + 1))
+    def _is_stale(self, stage: int) -> bool:
+        """One ranking serves all stages if it has every example, and the measure is a fixed one."""
+        if len(self.ranking) != self.n_ranked.sum():
+            return True
+        is_whole = len(self.ranking) == len(self.dataset)
+        return stage != self.ranked_stage and (self.changes or not is_whole)
 
+    # A ranking by loss came from weights that have moved on since, so a checkpoint has to keep it.
 
-class Mix:
-    """Shares an endless sequence of draws among sources by weight, with no state to keep.
+    def state_dict(self) -> dict[str, Any]:
+        return {"ranking": torch.from_numpy(self.ranking), "ranked_stage": self.ranked_stage}
 
-    The draws go in rounds. Each source has its weight's share of a round's turns, spread evenly
-    through the round, so that every batch has about the right mix.
-    """
-
-    def __init__(self, weights: Sequence[float]) -> None:
-        self.turns = np.ceil(10_000 * np.array(weights) / sum(weights)).astype(np.int64)
-        owners = np.repeat(np.arange(len(weights)), self.turns)
-        earlier = np.concatenate([np.arange(turns) for turns in self.turns])
-        by_time = np.argsort((earlier + 0.5) / self.turns[owners], kind="stable")
-        self.owners, self.earlier = owners[by_time], earlier[by_time]
-
-    def share(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each draw: its source, and how many draws that source has had before."""
-        rounds, turns = np.divmod(numbers, len(self.owners))
-        return self.owners[turns], rounds * self.turns[self.owners[turns]] + self.earlier[turns]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.ranking = state["ranking"].numpy()
+        self.ranked_stage = state["ranked_stage"]

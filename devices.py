@@ -1,7 +1,7 @@
-"""The machine that a run uses: its device, its precision, and how much fits in its memory.
+"""The machine that a process computes on: its device, its precision, and its place among others.
 
-`torchrun` starts one process, a rank, for each device. A `Machine` is a single rank, for which
-every exchange is a no-op. core/parallel.py has the subclass that really exchanges.
+`torchrun` starts one process, a rank, for each device. A `Machine` is a rank on its own, for which
+a sum over all ranks is just its own number. training/parallel.py has the subclass for several.
 """
 
 import ctypes
@@ -15,14 +15,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from batches import Batch
-from core.console import say
 from errors import UserError, summary
-from loss import chunk_size
 from model import GPT
 from moe import ExpertLinear
+from support.console import say
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 T = TypeVar("T")
@@ -36,6 +34,7 @@ class Machine:
     precision: str = "fp32"
     rank: int = 0
     world: int = 1  # how many ranks there are
+    group: Any = None  # with several, torch.distributed's process group
 
     @property
     def dtype(self) -> torch.dtype:
@@ -68,56 +67,21 @@ class Machine:
                 layer.weight = weight
 
     def sum(self, values: Any) -> np.ndarray:
-        """Of all ranks' numbers."""
+        """An all-reduce: every rank gets the sum of all ranks' numbers."""
         return np.array(values, np.float64)
 
     def gather(self, values: Any) -> np.ndarray:
-        """Every rank's numbers, stacked in the order of the ranks."""
+        """An all-gather: every rank's numbers, stacked in the order of the ranks."""
         everyone = np.zeros((self.world, *np.shape(values)))
         everyone[self.rank] = values
         return self.sum(everyone)
 
-    def read(self, value: Any) -> Any:
-        """With each tensor in it as plain numbers, its mean over the ranks. This makes the host
-        wait for a GPU, which otherwise it runs ahead of."""
-        if isinstance(value, dict):
-            return {name: self.read(inner) for name, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(self.read, value))
-        if isinstance(value, Tensor | np.ndarray | np.generic):
-            return (self.sum(self.whole(value).tolist()) / self.world).tolist()
-        return value
-
     def from_main(self, work: Callable[[], T]) -> T:
-        """Do some work on the first rank alone, and give its result or its error to all."""
+        """Do some work on the first rank alone, and broadcast its result or its error."""
         return work()
 
     def check_same(self, facts: dict[str, Any]) -> None:
         """Refuse to go on unless the ranks agree on each fact that is not None."""
-
-    def wrap(self, model: GPT, shard: bool) -> nn.Module:
-        """The model, such that a backward pass averages the ranks' gradients."""
-        return model
-
-    def even_out(self, batches: list[Batch], model: GPT) -> list[Batch]:
-        """With empty micro-batches added, until all ranks have equally many."""
-        return batches
-
-    def share_out(self, work: Callable[..., list[Tensor]], matrices: list[Tensor]) -> list[Tensor]:
-        """work(matrices), of which each rank computes a part."""
-        return work(matrices)
-
-    def whole(self, value: Any) -> Any:
-        """Under --shard, a rank has only a slice of a tensor. This is all of it."""
-        return value
-
-    def slice_like(self, value: Any, weight: Tensor) -> Any:
-        """The reverse: of a tensor of the weight's shape, the slice that this rank keeps."""
-        return value
-
-    def whole_model(self, model: GPT) -> GPT:
-        """A model that a rank can run without the others."""
-        return model
 
 
 def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machine:
@@ -133,7 +97,7 @@ def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machin
         device = torch.device("cpu")
         _keep_freed_memory()
     elif number and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-        raise UserError(f"--device {device_name} would put all ranks on one card; give {kind}")
+        raise UserError(f"--device {device_name} would put all ranks on one GPU; give {kind}")
     else:
         device = torch.device(kind, int(number or os.environ.get("LOCAL_RANK", "0")))
         if device.index >= counts[kind]:
@@ -188,32 +152,3 @@ def parameter_counts(model: GPT) -> tuple[int, int]:
     layers = [layer for layer in model.modules() if isinstance(layer, ExpertLinear)]
     one_expert = sum(w.shape[1:].numel() for layer in layers for w in layer.parameters())
     return total, total - one_expert * (model.config.experts - model.config.experts_per_token)
-
-
-def fitting_tokens(model: GPT, machine: Machine, shards: int = 1) -> int:
-    """How many tokens a rank should compute at once. At least a whole context."""
-    config, device = model.config, machine.device
-    per_token = bytes_per_token(model, machine)
-    if device.type != "cuda":  # more would use more memory, and be no faster
-        return max(config.context, int(min(4096, 2e8 * machine.dtype.itemsize / per_token)))
-    # Weights, gradients and AdamW's two means, 4 bytes each; then 16-bit copies and DDP's buckets.
-    fixed = 22 * parameter_counts(model)[0] / shards
-    # A chunk's logits as they are made, and in 32 bits; and a byte each to spare.
-    per_logit = machine.dtype.itemsize + 5
-    loss_chunk = per_logit * chunk_size(config.vocab_size, device) * config.vocab_size
-    free = 0.8 * torch.cuda.get_device_properties(device).total_memory - fixed - loss_chunk
-    return max(config.context, int(free / per_token))
-
-
-def bytes_per_token(model: GPT, machine: Machine) -> float:
-    """About how much the forward pass keeps for the backward pass."""
-    config, itemsize = model.config, machine.dtype.itemsize
-    widths = 2 * config.n_inner + (18 if config.condition_width else 12) * config.n_embd
-    if config.experts:
-        widths += config.experts_per_token * (2 * config.n_inner + 4 * config.n_embd)
-    if config.dropout and machine.device.type != "cuda":  # then attention is spelled out in full
-        widths += 3 * config.n_head * config.context
-    logits = 12 * config.vocab_size if model.training and not model.chunked_loss else 0
-    if model.activation_checkpointing:  # a block, its gradients, and each block's float32 input
-        return logits + 2 * widths * itemsize + 4 * config.n_layer * config.n_embd
-    return logits + config.n_layer * widths * itemsize

@@ -1,160 +1,131 @@
 """Score every revision of some models on the same text, and keep the results up to date.
 
-A record in the results file says which weights were scored on what, and how. A revision counts as
-done only while all of that still holds, so calling again costs only what is new or has changed.
+A revision is a model as it was at one point of its training: a run's checkpoint, or a tag of a Hub
+repository. Scored on the same held-out text, the revisions show how the model learnt. So we
+
+    list      the revisions, in the order of their steps,
+    load      each in turn,
+    score     it: the mean cross-entropy of its predictions, and
+    compare   it with the one before, with an error that says whether the change is more than noise.
+
+Perplexity is e to the mean loss. Bits per byte is the total loss, in bits, over the text's size in
+bytes; only that can be compared between models with different tokenizers.
 """
 
 import math
-import re
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch.nn.functional as F
+
 import checkpoint
 from checkpoint import is_hub_id
-from config import Parser, flag, given_flags
-from core import scores, vocabulary
-from core.console import StatusLine, say, warn
-from core.files import FORMAT, check_writable, digest_files, lock_for, locked, read_json
-from devices import PRECISIONS, Machine, choose_machine
+from data import Dataset
+from devices import Machine, choose_machine
 from errors import UserError, run_command
-from hf import causal, hub, layouts
+from hf import causal, hub
 from scoring import curves, plots, texts
 from scoring.results import (
     Curve,
+    Difference,
     Record,
     Results,
     comparison,
     hash_weights,
     natural_order,
-    standard_error,
     summary,
     table,
 )
+from scoring.revisions import Scoring, identify, saved_steps, with_siblings
 from scoring.texts import Text
+from support.console import StatusLine, say, warn
+from support.files import FORMAT, check_writable, lock_for, locked, read_json
+from support.flags import Parser, given_flags
 from tokenizer import Tokenizer
+from training.scores import Totals, predict, scoring_batcher
 
-BLOCKS = 256  # sums kept in a record; errors and paired differences come from them
-STEP = re.compile(r"(?:step|checkpoint)-0*(\d+)")  # our folders, and those of a Trainer
-TOKENIZER_FILES = ["tokenizer.json", "merges.txt", "tokenizer.model", "tokenizer_config.json"]
-
-
-@dataclass(frozen=True)
-class Scoring(texts.Choice):
-    revisions: tuple[str, ...] = flag((), "score only these", group="revisions")
-    every: int = flag(1, "score every Nth revision, and the last", least=1)
-    allow_changed_code: bool = flag(False, "use the weights although the model's code has changed")
-    trust_remote_code: bool = flag(False, "run the code that comes with a model")
-    tokenizer: str = flag("", "gpt2, a folder or a Hub id, for checkpoints that have none")
-    out: Path = flag(Path("results.json"), "the file of results", group="results")
-    plot: Path | None = flag(None, "draw all its curves into this file, as in curves.png")
-    device: str = flag("auto", "cuda, mps or cpu", group="machine")
-    precision: str = flag("fp32", "16 bits are faster and less exact", choices=list(PRECISIONS))
-    micro_batch: int = flag(0, "windows computed at once (0: as many as fit)")
+BLOCKS = 256  # the text is cut into this many parts, whose disagreement gives the error
 
 
-def with_siblings(models: Sequence[str]) -> list[list[str]]:
-    """Checkpoints of one folder, as from out/checkpoint-*, make one curve."""
-    groups: dict[object, list[str]] = {}
-    for model in dict.fromkeys(models):
-        is_step = STEP.fullmatch(Path(model).name) and Path(model).is_dir()
-        groups.setdefault(Path(model).parent if is_step else model, []).append(model)
-    return list(groups.values())
-
-
-def find_revisions(given: Sequence[str], scoring: Scoring) -> tuple[str, dict[str, str]]:
-    """The model's name in the results, and where each chosen revision is, in natural order."""
+def list_revisions(given: Sequence[str], scoring: Scoring) -> tuple[str, dict[str, str]]:
+    """The model's name, and where each revision is. `given` is one model, or several checkpoints
+    of one. The order is by number, since by the alphabet step 1000 would come before step 200."""
     model, folder = given[0], Path(given[0])
-    name = (folder.parent if len(given) > 1 else folder).as_posix()
     if is_hub_id(model):
         name, revision = hub.parse(model)
         listed = [revision] if "@" in model else scoring.revisions or hub.revisions(name)
         found = {revision: f"{name}@{revision}" for revision in listed}
     else:
-        paths = [*map(Path, given), *folder.glob("*-*")]
-        found = {m[1]: str(p) for p in paths if (m := STEP.fullmatch(p.name)) and p.is_dir()}
-        # A Trainer's final model lies beside its checkpoints, and mostly repeats the last.
-        if (folder / "config.json").is_file() and not STEP.fullmatch(folder.name):
-            last = [found[step] for step in natural_order(found)[-1:]]
-            if not last or _weights_digest(last[0]) != _weights_digest(model):
-                found["main"] = model
-    if not found:
-        raise UserError(f"{model} is not a run, a checkpoint or a Hub id (OWNER/NAME)")
+        name = (folder.parent if len(given) > 1 else folder).as_posix()
+        found = saved_steps(given)
     if unknown := scoring.revisions - found.keys():
         raise UserError(f"{model} has no revision {min(unknown)}; it has {', '.join(found)}")
     ordered = natural_order(scoring.revisions or found)
     return name, {r: found[r] for r in [*ordered[:: scoring.every], ordered[-1]]}
 
 
-def _weights_digest(folder: str) -> str:
-    return digest_files(layouts.weight_files(Path(folder)))
-
-
-def find_tokenizer(location: str, scoring: Scoring) -> str:
-    """The revision's own; or else --tokenizer; or else that of `main` or the folder around."""
-
-    def has_one(name: str) -> bool:
-        if is_hub_id(name):
-            return hub.has_any(name, TOKENIZER_FILES)
-        return any(Path(name, file).exists() for file in TOKENIZER_FILES)
-
-    if has_one(location):
-        return location
-    if scoring.tokenizer:
-        return {"gpt2": "openai-community/gpt2"}.get(scoring.tokenizer, scoring.tokenizer)
-    around = (
-        hub.parse(location)[0] if is_hub_id(location) else str(Path(location).absolute().parent)
-    )
-    if not has_one(around):
-        raise UserError("it has no tokenizer files; give --tokenizer")
-    say(f"{location} has no tokenizer files; using those of {around}")
-    return around
-
-
 def load(location: str, cache: Path | None, scoring: Scoring) -> tuple[Any, Tokenizer]:
-    """With our GPT if that can load it, and else through `transformers`."""
-    tokenizer = find_tokenizer(location, scoring)
+    """A revision's model and tokenizer: our GPT if that can load it, else `transformers`' model."""
+    preferred = "openai-community/gpt2" if scoring.tokenizer == "gpt2" else scoring.tokenizer
+    tokenizer = checkpoint.find_tokenizer(location, preferred)
     folder = hub.download_config(location) if is_hub_id(location) else Path(location)
     if not (scoring.trust_remote_code and "auto_map" in read_json(folder / "config.json")):
         try:
             loaded = checkpoint.load(location, cache, scoring.allow_changed_code, tokenizer)
             return loaded.model, loaded.tokenizer
         except UserError as error:
-            if (folder / checkpoint.INFO).exists():  # it is ours
+            if (folder / checkpoint.INFO).exists():  # it is ours, so nobody else can do better
                 raise
             say(f"{error}; trying `transformers`")
     return causal.load(location, tokenizer, cache, scoring.trust_remote_code)
 
 
-def identify(location: str, text: Text, scoring: Scoring) -> Record:
-    """All that decides a revision's scores, found without loading or downloading its weights."""
-    protocol: dict[str, Any] = {
-        "data": text.fingerprint,
-        "max_tokens": scoring.max_tokens,
-        "seed": scoring.seed if scoring.max_tokens else None,
-        "context": scoring.context or None,
-        "stride": scoring.stride or None,
-        "precision": scoring.precision,
-    }
-    if scoring.stride and scoring.max_tokens:
-        protocol["max_tokens_counts"] = "targets"
-    if text.sample_bytes:
-        protocol["sample_bytes"] = text.sample_bytes
-    for name in "start_token", "end_token", "allow_changed_code", "trust_remote_code", "tokenizer":
-        if getattr(scoring, name) != getattr(Scoring, name):  # not the default
-            protocol[name] = getattr(scoring, name)
-    if is_hub_id(location):
-        return {"commit": hub.download_config(location).name, "protocol": protocol}
-    described = [Path(location, name) for name in ["config.json", *vocabulary.FILES]]
-    described += sorted(Path(location).glob("*.py"))
-    files = [*layouts.weight_files(Path(location)), *filter(Path.exists, described)]
-    return {"files": digest_files(files), "protocol": protocol}
+def score(
+    model: Any, tokenizer: Tokenizer, windows: Dataset, scoring: Scoring, machine: Machine
+) -> Totals:
+    """The loss of each target, -log(the probability that the model gave it), summed by window.
+    The mean comes last, so that every token counts the same, whatever its window or its batch."""
+    totals = Totals(len(windows), tokenizer, scoring.end_token)
+    batcher = scoring_batcher(model.to(machine.device), machine, scoring.micro_batch)
+    with machine.evaluating(model), StatusLine() as status:  # no dropout, and no gradients
+        # `predict` runs the model, and gives its logits (n, V) for n targets at a time.
+        chunks = predict(model, windows, batcher, machine, status.percent("scoring"))
+        for logits, targets, window_numbers in chunks:
+            losses = F.cross_entropy(logits, targets, reduction="none")
+            totals.add(losses, logits, targets, window_numbers)
+    return totals
 
 
-def score(location: str, text: Text, scoring: Scoring, machine: Machine) -> Record:
+def standard_error(losses: np.ndarray, tokens: np.ndarray) -> float | None:
+    """How far the mean loss would move on other text of this kind, given each block's total loss
+    and its number of tokens. Neighbouring tokens are far from independent, so the spread of single
+    tokens would promise too small an error. Long blocks are nearly independent."""
+    if len(losses) < 2:
+        return None
+    mean = losses.sum() / tokens.sum()
+    residuals = losses - mean * tokens  # how much harder than expected each block was
+    return residuals.std(ddof=1) * len(losses) ** 0.5 / tokens.sum()
+
+
+def compare(before: Record, after: Record) -> Difference | None:
+    """The change in loss with its error, if both were scored on the very same tokens. The test is
+    paired: a hard block is hard for both, so subtracting block by block cancels most noise."""
+    if any(before.get(key) != after[key] for key in ("protocol", "tokenizer", "block_tokens")):
+        return None
+    by_block = np.subtract(after["block_losses"], before["block_losses"])
+    error = standard_error(by_block, np.array(after["block_tokens"]))
+    return after["loss"] - before["loss"], error
+
+
+# That was the idea. The rest keeps each revision's result as a record, so it is scored only once.
+
+
+def make_record(location: str, text: Text, scoring: Scoring, machine: Machine) -> Record:
     # Many revisions would fill the Hub's cache folder, so all but main go into a temporary one.
     keep = not is_hub_id(location) or location.endswith("@main") or hub.is_cached(location)
     with tempfile.TemporaryDirectory() as cache:
@@ -164,31 +135,24 @@ def score(location: str, text: Text, scoring: Scoring, machine: Machine) -> Reco
     if scoring.stride > context:
         raise UserError(f"--stride {scoring.stride} would skip text; the context is {context}")
     width = model.config.condition_width
-    dataset, all_completions = texts.examples(text, scoring, tokenizer, context, width)
+    windows, all_completions = texts.examples(text, scoring, tokenizer, context, width)
     weights, their_bytes = hash_weights(model), 0
     if isinstance(tokenizer, causal.TheirTokenizer):
-        dataset, their_bytes = tokenizer.unpack(dataset)
+        windows, their_bytes = tokenizer.unpack(windows)
 
-    with StatusLine() as status:
-        sums = scores.block_sums(
-            model.to(machine.device), tokenizer, dataset, machine,
-            batcher=scores.scoring_batcher(model, machine, scoring.micro_batch),
-            blocks=min(BLOCKS, len(dataset)),
-            tick=lambda done: status.show(f"{location}  {done:.0%}", done),
-            end_token=scoring.end_token,
-        )  # fmt: skip
-    sums[0, scores.BYTES] += their_bytes
-    losses, tokens, n_bytes, _, _, examples, exact = sums.T
-    if not tokens.any():
+    totals = score(model, tokenizer, windows, scoring, machine)
+    if not totals.sums["tokens"].any():
         raise UserError("there is no target to score; raise --context or --max-tokens")
+    totals.sums["bytes"][0] += their_bytes
+    losses, tokens = totals.in_blocks("loss", BLOCKS), totals.in_blocks("tokens", BLOCKS)
     if not math.isfinite(losses.sum()):
         raise UserError("its loss is not finite")
     record = {
         "format": FORMAT,
-        **scores.means(sums),
+        **totals.means(machine),
         "stderr": standard_error(losses, tokens),
         "tokens": int(tokens.sum()),
-        "bytes": int(n_bytes.sum()),
+        "bytes": int(totals.sums["bytes"].sum()),
         "context": context,
         "weights": weights,
         "tokenizer": tokenizer.fingerprint,
@@ -196,7 +160,7 @@ def score(location: str, text: Text, scoring: Scoring, machine: Machine) -> Reco
         "block_tokens": tokens.astype(int).tolist(),
     }
     if all_completions:
-        record["exact_match"] = exact.sum() / examples.sum()
+        record["exact_match"] = totals.exact_match()
     say(f"{location}: loss {record['loss']:.4f}")
     return record
 
@@ -210,19 +174,15 @@ def update(
     failed: list[str],
 ) -> dict[str, Curve]:
     """Score what is new of one model, and print its table. A broken revision goes into `failed`."""
-    name, revisions = find_revisions(given, scoring)
+    name, revisions = list_revisions(given, scoring)
     set_name = scoring.name or " ".join(scoring.data) or "validation"
     curve: Curve = {}
     by_weights: dict[str, str] = {}
     for revision, location in revisions.items():
         try:
             identity = identify(location, text, scoring)
-            for record in [*results.get(name, set_name, revision), *results.stored]:
-                # Nothing tells one change of the code from another, so those scores never serve.
-                if identity.items() <= record.items() and not scoring.allow_changed_code:
-                    break
-            else:
-                record = score(location, text, scoring, machine) | identity
+            record = results.find(name, set_name, revision, identity)
+            record = record or make_record(location, text, scoring, machine) | identity
         except (UserError, OSError) as error:
             if is_hub_id(location) or Path(location).exists():
                 say(f"error: cannot score {location}: {error}")
@@ -232,11 +192,11 @@ def update(
             continue
         results.put(name, set_name, revision, record)
         curve[revision] = record
-        if (twin := by_weights.setdefault(record["weights"], revision)) != revision:
-            warn(f"{name}: revisions {twin} and {revision} have identical weights")
+        if (same := by_weights.setdefault(record["weights"], revision)) != revision:
+            warn(f"{name}: revisions {same} and {revision} have identical weights")
     if not curve:
         return {}
-    print(f"{name} on {set_name}\n{table(curve)}\n", flush=True)
+    print(f"{name} on {set_name}\n{table(curve, compare)}\n", flush=True)
     return {given[0] if len(given) == 1 else name: curve}
 
 
@@ -275,7 +235,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if len(scored) > 1:
         first, *others = scored
         for model in others:
-            if paired := comparison(scored[first], scored[model]):
+            if paired := comparison(scored[first], scored[model], compare):
                 print(f"{model} minus {first}\n{paired}\n")
         print(summary(scored))
     if scoring.plot:

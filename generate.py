@@ -1,24 +1,33 @@
 """Write text with a model: pick a token from its prediction, append it, and predict again.
 
-Shapes: B sequences, T tokens in each, C the model's width, V tokens in the vocabulary.
+Shapes: B sequences, T tokens in each, V tokens in the vocabulary.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+import shortcuts
 from batches import pad_conditions, padded
 from cache import Cache
-from config import Sampling
-from core.trials import cache_agrees
 from model import GPT, Condition
 from tokenizer import Tokenizer
 
 # Changes the logits (B, V) before each choice, given what each sequence has written so far.
 Steer = Callable[[Tensor, list[list[int]]], Tensor]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = 200
+    temperature: float = 0.8  # divides the logits: 1 follows the model, and 0 takes the likeliest
+    top_k: int = 0  # if not 0, choose only among this many likeliest tokens
+    top_p: float = 1.0  # choose only among the fewest tokens that have this much probability
+    seed: int = 0
 
 
 def choose(logits: Tensor, sampling: Sampling, random: torch.Generator) -> Tensor:
@@ -44,12 +53,23 @@ def choose(logits: Tensor, sampling: Sampling, random: torch.Generator) -> Tenso
     return tokens.gather(1, (ends >= point).byte().argmax(dim=1, keepdim=True))[:, 0]
 
 
-def last_vectors(model: GPT, sequences: Sequence[list[int]], condition: Condition | None) -> Tensor:
-    """The definition: read each whole sequence again, for the vector (B, C) of its last token."""
-    device = model.head.device
-    ids = pad_sequence([torch.tensor(ids) for ids in sequences], batch_first=True)
-    x, _ = model.transform(ids.to(device), condition)
-    return x[range(len(x)), [len(ids) - 1 for ids in sequences]]
+def next_logits(
+    model: GPT, sequences: Sequence[list[int]], conditions: Sequence[np.ndarray]
+) -> Tensor:
+    """The plain way, without a KV cache: read each whole sequence, for its last logits (B, V)."""
+    device, found = model.head.device, []
+    size = max(1, 2**26 // (model.config.context * model.config.vocab_size))  # to fit in memory
+    for start in range(0, len(sequences), size):
+        some = sequences[start : start + size]
+        ids = pad_sequence(list(map(torch.tensor, some)), batch_first=True).to(device)
+        logits = model(ids, condition=pad_conditions(conditions[start : start + size], device))
+        found.append(logits[range(len(some)), [len(sequence) - 1 for sequence in some]])
+    return torch.cat(found)
+
+
+def cached_logits(model: GPT, ids: Tensor, condition: Condition | None, cache: Cache) -> Tensor:
+    """The same with a KV cache, which holds all that came before these new ids (B, T)."""
+    return model.exact_logits(model.transform(ids, condition, cache)[:, -1])
 
 
 def start_cache(
@@ -73,25 +93,23 @@ def next_tokens(
 ) -> Iterator[list[int]]:
     """One more token for every prompt, up to `max_tokens` times. The caller decides the end."""
     device, context = model.head.device, model.config.context
-    condition = pad_conditions(conditions, device, padded)
+    condition = pad_conditions(conditions, device)
     random = torch.Generator().manual_seed(sampling.seed)
-    longest = max(map(len, prompts))
     # The cache serves until the context is full. From then on the window moves with each token,
     # so all positions change, and with them every key and value.
-    n_cached = min(sampling.max_tokens, context + 1 - longest)
-    if n_cached > 0 and not cache_agrees(model, longest + n_cached - 1):
-        n_cached = 0
+    room = context + 1 - max(map(len, prompts))
+    n_cached = min(sampling.max_tokens, room) if shortcuts.allowed(model) else 0
     if n_cached > 0:
         ids, cache = start_cache([list(prompt) for prompt in prompts], n_cached, device)
 
     written: list[list[int]] = [[] for _ in prompts]
     for n_written in range(sampling.max_tokens):
         if n_written < n_cached:
-            x = model.transform(ids, condition, cache)[0][:, -1]
+            logits = cached_logits(model, ids, condition, cache)
         else:
-            pairs = zip(prompts, written, strict=True)
-            x = last_vectors(model, [[*old, *new][-context:] for old, new in pairs], condition)
-        logits = model.exact_logits(x)[:, : len(tokenizer)]
+            windows = [[*old, *new][-context:] for old, new in zip(prompts, written, strict=True)]
+            logits = next_logits(model, windows, conditions)
+        logits = logits[:, : len(tokenizer)]  # a model may have more rows than there are tokens
         tokens = choose(steer(logits, written) if steer else logits, sampling, random)
         ids = tokens[:, None].to(device)
         for new, token in zip(written, tokens.tolist(), strict=True):

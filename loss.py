@@ -4,7 +4,8 @@ For GPT-2 the logits of a token are 65 times the size of its hidden vector, and 
 several copies. But the gradient of cross-entropy is known in closed form, softmax minus one-hot,
 so each chunk of logits can be made, turned into its gradient and dropped before the next.
 
-That is a shortcut. The loss is defined by `GPT.cross_entropy` in model.py, so edit it there.
+That is a shortcut (see shortcuts.py). The loss is defined by `GPT.cross_entropy` in model.py, so
+edit it there.
 
 Shapes: B sequences, T tokens in each, M targets, C the model's width, V the vocabulary's size.
 """
@@ -38,18 +39,15 @@ class Targets(NamedTuple):
 
 
 class Losses(NamedTuple):
-    """Means over a batch's targets. The sums are for a loop that divides by a count of its own."""
+    """Means over a batch's targets."""
 
     mean: Tensor  # what training minimises
     logged: dict[str, Tensor]  # what the log shows; "loss" is the cross-entropy
     n_targets: int
 
-    def objective(self) -> Tensor:
-        return self.mean * self.n_targets
 
-    @property
-    def cross_entropy(self) -> Tensor:
-        return self.logged["loss"] * self.n_targets
+def round_up(n: int, multiple: int) -> int:
+    return n + -n % multiple
 
 
 def chunk_size(vocab_size: int, device: torch.device) -> int:
@@ -66,9 +64,9 @@ def cross_entropy(
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
     loss_and_gradient = _compile(_loss_and_gradient) if compiled else _loss_and_gradient
-    more = -len(x) % 32  # a device prepares a kernel for each new shape, so let few occur
-    ids = F.pad(ids, (0, more), value=-1)
-    x = F.pad(x, (0, 0, 0, more)) * (ids >= 0)[:, None]  # no target: no gradient flows in or out
+    n_pad = round_up(len(x), 32) - len(x)  # fewer shapes mean fewer kernels to compile
+    ids = F.pad(ids, (0, n_pad), value=-1)
+    x = F.pad(x, (0, 0, 0, n_pad)) * (ids >= 0)[:, None]  # rows without a target get no gradient
     with torch.autocast(device, enabled=False):
         return _Chunked.apply(x, weight, ids, smoothing, dtype, loss_and_gradient)
 
@@ -76,7 +74,7 @@ def cross_entropy(
 def _loss_and_gradient(
     logits: Tensor, ids: Tensor, vocab_size: int, smoothing: float
 ) -> tuple[Tensor, Tensor]:
-    """Each target's loss, and their gradient with respect to the logits, in the logits' place."""
+    """Each target's loss, and the gradient of their sum, which overwrites the logits."""
     log_p = logits.float()
     log_p[:, vocab_size:] = -torch.inf  # columns that were added for speed
     torch.log_softmax(log_p, dim=1, out=log_p)
@@ -85,7 +83,7 @@ def _loss_and_gradient(
     if smoothing:
         losses -= smoothing * log_p[:, :vocab_size].mean(dim=1)
     gradient = log_p.exp_()  # the softmax, from which 1 is subtracted at the right token
-    if torch.compiler.is_compiling():  # written so, it all fuses, and `log_p` is never stored
+    if torch.compiler.is_compiling():  # this form fuses, so that `log_p` is never stored
         columns = torch.arange(logits.shape[1], device=ids.device)
         gradient -= (1 - smoothing) * (columns == ids[:, None])
     else:
@@ -112,7 +110,7 @@ class _Chunked(torch.autograd.Function):
         loss = torch.zeros((), device=x.device)
         weight = weight.to(dtype)
         if not x.is_cpu:  # a GPU's kernels are much faster on multiples of 64
-            weight = F.pad(weight, (0, 0, 0, -V % 64))
+            weight = F.pad(weight, (0, 0, 0, round_up(V, 64) - V))
         grad_x = torch.empty_like(x)
         grad_weight = torch.zeros_like(weight, dtype=x.dtype if dtype == torch.float16 else dtype)
         size = chunk_size(V, x.device)
@@ -127,7 +125,7 @@ class _Chunked(torch.autograd.Function):
                 grad_weight.addmm_(grad_logits.T, chunk)
             else:  # a sum over targets can overflow float16, and a mean cannot
                 grad_weight.add_(grad_logits.T @ (chunk / len(chunk)), alpha=len(chunk))
-            del logits, grad_logits  # or they would outlive the making of the next chunk's
+            del logits, grad_logits  # free them before the next chunk's are made
         ctx.save_for_backward(grad_x, grad_weight[:V])
         return loss
 
@@ -137,4 +135,4 @@ class _Chunked(torch.autograd.Function):
         # products above, it would flush small float16 gradients to zero.
         grad_x, grad_weight = ctx.saved_tensors
         grad_weight = grad_weight.to(grad_x.dtype)
-        return grad_x.mul_(scale), grad_weight.mul_(scale), None, None, None, None
+        return grad_x * scale, grad_weight * scale, None, None, None, None

@@ -1,13 +1,14 @@
-"""How gradients become updates: AdamW, Muon, and the learning rate's schedule.
+"""How gradients become updates: Muon, AdamW, and the learning rate's schedule.
 
-AdamW (Loshchilov and Hutter 2019) gives every number its own step size. Muon (Jordan et al. 2024)
-treats a matrix as a whole: it sets the singular values of the update to about 1, so that rare
-directions are learnt as fast as common ones. Muon takes the matrices inside the blocks; the
-embeddings, routers, biases and norms always go to AdamW.
+AdamW (Loshchilov and Hutter 2019) gives every number its own step size; examples/plain.py writes it
+out. Muon (Jordan et al. 2024) treats a matrix as a whole. A matrix's gradient is mostly a few
+strong directions. Muon keeps the directions but sets their strengths, the singular values, to about
+1, so that rare directions are learnt as fast as common ones.
+
+Muon takes the matrices inside the blocks. Embeddings, routers, biases and norms go to AdamW.
 """
 
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -22,8 +23,48 @@ from moe import ExpertLinear
 MUON_MOMENTUM = 0.9
 
 
+def muon(
+    weights: list[Any],  # matrices of one shape, each with its `.grad`
+    momenta: list[Tensor],
+    lr: float,
+    weight_decay: float,
+    aspect_ratio: float,  # a matrix's outputs divided by its inputs
+    orthogonalise: Callable[[Tensor], Tensor],  # `newton_schulz`, perhaps split among the ranks
+) -> None:
+    """One step of Muon: momentum, then orthogonalisation, then the update."""
+    directions = []
+    for weight, momentum in zip(weights, momenta, strict=True):
+        momentum.lerp_(weight.grad, 1 - MUON_MOMENTUM)  # a moving average of the gradient
+        directions.append(momentum.lerp(weight.grad, 1 - MUON_MOMENTUM))  # Nesterov: look ahead
+    updates = orthogonalise(torch.stack(directions))  # stacked, they share each matrix product
+    # With more outputs than inputs, an orthogonal update is spread thinner. Make up for that.
+    step_size = lr * max(1, aspect_ratio) ** 0.5
+    for weight, update in zip(weights, updates, strict=True):
+        weight.mul_(1 - lr * weight_decay)
+        weight.sub_(update, alpha=step_size)
+
+
+def newton_schulz(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Set the singular values of each matrix to about 1, with matrix products in place of an SVD.
+
+    Each iteration applies the polynomial a s + b s^3 + c s^5 to every singular value s. A large `a`
+    makes small values grow fast: five iterations bring all but the tiniest to between 0.7 and 1.2.
+    """
+    if matrices.shape[-2] > matrices.shape[-1]:  # the Gram matrix of the short side is smaller
+        return newton_schulz(matrices.mT, dtype).mT
+    a, b, c = 3.4445, -4.7750, 2.0315
+    x = matrices.to(dtype).flatten(0, -3)  # (matrices, rows, columns), also for a stack of experts
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)  # now every s is at most 1
+    for _ in range(5):
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b gram + c gram @ gram
+        x = torch.baddbmm(x, polynomial, x, beta=a)  # a x + polynomial @ x
+    return x.reshape(matrices.shape).float()
+
+
 def lr_factor(step: int, steps: int, warmup: int, schedule: str, floor: float = 0.0) -> float:
-    """The share of the peak learning rate that update `step` uses, counting from 0. Never 0."""
+    """The fraction of the peak learning rate for a step, counted from 0. It rises during the
+    warm-up, while the optimizer's averages settle, and then decays, so that the noise dies down."""
     if step < warmup:
         return (step + 1) / warmup
     done = (step - warmup) / (steps - warmup)
@@ -36,57 +77,38 @@ def lr_factor(step: int, steps: int, warmup: int, schedule: str, floor: float = 
     return floor + (1 - floor) * height
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Each matrix of a stack with its singular values set to about 1, by Newton-Schulz iteration.
-
-    Each round applies the polynomial a s + b s^3 + c s^5 to every singular value s. A large `a`
-    makes small values grow fast: five rounds bring all but the tiniest to between 0.7 and 1.2.
-    """
-    if matrices.shape[1] > matrices.shape[2]:  # the Gram matrix of the short side is smaller
-        return orthogonalise(matrices.mT).mT
-    a, b, c = 3.4445, -4.7750, 2.0315
-    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)  # now every s is at most 1
-    for _ in range(5):
-        gram = x @ x.mT  # baddbmm makes the next line a * x + (b * gram + c * gram @ gram) @ x
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
-
-
 class Optimizer(torch.optim.Optimizer):
-    """Both rules in one optimizer, so that the scaler skips a step for all weights or none."""
+    """Both rules in one optimizer, so that the gradient scaler skips a step for both or neither."""
 
     def __init__(
         self,
         model: nn.Module,
         lr: float,
-        muon_lr: float | None = None,  # None: AdamW for everything
+        muon_lr: float | None = None,  # with None, AdamW takes everything
         betas: tuple[float, float] = (0.9, 0.95),
         weight_decay: float = 0.1,
-        muon_dtype: torch.dtype = torch.float32,
-        share_out: Callable[..., list[Tensor]] = operator.call,  # lets ranks split Muon's work
+        orthogonalise: Callable[[Tensor], Tensor] = newton_schulz,
     ) -> None:
         self.betas = betas
-        self.muon_dtype = muon_dtype
-        self.share_out = share_out
-        self.widening: dict[Tensor, float] = {}  # Muon's matrices, each with its outputs / inputs
-        matrices, vectors = [], []  # AdamW's
+        self.orthogonalise = orthogonalise
+        muon_params = defaultdict(list)  # a parameter group for each shape of matrix
+        matrices, vectors = [], []  # AdamW's, with and without weight decay
         for name, weight in model.named_parameters():
             layer = model.get_submodule(name.rpartition(".")[0])
             for_muon = muon_lr is not None and name.startswith("h.") and "router" not in name
             if weight.ndim < 2 or name.endswith("bias"):
                 vectors.append(weight)
-            elif for_muon and isinstance(layer, Linear | ExpertLinear):  # stored (in, out)
-                self.widening[weight] = weight.shape[-1] / weight.shape[-2]
-            elif for_muon and weight.ndim == 2 and not isinstance(layer, nn.Embedding):  # (out, in)
-                self.widening[weight] = weight.shape[0] / weight.shape[1]
+            elif for_muon and (ratio := aspect_ratio(layer, weight)):
+                muon_params[weight.shape, ratio].append(weight)
             else:
                 matrices.append(weight)
         groups: list[dict[str, Any]] = [
-            dict(rule="Muon", params=list(self.widening), lr=muon_lr or 0, decay=weight_decay),
-            dict(rule="AdamW", params=matrices, lr=lr, decay=weight_decay),
-            dict(rule="AdamW", params=vectors, lr=lr, decay=0.0),
+            dict(rule="Muon", params=alike, lr=muon_lr, aspect_ratio=ratio)
+            for (_, ratio), alike in muon_params.items()
         ]
-        super().__init__(groups, defaults={})
+        groups.append(dict(rule="AdamW", params=matrices, lr=lr))
+        groups.append(dict(rule="AdamW", params=vectors, lr=lr, weight_decay=0.0))
+        super().__init__(groups, defaults={"weight_decay": weight_decay})
         for weight in model.parameters():
             self.state[weight]["momentum"] = torch.zeros_like(weight)
         for weight in matrices + vectors:
@@ -97,41 +119,30 @@ class Optimizer(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
-            update = self._muon if group["rule"] == "Muon" else self._adamw
-            update(weights, group["lr"], group["decay"])
+            momenta = [self.state[weight]["momentum"] for weight in weights]
+            lr, weight_decay = group["lr"], group["weight_decay"]
+            if group["rule"] == "AdamW":
+                self._adamw(weights, momenta, lr, weight_decay)
+            elif weights:
+                muon(weights, momenta, lr, weight_decay, group["aspect_ratio"], self.orthogonalise)
 
-    def _adamw(self, weights: list[Tensor], lr: float, decay: float) -> None:
+    def _adamw(self, weights: list[Any], momenta: list[Tensor], lr: float, decay: float) -> None:
         """weight -= lr * (mean(grad) / sqrt(mean(grad^2)) + decay * weight), with moving means."""
-        momenta, squares, counts = (
-            [self.state[weight][key] for weight in weights]
-            for key in ("momentum", "square", "count")
-        )
-        grads: list[Any] = [weight.grad for weight in weights]
+        grads = [weight.grad for weight in weights]
+        squares = [self.state[weight]["square"] for weight in weights]
+        counts = [self.state[weight]["count"] for weight in weights]
         beta1, beta2 = self.betas
-        adamw(  # torch's fused kernel does the formula in one pass over memory
+        adamw(  # torch's fused kernel reads and writes each number only once
             weights, grads, momenta, squares, [], counts,
             lr=lr, beta1=beta1, beta2=beta2, eps=1e-8, weight_decay=decay,
             fused=True, amsgrad=False, maximize=False,
         )  # fmt: skip
 
-    def _muon(self, weights: list[Tensor], lr: float, decay: float) -> None:
-        by_shape = defaultdict(list)  # matrices of one shape are orthogonalised together
-        for weight in weights:
-            by_shape[weight.shape].append(weight)
-        for alike in by_shape.values():
-            directions = [self._nesterov(weight) for weight in alike]
-            updates = self.share_out(self._orthogonalised, directions)
-            for weight, update in zip(alike, updates, strict=True):
-                # More outputs than inputs spread an orthogonal update thinner. Make up for that.
-                size = lr * max(1, self.widening[weight]) ** 0.5
-                weight.mul_(1 - lr * decay).sub_(update.float(), alpha=size)
 
-    def _nesterov(self, weight: Tensor) -> Tensor:
-        """Move the momentum towards the gradient, and look one such move further ahead."""
-        assert weight.grad is not None
-        momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - MUON_MOMENTUM)
-        return momentum.lerp(weight.grad, 1 - MUON_MOMENTUM)
-
-    def _orthogonalised(self, directions: list[Tensor]) -> list[Tensor]:
-        stack = torch.stack(directions).to(self.muon_dtype)
-        return list(orthogonalise(stack.flatten(0, -3)).reshape(stack.shape))  # experts have 3 axes
+def aspect_ratio(layer: nn.Module, weight: Tensor) -> float | None:
+    """A matrix's outputs divided by its inputs; None if the weight is not a linear map."""
+    if isinstance(layer, Linear | ExpertLinear):  # these store (in, out)
+        return weight.shape[-1] / weight.shape[-2]
+    if weight.ndim == 2 and not isinstance(layer, nn.Embedding):  # torch's layers store (out, in)
+        return weight.shape[0] / weight.shape[1]
+    return None

@@ -1,45 +1,68 @@
-"""Derive whatever the settings leave open: the model, the tokenizer, the length, the rates.
+"""Derive whatever the settings leave unset: the model, the tokenizer, the length, the rates.
 
 What a run computes follows from the model and the corpus alone. The hardware decides only how it
 is computed: the micro-batch, the precision and compiling.
 """
 
 import math
-import os
-import re
-from collections.abc import Sequence
-from dataclasses import fields, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import checkpoint
-from batches import Batcher
-from config import (
-    PRESETS,
-    SHAPE,
-    Parser,
-    Presets,
-    Settings,
-    flag_name,
-    flag_values,
-    given_flags,
-    make_settings,
-)
-from core.console import warn
-from core.files import checkpoints
-from core.trials import check_forward
+from config import PRESETS, SHAPE, Presets, Settings, make_settings
 from data import Data, Joined, sample_lengths
-from devices import Machine, can_compile, choose_machine, fitting_tokens, parameter_counts
-from errors import OUT_OF_MEMORY, UserError
+from devices import Machine, parameter_counts
+from errors import UserError
+from formats.fingerprint import check_forward
+from formats.run_files import checkpoints
 from ingest import corpora, sources
 from model import GPT, GPTConfig
+from optim import lr_factor
+from support.flags import Parser, flag_name, flag_values, given_flags
+from training.tokenizers import choose_tokenizer
 
-# Repeated text is almost as good as new for about four passes (Muennighoff et al. 2023).
-MAX_PASSES = 4
-# Settings that may differ between nodes, since each has its own paths and its own cards.
+# Repeated text is almost as good as new for about four epochs (Muennighoff et al. 2023).
+MAX_EPOCHS = 4
+# Settings that may differ between nodes, since each has its own paths and its own GPUs.
 _OF_NODE = {"branch", "data", "val", "tokenizer", "init", "encoder", "out", "device", "micro_batch"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The settings that the training loop reads, with none left unset. A field that `make_plan`
+    does not derive takes the value of the setting with its name."""
+
+    seed: int
+    context: int
+    batch_size: int
+    weights: tuple[float, ...]
+    steps: int
+    paced_steps: int  # the steps before --extra-epochs
+    curriculum: str
+    difficulty: str
+    optimizer: str
+    lr: float
+    muon_lr: float
+    min_lr: float
+    schedule: str
+    warmup_steps: int
+    betas: tuple[float, float]
+    weight_decay: float
+    clip: float
+    label_smoothing: float
+    val_tokens: int
+    best: str
+    eval_every: int
+    log_every: int
+    save_every: int
+
+    def is_due(self, every: int, steps_done: int) -> bool:
+        """Every so many steps, and after the last. With `every` at 0, only after the last."""
+        return steps_done == self.steps or (every > 0 and steps_done % every == 0)
 
 
 def read_settings(
@@ -51,35 +74,24 @@ def read_settings(
     """The settings that a command line asks for."""
     parser = Parser(description, usage="%(prog)s [FLAGS]")
     parser.add_flags(kind, presets)
-    settings = make_settings(presets, kind, **given_flags(parser.parse_args(argv), kind))
-    join_ranks(settings)  # a wrong --device fails here, before any long work
-    return with_shape(settings)
+    return with_shape(make_settings(presets, kind, **given_flags(parser.parse_args(argv), kind)))
 
 
-def join_ranks(settings: Settings) -> Machine:
-    """This process's machine, among any others that torchrun has started."""
-    machine = choose_machine(settings.device, settings.precision)
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        return machine
-    from core import parallel
-
-    return parallel.join(machine)
-
-
-def _derive(settings: Settings, **values: Any) -> Settings:
-    """With these values, wherever a setting is still open."""
-    return replace(settings, **{n: v for n, v in values.items() if getattr(settings, n) is None})
+def _unset(settings: Settings, **values: Any) -> dict[str, Any]:
+    """Those of the values whose settings are unset."""
+    return {name: value for name, value in values.items() if getattr(settings, name) is None}
 
 
 def with_shape(settings: Settings) -> Settings:
     """With what must be known before there is any data: the model's shape, and the downloads."""
     if None in (getattr(settings, name) for name in SHAPE):
         config = model_config(settings)
-        settings = _derive(settings, **{name: getattr(config, name, None) for name in SHAPE})
-    is_open = not settings.fineweb_shards or (
+        shape = {name: getattr(config, name, None) for name in SHAPE}
+        settings = replace(settings, **_unset(settings, **shape))
+    is_unset = not settings.fineweb_shards or (
         "fineweb_shards" in settings.derived and not settings.resumed_steps
     )
-    if is_open and any(map(sources.is_fineweb, settings.data)):
+    if is_unset and any(map(sources.is_fineweb, settings.data)):
         from ingest import shards
 
         with torch.device("meta"):  # shapes without memory
@@ -112,7 +124,9 @@ def model_config(settings: Settings) -> GPTConfig:
 
 def load_data(settings: Settings) -> Data:
     """The settings' sources as datasets, in the tokens and the context that the model will have."""
-    return corpora.open_data(with_shape(settings))
+    settings = with_shape(settings)
+    parts = corpora.parts_of(settings)
+    return corpora.open_data(settings, parts, choose_tokenizer(settings, parts))
 
 
 def build_model(settings: Settings, data: Data) -> GPT:
@@ -122,7 +136,6 @@ def build_model(settings: Settings, data: Data) -> GPT:
         sizes["context"] = data.context
     model = GPT(replace(model_config(settings), **sizes), settings.seed)
     check_forward(model.config)
-    model.activation_checkpointing = settings.activation_checkpointing
     if settings.positions == "sinusoids":
         model.wpe.weight.data = model.wpe.weight.data.std() * _sinusoids(model.config)
     if settings.init and settings.origin == settings.init:
@@ -140,8 +153,9 @@ def _sinusoids(config: GPTConfig) -> torch.Tensor:
     return 2**0.5 * torch.cat([angles.sin(), angles.cos()], dim=1)[:, : config.n_embd]
 
 
-def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> Settings:
-    """The settings with every open number filled in. All ranks get the first one's."""
+def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> Plan:
+    """All ranks get the first one's, since only that one need have the run's folder."""
+    settings = with_shape(settings)
     asked = {flag_name(n): v for n, v in flag_values(settings).items() if n not in _OF_NODE}
     machine.check_same({
         "the data": data.fingerprint,
@@ -151,15 +165,15 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> S
         **asked,
         "--precision": machine.precision,
     })  # fmt: skip
-    s, train = replace(with_shape(settings), context=model.config.context), Joined(data.train)
+    s, train, context = settings, Joined(data.train), model.config.context
     lengths = sample_lengths(train)
-    if lengths.max() > s.context:
-        raise UserError(f"an example has {lengths.max()} tokens, and --context is {s.context}")
+    if lengths.max() > context:
+        raise UserError(f"an example has {lengths.max()} tokens, and --context is {context}")
 
     # The length. `budget` and `length` count tokens.
     length = float(lengths.mean())
     budget = s.tokens_per_parameter * parameter_counts(model)[1]
-    budget = min(budget, MAX_PASSES * len(train) * length)
+    budget = min(budget, MAX_EPOCHS * len(train) * length)
     batch_size = _batch_size(s, budget, length)
     step_tokens = batch_size * length
     paced_steps = s.steps or math.ceil(budget / step_tokens)
@@ -167,22 +181,26 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> S
         paced_steps = math.ceil(s.epochs * len(train) / batch_size)
     extra_steps = math.ceil(s.extra_epochs * len(train) / batch_size)
     steps = s.resumed_steps or paced_steps + extra_steps
-    s = replace(s, batch_size=batch_size, steps=steps, paced_steps=steps - extra_steps)
+    values = vars(s) | dict(
+        context=context, batch_size=batch_size, steps=steps, paced_steps=steps - extra_steps
+    )
 
-    # The rates. AdamW's is the usual 6e-4 at GPT-2's width. Beside Muon it has no hidden matrices
-    # and can go faster. Small steps seldom meet a rare token, and so need a longer memory.
-    narrowness = 768 / max(s.n_embd, 128)
+    # The learning rates. AdamW's is the usual 6e-4 at GPT-2's width. Beside Muon it has no hidden
+    # matrices and can go faster. Small steps seldom meet a rare token, and need a longer memory.
+    lr, betas = 6e-4, (0.9, 0.95)
     if s.optimizer == "muon":
-        s = _derive(s, lr=4e-3 * narrowness, betas=(0.8, 0.99 if step_tokens < 2**16 else 0.95))
-    s = _derive(s, lr=6e-4 * narrowness, betas=(0.9, 0.95), warmup_steps=steps // 20)
-    if s.min_lr > s.lr:
-        raise UserError(f"--min-lr {s.min_lr} is above --lr {s.lr:g}")
+        lr, betas = 4e-3, (0.8, 0.99 if step_tokens < 2**16 else 0.95)
+    narrowness = 768 / max(s.n_embd, 128)
+    values |= _unset(s, lr=lr * narrowness, betas=betas, warmup_steps=steps // 20)
+    if s.min_lr > values["lr"]:
+        raise UserError(f"--min-lr {s.min_lr} is above --lr {values['lr']:g}")
 
     # Validating a token costs a third of training on it. Spend at most a tenth of the run so.
-    s = _derive(s, val_tokens=max(16384, round(2 * step_tokens)))
-    affordable = math.ceil(3 * min(s.val_tokens, len(data.val) * length) / step_tokens)
-    s = _derive(s, eval_every=max(min(steps // 10, 500), affordable, 10))
-    return machine.from_main(lambda: _derive(s, save_every=s.eval_every))
+    values |= _unset(s, val_tokens=max(16384, round(2 * step_tokens)))
+    affordable = math.ceil(3 * min(values["val_tokens"], len(data.val) * length) / step_tokens)
+    values |= _unset(s, eval_every=max(min(steps // 10, 500), affordable, 10))
+    values |= _unset(s, save_every=values["eval_every"])
+    return machine.from_main(lambda: Plan(**{f.name: values[f.name] for f in fields(Plan)}))
 
 
 def _batch_size(s: Settings, budget: float, length: float) -> int:
@@ -192,30 +210,15 @@ def _batch_size(s: Settings, budget: float, length: float) -> int:
     return s.batch_size or 2 ** round(math.log2(max(4, wanted / length)))
 
 
-def make_batcher(model: GPT, plan: Settings, data: Data, machine: Machine) -> Batcher:
-    """How this machine computes a step: in what micro-batches, and compiled or not."""
-    if can_compile(machine) if plan.compile is None else plan.compile:
-        model.compile_blocks(any_shape=len(set(sample_lengths(Joined(data.train)))) > 1)
-        torch._dynamo.config.suppress_errors = not plan.compile  # then a block runs as it is
-    own = math.ceil(plan.batch_size / machine.world)
-    batcher = Batcher(min(plan.micro_batch or own, own), plan.context, machine.device)
-    if not plan.micro_batch:
-        fitting = fitting_tokens(model, machine, shards=machine.world if plan.shard else 1)
-        batcher.tokens = min(fitting, own * plan.context)
-    return batcher
+def make_schedule(plan: Plan, second_warmup: range) -> Callable[[int], float]:
+    """For each step, the fraction of the peak learning rates. A branch that has lost its optimizer
+    state warms up a second time, while it builds a new one."""
 
+    def schedule(step: int) -> float:
+        floor = plan.min_lr / plan.lr
+        factor = lr_factor(step, plan.steps, plan.warmup_steps, plan.schedule, floor)
+        if step in second_warmup:
+            factor *= (step + 1 - second_warmup.start) / len(second_warmup)
+        return factor
 
-def halve_micro_batch(
-    error: RuntimeError, batcher: Batcher, plan: Settings, machine: Machine
-) -> None:
-    """If memory ran out, and the size was our choice. Other ranks would be waiting in mid-step."""
-    if not re.search(OUT_OF_MEMORY, str(error)):
-        raise error
-    if plan.micro_batch or machine.world > 1 or batcher.tokens <= 8:
-        size = batcher.sequences(plan.context)
-        raise UserError(
-            f"out of memory with --micro-batch {size}; try a smaller one, "
-            "--activation-checkpointing, or a shorter --context"
-        ) from error
-    batcher.tokens //= 2
-    warn(f"out of memory; going on with {batcher.tokens:,} tokens in a micro-batch")
+    return schedule

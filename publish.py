@@ -8,19 +8,19 @@ makes it.
 import re
 import shutil
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from checkpoint import INFO, WEIGHTS, load_tensors
-from config import Parser, read_run
-from core.console import say
-from core.files import checkpoints, digest, read_json, read_versioned, write_json
 from errors import UserError, need, run_command, summary
-from runs import read_metrics
+from formats.run_files import checkpoints, read_metrics, read_run
+from hf.hub import patiently, status
 from scoring import card
 from scoring.results import Results
+from support.console import say
+from support.files import digest, read_json, read_versioned, write_json
+from support.flags import Parser
 
 _REMEDIES: dict[int | None, str] = {
     401: "it takes a token from `hf auth login`",
@@ -37,22 +37,6 @@ def export(saved: Path, folder: Path, run_id: str) -> None:
     for name in "config.json", "tokenizer.json", "tokenizer_config.json":
         shutil.copy(saved / name, folder)
     write_json(folder / INFO, card.without_paths(read_versioned(saved / INFO)) | {"run": run_id})
-
-
-def patiently(call: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """The client backs off for most requests, but not for a commit or a tag."""
-    for seconds in 1, 2, 4, 8, 16:
-        try:
-            return call(*args, **options)
-        except OSError as error:
-            if _status(error) not in (429, 500, 502, 503, 504):
-                raise
-        time.sleep(seconds)
-    return call(*args, **options)
-
-
-def _status(error: BaseException | None) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def open_repository(api: Any, repo: str, run: Path, public: bool) -> tuple[str, int, str]:
@@ -151,7 +135,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except UserError:
         raise
     except Exception as error:  # the client's errors share no base class with its transport's
-        remedy = _REMEDIES.get(_status(error), "the same command goes on where this stopped")
+        remedy = _REMEDIES.get(status(error), "the same command goes on where this stopped")
         raise UserError(f"cannot publish to {args.repo} ({summary(error)}); {remedy}") from error
 
 

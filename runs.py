@@ -1,149 +1,120 @@
-"""A run's folder: its settings, its log and its checkpoints, kept so that any crash can be resumed.
+"""A run as the training loop sees it: restore it, log it and save it, so that any crash can resume.
 
-A checkpoint is written under another name and renamed when whole. The log may run ahead of the
-newest checkpoint, and is cut back to it on resuming. Only the first rank touches the folder.
+A checkpoint is written under another name, and renamed when it is whole. Only the first rank
+touches the folder, but all ranks must call each method together.
 """
 
-import functools
+import io
 import json
 import math
-import platform
-import secrets
+import pickle
 import shutil
 import sys
-import zipfile
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import checkpoint
-from checkpoint import RESUME
-from config import ALWAYS, BY_OUTCOME, RUN_FORMAT, Settings, differences, read_run
-from core import files
-from core.console import say, warn
-from core.files import FORMAT, absolute, checkpoints, digest
-from curriculum import Order
+from config import Settings
 from data import Data
 from devices import Machine
-from errors import Diverged, Incompatible, UserError
+from errors import Diverged, UserError
+from formats.run_files import LOG, Metrics, checkpoints, read_metrics
 from model import GPT
 from optim import Optimizer
+from plan import Plan
+from support import files
+from support.console import say
+from training import setup, starting
+from training.progress import Progress, announce
+from training.pruning import prune
+from training.sharding import is_sharded, slice_like, whole, whole_model
+from training.signals import StopSignal
+from training.validation import Validation
 
-Metrics = dict[str, Any]  # one step's numbers: a line of metrics.jsonl
-
-LOG = "metrics.jsonl"
-ROOT = Path(__file__).parent
-_LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "wer", "cer")
+__all__ = ["Run", "read_metrics"]
+_TAKEN = "format", "metrics", "weights", "trained_weights", "optimizer", "optimizer_class"
 
 
 @dataclass
 class Run:
-    """All ranks must call each method together. The folder is ours from `restore` to the end of
-    the `with` block."""
+    """Use it in a `with` block, which restores the newest checkpoint and locks the folder."""
 
-    plan: Settings
+    settings: Settings
+    plan: Plan
     data: Data
     machine: Machine
-    # What a checkpoint holds the state of.
     model: GPT
     optimizer: torch.optim.Optimizer
-    scaler: torch.amp.GradScaler
-    order: Order
+    validation: Validation
 
     def __post_init__(self) -> None:
-        self.folder = Path(self.plan.out)
-        self._held = ExitStack()  # the lock, and any tracker
+        self.folder = Path(self.settings.out)
+        self.metrics: Metrics = {"step": 0, "tokens": 0, "seconds": 0.0}  # of the last whole step
+        self.progress = Progress(self.plan, self.data, self.machine, self.folder)
+        self._signal = StopSignal(self.machine)
+        self._kept: dict[str, Any] = {}
+        self._validated = self.model  # whose weights are validated, and make the checkpoint
         self._track: Callable[[Metrics], None] = lambda metrics: None
-        self._second_warmup = range(0)
         self._logged = 0  # the last step in the log
+        self._clock = 0.0  # since when training time has not been counted
+
+    # Restoring.
 
     def __enter__(self) -> "Run":
+        if self.settings.shard and not isinstance(self.optimizer, Optimizer):
+            raise UserError("--shard takes only the optimizer of optim.py; leave it out")
+        with ExitStack() as held:
+            held.enter_context(self._signal)
+            held.enter_context(self.progress)
+            self._stored, self.second_warmup = self.machine.from_main(lambda: self._open(held))
+            if self._stored:
+                self._restore()
+            self._held = held.pop_all()
         return self
 
     def __exit__(self, *error: Any) -> None:
         self._held.__exit__(*error)
 
-    def restore(self) -> Metrics:
-        """Take up the newest checkpoint, if there is one. Returns its step's metrics."""
-        if self.plan.shard and not isinstance(self.optimizer, Optimizer):
-            raise UserError("--shard takes only the optimizer of optim.py; leave it out")
-        state, self._second_warmup = self.machine.from_main(self._begin)
-        if not state:
-            return {"step": 0, "tokens": 0, "seconds": 0.0}
+    def _open(self, held: ExitStack) -> tuple[dict[str, Any], range]:
+        """On the first rank: the state to go on from, and the steps of any second warm-up."""
+        settings, folder = self.settings, self.folder
+        if folder.is_file() or folder.resolve() in [Path(name).resolve() for name in settings.data]:
+            raise UserError(f"--out {folder} must be a folder of the run's own")
+        files.check_writable(folder / "run.json")
+        refusal = f"another process is training in {folder}; stop it, or choose another --out"
+        held.enter_context(files.locked(folder / ".lock", refusal))
+
+        described = starting.describe(settings, self.plan, self.data)
+        state = starting.find_state(settings, described, type(self.optimizer).__name__)
+        step = state["metrics"]["step"] if state else 0
+        starting.tidy(folder, described, step)
+        if settings.track != "none":
+            from training.trackers import open_tracker
+
+            self._track = held.enter_context(open_tracker(described, step))
+        return state, range(*described["second_warmup"])
+
+    def _restore(self) -> None:
+        stored = self._stored
+        weights = stored.get("trained_weights") or stored["weights"]
+        if weights.keys() != self.model.state_dict().keys():
+            setup.check_loadable(self.model, weights_only=True)  # which says what has changed
         for name, weight in self.model.state_dict().items():
-            weight.copy_(self.machine.slice_like(state["weights"][name], weight))
-        if state.get("optimizer"):  # a branch may have to do without
-            self._restore_optimizer(state["optimizer"])
-        if state.get("scaler"):  # empty unless the run was in fp16
-            self.scaler.load_state_dict(state["scaler"])
-        if "ranking" in state:
-            self.order.ranking = state["ranking"].numpy()
-            self.order.ranked_stage = state["ranked_stage"]
-        self.log(state["metrics"])
-        return state["metrics"]
-
-    def warming_again(self, step: int) -> float:
-        """A factor for the learning rates: 1, except while a branch rebuilds a lost optimizer."""
-        steps = self._second_warmup
-        return (step + 1 - steps.start) / len(steps) if step in steps else 1.0
-
-    def log(self, metrics: Metrics) -> None:
-        # An overflow in fp16 is the scaler's business, until halving the scale no longer helps.
-        overflowed = not math.isfinite(metrics["grad_norm"] or 0) and self.scaler.get_scale() <= 1
-        if overflowed or not math.isfinite(metrics.get("val_loss", 0)):
-            raise Diverged(metrics["step"])
-        if self.machine.is_main and metrics["step"] > self._logged:
-            self._logged = metrics["step"]
-            with (self.folder / LOG).open("a", encoding="utf-8") as log:
-                log.write(json.dumps(_finite(metrics)) + "\n")
-            self._track(metrics)
-
-    def is_best(self, metrics: Metrics) -> bool:
-        def beats_all() -> bool:
-            others = map(checkpoint.badness, checkpoints(self.folder).values())
-            return self._badness(metrics) < min(others, default=math.inf)
-
-        return self._can_judge(metrics) and self.machine.from_main(beats_all)
-
-    def save(self, metrics: Metrics) -> None:
-        if not metrics["step"]:
-            return
-        metrics = self.machine.read(metrics)
-        self.log(metrics)  # every checkpoint has its line in the log
-        weights = self._fetch(self.model.state_dict())
-        of_optimizer = {
-            f"{name}.{key}": value
-            for name, weight in self.model.named_parameters()
-            for key, value in self.optimizer.state.get(weight, {}).items()
-        }
-        state = {
-            "format": FORMAT,
-            "optimizer": self._fetch(of_optimizer),
-            "optimizer_class": type(self.optimizer).__name__,
-            "scaler": self.scaler.state_dict(),
-            "ranking": torch.from_numpy(self.order.ranking),
-            "ranked_stage": self.order.ranked_stage,
-        }
-        if not self.machine.from_main(lambda: all(w.isfinite().all() for w in weights.values())):
-            raise Diverged(metrics["step"])
-        self.machine.from_main(lambda: self._write(metrics, weights, state))
-
-    def _fetch(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Whole, and on the first rank's CPU; one at a time, so that no device holds them all."""
-        fetched = {}
-        for name, value in values.items():
-            value = self.machine.whole(value)
-            if self.machine.is_main:
-                fetched[name] = value.cpu() if torch.is_tensor(value) else value
-        return fetched
+            weight.copy_(slice_like(weights[name], weight))
+        if stored.get("optimizer"):  # a branch may have to do without
+            self._restore_optimizer(stored["optimizer"])
+        self.metrics = stored["metrics"]
+        self._append_to_log()
 
     def _restore_optimizer(self, stored: dict[str, Any]) -> None:
-        """Ours is kept by the weights' names. torch numbers them, through the groups in turn."""
+        """We store its state by the weights' names. torch numbers them, through all the groups."""
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         numbers = {weight: number for number, weight in enumerate(weights)}
         state: dict[int, dict[str, Any]] = {}
@@ -151,36 +122,171 @@ class Run:
             name, _, key = dotted.rpartition(".")
             weight = self.model.get_parameter(name)
             if weight in numbers:
-                state.setdefault(numbers[weight], {})[key] = self.machine.slice_like(value, weight)
+                state.setdefault(numbers[weight], {})[key] = slice_like(value, weight)
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
 
-    def _can_judge(self, metrics: Metrics) -> bool:
-        """The best on a few rows is luck. Without one, a run's folder means its last checkpoint."""
+    def keep(self, name: str, state: Any, validate: bool = False) -> Any:
+        """Save `state`, which is anything with a `state_dict`, in every checkpoint. It is returned,
+        restored if the run is resuming. With `validate`, it is a copy of the model, such as a
+        moving average, that is validated and saved in place of the model that trains."""
+        if name in (*_TAKEN, *self._kept):
+            raise ValueError(f"a checkpoint already has something called {name}")
+        torch.save(state.state_dict(), buffer := io.BytesIO())
+        try:
+            torch.load(io.BytesIO(buffer.getvalue()), "cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise UserError(
+                f"the state_dict of {name} could not be loaded again; "
+                "give it only tensors, numbers, text, and lists and dicts of those"
+            ) from error
+        if self._stored.get(name):
+            state.load_state_dict(self._stored[name])
+        self._kept[name] = state
+        if validate:
+            setup.check_loadable(state)
+            self._validated = state
+        return state
+
+    def first_step(self) -> int:
+        """The step to go on with. By now the model is final, so this checks it a last time."""
+        setup.check_loadable(self.model, weights_only=is_sharded(self.model.head))
+        if not is_sharded(self.model.head):  # FSDP's own hooks would count as edits
+            setup.choose_shortcuts(self.model)
+        announce(self.settings, self.plan, self.data, self.model, self.optimizer, self.validation)
+        self._stored = {}
+        self._clock = time.perf_counter()
+        return self.metrics["step"]
+
+    # Stopping.
+
+    def stop_requested(self) -> bool:
+        return self._signal.number() > 0
+
+    def exit_if_stopped(self) -> None:
+        """After Ctrl-C, save the last whole step, and end the process as the signal would have."""
+        if number := self._signal.number():
+            if self.metrics["step"]:
+                self.save()
+            say(f"stopped with {self.metrics['step']} steps saved; the same command resumes")
+            sys.exit(128 + number)
+
+    # Logging.
+
+    def count_step(self, metrics: Metrics, n_tokens: int) -> None:
+        """Note a step's metrics. Tensors stay on the device until something needs their values."""
+        step, tokens = self.metrics["step"] + 1, self.metrics["tokens"] + n_tokens
+        lr, seconds = self.optimizer.param_groups[-1]["lr"], self.metrics["seconds"]
+        self.metrics = {"step": step, "tokens": tokens, **metrics, "lr": lr, "seconds": seconds}
+
+    def validate(self) -> None:
+        with self._off_the_clock():
+            model = whole_model(self._validated)
+            scores = self.validation.metrics(model, self.progress.percent("validating"))
+            self.metrics |= scores
+            self._append_to_log()
+            self.progress.report(self.metrics["step"], scores, model)
+
+    def log(self) -> None:
+        with self._off_the_clock():
+            self._append_to_log()
+
+    @contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        """Read the step's metrics, which is a CPU-GPU sync, and stop if the run has diverged. What
+        is done inside the block does not count as training time."""
+        self.metrics = metrics = self._read(self.metrics)
+        metrics["seconds"] += time.perf_counter() - self._clock
+        # An overflow in fp16 is the scaler's business, until halving the scale no longer helps.
+        if not math.isfinite(metrics["grad_norm"] or 0) and self._kept["scaler"].get_scale() <= 1:
+            raise Diverged(metrics["step"])
+        yield
+        self._clock = time.perf_counter()
+
+    def _read(self, value: Any) -> Any:
+        """With each tensor in it as plain numbers, its mean over the ranks."""
+        if isinstance(value, dict):
+            return {name: self._read(inner) for name, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._read, value))
+        if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+            return (self.machine.sum(whole(value).tolist()) / self.machine.world).tolist()
+        return value
+
+    def _append_to_log(self) -> None:
+        metrics = self.metrics
+        if not math.isfinite(metrics.get("val_loss", 0)):
+            raise Diverged(metrics["step"])
+        if self.machine.is_main and metrics["step"] > self._logged:
+            self._logged = metrics["step"]
+            with (self.folder / LOG).open("a", encoding="utf-8") as log:
+                log.write(json.dumps(_finite(metrics)) + "\n")
+            self._track(metrics)
+
+    # Saving.
+
+    def is_best(self) -> bool:
+        """Whether this step has been validated, and has beaten every checkpoint so far."""
+        if (score := self._score()) is None:
+            return False
+        others = map(checkpoint.score_of, checkpoints(self.folder).values())
+        return self.machine.from_main(lambda: score < min(others, default=math.inf))
+
+    def _score(self) -> float | None:
+        """This step's --best, such that lower is better. On a few rows the best would be luck, so
+        then there is none, and a run's folder means its last checkpoint."""
         has_few_rows = self.data.notes.get("start_token") and len(self.data.val) < 10
-        return self.plan.best in metrics and not has_few_rows
+        if self.plan.best not in self.metrics or has_few_rows:
+            return None
+        return self.metrics[self.plan.best] * (1 if self.validation.lower_is_better else -1)
 
-    def _badness(self, metrics: Metrics) -> float:
-        score = metrics[self.plan.best]
-        return score if self.plan.best.endswith(_LOWER_IS_BETTER) else -score
+    def save(self) -> None:
+        with self._off_the_clock():
+            self._append_to_log()  # every checkpoint has its line in the log
+            weights = self._fetch(self._validated.state_dict())
+            of_optimizer = {
+                f"{name}.{key}": value
+                for name, weight in self.model.named_parameters()
+                for key, value in self.optimizer.state.get(weight, {}).items()
+            }
+            state = {name: kept.state_dict() for name, kept in self._kept.items()} | {
+                "format": files.FORMAT,
+                "optimizer": self._fetch(of_optimizer),
+                "optimizer_class": type(self.optimizer).__name__,
+            }
+            if self._validated is not self.model:
+                state["trained_weights"] = self._fetch(self.model.state_dict())
+            if not self.machine.from_main(
+                lambda: all(w.isfinite().all() for w in weights.values())
+            ):
+                raise Diverged(self.metrics["step"])
+            self.machine.from_main(lambda: self._write(weights, state))
 
-    # The rest runs on the first rank alone.
+    def _fetch(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Whole, and on the first rank's CPU; one at a time, so that no device holds them all."""
+        fetched = {}
+        for name, value in values.items():
+            value = whole(value)
+            if self.machine.is_main:
+                fetched[name] = value.cpu() if torch.is_tensor(value) else value
+        return fetched
 
-    def _write(self, metrics: Metrics, weights: dict[str, Any], state: dict[str, Any]) -> None:
-        plan, step = self.plan, metrics["step"]
+    def _write(self, weights: dict[str, Any], state: dict[str, Any]) -> None:
+        settings, step = self.settings, self.metrics["step"]
         folder = self.folder / f"step-{step:06d}"
         draft = folder.with_suffix(".partial")
         if folder.exists():  # stopped again before any further step
             return
-        kept_every = plan.keep_state * plan.save_every
+        kept_every = settings.keep_state * self.plan.save_every
         info = {
-            "metrics": _finite(metrics),
-            "badness": self._badness(metrics) if self._can_judge(metrics) else None,
+            "metrics": _finite(self.metrics),
+            "badness": self._score(),
             "notes": self.data.notes,
-            "keeps_state": plan.keep_state == 1 or (kept_every > 0 and step % kept_every == 0),
+            "keeps_state": settings.keep_state == 1 or (kept_every > 0 and step % kept_every == 0),
         }
         try:
-            checkpoint.save(draft, self.model.config, weights, self.data.tokenizer, **info)
-            checkpoint.save_tensors(state, draft / RESUME)
+            config, vouched = self.model.config, bool(settings.shortcuts)
+            checkpoint.save(draft, config, weights, self.data.tokenizer, vouched, **info)
+            checkpoint.save_tensors(state, draft / checkpoint.RESUME)
             files.flush(draft)
             draft.rename(folder)
         except (OSError, UserError) as error:
@@ -188,170 +294,9 @@ class Run:
             raise UserError(
                 f"cannot save {folder} ({error}); once there is room, the same command resumes"
             ) from error
-
-        # Prune. Until the end the two newest stay, so that one damaged file cannot lose the run.
-        best = checkpoint.best_first(self.folder)[0]
-        keep = plan.keep if step == plan.steps else max(plan.keep, 2)
-        for age, folder in enumerate(reversed(checkpoints(self.folder).values())):
-            if checkpoint.peek(folder, "keeps_state"):
-                continue
-            if plan.keep and age >= keep and folder != best:
-                files.delete(folder)
-            elif age >= (1 if step == plan.steps else 2):
-                (folder / RESUME).unlink(missing_ok=True)
-
-    def _begin(self) -> tuple[dict[str, Any], range]:
-        """The state to go on from, if any; and the steps of a second warm-up."""
-        plan, folder = self.plan, self.folder
-        if folder.is_file() or folder.resolve() in [Path(name).resolve() for name in plan.data]:
-            raise UserError(f"--out {folder} must be a folder of the run's own")
-        files.check_writable(folder / "run.json")
-        refusal = f"another process is training in {folder}; stop it, or choose another --out"
-        self._held.enter_context(files.locked(folder / ".lock", refusal))
-        before, now, state = read_run(folder, vars(plan)), self._describe(), {}
-        theirs = (folder / "run.json").exists() or (folder / LOG).exists() or checkpoints(folder)
-        if theirs and not before:
-            raise UserError(
-                f"{folder} holds a run without our run.json; choose another --out and, to go on "
-                f"from its weights, give --init {folder}"
-            )
-
-        if checkpoints(folder):
-            self._check_same_run(before, now)
-            now |= {key: before[key] for key in ("id", "code", "second_warmup") if key in before}
-            state = self._newest()
-            say(f"resuming {folder} at step {state['metrics']['step']}, with its settings")
-            if before["format"] != RUN_FORMAT:
-                say("an earlier flatgpt began this run; it goes on under today's behaviour")
-            elif changed := changed_code(now["code"]):
-                warn(f"{folder} was trained by other code, kept in its code-*.zip: see {changed}")
-        elif plan.branch:
-            from core import branches
-
-            state = branches.begin(plan, now)
-        trained_with = state.get("optimizer_class", "Optimizer")
-        if state.get("optimizer") and trained_with != type(self.optimizer).__name__:
-            raise UserError(
-                f"{plan.origin} was trained with another class of optimizer, whose state this one "
-                "cannot use; undo the edit, or start from its weights with --init"
-            )
-
-        # The run is accepted. Only now may anything be deleted.
-        step = state["metrics"]["step"] if state else 0
-        files.evict_outdated()
-        for draft in folder.glob("step-*.partial"):
-            shutil.rmtree(draft)
-        if step < plan.steps and (not now["code"] or changed_code(now["code"][-1:])):
-            now["code"] = [v for v in now["code"] if v["step"] < step] + [keep_code(folder, step)]
-        files.write_json(folder / "run.json", now)
-        kept = max((end for m, end in _log_lines(folder / LOG) if m["step"] < step), default=0)
-        with (folder / LOG).open("ab") as log:
-            log.truncate(kept)  # `restore` logs the checkpoint's own step again
-        if plan.track != "none":
-            from core.trackers import open_tracker
-
-            self._track = self._held.enter_context(open_tracker(plan, now["id"], step))
-        return state, range(*now["second_warmup"])
-
-    def _describe(self) -> dict[str, Any]:
-        """run.json, for a new run."""
-        settings = json.loads(json.dumps(vars(self.plan)))
-        del settings["resumed"]
-        for name in "data", "val":
-            settings[name] = list(map(absolute, settings[name]))
-        for name in "init", "branch":
-            settings[name] = absolute(settings[name])
-        libraries = {name: version(name) for name in ("torch", "numpy", "tiktoken")}
-        return {
-            "format": RUN_FORMAT,
-            "settings": settings,
-            "data": {
-                "fingerprint": self.data.fingerprint,
-                "tokenizer": self.data.tokenizer.fingerprint,
-            },
-            "versions": {"python": platform.python_version(), **libraries},
-            "id": secrets.token_hex(8),  # tells this run from any other that was in its folder
-            "code": [],
-            "second_warmup": [0, 0],
-        }
-
-    def _check_same_run(self, before: dict[str, Any], now: dict[str, Any]) -> None:
-        found = differences(self.plan, before, now, [ALWAYS, BY_OUTCOME])
-        if self.plan.steps < (passed := max(checkpoints(self.folder))):
-            found.append(f"it has passed step {self.plan.steps}, and is at {passed}")
-        if before["data"] != now["data"]:
-            found.insert(0, "the data or its tokens have changed")
-        if found:
-            raise UserError(
-                f"{self.folder} holds a different run: {'; '.join(found)}. Choose another --out, "
-                f"with --init {self.folder} to start from its weights, or --branch to go on"
-            )
-
-    def _newest(self) -> dict[str, Any]:
-        damaged: list[Path] = []
-        for folder in list(checkpoints(self.folder).values())[:-3:-1]:
-            try:
-                state = checkpoint.load_tensors(folder / RESUME)
-                state |= checkpoint.read_state(folder, self.plan.allow_changed_code)
-            except Incompatible:
-                raise
-            except (UserError, OSError) as error:
-                warn(f"cannot resume from {folder}: {error}")
-                damaged.append(folder)
-                continue
-            for bad in damaged:  # out of the way of the new one, but not deleted
-                bad.rename(f"{bad}.damaged-{secrets.token_hex(4)}")
-            return state
-        raise UserError(
-            f"no checkpoint in {self.folder} can be resumed; "
-            "choose another --out, with --init to start from weights that are whole"
-        )
-
-
-def read_metrics(run: Path) -> list[Metrics]:
-    return [metrics for metrics, _ in _log_lines(run / LOG if run.is_dir() else run)]
-
-
-def _log_lines(path: Path) -> Iterator[tuple[Metrics, int]]:
-    """Each line's metrics, and where it ends. A crash can leave part of a last line."""
-    if not path.exists():
-        return
-    with path.open("rb") as log:
-        try:
-            for line in log:
-                if line.endswith(b"\n") and line.strip():
-                    yield json.loads(line), log.tell()
-        except ValueError as error:
-            raise UserError(f"{path} has a line that is not JSON; remove that line") from error
+        prune(self.folder, settings.keep, is_finished=step == self.plan.steps)
 
 
 def _finite(metrics: Metrics) -> Metrics:
     """JSON has no infinity and no NaN, so they become null."""
     return json.loads(json.dumps(metrics), parse_constant=lambda _: None)
-
-
-def keep_code(run: Path, step: int) -> dict[str, Any]:
-    """Copy each file of this folder that the process has imported, the user's own too, into the
-    run's folder, so that a later edit can be noticed and undone. Returns their fingerprints."""
-    fingerprints = {}
-    with zipfile.ZipFile(run / f"code-{step:06d}.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-        for module in list(sys.modules.values()):
-            path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-            name = path.as_posix().removeprefix(ROOT.as_posix() + "/")
-            is_ours = path.is_relative_to(ROOT) and "site-packages" not in name
-            if is_ours and name not in fingerprints:
-                archive.writestr(name, _source(name))
-                fingerprints[name] = digest(_source(name))
-    return {"step": step, "files": fingerprints}
-
-
-def changed_code(kept: list[dict[str, Any]]) -> str:
-    """The files that are no longer as they were kept, in words; "" if there are none."""
-    pairs = [pair for one in kept for pair in one["files"].items()]
-    names = sorted({name for name, then in pairs if digest(_source(name)) != then})
-    return ", ".join(names[:5]) + " and more" * (len(names) > 5)
-
-
-@functools.cache  # an edit made while a sweep runs does not reach the process that runs it
-def _source(name: str) -> str:
-    return (ROOT / name).read_text("utf-8", "replace") if (ROOT / name).is_file() else ""

@@ -15,15 +15,16 @@ import numpy as np
 
 import checkpoint
 from checkpoint import Checkpoint
-from config import RENAME, Parser, Reading, Sampling, flag, given_flags
-from core.console import StatusLine, say, warn
+from config import RENAME, Reading
 from devices import PRECISIONS, choose_machine
 from errors import UserError, run_command
-from generate import generation_batch, next_tokens
+from generate import Sampling, generation_batch, next_tokens
 from hf import chat
 from hf.chat import Turn
 from ingest.prompts import Prompt, read_prompts
 from ingest.rows import as_condition, load_array
+from support.console import StatusLine, say, warn
+from support.flags import Flags, Parser, flag, given_flags
 from tokenizer import Tokenizer
 
 SEPARATOR = "-" * 40
@@ -31,7 +32,14 @@ Conditions = list[np.ndarray]
 
 
 @dataclass(frozen=True)
-class Asking(Sampling):
+class Asking(Flags, Sampling):
+    max_tokens: int = flag(Sampling.max_tokens, "the most tokens to write", group="sampling")
+    temperature: float = flag(
+        Sampling.temperature, "0 always takes the likeliest token; 1 follows the model"
+    )
+    top_k: int = flag(0, "choose among this many likeliest tokens (0: all)")
+    top_p: float = flag(1.0, "choose among the fewest tokens with this much probability", most=1)
+    seed: int = flag(0, "the same seed gives the same text", below=2**63)
     samples: int = flag(1, "continuations of each prompt", least=1)
     prompts: Path | None = flag(
         None, "answer each line or row of this file, as JSONL", group="prompting"
@@ -48,6 +56,7 @@ class Asking(Sampling):
     allow_changed_code: bool = flag(
         False, "use the weights although the model's code has changed", group="model"
     )
+    shortcuts: bool | None = flag(None, "use the KV cache (default: unless the model is edited)")
     device: str = flag("auto", "cuda, mps or cpu")
     precision: str = flag("fp32", "16 bits are faster and less exact", choices=list(PRECISIONS))
 
@@ -210,6 +219,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     machine = choose_machine(asking.device, asking.precision)
     loaded = checkpoint.load(args.model, allow_changed_code=asking.allow_changed_code)
+    loaded.model.shortcuts = asking.shortcuts
     say(f"using {loaded.folder}")
     conditions = read_conditions(asking.condition, loaded)
     if len(conditions) > 1 and (converses or asking.prompts):

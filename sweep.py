@@ -4,7 +4,6 @@ Arms of one seed start from the same weights, so each is compared with the first
 what the seed alone causes cancels. Every flag of train.py applies to all arms.
 """
 
-import gc
 import hashlib
 import itertools
 import re
@@ -16,16 +15,18 @@ import numpy as np
 import torch
 
 import plan
-from config import FREE, PRESETS, Parser, Settings, given_flags, make_settings, read_run
-from core.console import columns, say, warn
-from core.files import FORMAT, checkpoints, delete, digest, read_versioned, write_json, write_text
+from config import FREE, PRESETS, Settings, make_settings
 from curriculum import POOLS
 from data import Data, Dataset, fixed_sample
 from devices import Machine
 from errors import Diverged, UserError, run_command
-from runs import changed_code, read_metrics
+from formats.run_files import checkpoints, read_metrics, read_run
 from scoring import curves
-from train import train
+from support.console import columns, say, warn
+from support.files import FORMAT, delete, digest, read_versioned, write_json, write_text
+from support.flags import Parser, given_flags
+from train import join_ranks, train
+from training.snapshot import changed_code
 
 Flags = dict[str, Any]
 Arm = dict[str, Any]  # as sweep.json has it
@@ -89,7 +90,7 @@ def make_comparable(arms: Sequence[Settings], varied: set[str]) -> tuple[Flags, 
     flags: Flags = {}
     if not varied & {"steps", "epochs", "tokens_per_parameter", "batch_size", "context"}:
         flags["batch_size"] = plans[0].batch_size  # each would derive its own
-        if not plans[0].epochs:
+        if not arms[0].epochs:
             flags["steps"] = plans[0].paced_steps
 
     samples = (fixed_sample(d.val, p.val_tokens) for d, p in zip(loaded, plans, strict=True))
@@ -139,8 +140,6 @@ def finish_run(flags: Flags, drop_weights: bool, machine: Machine) -> None:
     if not machine.from_main(is_finished):
         torch.compiler.reset()  # it compiles a function for only eight shapes in a process
         train(settings, data)
-        gc.collect()
-        torch.cuda.empty_cache()
     if machine.is_main:
         begun.replace(finished)
         if drop_weights:
@@ -214,7 +213,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError("--seeds must be at least 1")
     common = DEFAULTS | given_flags(args, Settings)
     base = make_settings(**common)
-    machine = plan.join_ranks(base)
+    machine = join_ranks(base)
     out = Path(base.out)
     arms = varied_arms(args.vary, parser) if args.vary else curriculum_arms(base.difficulty)
 

@@ -1,8 +1,15 @@
-"""Text to token ids and back, by byte-level BPE.
+"""Text to token ids and back, by byte-level byte-pair encoding (BPE).
 
-Every byte is a token, so any text can be written; merges join frequent runs of bytes into longer
-tokens. tiktoken applies the merges. Two kinds of token stand outside them: control tokens such as
-<|endoftext|>, which no text can produce, and added tokens, which are one id wherever they appear.
+Every byte is a token, so any text can be written. A list of merges, which bpe.py learns, joins
+frequent pairs of tokens into longer ones. To encode, split the text into words, and within each
+word keep applying the earliest merge that fits:
+
+    " lower"  ->  _ l o w e r  ->  _ lo w e r  ->  _ low e r  ->  _ low er
+
+tiktoken does that for us, quickly. To decode, join the bytes that the ids stand for.
+
+Two kinds of token stand outside the merges. Control tokens, such as <|endoftext|>, are put in by
+code, and `encode` never produces them. Added tokens are one id wherever their text appears.
 """
 
 from __future__ import annotations
@@ -30,15 +37,12 @@ _LAST_WORD_END = re.compile(r".*(?:\S(?=[ \n])|[^\W_](?=[,.，。]))", re.DOTALL
 class Tokenizer:
     tokens: tuple[bytes, ...]  # the bytes that each id stands for
     merges: tuple[Pair, ...]  # earlier merges are applied first
-    start: int  # opens a document
-    end: int  # closes it; in GPT-2 the same token
+    start: int  # the control token that opens a document
+    end: int  # and the one that closes it; in GPT-2 they are the same
     control: frozenset[int]
     added: frozenset[int] = frozenset()
-    prefix_space: bool = False  # some of RoBERTa's kind put a space before every text
+    prefix_space: bool = False  # whether a space is put before every text
     roles: tuple[tuple[str, int], ...] = field(default=(), compare=False)  # as in ("pad", 50257)
-    # Of added tokens: (id, "lstrip") swallows the whitespace before it, "rstrip" that after it, and
-    # a "single_word" is not found inside a word.
-    manners: frozenset[tuple[int, str]] = frozenset()
 
     @staticmethod
     def from_merges(merges: Sequence[Pair] = ()) -> Tokenizer:
@@ -53,20 +57,43 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return [id for piece in self.pieces([text]) for id in self.encode_piece(piece).tolist()]
 
-    def encode_after(self, before: str, text: str) -> np.ndarray:
-        """A completion's ids. It is encoded apart, so that its prompt has the ids that it has in
-        generation. An array, since a list of numbers would take many times the memory."""
-        dtype = np.min_scalar_type(len(self))
-        pieces = [self.encode_piece(piece).astype(dtype) for piece in self.pieces([text])]
-        return np.concatenate([np.empty(0, dtype), *pieces])
-
     def decode(self, ids: Iterable[int]) -> str:
+        """A token may be part of a character. Bytes that make none become U+FFFD."""
         return b"".join(self.tokens[id] for id in ids).decode(errors="replace")
+
+    def encode_piece(self, piece: str) -> np.ndarray:
+        """The ids of one of a text's `pieces`. A short text is a single piece."""
+        if not self.added:
+            return self._apply_merges(piece)
+        ids: list[int] = []
+        for number, part in enumerate(self.split_at_added(piece)):
+            if number % 2:
+                ids.append(self.added_ids[part])
+            elif part:
+                ids += self._apply_merges(part).tolist()
+        return np.array(ids, np.int32)
+
+    def _apply_merges(self, text: str) -> np.ndarray:
+        encoding, id_of_rank = self.encoding
+        return id_of_rank[encoding.encode_to_numpy(text, disallowed_special=())]
+
+    @cached_property
+    def encoding(self) -> tuple[tiktoken.Encoding, np.ndarray]:
+        """tiktoken numbers tokens by rank, the order of their merges. A vocabulary's ids need not
+        be in that order, so the array gives each rank's id."""
+        ranked = [bytes([byte]) for byte in range(256)] + [a + b for a, b in self.merges]
+        ranks = {token: rank for rank, token in enumerate(dict.fromkeys(ranked))}
+        ids = {self.tokens[id]: id for id in reversed(range(len(self)))}  # of equals, the lowest id
+        unused = {END_OF_TEXT: len(ranks)}  # with none, tiktoken finds "" at every character
+        encoding = tiktoken.Encoding("", pat_str=WORD, mergeable_ranks=ranks, special_tokens=unused)
+        return encoding, np.array([ids[token] for token in ranks], dtype=np.int32)
+
+    # That was encoding and decoding. The rest is for added tokens, long texts, and bookkeeping.
 
     def with_tokens(self, texts: Iterable[str]) -> Tokenizer:
         """This tokenizer with each text as an added token. All earlier ids stay what they were."""
         # A text that is a token already keeps that id. This holds only for visible ASCII: files
-        # spell other bytes in a code (see core/vocabulary.py), but added tokens as they are.
+        # spell other bytes in a code (see formats/vocabulary.py), but added tokens as they are.
         ids = {
             token: id
             for id, token in enumerate(self.tokens)
@@ -81,6 +108,22 @@ class Tokenizer:
                 tokens.append(text.encode())
             added.add(id)
         return replace(self, tokens=tuple(tokens), added=frozenset(added))
+
+    @cached_property
+    def added_ids(self) -> dict[str, int]:
+        return {self.tokens[id].decode(): id for id in self.added}
+
+    def split_at_added(self, piece: str) -> list[str]:
+        """Ordinary text, an added token, ordinary text, and so on."""
+        return self._added_pattern.split(piece)
+
+    def pattern_of(self, token: str) -> str:
+        return re.escape(token)
+
+    @cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.added_ids, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(self.pattern_of, longest_first))})")
 
     def pieces(self, blocks: Iterable[str]) -> Iterator[str]:
         """Recut one text, which may arrive in blocks, into pieces that can be encoded apart."""
@@ -97,40 +140,8 @@ class Tokenizer:
         if text:
             yield text
 
-    def encode_piece(self, piece: str) -> np.ndarray:
-        if not self.added:
-            return self._merge(piece)
-        ids: list[int] = []
-        parts = self._added_pattern.split(piece)  # text, added token, text, ...
-        added = [None, *(self.added_ids[token] for token in parts[1::2]), None]
-        for text, before, after in zip(parts[::2], added, added[1:], strict=False):
-            if (before, "rstrip") in self.manners:
-                text = text.lstrip()
-            if (after, "lstrip") in self.manners:
-                text = text.rstrip()
-            if text:
-                ids += self._merge(text).tolist()
-            if after is not None:
-                ids.append(after)
-        return np.array(ids, np.int32)
-
-    @cached_property
-    def added_ids(self) -> dict[str, int]:
-        return {self.tokens[id].decode(): id for id in self.added}
-
-    @cached_property
-    def byte_lengths(self) -> np.ndarray:
-        """How much text each id stands for. Control tokens stand for none."""
-        return np.array([0 if i in self.control else len(t) for i, t in enumerate(self.tokens)])
-
-    @cached_property
-    def fingerprint(self) -> str:
-        tokens, merges = [t.hex() for t in self.tokens], [(a + b).hex() for a, b in self.merges]
-        whole = [tokens, merges, self.start, self.end, sorted(self.added), self.prefix_space]
-        whole += sorted(self.manners)
-        return hashlib.sha256(json.dumps(whole).encode()).hexdigest()[:16]
-
     def _cut(self, text: str, start: int) -> int:
+        """Where the piece that begins at `start` ends: after a word, and not at an added token."""
         word_end = _LAST_WORD_END.match(text, start, start + PIECE)
         cut = word_end.end() if word_end else start + PIECE
         if self.added:
@@ -142,24 +153,24 @@ class Tokenizer:
                     cut = word_end.end()
         return cut
 
-    def _merge(self, text: str) -> np.ndarray:
-        encoding, id_of_rank = self.encoding
-        return id_of_rank[encoding.encode_to_numpy(text, disallowed_special=())]
+    def encode_after(self, before: str, text: str) -> np.ndarray:
+        """The ids of a completion that follows the prompt `before`. It is encoded on its own, so
+        that the prompt keeps the ids that it has in generation."""
+        dtype = np.min_scalar_type(len(self))  # a list of numbers would take many times the memory
+        pieces = [self.encode_piece(piece).astype(dtype) for piece in self.pieces([text])]
+        return np.concatenate([np.empty(0, dtype), *pieces])
 
     @cached_property
-    def encoding(self) -> tuple[tiktoken.Encoding, np.ndarray]:
-        """tiktoken numbers tokens in the order of their merges; a vocabulary's ids need not be."""
-        ranked = [bytes([byte]) for byte in range(256)] + [a + b for a, b in self.merges]
-        ranks = {token: rank for rank, token in enumerate(dict.fromkeys(ranked))}
-        ids = {self.tokens[id]: id for id in reversed(range(len(self)))}  # of equals, the lowest id
-        unused = {END_OF_TEXT: len(ranks)}  # with none, tiktoken finds "" at every character
-        encoding = tiktoken.Encoding("", pat_str=WORD, mergeable_ranks=ranks, special_tokens=unused)
-        return encoding, np.array([ids[token] for token in ranks], dtype=np.int32)
+    def byte_lengths(self) -> np.ndarray:
+        """How much text each id stands for. Control tokens stand for none."""
+        return np.array([0 if i in self.control else len(t) for i, t in enumerate(self.tokens)])
 
     @cached_property
-    def _added_pattern(self) -> re.Pattern[str]:
-        patterns = []
-        for token in sorted(self.added_ids, key=len, reverse=True):
-            is_word = (self.added_ids[token], "single_word") in self.manners
-            patterns.append(rf"(?<!\w){re.escape(token)}(?!\w)" if is_word else re.escape(token))
-        return re.compile(f"({'|'.join(patterns)})")
+    def fingerprint(self) -> str:
+        """A hash that tells whether stored tokens were made by this very tokenizer."""
+        return hashlib.sha256(json.dumps(self.describe()).encode()).hexdigest()[:16]
+
+    def describe(self) -> list[object]:
+        tokens = [token.hex() for token in self.tokens]
+        merges = [(left + right).hex() for left, right in self.merges]
+        return [tokens, merges, self.start, self.end, sorted(self.added), self.prefix_space]

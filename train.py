@@ -1,54 +1,175 @@
 """Train a GPT-2, on one device or, under torchrun, on many.
 
-A step draws a batch, computes the gradient of its mean loss, and lets the optimizer move the
-weights against it. Which examples it draws depends only on the seed and the step's number, so a
-checkpoint needs no record of where the data had got to.
+A step samples a batch, computes the gradient of its mean loss, and lets the optimizer move the
+weights against that gradient. `fit` is that loop, with three additions that real runs need:
 
-A batch has token ids, and for each the target to predict: the token that follows it. Padding and
-prompts are no targets.
+Gradient accumulation. A batch that does not fit in memory is cut into micro-batches. Each backward
+pass adds to the weights' `.grad`, and the optimizer steps once, after the last.
 
-The batch is dealt out to the ranks (the processes, one for each device), and each cuts its part
-into micro-batches that fit in memory. A micro-batch's mean loss counts by its share of the whole
-step's targets. So ranks and micro-batches change only rounding and dropout.
+Automatic mixed precision (AMP). Under autocast, matrix products run in 16 bits, which is several
+times faster on a GPU. The weights and their gradients stay in 32.
+
+Distributed data parallel (DDP). torchrun starts a process, called a rank, for each GPU; together
+they are the world. Every rank has the whole model and a part of the batch. An all-reduce then gives
+each the mean of all their gradients, so all make the same update, and their models stay equal.
+
+Micro-batches and ranks only divide the work. Apart from rounding and dropout, a step's gradient is
+the same however many there are of either.
 """
 
 import math
-import time
-from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import nullcontext
+import os
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from batches import Batch
+from batches import Batcher
 from config import Settings
-from core.scores import Evaluation, Validation
-from core.trials import chunked_loss_agrees
-from core.watch import Progress, announce, show_sample
-from curriculum import Order
-from data import Data
-from devices import Machine
+from data import Data, Sampler
+from devices import Machine, choose_machine
 from errors import run_command
+from loss import Losses
 from model import GPT
-from optim import Optimizer, lr_factor
-from plan import (
-    build_model,
-    halve_micro_batch,
-    join_ranks,
-    load_data,
-    make_batcher,
-    make_plan,
-    read_settings,
-)
+from optim import Optimizer
+from plan import Plan, build_model, load_data, make_plan, make_schedule, read_settings
 from runs import Run
+from training import parallel, setup, sharding
+from training.memory import Memory
+from training.progress import show_sample
+from training.ranking import make_sampler
+from training.validation import Evaluation, Validation
 
 
-def make_optimizer(model: GPT, plan: Settings, machine: Machine) -> torch.optim.Optimizer:
+def fit(
+    model: GPT,
+    wrapped: Any,  # with several ranks, the model inside DDP; with one, the model itself
+    optimizer: torch.optim.Optimizer,
+    sampler: Sampler,  # which examples each step takes
+    batcher: Batcher,  # cuts them into micro-batches of tensors
+    schedule: Callable[[int], float],  # each step's fraction of the peak learning rate
+    plan: Plan,  # the settings
+    machine: Machine,  # the device, the precision, and this process's rank in the world
+    run: Run,  # the folder with the log and the checkpoints
+) -> None:
+    """The training loop."""
+    device = machine.device.type
+    peak_lrs = [group["lr"] for group in optimizer.param_groups]
+    # In fp16, small gradients would round to 0. The scaler multiplies the loss by a large number,
+    # and divides the gradients by it afterwards. bf16 has fp32's range, so there it does nothing.
+    scaler = torch.amp.GradScaler(device, enabled=machine.precision == "fp16")
+    run.keep("scaler", scaler)  # checkpoints save and restore whatever is kept like this
+
+    for step in range(run.first_step(), plan.steps):
+        # 1. This rank's part of the batch, in micro-batches.
+        seed_dropout(plan.seed, step, machine.rank)
+        examples = sampler.examples(step, machine.rank, machine.world)
+        batches = batcher.micro_batches(examples)
+        batches = parallel.even_out(batches, model, machine)  # every rank must run equally many
+        n_targets = sum_over_ranks(sum(len(batch.targets.ids) for batch in batches), machine)
+        n_tokens = sum_over_ranks(sum(map(len, examples)), machine)
+
+        # 2. The gradient, by accumulation over the micro-batches.
+        metrics: dict[str, Any] = {}  # whatever is put in here is logged
+        model.zero_grad()
+        for number, batch in enumerate(batches, 1):
+            if run.stop_requested():  # Ctrl-C. The weights are still those of the last whole step.
+                return
+            # DDP all-reduces the gradients in every backward pass, unless no_sync tells it not to.
+            # Once, in the last, is enough.
+            skips_sync = isinstance(wrapped, DDP) and number < len(batches)
+            with wrapped.no_sync() if skips_sync else nullcontext():
+                with torch.autocast(device, machine.dtype, enabled=machine.precision != "fp32"):
+                    losses = wrapped(*batch, label_smoothing=plan.label_smoothing)
+                # The step's loss is a mean over all its targets, so a micro-batch counts by its
+                # share of them. DDP will divide by the number of ranks, so multiply by that.
+                share = machine.world * losses.n_targets / max(1, n_targets)
+                scaler.scale(share * losses.mean).backward()  # adds to each weight's .grad
+            accumulate(metrics, losses, share)
+            run.progress.update(step + number / len(batches), losses.mean)
+
+        # 3. The update.
+        scaler.unscale_(optimizer)  # clipping needs the gradients' true size
+        # Clipping caps the gradient's norm, so that one odd batch cannot throw the model far.
+        max_norm = plan.clip or math.inf
+        metrics["grad_norm"] = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+        for group, peak_lr in zip(optimizer.param_groups, peak_lrs, strict=True):
+            group["lr"] = schedule(step) * peak_lr
+        scaler.step(optimizer)  # optimizer.step(), unless an fp16 gradient has overflowed
+        scaler.update()  # halves the scale after an overflow, and doubles it after many good steps
+
+        # 4. Validate, log and save, as far as each is due.
+        run.count_step(metrics, n_tokens)
+        if plan.is_due(plan.eval_every, step + 1):
+            run.validate()  # the loss on held-out text, without dropout or gradients
+        if plan.is_due(plan.log_every, step + 1):
+            run.log()
+        if plan.is_due(plan.save_every, step + 1) or run.is_best():
+            run.save()  # the weights, the optimizer's state, and all that is kept
+
+
+def seed_dropout(seed: int, step: int, rank: int) -> None:
+    """Like the batch, dropout depends only on the step's number, so a run resumes exactly. Each
+    rank has a seed of its own, or all would drop the same activations."""
+    mixed = np.random.SeedSequence([seed, step, rank]).generate_state(1)
+    torch.manual_seed(int(mixed[0]))
+
+
+def sum_over_ranks(count: int, machine: Machine) -> int:
+    """An all-reduce: every rank gives a number, waits for the others, and gets the sum."""
+    total = torch.tensor(count)
+    if machine.world > 1:
+        dist.all_reduce(total, op=dist.ReduceOp.SUM, group=machine.group)
+    return int(total)
+
+
+def accumulate(metrics: dict[str, Any], losses: Losses, share: float) -> None:
+    """Add a micro-batch's losses to the step's. They stay tensors: reading one as a number would
+    make the CPU wait for the GPU, when it could be queueing the next work."""
+    for name, value in losses.logged.items():
+        value = torch.as_tensor(value).detach()
+        part = share * value if share else torch.zeros_like(value)  # a mean of no targets is NaN
+        metrics[name] = metrics.get(name, 0) + part
+
+
+def join_ranks(settings: Settings) -> Machine:
+    """This process's machine. Under torchrun, it first joins the others in a process group."""
+    machine = choose_machine(settings.device, settings.precision)  # LOCAL_RANK picks the GPU
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return machine
+    if not dist.is_initialized():
+        # torchrun has put the rank, the world's size and where to meet into the environment. NCCL
+        # carries tensors between GPUs, and gloo between CPUs.
+        backend = "cpu:gloo,cuda:nccl" if machine.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(hours=24))  # tokenizing may take long
+    rank, world = dist.get_rank(), dist.get_world_size()
+    return parallel.Ranks(machine.device, machine.precision, rank, world, parallel.training_group())
+
+
+def distribute(model: GPT, settings: Settings, machine: Machine) -> torch.nn.Module:
+    """Wrap the model, so that its backward pass also averages the gradients over the ranks."""
+    if machine.world == 1:
+        return model
+    if settings.shard:  # FSDP, for a model that is too large for DDP
+        sharding.shard(model, machine)
+        return model
+    has_unused = parallel.has_unused_weights(model, machine)
+    # DDP hooks into the backward pass. It all-reduces the gradients in buckets, each as soon as it
+    # is ready, so that communication overlaps with computing the earlier layers' gradients.
+    wrapped = DDP(model, process_group=machine.group, find_unused_parameters=has_unused)
+    # It rearranges its buckets after its first backward pass, which changes how sums round. Get
+    # that over with now, or the first step after resuming would differ from an unbroken run's.
+    parallel.warm_up(wrapped, parallel.empty_batch(model, machine))
+    return wrapped
+
+
+def make_optimizer(model: GPT, plan: Plan, machine: Machine) -> torch.optim.Optimizer:
     """Any of torch's own can stand here. The learning rates that it is given are the peaks."""
     return Optimizer(  # optim.py: Muon for the blocks' matrices, and AdamW for the rest
         model,
@@ -56,138 +177,49 @@ def make_optimizer(model: GPT, plan: Settings, machine: Machine) -> torch.optim.
         muon_lr=plan.muon_lr if plan.optimizer == "muon" else None,
         betas=plan.betas,
         weight_decay=plan.weight_decay,
-        muon_dtype=torch.bfloat16 if machine.precision == "bf16" else torch.float32,
-        share_out=machine.share_out,
+        orthogonalise=lambda matrices: parallel.orthogonalise_together(matrices, machine),
     )
 
 
-def compute_gradients(
-    model: nn.Module,  # the GPT; with several ranks inside DDP, which averages their gradients
-    batches: list[Batch],  # this rank's micro-batches
-    scaler: torch.amp.GradScaler,
-    plan: Settings,
-    machine: Machine,
-    progress: Progress,
-) -> dict[str, Tensor]:
-    """Leave the gradient of the step's mean loss in each weight's `.grad`. Returns the losses."""
-    n_targets = machine.sum(sum(len(batch.targets.ids) for batch in batches))  # of all ranks
-    logged: dict[str, Any] = defaultdict(float)
-    model.zero_grad()
-    for batch in progress.over(batches):  # the gradients of the passes add up
-        # DDP exchanges gradients in every backward pass unless told not to. The last is enough.
-        holds_back = isinstance(model, DDP) and batch is not batches[-1]
-        with model.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
-            with machine.autocast():  # mixed precision: matrix products in 16 bits, if it has them
-                losses = model(
-                    batch.ids, batch.targets, batch.condition, label_smoothing=plan.label_smoothing
-                )
-            loss = losses.mean  # over this micro-batch's targets
-            # Its share of the step. DDP will divide by the number of ranks, so multiply by that.
-            share = machine.world * losses.n_targets / max(1, int(n_targets))
-            scaler.scale(share * loss).backward()  # adds to each weight's .grad
-        progress.loss = loss.detach()
-        for name, value in losses.logged.items():  # a mean over no targets is NaN, and counts 0
-            value = torch.as_tensor(value).detach()
-            logged[name] += share * value if share else torch.zeros_like(value)
-    return logged
+def build_and_fit(
+    settings: Settings, data: Data, evaluation: Evaluation | None, machine: Machine, memory: Memory
+) -> None:
+    model = build_model(settings, data)
+    plan = make_plan(settings, data, model, machine)  # derives what the user has left unset
+    setup.speed_up(model, settings, data, machine)  # such as torch.compile, on a GPU
+    batcher = memory.make_batcher(model, plan.batch_size)
+    model.to(machine.device)
+    wrapped = distribute(model, settings, machine)
+    optimizer = make_optimizer(model, plan, machine)
+    validation = Validation(data, plan, machine, batcher, evaluation)
+
+    # If the folder has a checkpoint, the run puts its state into the model and the optimizer.
+    with Run(settings, plan, data, machine, model, optimizer, validation) as run:
+        sampler = make_sampler(run, batcher)  # a shuffle (data.py), or a curriculum (curriculum.py)
+        schedule = make_schedule(plan, run.second_warmup)
+        with suppress(InterruptedError):  # Ctrl-C, while a curriculum was ranking its examples
+            fit(model, wrapped, optimizer, sampler, batcher, schedule, plan, machine, run)
+        run.exit_if_stopped()
 
 
 def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) -> Path:
     """Run or resume training to its last step, and return the run's folder."""
-    # Build.
-    machine = join_ranks(settings)  # the device, the precision, and this `rank` of the `world`
-    model = build_model(settings, data)
-    plan = make_plan(settings, data, model, machine)  # the settings, with none left open
-    model.chunked_loss = chunked_loss_agrees(model, plan.label_smoothing)  # a tested shortcut
-    model.to(machine.device)
-    batcher = make_batcher(model, plan, data, machine)  # also compiles the model, on a GPU
-    wrapped = machine.wrap(model, plan.shard)  # in DDP with several ranks; else the model itself
-    optimizer = make_optimizer(model, plan, machine)
-    peak_rates = [group["lr"] for group in optimizer.param_groups]
-    # In fp16, small gradients would round to 0. The scaler multiplies the loss by a large number,
-    # and divides the gradients by it afterwards. In any other precision it does nothing.
-    scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
-    order = Order(  # which examples each step draws
-        data.train, plan.batch_size, plan.seed, plan.weights,
-        plan.curriculum, plan.difficulty == "loss", plan.paced_steps, data.opening,
-    )  # fmt: skip
-    validation = Validation(data, plan, machine, batcher, evaluation)
-    run = Run(plan, data, machine, model, optimizer, scaler, order)  # the folder, which saves these
-
-    def is_due(every: int, steps_done: int) -> bool:
-        return steps_done == plan.steps or (every > 0 and steps_done % every == 0)
-
-    with run, Progress(plan, data, machine) as progress:
-        # Restore: from the newest checkpoint, if the folder has one.
-        metrics = run.restore()
-        tokens, seconds = metrics["tokens"], metrics["seconds"]
-        announce(plan, data, model, optimizer, machine, batcher)
-
-        for step in range(metrics["step"], plan.steps):
-            began = time.perf_counter()
-            progress.step = step
-            if order.needs_sorting(step):  # a curriculum ranks examples from easy to hard
-                from scoring.difficulty import rank_examples
-
-                rank_examples(order, model, batcher, progress)
-
-            # The gradient. This loop runs once, unless memory runs out.
-            while not progress.is_stopped():
-                # Seeded by the step, so that a resumed run drops the same activations.
-                dropout_seed = np.random.SeedSequence([plan.seed, step, machine.rank])
-                torch.manual_seed(int(dropout_seed.generate_state(1)[0]))
-                examples = order.examples(step, machine.rank, machine.world)
-                batches = batcher.micro_batches(examples)
-                batches = machine.even_out(batches, model)  # all ranks make equally many passes
-                try:
-                    losses = compute_gradients(wrapped, batches, scaler, plan, machine, progress)
-                    break
-                except RuntimeError as error:
-                    halve_micro_batch(error, batcher, plan, machine)
-            if progress.is_stopped():  # Ctrl-C has set a flag. The weights are the last step's.
-                run.save(metrics)
-                break
-            tokens += int(machine.sum(sum(map(len, examples))))
-            metrics = {"step": step + 1, "tokens": tokens, **losses}  # all of this is logged
-
-            # The update.
-            scaler.unscale_(optimizer)  # the gradients get their true size
-            # Clipping: one odd batch cannot throw the model far.
-            metrics["grad_norm"] = nn.utils.clip_grad_norm_(
-                model.parameters(), plan.clip or math.inf
-            )
-            floor = plan.min_lr / plan.lr
-            factor = lr_factor(step, plan.steps, plan.warmup_steps, plan.schedule, floor)
-            factor *= run.warming_again(step)  # 1, except in a branch that lost its optimizer
-            for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
-                group["lr"] = metrics["lr"] = factor * peak
-            scaler.step(optimizer)  # optimizer.step(), unless an fp16 gradient has overflowed
-            scaler.update()  # halves the scale after an overflow, and doubles it after many steps
-
-            # Validate, log and save, as far as each is due.
-            validates = is_due(plan.eval_every, step + 1)
-            logs = validates or is_due(plan.log_every, step + 1)
-            if logs:
-                metrics = machine.read(metrics)  # only here does the host wait for a GPU
-            seconds += time.perf_counter() - began
-            metrics["seconds"] = seconds
-            if validates:
-                whole = machine.whole_model(model)
-                metrics |= validation.scores(whole, progress)
-                run.log(metrics)
-                progress.report(metrics, whole)  # the scores, a sample, and loss.png
-            elif logs:
-                run.log(metrics)
-            if is_due(plan.save_every, step + 1) or run.is_best(metrics):
-                run.save(metrics)
-    return run.folder
+    machine = join_ranks(settings)
+    memory = Memory(settings, data, machine)
+    while True:
+        try:
+            build_and_fit(settings, data, evaluation, machine, memory)
+            return Path(settings.out)
+        except RuntimeError as error:  # out of memory: resume with micro-batches of half the size
+            memory.halve_or_raise(error)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     settings = read_settings(__doc__, argv)
+    join_ranks(settings)  # a wrong --device, or a rank that is missing, shows before the long work
     data = load_data(settings)
     run = train(settings, data)
-    show_sample(run, data, settings.device)
+    show_sample(run, data, settings)
 
 
 if __name__ == "__main__":

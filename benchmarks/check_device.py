@@ -18,13 +18,13 @@ import numpy as np
 import torch
 
 from benchmarks import sides
-from config import Parser
-from core.console import say
-from core.files import read_json
-from core.vocabulary import save_tokenizer
 from devices import choose_machine
 from errors import UserError, run_command, summary
-from runs import read_metrics
+from formats.run_files import read_metrics
+from formats.vocabulary import save_tokenizer
+from support.console import say
+from support.files import read_json
+from support.flags import Parser
 
 ROOT = Path(__file__).parent.parent
 # For each kind of device: the model that is trained, its steps, the sequences in a step, and

@@ -25,19 +25,20 @@ from torch.nn.utils.rnn import pad_sequence
 
 import plan
 from batches import Batcher
-from config import PRESETS, SHAPE, Flags, Reading, Sampling, Settings, flag, make_settings
-from core import scores
-from curriculum import Order
-from data import Data, Example, Listed
+from config import PRESETS, SHAPE, Reading, Settings, make_settings
+from data import Data, Example, Listed, Sampler
 from devices import Machine, choose_machine, cores
 from errors import UserError, need
-from generate import next_tokens
-from ingest import corpora, folders, sources
+from formats.run_files import read_metrics
+from generate import Sampling, next_tokens
+from ingest import folders, sources
 from ingest.store import Corpus
 from model import GPT, GPTConfig
-from runs import read_metrics
+from support.flags import Flags, flag
 from tokenizer import Tokenizer
 from train import train
+from training import scores
+from training.tokenizers import make_tokenizer
 
 PROMPT = list(range(16))
 _SHAPES = [name for name, preset in PRESETS.items() if "n_embd" in preset]
@@ -226,7 +227,7 @@ def _our_scoring(job: Job, config: GPTConfig, machine: Machine) -> float:
     windows = Listed(_windows(config, job.batch_size))
     batcher = scores.scoring_batcher(model, machine)
     seconds = median_seconds(
-        lambda: scores.block_sums(model, tokenizer, windows, machine, batcher), machine
+        lambda: scores.score(model, tokenizer, windows, machine, batcher), machine
     )
     return job.batch_size * config.context / seconds
 
@@ -244,7 +245,7 @@ def _peer_scoring(job: Job, config: GPTConfig, machine: Machine) -> float:
 def _our_preparing(job: Job, config: GPTConfig, machine: Machine) -> float:
     """From files to a finished folder: finding, reading, hashing, encoding and writing."""
     [part] = sources.divide([job.data], [], Reading())
-    tokenizer = corpora.make_tokenizer(job.tokenizer, [part])
+    tokenizer = make_tokenizer(job.tokenizer, [part])
     with tempfile.TemporaryDirectory() as folder:
         outs = (Path(folder, name) for name in "abcd")
         seconds = median_seconds(lambda: folders.prepare(part, next(outs), tokenizer), machine, 3)
@@ -254,7 +255,7 @@ def _our_preparing(job: Job, config: GPTConfig, machine: Machine) -> float:
 def _peer_preparing(job: Job, config: GPTConfig, machine: Machine) -> float:
     """The encoder alone, on texts that are already in memory."""
     parts = sources.divide([job.data], [], Reading())
-    encoding, _ = corpora.make_tokenizer(job.tokenizer, parts).encoding
+    encoding, _ = make_tokenizer(job.tokenizer, parts).encoding
     texts = [path.read_text("utf-8", "ignore") for path in sources.files(job.data, Reading())]
 
     def encode() -> list[list[int]]:
@@ -295,10 +296,10 @@ def measure(work: str, side: str, **flags: Any) -> dict[str, float]:
 def padding(job: Job, machine: Machine) -> dict[str, float]:
     """The share of the computed positions that is padding, in a hundred steps on --data."""
     settings = Settings(data=(job.data,), context=2048, preset_tokenizer="bpe:2048", out=os.devnull)
-    order = Order(plan.load_data(settings).train, job.batch_size)
+    sampler = Sampler(plan.load_data(settings).train, job.batch_size)
     batcher = Batcher(job.micro_batch, settings.context, machine.device)
     real = ours = unsorted = 0
-    for examples in map(order.examples, range(100)):
+    for examples in map(sampler.examples, range(100)):
         real += sum(map(len, examples))
         ours += sum(batch.ids.numel() for batch in batcher.micro_batches(examples))
         unsorted += len(examples) * max(map(len, examples))

@@ -61,7 +61,7 @@ def main() -> None:
     )  # fmt: skip
     # A run resumes only on data with the same fingerprint: change it when you change the waves.
     data = Data(BYTES, [Waves()], Waves(), fingerprint="waves 1", condition_width=SAMPLES)
-    train(settings, data, Evaluation(["exact"], evaluate))
+    train(settings, data, Evaluation(["exact"], evaluate, lower_is_better={"exact": False}))
 
 
 if __name__ == "__main__":

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from checkpoint import is_hub_id
-from core.files import digest
 from data import Dataset, Example, Listed
 from errors import UserError, need, summary
 from hf import hub
 from model import GPTConfig
+from support.files import digest
 from tokenizer import Tokenizer
 
 # Some tokenizers add a space, normalise letters or know none, so a token does not tell how much
@@ -110,7 +110,7 @@ class TheirModel(nn.Module):
             output = self.theirs(ids)
         return output if isinstance(output, Tensor) else output[0]
 
-    def transform(self, ids: Tensor, condition: None) -> tuple[Tensor, list[Tensor]]:
+    def transform(self, ids: Tensor, condition: None) -> Tensor:
         vectors = []
 
         def collect(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -123,7 +123,7 @@ class TheirModel(nn.Module):
         x = vectors[0] if vectors else logits
         if x.shape[:2] != ids.shape:
             raise UserError("its forward does not give logits for every position")
-        return x, []
+        return x
 
     def exact_logits(self, x: Tensor) -> Tensor:
         if not self.has_vectors:

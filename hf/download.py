@@ -8,10 +8,10 @@ from pathlib import Path
 
 import requests  # comes with tiktoken
 
-from core.console import StatusLine, size
-from core.files import cache_folder, flush, lock_for, locked
-from core.vocabulary import load_tokenizer
 from errors import UserError, summary
+from formats.vocabulary import load_tokenizer
+from support.console import StatusLine, size
+from support.files import cache_folder, flush, lock_for, locked
 from tokenizer import Tokenizer
 
 HUB = "https://huggingface.co"

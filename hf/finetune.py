@@ -3,10 +3,10 @@
 import torch
 
 import checkpoint
-from config import flag_name
-from core.console import say
 from errors import UserError
 from model import GPT, GPTConfig
+from support.console import say
+from support.flags import flag_name
 from tokenizer import Tokenizer
 
 

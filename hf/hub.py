@@ -1,17 +1,19 @@
 """Models on the Hugging Face Hub: their revisions and their files. No code is downloaded here.
 
 A model is named OWNER/NAME[@REVISION]. The Hub's client keeps the cache, knows the offline mode,
-and waits when the Hub asks for fewer requests.
+and waits when the Hub asks for fewer downloads.
 """
 
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from core import vocabulary
-from core.console import warn
 from errors import UserError, need, summary
+from formats import vocabulary
 from hf.layouts import WEIGHT_FILES, weight_files
+from support.console import warn
 
 
 def parse(name: str) -> tuple[str, str]:
@@ -21,24 +23,17 @@ def parse(name: str) -> tuple[str, str]:
 
 def revisions(repo: str) -> list[str]:
     """Tags and branches, in no order. `main` mostly repeats one, so it counts only when alone."""
-    utils = need("huggingface_hub.utils", "hub")
-    constants = need("huggingface_hub.constants", "hub")
+    client = need("huggingface_hub", "hub")
     with explained(f"cannot list the revisions of {repo} (one can be named, as in {repo}@main)"):
-        try:  # this is `list_repo_refs`, which does not wait when it is asked to
-            response = utils.http_backoff(
-                "GET",
-                f"{constants.ENDPOINT}/api/models/{repo}/refs",
-                headers=utils.build_hf_headers(),
-                retry_on_exceptions=(),
-            )
+        try:
+            listed = patiently(client.list_repo_refs, repo)
         except Exception:
-            refs = Path(constants.HF_HUB_CACHE, f"models/{repo}".replace("/", "--"), "refs")
+            refs = Path(client.constants.HF_HUB_CACHE, f"models/{repo}".replace("/", "--"), "refs")
             if cached := [ref.name for ref in refs.glob("*") if is_cached(f"{repo}@{ref.name}")]:
                 warn(f"the Hub is out of reach; taking the revisions of {repo} that are cached")
                 return cached
             raise
-        listed = response.raise_for_status().json()
-    commits = {ref["name"]: ref["targetCommit"] for ref in listed["tags"] + listed["branches"]}
+    commits = {ref.name: ref.target_commit for ref in listed.tags + listed.branches}
     if (main := commits.pop("main", None)) and commits and main not in commits.values():
         warn(f"{repo}: main is none of its tags and branches; to score it too, give {repo}@main")
     return list(commits) or ["main"]
@@ -70,16 +65,11 @@ def download_weights(name: str, folder: Path, cache_dir: Path | None = None) -> 
 
 
 def download_tokenizer(name: str, cache_dir: Path | None = None) -> Path:
-    """A folder with a revision's tokenizer or, if it has none, with that of main."""
-    repo, revision = parse(name)
-    for path in [_fetch(repo, revision, file, cache_dir) for file in vocabulary.FILES]:
+    """A folder with a revision's tokenizer."""
+    for path in [_fetch(*parse(name), file, cache_dir) for file in vocabulary.FILES]:
         if path and vocabulary.has_tokenizer(path.parent):
             return path.parent
-    if revision == "main":
-        raise UserError(f"{name} has no byte-level BPE: no tokenizer.json, and no merges.txt")
-    download_config(name, cache_dir)  # so the revision exists
-    warn(f"{name} has no tokenizer files; using those of {repo}@main")
-    return download_tokenizer(repo, cache_dir)
+    raise UserError(f"{name} has no byte-level BPE: no tokenizer.json, and no merges.txt")
 
 
 def _fetch(repo: str, revision: str, file: str, cache_dir: Path | None) -> Path | None:
@@ -115,3 +105,19 @@ def explained(what: str) -> Iterator[None]:
 
 def has_any(name: str, files: Iterable[str]) -> bool:
     return any(_fetch(*parse(name), file, None) for file in files)
+
+
+def patiently(call: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Retry with exponential backoff. The client does so by itself only for files."""
+    for seconds in 1, 2, 4, 8, 16:
+        try:
+            return call(*args, **options)
+        except OSError as error:
+            if status(error) not in (429, 500, 502, 503, 504):
+                raise
+        time.sleep(seconds)
+    return call(*args, **options)
+
+
+def status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)

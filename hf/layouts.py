@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from core.files import read_json
 from errors import UserError, need, summary
+from support.files import read_json
 from tokenizer import Tokenizer
 
 # In order of preference. An index lists the shards of a large model.

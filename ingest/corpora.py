@@ -14,14 +14,11 @@ from typing import Any
 
 import numpy as np
 
-import checkpoint
 from bpe import learn_merges
-from config import Reading, Settings, flag_values
-from core.console import Skipped, say, warn
-from core.files import absolute, cache_entry, digest, lock_for, locked
-from core.vocabulary import load_tokenizer, save_tokenizer
+from config import Reading, Settings
 from data import Data, Joined
 from errors import UserError
+from formats.vocabulary import load_tokenizer, save_tokenizer
 from ingest import prepare, sources
 from ingest.sources import Part, is_prepared, is_tokenized
 from ingest.store import (
@@ -34,6 +31,9 @@ from ingest.store import (
     report_skipped,
 )
 from ingest.textfiles import Bookmark, Text
+from support.console import Skipped, say, warn
+from support.files import absolute, cache_entry, digest, lock_for, locked
+from support.flags import flag_values
 from tokenizer import Tokenizer
 
 BPE_SAMPLE = 20_000_000  # characters that a tokenizer learns from
@@ -43,32 +43,8 @@ def parts_of(settings: Settings) -> list[Part]:
     return sources.divide(settings.data, settings.val, settings.reading, bool(settings.weights))
 
 
-def choose_tokenizer(settings: Settings, parts: Sequence[Part]) -> Tokenizer:
-    """A stored run keeps its own. A new one takes --tokenizer; else that of --init; else the one
-    that made the data; else the preset's."""
-    prepared = [sources.parse(source)[0] for source in settings.data if is_prepared(source)]
-    if settings.origin != settings.init or (settings.init and not settings.tokenizer):
-        tokenizer = checkpoint.tokenizer_of(settings.origin)
-    elif prepared and not settings.tokenizer:
-        tokenizer = load_tokenizer(Path(prepared[0]))
-    else:
-        usual = "gpt2" if any(map(is_tokenized, settings.data)) else settings.preset_tokenizer
-        tokenizer = make_tokenizer(settings.tokenizer or usual, parts)
-    return tokenizer.with_tokens(settings.add_tokens)
-
-
-def make_tokenizer(name: str, parts: Sequence[Part]) -> Tokenizer:
-    """The tokenizer that `--tokenizer` names; `bpe:N` is learnt from what is trained on."""
-    if name == "gpt2":
-        from hf.download import gpt2_tokenizer
-
-        return gpt2_tokenizer()
-    if name == "bytes":
-        return Tokenizer.from_merges()
-    if not name.startswith("bpe:"):
-        if "/" not in name and not Path(name).exists():
-            raise UserError(f"--tokenizer {name} is not gpt2, bytes, bpe:N, a folder or a Hub id")
-        return checkpoint.tokenizer_of(name)
+def learn_tokenizer(name: str, parts: Sequence[Part]) -> Tokenizer:
+    """`--tokenizer bpe:N`, learnt from the text that is trained on."""
     n_merges, names = merges_wanted(name), [source for part in parts for source in part.train]
     if tokenized := [source for source in names if is_tokenized(source)]:
         raise UserError(f"{tokenized[0]} is tokenized already; leave out --tokenizer {name}")
@@ -225,9 +201,7 @@ def fingerprint(train: Sequence[Corpus], val: Sequence[Corpus]) -> str:
     return digest([[corpus.fingerprint for corpus in part] for part in (train, val)])
 
 
-def open_data(settings: Settings) -> Data:
-    parts = parts_of(settings)
-    tokenizer = choose_tokenizer(settings, parts)
+def open_data(settings: Settings, parts: Sequence[Part], tokenizer: Tokenizer) -> Data:
     train, val = open_splits(parts, tokenizer)
     longest = max(int(corpus.rows.lengths().max(initial=1)) - 1 for corpus in train)
     context = settings.context

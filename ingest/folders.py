@@ -1,19 +1,18 @@
-"""Turn text into tokens once, in a folder to keep, so that training can read any part at once."""
+"""A prepared folder that the user keeps: made once, and never over other data."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from config import Flags, Parser, Reading, flag_values, given_flags
-from core.console import Skipped, count, say
-from core.files import digest, lock_for, locked
 from errors import UserError
 from ingest import sources
-from ingest.corpora import make_tokenizer
 from ingest.prepare import write_corpus
 from ingest.sources import Part
 from ingest.store import FORMAT, META, fill_folder, read_meta, report_skipped
+from support.console import Skipped, say
+from support.files import digest, lock_for, locked
+from support.flags import Flags, flag_values
 from tokenizer import Tokenizer
 
 
@@ -43,7 +42,7 @@ def _check_earlier(
     out: Path, states: list[Any], options: Flags, write: Callable[[Path, str], None]
 ) -> None:
     """An earlier flatgpt may have made it from the same files. It must have read them alike."""
-    from core import migrate
+    from formats import migrate
 
     if read_meta(out).get("key") != migrate.folder_key(states, flag_values(options)):
         raise UserError(f"{out} holds other data; delete it, or choose another --out")
@@ -73,28 +72,3 @@ def prepare(part: Part, out: Path, tokenizer: Tokenizer) -> None:
     ]
     make_folder(out, [*states, tokenizer.fingerprint], reading, write)
     report_skipped(out, Skipped())
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(__doc__)
-    parser.add_argument(
-        "sources", nargs="+", metavar="SOURCE", help="files, folders, hf:OWNER/NAME or stdlib"
-    )
-    parser.add_argument("--out", type=Path, required=True, help="the folder to make")
-    parser.add_argument("--val", nargs="+", default=[], metavar="SOURCE", help="validation sources")
-    parser.add_argument(
-        "--tokenizer", default="gpt2", help="gpt2 (default), bytes, bpe:N, a folder or a Hub id"
-    )
-    parser.add_argument(
-        "--add-tokens", nargs="+", default=[], help="texts that each become one token"
-    )
-    parser.add_flags(Reading)
-    args = parser.parse_args(argv)
-    reading = Reading(**given_flags(args, Reading))
-    whole = sources.joined(sources.divide(args.sources, args.val, reading))
-    tokenizer = make_tokenizer(args.tokenizer, [whole]).with_tokens(args.add_tokens)
-    prepare(whole, args.out, tokenizer)
-    counts = read_meta(args.out)["counts"]
-    tokens = counts["tokens"] + counts["row_tokens"]
-    documents = counts["documents"] + counts["rows"] - 2  # each index opens with zeros
-    print(f"{args.out}: {count(tokens)} tokens in {documents:,} documents")

@@ -20,12 +20,13 @@ from typing import Any
 import numpy as np
 
 from config import Reading
-from core.console import Skipped, StatusLine, count, say
+from data import tokenize
 from devices import cores
 from errors import UserError
 from ingest import sources, textfiles
 from ingest.store import Writer
 from ingest.textfiles import Bookmark, NotText, OtherFields, Text, Unusable, hash_of
+from support.console import Skipped, StatusLine, count, say
 from tokenizer import END_OF_TEXT, Tokenizer
 
 JOB_SIZE = 2**18  # characters, or numbers
@@ -124,8 +125,8 @@ def _separated(path: Path, text: Text, separator: str) -> Iterator[Text]:
 
 @dataclass
 class _Job:
-    text: list[str | int] = field(default_factory=list)  # pieces to encode, and control tokens
-    ends: dict[int, tuple[int, int]] = field(default_factory=dict)  # at a place: length and hash
+    text: list[str | int] = field(default_factory=list)  # pieces to encode, and start tokens
+    ends: dict[int, tuple[int, int]] = field(default_factory=dict)  # by last piece: length, hash
     rows: list[Any] = field(default_factory=list)
     bookmark: Bookmark | None = None
     size: int = 0
@@ -180,8 +181,9 @@ def _gather(documents: Iterable[Any], tokenizer: Tokenizer, opened: bool) -> Ite
                 job.text.append(piece)
                 job.size += len(piece)
                 length += len(piece)
-            job.ends[len(job.text)] = length, document.hash
-            job.text.append(tokenizer.end)
+            if not length:  # an empty document still gets its end token
+                job.text.append("")
+            job.ends[len(job.text) - 1] = length, document.hash
         else:
             job.rows.append(document)
             job.size += document.size
@@ -193,7 +195,10 @@ def _gather(documents: Iterable[Any], tokenizer: Tokenizer, opened: bool) -> Ite
 
 
 def _encode(job: _Job, tokenizer: Tokenizer) -> tuple[Any, ...]:
-    parts = [tokenizer.encode_piece(item) if isinstance(item, str) else [item] for item in job.text]
+    parts = [
+        tokenize(item, tokenizer, ends=place in job.ends) if isinstance(item, str) else [item]
+        for place, item in enumerate(job.text)
+    ]
     stops = np.cumsum([len(part) for part in parts])
     ends = [(stops[place], *document) for place, document in job.ends.items()]
     rows = [row.encode(tokenizer) for row in job.rows]

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from config import Reading
-from core.console import Skipped
 from errors import UserError
 from hf.chat import Turn
 from ingest import tables, textfiles
 from ingest.conversations import as_text, has_turns, is_conversation, turns_of
 from ingest.textfiles import Unusable
+from support.console import Skipped
 
 Prompt = str | list[Turn]
 

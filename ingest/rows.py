@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from config import Reading
-from core.console import Skipped
 from errors import UserError, need, summary
 from hf import chat
 from hf.chat import Turn
@@ -19,6 +18,7 @@ from ingest import conversations, sources, tables
 from ingest.conversations import NULL, as_text, is_conversation, turns_of, without_end
 from ingest.tables import fields_of, lowered, nested
 from ingest.textfiles import Bookmark, OtherFields, Text, Unusable, hash_of
+from support.console import Skipped
 from tokenizer import Tokenizer
 
 MAX_ROW = 2**22  # characters or ids, in a row that is one example. No context is near as long.

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from config import Reading, Settings
-from core.console import say, size
-from core.files import cache_folder, digest, remembered
-from data import Stream
+from data import FileArray, Stream
 from errors import UserError
 from hf.download import download
 from ingest import sources
-from ingest.store import Corpus, FileArray
+from ingest.store import Corpus
+from support.console import say, size
+from support.files import cache_folder, digest, remembered
 from tokenizer import END_OF_TEXT, Tokenizer
 
 FINEWEB = "kjj0/fineweb10B-gpt2"

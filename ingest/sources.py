@@ -18,11 +18,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from config import Reading
-from core.console import Skipped, say
-from core.files import absolute
-from core.files import parse_source as parse
 from errors import UserError, summary
 from ingest.textfiles import is_code, is_dataset, is_table, plain_name, suffix
+from support.console import Skipped, say
+from support.files import absolute
+from support.files import parse_source as parse
 
 PREPARED = "prepared.json"
 VALIDATION = ("val", "validation", "valid", "dev", "eval")

@@ -14,27 +14,34 @@ The two indices are int64 and open with an entry of zeros, so item i lies betwee
 
 from __future__ import annotations
 
-import functools
 import math
-import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from core.console import Skipped, warn
-from core.files import check_format, digest, digest_files, flush, read_json, write_json
-from core.vocabulary import load_tokenizer, save_tokenizer
-from data import Dataset, Example, Joined, Notes, Stream, Windows
+from data import (
+    Dataset,
+    Example,
+    FileArray,
+    Joined,
+    Notes,
+    Stream,
+    Windows,
+    token_dtype,
+    write_array,
+)
 from errors import UserError
+from formats.vocabulary import load_tokenizer, save_tokenizer
 from ingest.sources import PREPARED as META
 from ingest.textfiles import hash_of
+from support.console import Skipped, warn
+from support.files import check_format, digest, digest_files, flush, read_json, write_json
 from tokenizer import Tokenizer
 
 FORMAT = 3
@@ -44,58 +51,6 @@ ARRAYS = [*_CONTENT, "document_hashes", "row_hashes"]
 VAL_DOCUMENTS = 2000
 VAL_TAIL = 5_000_000
 LOW_HASH = 2**64 // 10
-
-
-@dataclass(frozen=True)
-class FileArray:
-    """An array that stays in its file, and is read a slice at a time.
-
-    A memory map would do, but for its failures: it holds a file descriptor for each of perhaps a
-    thousand shards, shows a rewritten file's new content, and answers a truncated one with SIGBUS.
-    """
-
-    path: Path
-    stamp: tuple[int, ...]
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    offset: int  # in bytes
-
-    @staticmethod
-    def open(path: Path, dtype: Any, shape: tuple[int, ...], offset: int = 0) -> Any:
-        """It passes for a numpy array wherever that is only sliced, or given to numpy."""
-        array = FileArray(path.absolute(), _stamp(path.stat()), np.dtype(dtype), shape, offset)
-        _opened(array.path, array.stamp)  # while it is open, it can be read even if it is deleted
-        return array
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, part: slice) -> FileArray:
-        start, stop, _ = part.indices(len(self))
-        offset = self.offset + start * math.prod(self.shape[1:]) * self.dtype.itemsize
-        return replace(self, shape=(max(0, stop - start), *self.shape[1:]), offset=offset)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        values = np.empty(self.shape, self.dtype)
-        if values.size:
-            file = _opened(self.path, self.stamp)
-            file.seek(self.offset)
-            file.readinto(values.data)
-            if _stamp(os.fstat(file.fileno())) != self.stamp:
-                raise UserError(
-                    f"{self.path} has changed while it was in use; "
-                    "with the content that it had, a run resumes from its last checkpoint"
-                )
-        return values
-
-
-@functools.lru_cache(64)  # macOS allows a process 256 files
-def _opened(path: Path, stamp: tuple[int, ...]) -> BufferedReader:
-    return path.open("rb")
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def fill_folder(draft: Path, folder: Path, write: Callable[[Path], None]) -> None:
@@ -125,7 +80,7 @@ class Writer:
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.tokenizer = folder, tokenizer
-        self.dtype = np.dtype("<u2" if len(tokenizer) <= 2**16 else "<u4")
+        self.dtype = token_dtype(tokenizer)
         self._progress = folder / "progress.json"
         progress = read_json(self._progress) if self._progress.exists() else {}
         self.place = progress.get("place")
@@ -216,7 +171,7 @@ class Writer:
         self._progress.unlink(missing_ok=True)
 
     def _append(self, name: str, array: np.ndarray) -> None:
-        self._files[name].write(np.ascontiguousarray(array).data)
+        write_array(self._files[name], array)
         self.counts[name] += len(array)
 
     def _check_width(self, width: int, where: str) -> None:
@@ -282,7 +237,7 @@ class Corpus:
     def open(folder: Path, tokenizer: Tokenizer, name: str = "") -> Corpus:
         meta = read_meta(folder)
         if meta["tokenizer"] != tokenizer.fingerprint:
-            from core import migrate
+            from formats import migrate
 
             if not migrate.same_ids(load_tokenizer(folder), tokenizer):
                 raise UserError(
@@ -361,7 +316,7 @@ class Corpus:
             is_held_row = held_out(of_rows[self.rows.numbers], ones)
             fingerprint = digest([fingerprint, held.tolist(), np.flatnonzero(is_held_row).tolist()])
         elif len(sizes) or len(ones):
-            from core.migrate import held_out_by_position
+            from formats.migrate import held_out_by_position
 
             held = np.flatnonzero(held_out_by_position(sizes))
             is_held_row = held_out_by_position(ones)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batches import pad_conditions, padded
-from core.trials import cache_agrees
-from generate import last_vectors, start_cache
+import shortcuts
+from batches import pad_conditions
+from generate import cached_logits, next_logits, start_cache
 from model import GPT, Condition
 
 
@@ -35,25 +35,26 @@ def beam_search(
     V = len(allowed)
     ids, cache = start_cache(prompts, max_tokens, device)
     T = ids.shape[1]
-    cached = cache_agrees(model, T + max_tokens)
-    condition = pad_conditions(conditions, device, padded)
+    cached = shortcuts.allowed(model)
+    condition = pad_conditions(conditions, device)
     if cached:
-        x = model.transform(ids, condition, cache)[0][:, -1]
+        logits = cached_logits(model, ids, condition, cache)
     else:
-        x = last_vectors(model, prompts, condition)
+        logits = next_logits(model, prompts, conditions)
 
     # A prompt is read once, and copied for its beams. At first only one of them counts.
     owners = torch.arange(B, device=device).repeat_interleave(K)
     cache.layers = {layer: (k[owners], v[owners]) for layer, (k, v) in cache.layers.items()}
     cache.padding = cache.padding[owners]
     condition = condition and Condition(condition.vectors[owners], condition.mask[owners])
-    x = x[owners]
+    conditions = [one for one in conditions for _ in range(K)]
+    logits = logits[owners]
     room = context - T + cache.padding  # (B * K, 1): the tokens that each may write
     written = ids[owners, :0]
     scores = torch.eye(1, K, device=device).log().repeat(B, 1)  # 0, -inf, -inf ...
     ending = (torch.arange(V, device=device) == end).log()  # of a beam that can only end
     for n in range(max_tokens):
-        log_p = model.exact_logits(x)[:, :V].masked_fill(~allowed, -torch.inf).log_softmax(dim=1)
+        log_p = logits[:, :V].masked_fill(~allowed, -torch.inf).log_softmax(dim=1)
         log_p = torch.where((written == end).any(1, keepdim=True) | (n >= room), ending, log_p)
         # Of every beam with every token, (B, K * V), the best K survive.
         scores, best = (scores.view(-1, 1) + log_p).view(B, K * V).topk(K)
@@ -67,9 +68,9 @@ def beam_search(
             for kept in chain(*cache.layers.values()):
                 kept[:, :, T : cache.length] = kept[parents, :, T : cache.length]
             cache.padding = cache.padding[parents] + done  # an ended beam keeps its position
-            x = model.transform(tokens, condition, cache)[0][:, -1]
+            logits = cached_logits(model, tokens, condition, cache)
         else:
             whole = [(prompts[b // K] + new)[:context] for b, new in enumerate(written.tolist())]
-            x = last_vectors(model, whole, condition)
+            logits = next_logits(model, whole, conditions)
     rows = written.unflatten(0, (B, K))[:, :keep].flatten(0, 1).tolist()
     return [row[: [*row, end].index(end)] for row in rows]

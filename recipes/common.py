@@ -15,18 +15,19 @@ import numpy as np
 
 import checkpoint
 from checkpoint import Checkpoint
-from config import RENAME, Flags, Parser, Presets, Reading, Settings, flag, flag_name
-from core.console import Skipped, say
-from core.files import write_text
-from core.scores import Evaluation
-from core.vocabulary import load_tokenizer
+from config import RENAME, Presets, Reading, Settings
 from devices import Machine, choose_machine
 from errors import UserError, command
+from formats.vocabulary import load_tokenizer
 from ingest import tables
 from ingest.sources import is_prepared
 from ingest.store import Corpus, read_meta
 from model import GPT
 from plan import read_settings
+from support.console import Skipped, say
+from support.files import write_text
+from support.flags import Flags, Parser, flag, flag_name
+from train import Evaluation, join_ranks
 
 Verb = Callable[[Sequence[str]], None]
 Judged = Sequence[Mapping[str, float]]  # for each item, its scores
@@ -97,6 +98,7 @@ def parse_training(
 ) -> Any:
     """The settings of train.py, or of a subclass, whose --data names prepared folders."""
     settings = read_settings(verb.__doc__, argv, presets, kind)
+    join_ranks(settings)  # a wrong --device fails here, before any long work
     for name in filter(vars(settings).get, refused):
         raise UserError(f"{flag_name(name)} does not apply to this recipe; leave it out")
     for source in settings.data + settings.val:
@@ -116,9 +118,11 @@ class Using(Flags):
     model: str
     device: str = flag("auto", "cuda, mps or cpu", group="using the model")
     allow_changed_code: bool = flag(False, "use the weights although the model's code has changed")
+    shortcuts: bool | None = flag(None, "use the KV cache (default: unless the model is edited)")
 
     def load(self) -> Checkpoint:
         loaded = checkpoint.load(self.model, allow_changed_code=self.allow_changed_code)
+        loaded.model.shortcuts = self.shortcuts
         loaded.model.to(choose_machine(self.device).device)
         return loaded
 
@@ -132,14 +136,14 @@ def model_parser(verb: Verb, nargs: str | None = None) -> Parser:
 def evaluation(
     names: Sequence[str], sample: Sequence[T], judge: Callable[[GPT, Sequence[T]], Judged]
 ) -> Evaluation:
-    """The mean of each score over a sample, which is dealt out to the ranks."""
+    """The mean of each score over a sample, which the ranks divide. Higher is better."""
 
     def compute(model: GPT, machine: Machine) -> dict[str, float]:
         judged = judge(model, sample[machine.rank :: machine.world])
         totals = machine.sum([sum(item[name] for item in judged) for name in names]).tolist()
         return {name: total / len(sample) for name, total in zip(names, totals, strict=True)}
 
-    return Evaluation(names, compute)
+    return Evaluation(names, compute, lower_is_better=dict.fromkeys(names, False))
 
 
 def mean(values: Sequence[float]) -> float | None:

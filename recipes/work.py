@@ -10,10 +10,10 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
-from core.console import Skipped, StatusLine, duration
 from devices import cores
 from errors import UserError
 from ingest.textfiles import Unusable
+from support.console import Skipped, StatusLine, duration
 
 T = TypeVar("T")
 U = TypeVar("U")

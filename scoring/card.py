@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import checkpoint
-from config import FREE, Settings, flag_name, flag_values, read_run
-from core.console import count
-from core.files import read_json
+from config import FREE, Settings
 from devices import parameter_counts
-from runs import read_metrics
+from formats.run_files import read_metrics, read_run
 from scoring import plots
 from scoring.results import Results, hash_weights
+from support.console import count
+from support.files import read_json
+from support.flags import flag_name, flag_values
 
 BEGIN = "<!-- flatgpt writes from here; text outside these markers is left alone -->"
 END = "<!-- flatgpt writes up to here -->"

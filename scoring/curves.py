@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from core.files import digest
 from errors import UserError
-from runs import read_metrics
+from formats.run_files import read_metrics
 from scoring.plots import draw_log, panels, save
 from scoring.results import Curve, Results, natural_order
+from support.files import digest
 
 
 def revisions(results: Results, logs: Sequence[Path], path: Path) -> None:

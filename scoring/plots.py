@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from core.files import check_writable
 from errors import UserError, need
-from runs import Metrics, read_metrics
+from formats.run_files import Metrics, read_metrics
+from support.files import check_writable
 
 
 def check(path: Path) -> None:

@@ -3,19 +3,21 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from core.console import columns
-from core.files import check_format, read_json, write_text
 from errors import UserError
+from support.console import columns
+from support.files import check_format, read_json, write_text
 
 Record = dict[str, Any]
 Curve = dict[str, Record]  # by revision
+Difference = tuple[float, float | None]  # a change in loss, and its standard error
+Compare = Callable[[Record, Record], Difference | None]
 
 
 def natural_order(revisions: Iterable[str]) -> list[str]:
@@ -56,6 +58,13 @@ class Results:
         entry = self.models.get(model, {}).get(name, {}).get(revision)
         return _unfold(_as_record(entry)) if entry else []
 
+    def find(self, model: str, name: str, revision: str, identity: Record) -> Record | None:
+        """A record of these weights under this protocol, if need be one that has another name."""
+        if "allow_changed_code" in identity["protocol"]:  # nothing tells one edit from another
+            return None
+        known = [*self.get(model, name, revision), *self.stored]
+        return next((record for record in known if identity.items() <= record.items()), None)
+
     def put(self, model: str, name: str, revision: str, record: Record) -> None:
         """A record of another protocol is set aside in `earlier`: a quick look costs no results."""
         known = self.get(model, name, revision)
@@ -84,30 +93,15 @@ def hash_weights(model: nn.Module) -> str:
     return content.hexdigest()
 
 
-def standard_error(losses: np.ndarray, tokens: np.ndarray) -> float | None:
-    """The error of sum(losses) / sum(tokens), from how much the blocks disagree.
-
-    Neighbouring tokens are far from independent; long blocks nearly are. Given the blocks'
-    differences between two models, this is the paired error, in which the text's own ups and downs
-    have cancelled.
-    """
-    if len(losses) < 2:
-        return None
-    residuals = losses - tokens * losses.sum() / tokens.sum()
-    return residuals.std(ddof=1) * len(losses) ** 0.5 / tokens.sum()
-
-
 def _with_error(text: str, error: float | None) -> str:
     return text if error is None else f"{text} ± {error:.4f}"
 
 
-def _change(before: Record, after: Record) -> tuple[str, str]:
-    """The change in loss with its paired error, and a verdict; if both saw the very same tokens."""
-    if any(before.get(key) != after[key] for key in ("protocol", "tokenizer", "block_tokens")):
+def _change(difference: Difference | None) -> tuple[str, str]:
+    """In words, with a verdict if it is beyond twice its error."""
+    if not difference:
         return "", ""
-    change = after["loss"] - before["loss"]
-    by_block = np.subtract(after["block_losses"], before["block_losses"])
-    error = standard_error(by_block, np.array(after["block_tokens"]))
+    change, error = difference
     verdict = ""
     if error is not None and abs(change) > 2 * error:
         verdict = "worse" if change > 0 else "better"
@@ -124,11 +118,11 @@ def _cells(record: Record) -> dict[str, str]:
     }
 
 
-def table(curve: Curve) -> str:
+def table(curve: Curve, compare: Compare) -> str:
     rows: list[dict[str, str]] = []
     before: Record = {}
     for revision, record in curve.items():
-        change, verdict = _change(before, record)
+        change, verdict = _change(compare(before, record))
         # "loss" is here only to hold its place.
         rows.append(
             {"revision": revision, "loss": "", "change": change, "": verdict} | _cells(record)
@@ -147,13 +141,13 @@ def summary(curves: dict[str, Curve]) -> str:
     return columns([{name: row.get(name, "") for name in rows[0]} for row in rows])
 
 
-def comparison(first: Curve, other: Curve) -> str:
+def comparison(first: Curve, other: Curve, compare: Compare) -> str:
     """Another model minus the first, if they saw the same tokens: at each revision that both have,
     and at the last of each. It gives no verdict, since two runs also differ by their seeds."""
     pairs = [(r, r) for r in other if r in first] + [(list(first)[-1], list(other)[-1])]
     rows = []
     for one, two in dict.fromkeys(pairs):
-        if change := _change(first[one], other[two])[0]:
+        if change := _change(compare(first[one], other[two]))[0]:
             rows.append({"revision": two if one == two else f"{two} - {one}", "loss": change})
     if not rows:
         return ""

@@ -11,15 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from config import Reading, flag, flag_values, make_settings, read_run, run_around
-from core.console import Skipped
-from core.files import digest, digest_files
+from config import Reading, make_settings
 from data import Dataset, Example, Joined, Stream, Windows, fixed_sample, shuffled
 from errors import UserError
+from formats.run_files import read_run, run_around
 from ingest import prepare, rows, sources, textfiles
 from ingest.corpora import fingerprint, open_sources, open_splits, parts_of
 from ingest.store import META, Corpus, Rows, find_gaps
 from scoring.results import Record
+from support.console import Skipped
+from support.files import digest, digest_files
+from support.flags import flag, flag_values
 from tokenizer import END_OF_TEXT, Tokenizer
 
 BYTES = Tokenizer.from_merges()
@@ -69,7 +71,7 @@ def given(choice: Choice, stored: Sequence[Record]) -> Text:
 
     known = {record["protocol"]["data"] for record in stored}
     if known and text.fingerprint not in known:
-        from core import migrate
+        from formats import migrate
 
         earlier = migrate.text_fingerprint(contents, flags, names)
         if earlier in known and all(_is_plain_text(name, reading) for name in names):

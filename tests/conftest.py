@@ -3,9 +3,9 @@ import signal
 
 import pytest
 import torch
+from core import watch
 from helpers import prose
 
-from core import watch
 from recipes.music import midi
 
 # A job in a shell's background ignores Ctrl-C, and so would the commands that it starts.

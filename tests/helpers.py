@@ -17,11 +17,12 @@ import torch
 
 import checkpoint
 import plan
-from config import Reading, flag_name, make_settings
+from config import Reading, make_settings
 from curriculum import Order
 from ingest import corpora, folders, sources
 from model import GPT, Condition, GPTConfig
 from runs import read_metrics
+from support.flags import flag_name
 from tokenizer import Tokenizer
 from train import train
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from helpers import CPU, tiny_wav2vec2, write_tones
 
-from core.console import Skipped
 from devices import Machine
 from errors import UserError
 from recipes.speech import audio, listening
 from recipes.speech.manifests import Utterance
+from support.console import Skipped
 
 
 def parts_of(path):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from core import trials
 from helpers import (
     BYTES,
     IDS,
@@ -37,7 +38,6 @@ import loss
 import model
 import plan
 import train
-from core import trials
 from curriculum import Order
 from errors import UserError
 from generate import Sampling, next_tokens

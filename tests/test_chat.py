@@ -14,7 +14,7 @@ import plan
 import sample
 from bpe import learn_merges
 from config import make_settings
-from core.vocabulary import save_tokenizer
+from formats.vocabulary import save_tokenizer
 from hf import chat
 from hf.chat import Turn
 from ingest.store import read_meta

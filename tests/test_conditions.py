@@ -23,10 +23,10 @@ import checkpoint
 import sample
 from batches import collate, pad_conditions
 from cache import Cache
-from core.vocabulary import save_tokenizer
 from curriculum import Order
 from data import Example
 from errors import UserError
+from formats.vocabulary import save_tokenizer
 from model import Condition
 
 

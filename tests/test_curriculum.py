@@ -14,13 +14,13 @@ from helpers import (
     small_settings,
     uneven_rows,
 )
+from scoring.difficulty import entropy, rarity
 
 import checkpoint
 import plan
 from curriculum import POOLS, Order
 from data import Data, Example, Listed
 from model import GPT
-from scoring.difficulty import entropy, rarity
 from tokenizer import Tokenizer
 from train import train
 

@@ -25,10 +25,11 @@ import devices
 import moe
 from batches import Batcher
 from data import Example
-from devices import Machine, bytes_per_token
+from devices import Machine
 from errors import UserError
 from generate import Sampling, generate
 from model import GPT, GPTConfig
+from training.memory import bytes_per_token
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a compiler")

@@ -93,7 +93,8 @@ def commands():
 
 
 def test_commands_are_understood(monkeypatch):
-    from config import PRESETS, Parser
+    from config import PRESETS
+    from support.flags import Parser
 
     class Understood(Exception):
         pass

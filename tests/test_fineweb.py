@@ -8,8 +8,8 @@ import eval_revisions
 import plan
 from benchmarks.sides import pair_tokenizer
 from config import make_settings
-from core.vocabulary import save_tokenizer
 from errors import UserError
+from formats.vocabulary import save_tokenizer
 
 pytest_plugins = ["hub"]
 REPO = "datasets/kjj0/fineweb10B-gpt2"

@@ -23,12 +23,13 @@ import checkpoint
 import eval_revisions
 import model
 import train
-from config import Reading, flag_values
-from core import migrate
-from core.vocabulary import load_tokenizer
+from config import Reading
 from errors import UserError
+from formats import migrate
+from formats.vocabulary import load_tokenizer
 from ingest import folders, sources
 from ingest.store import Corpus, Writer
+from support.flags import flag_values
 
 LIBRARIES = {"molecules": "rdkit", "music": "miditok", "speech": "soundfile"}
 STORED = ROOT / "tests"

@@ -12,8 +12,8 @@ from helpers import BYTES, IDS, finish, prose, random_model, saved, start
 import checkpoint
 import eval_revisions
 import sample
-from core.vocabulary import save_tokenizer
 from errors import UserError
+from formats.vocabulary import save_tokenizer
 from hf import download
 from scoring.results import Results
 

@@ -10,14 +10,14 @@ import torch
 from helpers import arguments, column, finish, flat, start
 
 import checkpoint
-from core.console import Skipped
-from core.vocabulary import load_tokenizer
 from errors import UserError
+from formats.vocabulary import load_tokenizer
 from ingest.store import Corpus
 from recipes.molecules import __main__ as molecules
 from recipes.molecules import chemistry, decoding
 from recipes.molecules.decoding import judge
 from recipes.work import in_workers
+from support.console import Skipped
 
 Chem = pytest.importorskip("rdkit.Chem")
 FEW = ["CCO", "CCN", "c1ccccc1", "CC(=O)[O-]", "C[C@H](N)O", "C[C@@H](N)O", "CCCl", "OC=O"]

@@ -16,9 +16,9 @@ from helpers import (
 )
 
 from config import Reading
-from core.console import Skipped
 from errors import UserError
 from ingest import folders, sources, textfiles
+from support.console import Skipped
 
 CLEAN = '{"text": "één\\ntwee"}\n{"text": "drie"}\n'
 

@@ -11,7 +11,6 @@ from helpers import PITCHES, write, write_midi, write_rows, write_tones
 
 import plan
 from config import Reading, make_settings
-from core.console import Skipped
 from errors import UserError
 from ingest.textfiles import Unusable
 from recipes.common import Rejects
@@ -24,6 +23,7 @@ from recipes.music.__main__ import main as music_main
 from recipes.speech import audio, manifests, wer
 from recipes.speech.__main__ import main as speech_main
 from recipes.speech.corpus import Recordings
+from support.console import Skipped
 
 MOLECULES = ["CCO", "CC(=O)O", "ClCCl", "C[C@H](N)CO"]
 SPACED = ["C C O", "C C ( = O ) O", "Cl C C l", "C [C@H] ( N ) C O"]

@@ -6,6 +6,7 @@ import shutil
 import sys
 
 import pytest
+from core import watch
 from helpers import (
     assert_same_run,
     column,
@@ -13,8 +14,7 @@ from helpers import (
     run_training,
 )
 
-from config import read_run
-from core import watch
+from formats.run_files import read_run
 
 
 def test_the_line_moves_within_a_step(corpus, tmp_path, monkeypatch, capsys):

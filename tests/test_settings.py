@@ -15,9 +15,10 @@ from helpers import (
 
 import plan
 import train
-from config import Settings, flag_name, flag_values, make_settings
+from config import Settings, make_settings
 from devices import Machine
 from errors import UserError
+from support.flags import flag_name, flag_values
 
 
 @pytest.mark.parametrize(

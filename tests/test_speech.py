@@ -23,7 +23,6 @@ from helpers import (
 
 import checkpoint
 from config import Reading
-from core.console import Skipped
 from devices import Machine
 from errors import UserError
 from recipes.speech import __main__ as speech
@@ -33,6 +32,7 @@ from recipes.speech.decoding import Transcriber
 from recipes.speech.manifests import Utterance, read_utterances
 from recipes.speech.tagger import load_tagger
 from recipes.speech.tasks import Prompter
+from support.console import Skipped
 
 TINY = dict(n_layer=1, n_head=2, n_embd=32, context=48, batch_size=8, device="cpu", eval_every=0)
 SOUND = np.arange(3)

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from helpers import documents, flat, opened, prepare, prose, run_training, write_rows
 
-from core import files
-from core.files import write_text
 from errors import UserError
 from ingest import folders, textfiles
+from support import files
+from support.files import write_text
 
 
 def peak_memory(work):

@@ -10,8 +10,8 @@ from helpers import arguments, column, run_training, small_flags, stop_at, write
 
 import eval_revisions
 import sweep
-from config import read_run
 from errors import UserError
+from formats.run_files import read_run
 from scoring.results import Results
 
 

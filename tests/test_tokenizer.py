@@ -11,8 +11,8 @@ from helpers import ROOT, opened, prepare, prose, random_model, run_training, sa
 import checkpoint
 import tokenizer as tokenizer_module
 from bpe import WORD, learn_merges
-from core.vocabulary import load_tokenizer, save_tokenizer
 from errors import UserError
+from formats.vocabulary import load_tokenizer, save_tokenizer
 from hf.download import gpt2_tokenizer
 from tokenizer import Tokenizer
 

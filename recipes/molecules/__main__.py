@@ -16,13 +16,11 @@ import numpy as np
 import plan
 import train as loop
 from checkpoint import Checkpoint
-from config import Presets, flag
-from core import scores
-from core.console import Skipped, warn
-from core.vocabulary import load_tokenizer
+from config import Presets
 from data import Example, Listed, shuffled
 from devices import Machine
 from errors import UserError, need, run_command
+from formats.vocabulary import load_tokenizer
 from ingest.rows import as_condition
 from ingest.sources import is_prepared, to_score
 from ingest.store import Corpus, read_meta
@@ -30,7 +28,10 @@ from model import GPT
 from recipes import common
 from recipes.molecules import chemistry, corpus
 from recipes.molecules.decoding import SCORES, decode, judge, search, text_of
+from support.console import Skipped, warn
+from support.flags import flag
 from tokenizer import Tokenizer
+from training import scores
 
 PRESETS: Presets = {
     "cpu": dict(
@@ -174,10 +175,10 @@ def score(argv: Sequence[str]) -> None:
         for smiles, embedding in zip(wanted, embeddings, strict=True)
     ]
     machine = Machine(model.head.device)
-    sums = scores.block_sums(
+    totals = scores.score(
         model, tokenizer, Listed(examples), machine, scores.scoring_batcher(model, machine)
     )
-    found["token_accuracy"] = scores.means(sums)["top1"]
+    found["token_accuracy"] = totals.means(machine)["top1"]
     common.print_scores({"molecules": len(wanted), **found})
 
 

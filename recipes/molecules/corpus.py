@@ -12,8 +12,7 @@ import numpy as np
 
 from bpe import learn_merges
 from checkpoint import tokenizer_of
-from config import Reading, flag
-from core.console import Skipped, say
+from config import Reading
 from data import permute
 from errors import UserError
 from ingest import sources, textfiles
@@ -25,6 +24,8 @@ from recipes.common import Preparing, Rejects, Tables, encoder_name
 from recipes.molecules import chemistry
 from recipes.molecules.files import read_smiles
 from recipes.work import chunks, in_workers, progress
+from support.console import Skipped, say
+from support.flags import flag
 from tokenizer import Tokenizer
 
 

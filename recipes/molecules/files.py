@@ -8,11 +8,11 @@ from itertools import chain, islice
 from pathlib import Path
 
 from config import Reading
-from core.console import Skipped
 from errors import UserError
 from ingest import sources, tables, textfiles
 from ingest.textfiles import SHEETS, OtherFields
 from recipes.molecules.chemistry import canonical, rdkit
+from support.console import Skipped
 
 Found = Iterator[tuple[str, str]]  # each row's place and its SMILES, valid or not
 _TOKEN = re.compile(r"\[[^\]]*\]|Br|Cl|%\d\d|@@|.")

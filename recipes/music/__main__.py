@@ -12,9 +12,7 @@ from typing import Any
 
 import checkpoint
 import train as loop
-from config import Presets, flag
-from core.console import say, warn
-from core.files import digest, digest_files
+from config import Presets
 from data import Data, Joined
 from devices import choose_machine
 from errors import UserError, run_command
@@ -28,6 +26,9 @@ from recipes.music.composer import Composer
 from recipes.music.corpus import PIECES, Options, prepare_music
 from recipes.music.excerpts import Captioned, Excerpts
 from recipes.music.judging import SCORES, judge, report
+from support.console import say, warn
+from support.files import digest, digest_files
+from support.flags import flag
 
 PRESETS: Presets = {
     "cpu": dict(
@@ -100,9 +101,8 @@ def _load(flags: Composing) -> Composer:
     if "remi" not in notes or "encoder" not in notes:
         raise UserError(f"{flags.model} is not a model from: {common.spelled('music', 'train')}")
     if "known" not in notes:
-        from core import migrate
-
-        notes = migrate.music_notes(notes)
+        # A model from before headers. Its captions were encoded a sentence at a time.
+        notes = notes | {"known": [], "header": False, "by_sentence": True}
     encoder = FrozenEncoder(notes["encoder"], loaded.model.head.device, "music")
     return Composer(loaded.model, encoder, notes, sampling, flags.bars)
 

@@ -3,9 +3,9 @@
 from functools import partial
 from pathlib import Path
 
-from core.console import Skipped
 from errors import need
 from recipes.work import in_workers, progress
+from support.console import Skipped
 
 QUARTETS = ["haydn/*/*", "mozart/k1*/*", "mozart/k458/*", "mozart/k80/*", "beethoven/opus18no1/*"]
 # The programs of four parts, from the top.

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from config import Reading, flag
-from core.console import Skipped, say
+from config import Reading
 from errors import UserError
 from ingest import sources, tables
 from ingest.folders import make_folder
@@ -26,6 +25,8 @@ from recipes.common import Preparing, Rejects, write_lines
 from recipes.music import files, midi, versions
 from recipes.music.midi import Facts
 from recipes.work import in_workers, progress
+from support.console import Skipped, say
+from support.flags import flag
 
 PIECES = "pieces.jsonl"
 MIDI_SUFFIXES = (".mid", ".midi", ".kar", ".rmi")

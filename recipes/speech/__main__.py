@@ -17,24 +17,27 @@ from numpy.random import default_rng
 import checkpoint
 import train as loop
 from bpe import learn_merges
-from config import Presets, Reading, Settings, flag
-from core.console import Skipped, is_first_rank, say
-from core.files import digest, digest_files
+from config import Presets, Reading, Settings
 from data import Data, Joined
 from devices import Machine, choose_machine
 from errors import UserError, run_command
-from ingest.corpora import choose_tokenizer, merges_wanted
+from ingest.corpora import merges_wanted
 from ingest.sources import is_prepared, to_score
 from model import GPT
 from recipes import common
 from recipes.speech import corpus, manifests, voices, wer, words
 from recipes.speech.corpus import UTTERANCES, Options, Recordings
 from recipes.speech.decoding import Transcriber
+from recipes.speech.earlier import add_tasks
 from recipes.speech.manifests import Utterance, read_utterances
 from recipes.speech.rows import Rows, Tasks
 from recipes.speech.tasks import Prompter
 from recipes.work import chunks
+from support.console import Skipped, is_first_rank, say
+from support.files import digest, digest_files
+from support.flags import flag
 from tokenizer import Tokenizer
+from training.tokenizers import choose_tokenizer
 
 PRESETS: Presets = {
     "cpu": dict(
@@ -59,6 +62,8 @@ def prepare(argv: Sequence[str]) -> None:
 @dataclass(frozen=True)
 class SpeechSettings(Tasks, Settings):
     """The flags of train.py, and this recipe's own."""
+
+    migrate = staticmethod(add_tasks)
 
 
 def train(argv: Sequence[str]) -> None:
@@ -116,7 +121,7 @@ def train(argv: Sequence[str]) -> None:
         rates = wer.rates(dict(zip(wer.COUNTS, totals, strict=True)))
         return {name: rate for name, rate in rates.items() if rate is not None}
 
-    loop.train(settings, data, loop.Evaluation(SCORES, evaluate))
+    loop.train(settings, data, loop.Evaluation(SCORES, evaluate, dict.fromkeys(SCORES, True)))
 
 
 def _text_tokenizer(settings: Settings, lines: Sequence[Any]) -> Tokenizer:

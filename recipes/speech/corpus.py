@@ -16,9 +16,7 @@ from typing import Any
 import numpy as np
 
 import checkpoint
-from config import Reading, flag
-from core.console import Skipped, say
-from core.files import digest_files, read_json, write_json
+from config import Reading
 from data import Notes, permute
 from devices import Machine, choose_machine
 from errors import UserError
@@ -27,10 +25,14 @@ from ingest.folders import make_folder
 from ingest.store import Writer, held_out
 from ingest.textfiles import hash_of
 from recipes.common import Prepared, Preparing, Rejects, encoder_name, spelled, write_lines
+from recipes.speech import earlier
 from recipes.speech.audio import MFCC, Codebook, read_parts
 from recipes.speech.listening import choose_features, listen
 from recipes.speech.manifests import LISTS, MAX_AUDIO_TOKEN, Utterance, read_utterances
 from recipes.speech.tagger import load_tagger
+from support.console import Skipped, say
+from support.files import digest_files, read_json, write_json
+from support.flags import flag
 from tokenizer import Tokenizer
 
 UTTERANCES = "utterances.jsonl"
@@ -72,9 +74,7 @@ def speech_notes(notes: Any, name: str) -> SpeechNotes:
     if "common_words" not in notes:
         raise UserError(f"{name} is not a model from: {spelled('speech', 'train')}")
     if "list_first" not in notes:
-        from core import migrate
-
-        notes = migrate.speech_notes(notes)
+        notes = earlier.with_list_order(notes)
     return notes
 
 

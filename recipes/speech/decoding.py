@@ -9,8 +9,6 @@ from itertools import compress, islice
 import numpy as np
 import torch
 
-from core.console import Skipped, warn
-from core.scores import LOSS, block_sums, scoring_batcher
 from data import Listed
 from devices import Machine
 from generate import generation_batch
@@ -23,6 +21,8 @@ from recipes.speech.manifests import Utterance
 from recipes.speech.rescoring import best_of, head_can_judge, head_log_p, word_score
 from recipes.speech.tasks import END, Prompter, unmark
 from recipes.work import by_length, chunks
+from support.console import Skipped, warn
+from training.scores import score, scoring_batcher
 
 
 def closest(words: Sequence[str], text: str, common: Container[str] = ()) -> list[str]:
@@ -166,6 +166,5 @@ class Transcriber:
             batcher = scoring_batcher(self.model, machine, 32)
             fitting = Listed(list(compress(examples, fits)))
             tokenizer = self.prompter.tokenizer
-            sums = block_sums(self.model, tokenizer, fitting, machine, batcher, len(fitting))
-            log_p[fits] = -sums[:, LOSS]
+            log_p[fits] = -score(self.model, tokenizer, fitting, machine, batcher).sums["loss"]
         return log_p

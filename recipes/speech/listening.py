@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from core.console import Skipped
 from devices import Machine
 from errors import UserError
 from recipes.encoders import load_pretrained
 from recipes.speech.audio import MFCC, RATE, Features, cepstra, read_parts
 from recipes.speech.manifests import Utterance
 from recipes.work import by_length, chunks, in_workers, progress
+from support.console import Skipped
 
 BLANK = "∅"
 # Vectors (n, width), and their `letters` and `logits` as an Utterance has them.

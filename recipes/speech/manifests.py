@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from config import Reading
-from core.console import Skipped
-from core.files import cache_folder
 from errors import UserError
 from ingest import sources, tables, textfiles
 from ingest.tables import fields_of, nested
 from recipes.speech.wer import Entity, normalise
+from support.console import Skipped
+from support.files import cache_folder
 
 ENTITY_TYPES = ["PER", "LOC", "ORG"]
 MAX_AUDIO_TOKEN = 2**17

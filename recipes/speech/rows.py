@@ -17,8 +17,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator, default_rng
 
-from config import BY_OUTCOME, IN_A_BRANCH, Flags, flag
-from core.files import absolute
 from data import Example
 from errors import UserError
 from recipes.common import pick
@@ -28,6 +26,9 @@ from recipes.speech.cutting import spans
 from recipes.speech.manifests import Utterance
 from recipes.speech.spelling import Speller
 from recipes.speech.tasks import Prompter
+from support.files import absolute
+from support.flags import Flags, flag
+from training.resuming import BY_OUTCOME, IN_A_BRANCH
 
 
 @dataclass(frozen=True)

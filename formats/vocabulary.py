@@ -1,14 +1,15 @@
 """Tokenizers on disk, in the files that `transformers` reads and writes."""
 
 import json
+import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from core.files import read_json, write_json, write_text
 from data import Notes
 from errors import UserError, summary
+from support.files import read_json, write_json, write_text
 from tokenizer import END_OF_TEXT, Tokenizer
 
 FILES = [
@@ -20,7 +21,7 @@ FILES = [
     "merges.txt",
 ]
 _ROLES = ["bos", "eos", "unk", "pad", "sep", "cls", "mask"]
-_MANNERS = ["single_word", "lstrip", "rstrip"]
+_OPTIONS = ["single_word", "lstrip", "rstrip"]
 
 # These files spell each byte as one visible character: as itself if it is visible in Latin-1, and
 # otherwise as the next free character from U+0100. That is why a space looks like Ġ.
@@ -37,6 +38,30 @@ def _unspell(text: str) -> bytes:
     return text.translate(_UNSPELL).encode("latin-1")
 
 
+@dataclass(frozen=True, repr=False)
+class TokenizerWithOptions(Tokenizer):
+    """Some added tokens, such as RoBERTa's <mask>, have options: "lstrip" swallows the whitespace
+    before the token, "rstrip" that after it, and a "single_word" is not found inside a word."""
+
+    options: frozenset[tuple[int, str]] = frozenset()  # as in (50264, "lstrip")
+
+    def split_at_added(self, piece: str) -> list[str]:
+        parts = super().split_at_added(piece)
+        for n in range(1, len(parts), 2):
+            if (self.added_ids[parts[n]], "lstrip") in self.options:
+                parts[n - 1] = parts[n - 1].rstrip()
+            if (self.added_ids[parts[n]], "rstrip") in self.options:
+                parts[n + 1] = parts[n + 1].lstrip()
+        return parts
+
+    def pattern_of(self, token: str) -> str:
+        is_word = (self.added_ids[token], "single_word") in self.options
+        return rf"(?<!\w){re.escape(token)}(?!\w)" if is_word else re.escape(token)
+
+    def describe(self) -> list[object]:
+        return [*super().describe(), *sorted(self.options)]
+
+
 def has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer.json").is_file() or (folder / "merges.txt").is_file()
 
@@ -50,8 +75,8 @@ def save_tokenizer(
     names = [t.decode() if i in literal else _spell(t) for i, t in enumerate(tokenizer.tokens)]
     vocab = {name: id for id, name in enumerate(names)}
     if len(vocab) < len(names):
-        twin = next(name for id, name in enumerate(names) if vocab[name] != id)
-        raise UserError(f"{twin!r} is how tokenizer files spell another token, so cannot be added")
+        taken = next(name for id, name in enumerate(names) if vocab[name] != id)
+        raise UserError(f"{taken!r} is how tokenizer files spell another token, so cannot be added")
     byte_level = {
         "type": "ByteLevel",
         "add_prefix_space": tokenizer.prefix_space,
@@ -62,7 +87,7 @@ def save_tokenizer(
         "version": "1.0",
         "added_tokens": [
             {"id": id, "content": names[id], "special": id in special, "normalized": False}
-            | {manner: (id, manner) in tokenizer.manners for manner in _MANNERS}
+            | {name: (id, name) in getattr(tokenizer, "options", ()) for name in _OPTIONS}
             for id in sorted(literal)
         ],
         "pre_tokenizer": byte_level,
@@ -137,8 +162,16 @@ def load_tokenizer(folder: Path, name: str = "") -> Tokenizer:
         *description.get("added_tokens", []),
         *config.get("added_tokens_decoder", {}).values(),
     ]
-    manners = {(added[t["content"]], m) for t in listed for m in _MANNERS if t.get(m)}
-    return replace(tokenizer, manners=frozenset(m for m in manners if m[0] in tokenizer.added))
+    options = frozenset(
+        (id, option)
+        for token in listed
+        for option in _OPTIONS
+        if token.get(option) and (id := added[token["content"]]) in tokenizer.added
+    )
+    if not options:
+        return tokenizer
+    values = {f.name: getattr(tokenizer, f.name) for f in fields(tokenizer)}
+    return TokenizerWithOptions(**values, options=options)
 
 
 def _merge_lines(text: str) -> list[str]:

@@ -1,5 +1,5 @@
-"""What earlier releases stored, as today's code needs it. Nothing else knows of those releases,
-and nothing imports this file until it meets one of theirs. tests/format-* has samples of each.
+"""What earlier releases stored, as today's code needs it. Nothing imports this file until it
+meets a file of theirs. tests/format-* has samples of each.
 """
 
 from pathlib import Path
@@ -8,19 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from core.files import checkpoints, digest, read_json
-from core.trials import agree
 from data import permute
+from formats.fingerprint import agree
 from model import GPT, Condition
-
-# The speech recipe's flags, for a model that did not store them.
-_FIRST_TASKS = dict(
-    task_weights=[2.0, 1.0, 1.0], list_size=25, without_true_words=0.2, loss_on="transcript",
-    blur=0.3, span=0, drill=0, respell=0.0, pack=False, rare_words="",
-)  # fmt: skip
+from moe import record_routing
+from support.files import digest, read_json
 
 
-def run(described: dict[str, Any], folder: Path, asked: dict[str, Any]) -> dict[str, Any]:
+def run(described: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A run.json of format 1. It had a list of the flags given, and a value for every setting."""
     settings, flags = described["settings"], described["flags"]
     settings["preset_tokenizer"] = settings["tokenizer"]
@@ -40,36 +35,7 @@ def run(described: dict[str, Any], folder: Path, asked: dict[str, Any]) -> dict[
     if described.get("rules", 1) == 1:
         # Token files were hashed past --max-tokens, and a row's text won over its conversation.
         migrated |= {"whole_shards": True, "text_wins": True}
-    for saved in reversed(checkpoints(folder).values()):
-        if (saved / "flatgpt.json").exists():
-            notes = read_json(saved / "flatgpt.json").get("notes", {})
-            if notes.get("recipe") == "speech":
-                # At first they were only hashed, so today's command has to say them again.
-                again = {name: asked[name] for name in _FIRST_TASKS if name in asked}
-                settings |= _speech_tasks(notes.get("tasks", again), migrated)
-            break
     return described
-
-
-def _speech_tasks(stored: dict[str, Any], migrated: dict[str, Any]) -> dict[str, Any]:
-    """They were kept in checkpoints, and were part of the fingerprint unless switched off."""
-    tasks: dict[str, Any] = _FIRST_TASKS | stored
-    tasks["task_weights"] = list(tasks["task_weights"])
-    optional = "span", "drill", "respell", "pack"
-    hashed = {name: value for name, value in tasks.items() if value or name not in optional}
-    migrated["hashed_tasks"] = [hashed | {"rare_words": ""}]
-    return tasks
-
-
-def speech_notes(notes: Any) -> Any:
-    """Of a speech model. One that was trained without --pack reads its list after the audio."""
-    tasks = _FIRST_TASKS | notes.get("tasks", {})
-    return notes | {"list_first": tasks["pack"], "list_size": tasks["list_size"]}
-
-
-def music_notes(notes: Any) -> Any:
-    """Of a music model from before headers. Its captions were encoded a sentence at a time."""
-    return notes | {"known": [], "header": False, "by_sentence": True}
 
 
 def probe_agrees(model: GPT, stored: list[float]) -> bool:
@@ -79,8 +45,8 @@ def probe_agrees(model: GPT, stored: list[float]) -> bool:
     ids = (37 * torch.arange(min(16, config.context)) + 11) % config.vocab_size
     vectors = torch.arange(2.0 * config.condition_width).sin().view(1, 2, config.condition_width)
     condition = Condition(vectors, torch.ones(1, 2, dtype=torch.bool))
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        x, router_logits = model.transform(ids[None], condition if vectors.numel() else None)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), record_routing() as router_logits:
+        x = model.transform(ids[None], condition if vectors.numel() else None)
         logits = model.logits(x)[0].nan_to_num()
     found = torch.stack([logits.amax(dim=1), logits[torch.arange(len(ids)), ids.roll(1)]])
 

@@ -5,17 +5,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from config import Settings, flag_values
 from errors import UserError, need, summary
 
 
 @contextmanager
 def open_tracker(
-    settings: Settings, id: str, step: int
+    described: dict[str, Any], step: int
 ) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """A function that takes each step's metrics, for a run that starts or resumes at `step`."""
-    folder = Path(settings.out).absolute()
-    if settings.track == "tensorboard":
+    """A function that takes each step's metrics, for the run of this run.json, from `step` on."""
+    settings, id = described["settings"], described["id"]
+    folder = Path(settings["out"]).absolute()
+    if settings["track"] == "tensorboard":
         library = need("torch.utils.tensorboard", "tensorboard")
         with library.SummaryWriter(folder / "tensorboard", purge_step=step) as writer:
 
@@ -31,7 +31,7 @@ def open_tracker(
         except wandb.Error as error:
             raise UserError(f"--track wandb: {summary(error)}") from error
         try:  # `with run` would print a traceback for Ctrl-C
-            run.config.update(flag_values(settings), allow_val_change=True)
+            run.config.update(settings, allow_val_change=True)
             run.define_metric("*", step_metric="step")
             yield lambda metrics: run.log(_numbers(metrics))
         finally:

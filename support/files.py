@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import platform
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
@@ -14,8 +13,8 @@ from typing import Any
 
 import filelock  # comes with torch
 
-from core.console import say, size
 from errors import Incompatible, UserError
+from support.console import say, size
 
 FORMAT = 1  # the version of every kind of file that does not name its own
 LARGE = 2**26  # bytes; a smaller file is read faster than a user notices
@@ -89,12 +88,6 @@ def locked(path: Path, refusal: str = "") -> AbstractContextManager[Any]:
         return filelock.FileLock(path).acquire(blocking=not refusal)
     except filelock.Timeout as error:
         raise UserError(refusal) from error
-
-
-def checkpoints(run: Path) -> dict[int, Path]:
-    """A run's checkpoints by step, oldest first."""
-    named = (re.fullmatch(r"step-(\d+)", path.name) for path in run.glob("step-*"))
-    return dict(sorted((int(match[1]), run / match[0]) for match in named if match))
 
 
 def cache_folder() -> Path:

@@ -5,7 +5,7 @@ import shutil
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 _CLEAR_LINE = "\r\033[K"
 _NAMES_SHOWN = 3
@@ -91,6 +91,10 @@ class StatusLine:
         else:
             text, self.pause = text + "\n", min(2 * self.pause, 30)
         _write(text)
+
+    def percent(self, doing: str) -> Callable[[float], None]:
+        """A function that shows how much of some work is done."""
+        return lambda done: self.show(f"{doing}  {done:.0%}", done)
 
 
 class Skipped:

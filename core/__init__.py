@@ -1,1 +1,0 @@
-"""What the lesson stands on, and a student can skip: the console, files, scores and ranks."""

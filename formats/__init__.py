@@ -1,0 +1,1 @@
+"""What is stored beside the weights: tokenizer files, logs, fingerprints and earlier formats."""

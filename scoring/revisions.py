@@ -1,0 +1,91 @@
+"""What eval_revisions.py is asked for, and how it tells that a revision has been scored before.
+
+A record in the results file says which weights were scored on what, and how. A revision counts as
+done only while all of that still holds, so calling again costs only what is new or has changed.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from checkpoint import is_hub_id
+from devices import PRECISIONS
+from errors import UserError
+from formats import vocabulary
+from hf import hub, layouts
+from scoring import texts
+from scoring.results import Record, natural_order
+from scoring.texts import Text
+from support.files import digest_files
+from support.flags import flag
+
+STEP = re.compile(r"(?:step|checkpoint)-0*(\d+)")  # our folders, and those of a Trainer
+
+
+@dataclass(frozen=True)
+class Scoring(texts.Choice):
+    revisions: tuple[str, ...] = flag((), "score only these", group="revisions")
+    every: int = flag(1, "score every Nth revision, and the last", least=1)
+    allow_changed_code: bool = flag(False, "use the weights although the model's code has changed")
+    trust_remote_code: bool = flag(False, "run the code that comes with a model")
+    tokenizer: str = flag("", "gpt2, a folder or a Hub id, for checkpoints that have none")
+    out: Path = flag(Path("results.json"), "the file of results", group="results")
+    plot: Path | None = flag(None, "draw all its curves into this file, as in curves.png")
+    device: str = flag("auto", "cuda, mps or cpu", group="machine")
+    precision: str = flag("fp32", "16 bits are faster and less exact", choices=list(PRECISIONS))
+    micro_batch: int = flag(0, "windows computed at once (0: as many as fit)")
+
+
+def with_siblings(models: Sequence[str]) -> list[list[str]]:
+    """Checkpoints of one folder, as from out/checkpoint-*, make one curve."""
+    groups: dict[object, list[str]] = {}
+    for model in dict.fromkeys(models):
+        is_step = STEP.fullmatch(Path(model).name) and Path(model).is_dir()
+        groups.setdefault(Path(model).parent if is_step else model, []).append(model)
+    return list(groups.values())
+
+
+def saved_steps(given: Sequence[str]) -> dict[str, str]:
+    """The checkpoints that were named, or that are inside the folder that was named, by step."""
+    model, folder = given[0], Path(given[0])
+    paths = [*map(Path, given), *folder.glob("*-*")]
+    found = {m[1]: str(p) for p in paths if (m := STEP.fullmatch(p.name)) and p.is_dir()}
+    # A Trainer's final model lies beside its checkpoints, and mostly repeats the last.
+    if (folder / "config.json").is_file() and not STEP.fullmatch(folder.name):
+        last = [found[step] for step in natural_order(found)[-1:]]
+        if not last or _weights_digest(last[0]) != _weights_digest(model):
+            found["main"] = model
+    if not found:
+        raise UserError(f"{model} is not a run, a checkpoint or a Hub id (OWNER/NAME)")
+    return found
+
+
+def _weights_digest(folder: str) -> str:
+    return digest_files(layouts.weight_files(Path(folder)))
+
+
+def identify(location: str, text: Text, scoring: Scoring) -> Record:
+    """All that decides a revision's scores, found without loading or downloading its weights."""
+    protocol: dict[str, Any] = {
+        "data": text.fingerprint,
+        "max_tokens": scoring.max_tokens,
+        "seed": scoring.seed if scoring.max_tokens else None,
+        "context": scoring.context or None,
+        "stride": scoring.stride or None,
+        "precision": scoring.precision,
+    }
+    if scoring.stride and scoring.max_tokens:
+        protocol["max_tokens_counts"] = "targets"
+    if text.sample_bytes:
+        protocol["sample_bytes"] = text.sample_bytes
+    for name in "start_token", "end_token", "allow_changed_code", "trust_remote_code", "tokenizer":
+        if getattr(scoring, name) != getattr(Scoring, name):  # not the default
+            protocol[name] = getattr(scoring, name)
+    if is_hub_id(location):
+        return {"commit": hub.download_config(location).name, "protocol": protocol}
+    described = [Path(location, name) for name in ["config.json", *vocabulary.FILES]]
+    described += sorted(Path(location).glob("*.py"))
+    files = [*layouts.weight_files(Path(location)), *filter(Path.exists, described)]
+    return {"files": digest_files(files), "protocol": protocol}

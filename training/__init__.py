@@ -1,0 +1,1 @@
+"""What the training loop calls, and a first reading can skip."""

@@ -1,0 +1,143 @@
+"""What the user sees of a run: its plan, the progress line, the scores and samples."""
+
+import shlex
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+import checkpoint
+from config import Settings
+from data import Data, Joined, sample_lengths, shuffled
+from devices import Machine, choose_machine, parameter_counts
+from errors import command, how_to_install
+from generate import Sampling, next_tokens
+from model import GPT
+from plan import Plan
+from support.console import StatusLine, count, duration, is_first_rank, say, warn
+from training.validation import Validation
+
+SAMPLE_SHARE = 0.02  # of the training time, that samples may take
+PLOT_PAUSE = 20  # seconds between two drawings of loss.png, at least
+
+
+def announce(
+    settings: Settings,
+    plan: Plan,
+    data: Data,
+    model: GPT,
+    optimizer: torch.optim.Optimizer,
+    validation: Validation,
+) -> None:
+    config, machine, train = model.config, validation.machine, Joined(data.train)
+    length = sample_lengths(train).mean()
+    total, active = parameter_counts(model)
+    experts = f", {config.experts} experts, {active:,} active" if config.experts else ""
+    rates = dict.fromkeys(
+        f"{group.get('rule', type(optimizer).__name__)} {group['lr']:.3g}"
+        for group in optimizer.param_groups
+        if group["params"]
+    )
+    how = [machine.device.type, machine.precision]
+    if machine.world > 1:
+        how.append(f"{machine.world} ranks" + ", sharded" * settings.shard)
+    if model.compiled:
+        how.append("compiled")
+    say(
+        f"model    {total:,} parameters{experts}: depth {config.n_layer}, width {config.n_embd}, "
+        f"heads {config.n_head}, context {config.context}, vocabulary {len(data.tokenizer):,}\n"
+        f"data     {count(len(train) * length)} tokens in {len(train):,} sequences, "
+        f"and {count(len(data.val) * sample_lengths(data.val).mean())} to validate on\n"
+        f"length   {plan.steps:,} steps of {plan.batch_size} sequences: "
+        f"{count(plan.steps * plan.batch_size * length)} tokens, "
+        f"{plan.steps * plan.batch_size / len(train):,.3g} epochs\n"
+        f"rates    {', '.join(rates)}; {plan.warmup_steps} steps of warm-up, then {plan.schedule}\n"
+        f"best     the {'lowest' if validation.lower_is_better else 'highest'} {plan.best}\n"
+        f"machine  {', '.join(how)}, micro-batch {validation.batcher.n_sequences(round(length))}\n"
+        f"folder   {settings.out}"
+    )
+    # Four epochs are about as good as new text; 20 tokens a parameter make a good model.
+    offered = 4 * len(train) * length / active
+    if offered < 1 and not (settings.origin or data.notes.get("recipe") or data.condition_width):
+        warn(
+            f"four epochs of this corpus give {offered:.2g} tokens a parameter, and 20 are "
+            "usual; give more text, as with --data fineweb, or choose a smaller model"
+        )
+
+
+class Progress(StatusLine):
+    def __init__(self, plan: Plan, data: Data, machine: Machine, folder: Path) -> None:
+        super().__init__(silent=not machine.is_main)
+        self.pause = max(self.pause, 0.5)  # showing a loss costs a CPU-GPU sync
+        self.plan, self.data, self.machine, self.folder = plan, data, machine, folder
+        self._step_tokens = plan.batch_size * sample_lengths(Joined(data.train)).mean()
+        self._first: tuple[float, float] | None = None  # the time and the steps done at first
+        self._sampled = self._plotted = time.monotonic()
+
+    def update(self, steps_done: float, loss: torch.Tensor) -> None:
+        """After each micro-batch, so that the line moves even when a step takes minutes."""
+        if not self._first:  # the first one also compiles and allocates, so it is not timed
+            self._first = time.perf_counter(), steps_done
+        elif self.is_due():
+            shown = loss.item()  # this waits for a GPU, so it comes before the clock is read
+            began, first = self._first
+            speed = (steps_done - first) / (time.perf_counter() - began)
+            self.show(
+                f"step {int(steps_done)}/{self.plan.steps}  loss {shown:.3f}  "
+                f"{count(speed * self._step_tokens)} tokens/s  "
+                f"{duration((self.plan.steps - steps_done) / speed)} left",
+                steps_done / self.plan.steps,
+            )
+
+    def report(self, step: int, scores: dict[str, float], model: GPT) -> None:
+        """After a validation: its scores, a short sample of text, and the curve so far."""
+        if not self.machine.is_main:
+            return
+        say(f"step {step}  " + "  ".join(f"{name} {x:.4g}" for name, x in scores.items()))
+
+        now = time.monotonic()
+        seconds = SAMPLE_SHARE * (now - self._sampled)
+        if seconds > 0.04 and "recipe" not in self.data.notes:  # else it is hardly a word
+            with self.machine.evaluating(model):
+                say(f"  {_continue(model, self.data, step, 48, now + seconds)!r}")
+            self._sampled = time.monotonic()
+        is_last = step == self.plan.steps
+        if find_spec("matplotlib") and (is_last or now > self._plotted + PLOT_PAUSE):
+            from scoring import plots
+
+            plots.draw_run(self.folder, self.folder / "loss.png")
+            self._plotted = now
+
+
+def _continue(
+    model: GPT, data: Data, seed: int, max_tokens: int, deadline: float = torch.inf
+) -> str:
+    """The opening of something that the model has not seen, and how it goes on."""
+    example, tokenizer = next(shuffled(data.val, seed)), data.tokenizer
+    n_given = example.is_target.argmax() if data.notes.get("start_token") else 8
+    ids = example.ids[:n_given].tolist()
+    sampling = Sampling(max(1, min(max_tokens, model.config.context - len(ids))))
+    conditions = [] if example.condition is None else [example.condition]
+    for [token] in next_tokens(model, tokenizer, [list(ids)], sampling, conditions):
+        ids.append(token)
+        if token == tokenizer.end or time.monotonic() > deadline:
+            break
+    return tokenizer.decode(id for id in ids if id not in tokenizer.control)
+
+
+def show_sample(run: Path, data: Data, settings: Settings) -> None:
+    """After training: a sample from the best checkpoint, and what to do next."""
+    if not is_first_rank():
+        return
+    loaded = checkpoint.load(run, allow_changed_code=True)
+    model = loaded.model.to(choose_machine(settings.device).device)
+    model.shortcuts = settings.shortcuts
+    say(f"a sample from {loaded.folder}:")
+    print(_continue(model, data, 1, 200), flush=True)
+    more = "--chat" if data.notes.get("chat") else '--prompt "TEXT"'
+    if data.condition_width:
+        more = "--condition FILE.npy"
+    say(f"next: {command('sample')} {shlex.quote(str(run))} {more}")
+    if not find_spec("matplotlib"):
+        say(f"to have runs draw their loss.png: {how_to_install('plot')}")

@@ -1,0 +1,67 @@
+"""`--shard`: FSDP2 in place of DDP, for a model whose training does not fit on one GPU.
+
+Each rank keeps only a slice of every parameter, gradient and optimizer state. It all-gathers a
+block's weights just before that block runs, and drops them afterwards.
+"""
+
+import copy
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from devices import Machine
+from model import GPT, MLP, CrossAttention, SelfAttention
+from moe import MixtureOfExperts
+from training.setup import check_loadable
+
+_unsharded: WeakKeyDictionary[GPT, GPT] = WeakKeyDictionary()  # copies on the CPU
+
+
+def shard(model: GPT, machine: Machine) -> None:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    check_loadable(model)  # now, before FSDP adds hooks of its own
+    _unsharded[model] = copy.deepcopy(model).cpu()
+    mesh = DeviceMesh.from_group(machine.group, machine.device.type)
+    # Autocast would round the matrices anyway, so they travel in 16 bits. Norms and routers compute
+    # in 32, and each is in a unit without this policy.
+    halved = MixedPrecisionPolicy(machine.dtype, torch.float32, cast_forward_inputs=False)
+    for block in model.h:
+        for layer in block.children() if machine.precision == "bf16" else []:
+            if isinstance(layer, MixtureOfExperts):
+                fully_shard(layer.router, mesh=mesh)
+            if isinstance(layer, SelfAttention | CrossAttention | MLP | MixtureOfExperts):
+                fully_shard(layer, mesh=mesh, mp_policy=halved)
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)  # the embedding is needed first and last, so it is in this unit
+
+
+def is_sharded(value: Any) -> bool:
+    return hasattr(value, "device_mesh")
+
+
+def whole(value: Any) -> Any:
+    """All of a tensor of which each rank has a slice. Anything else is returned as it is."""
+    return value.full_tensor() if is_sharded(value) else value
+
+
+def slice_like(value: Any, weight: Any) -> Any:
+    """The reverse: of a tensor of the weight's shape, the slice that this rank keeps."""
+    if not is_sharded(weight) or np.shape(value) != weight.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None)
+
+
+def whole_model(model: GPT) -> GPT:
+    """A model that a rank can run without the others."""
+    if model not in _unsharded:
+        return model
+    gathered = copy.deepcopy(_unsharded[model]).to(model.head.device)
+    for name, weight in model.state_dict().items():  # one at a time, to spare the device
+        gathered.state_dict()[name].copy_(whole(weight))
+    return gathered

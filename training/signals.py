@@ -1,0 +1,33 @@
+"""Ctrl-C and SIGTERM only set a flag, which the loop looks at between micro-batches. So a run stops
+within seconds, never in the middle of an update or a save, and at the same place on every rank."""
+
+import signal
+import threading
+from typing import Any
+
+from devices import Machine
+
+
+class StopSignal:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self._received = 0  # the number of the signal that came to this rank
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                self._handlers[number] = signal.signal(number, self._set_flag)
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def _set_flag(self, number: int, _: object) -> None:
+        if self._received == number == signal.SIGINT and self.machine.world == 1:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait, say for a long validation
+        self._received = number
+
+    def number(self) -> int:
+        """That of a signal that has come to any rank, or else 0. All ranks must ask together."""
+        return int(self.machine.gather(self._received).max())

@@ -1,0 +1,111 @@
+"""Take over a run's folder: check that it holds this run or none, and find the state to go on from.
+
+This runs on the first rank alone, which holds the folder's lock.
+"""
+
+import json
+import platform
+import secrets
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import checkpoint
+from config import Settings
+from data import Data
+from errors import Incompatible, UserError
+from formats.run_files import LOG, RUN_FORMAT, checkpoints, log_lines
+from plan import Plan, with_shape
+from support import files
+from support.console import say, warn
+from training.resuming import check_same_run, stored_run
+from training.snapshot import changed_code, keep_code
+
+
+def describe(settings: Settings, plan: Plan, data: Data) -> dict[str, Any]:
+    """run.json, for a new run."""
+    resolved = json.loads(json.dumps(vars(with_shape(settings)) | vars(plan)))
+    del resolved["resumed"]
+    for name in "data", "val":
+        resolved[name] = list(map(files.absolute, resolved[name]))
+    for name in "init", "branch":
+        resolved[name] = files.absolute(resolved[name])
+    libraries = {name: version(name) for name in ("torch", "numpy", "tiktoken")}
+    return {
+        "format": RUN_FORMAT,
+        "settings": resolved,
+        "data": {"fingerprint": data.fingerprint, "tokenizer": data.tokenizer.fingerprint},
+        "versions": {"python": platform.python_version(), **libraries},
+        "id": secrets.token_hex(8),  # tells this run from any other that was in its folder
+        "code": [],
+        "second_warmup": [0, 0],
+    }
+
+
+def find_state(settings: Settings, now: dict[str, Any], optimizer_class: str) -> dict[str, Any]:
+    """The newest checkpoint's state, or that of --branch, or nothing. `now` is this command's
+    run.json, and gets what the stored run hands down."""
+    folder, state = Path(settings.out), {}
+    before = stored_run(folder, type(settings), vars(settings))
+    is_used = (folder / "run.json").exists() or (folder / LOG).exists() or checkpoints(folder)
+    if is_used and not before:
+        raise UserError(
+            f"{folder} holds a run without our run.json; choose another --out and, to go on "
+            f"from its weights, give --init {folder}"
+        )
+    if checkpoints(folder):
+        check_same_run(settings, before, now)
+        now |= {key: before[key] for key in ("id", "code", "second_warmup") if key in before}
+        state = _newest(folder, settings.allow_changed_code)
+        say(f"resuming {folder} at step {state['metrics']['step']}, with its settings")
+        if before["format"] != RUN_FORMAT:
+            say("an earlier flatgpt began this run; it goes on under today's behaviour")
+        elif changed := changed_code(now["code"]):
+            warn(f"{folder} was trained by other code, kept in its code-*.zip: see {changed}")
+    elif settings.branch:
+        from training import branches
+
+        state = branches.begin(settings, now)
+    if state.get("optimizer") and state.get("optimizer_class", "Optimizer") != optimizer_class:
+        raise UserError(
+            f"{settings.origin or folder} was trained with another class of optimizer, whose state "
+            "this one cannot use; undo the edit, or start from its weights with --init"
+        )
+    return state
+
+
+def tidy(folder: Path, now: dict[str, Any], step: int) -> None:
+    """Make the folder ready to go on from `step`. Nothing is deleted until a run is accepted."""
+    files.evict_outdated()
+    for draft in folder.glob("step-*.partial"):
+        shutil.rmtree(draft)
+    if step < now["settings"]["steps"] and (not now["code"] or changed_code(now["code"][-1:])):
+        earlier = [kept for kept in now["code"] if kept["step"] < step]
+        now["code"] = [*earlier, keep_code(folder, step)]
+    files.write_json(folder / "run.json", now)
+    # The log may have run ahead of the checkpoint. The checkpoint's own step is logged again.
+    size = max((end for m, end in log_lines(folder / LOG) if m["step"] < step), default=0)
+    with (folder / LOG).open("ab") as log:
+        log.truncate(size)
+
+
+def _newest(run: Path, allow_changed_code: bool) -> dict[str, Any]:
+    damaged: list[Path] = []
+    for folder in list(checkpoints(run).values())[:-3:-1]:  # only the last two have their state
+        try:
+            state = checkpoint.load_resume(folder)
+            state |= checkpoint.read_state(folder, allow_changed_code)
+        except Incompatible:
+            raise
+        except (UserError, OSError) as error:
+            warn(f"cannot resume from {folder}: {error}")
+            damaged.append(folder)
+            continue
+        for bad in damaged:  # out of the way of the new one, but not deleted
+            bad.rename(f"{bad}.damaged-{secrets.token_hex(4)}")
+        return state
+    raise UserError(
+        f"no checkpoint in {run} can be resumed; "
+        "choose another --out, with --init to start from weights that are whole"
+    )
