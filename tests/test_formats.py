@@ -6,7 +6,10 @@ and for each recipe a prepared folder and a run on it. t5/ is the music runs' en
 
 format-2/ holds runs on files (text with a learnt tokenizer; conversations), a branch, a run of each
 recipe, results.json, and in written.json what the speech and music models wrote at the time.
-format-3/ holds a run, and a prepared folder.
+
+format-3/ holds runs on files (notes; one document, with dropout; completions, with experts and
+Muon; a curriculum by loss, saved in the middle of a stage), a prepared corpus, results.json, and
+for conditions and for each recipe a prepared folder and a run on it.
 """
 
 import importlib
@@ -40,7 +43,8 @@ def enter(tmp_path, monkeypatch):
     def enter(version):
         folder = shutil.copytree(STORED / f"format-{version}", tmp_path / "copy")
         for name in "t5", "molecules-data", "music-data":
-            shutil.copytree(STORED / "format-1" / name, folder / name, dirs_exist_ok=True)
+            if not (folder / name).exists():
+                shutil.copytree(STORED / "format-1" / name, folder / name)
         monkeypatch.chdir(folder)
 
     return enter
@@ -76,7 +80,8 @@ def test_the_corpora_open_whole(enter):
         *[(1, run, False) for run in ("run", "music", "speech")],
         *[(2, run, True) for run in ("run", "experts", "branch", "molecules")],
         *[(2, run, False) for run in ("music", "speech", "speech-unpacked")],
-        (3, "run", True),
+        *[(3, run, True) for run in ("run", "book", "experts", "curriculum", "condition")],
+        *[(3, run, True) for run in LIBRARIES],
     ],
 )
 def test_a_run_goes_on_with_its_optimizer_and_its_data(version, run, as_it_was, enter, capsys):
@@ -106,9 +111,10 @@ def test_the_command_that_began_a_run_resumes_it(enter, capsys):
     assert_same_run(Path("run"), STORED / "format-2/run", 1e-4)
 
 
+@pytest.mark.parametrize("version", [1, 3])
 @pytest.mark.parametrize("name", LIBRARIES)
-def test_a_recipes_first_model_is_scored_on_its_prepared_folder(name, enter, capsys):
-    enter(1)
+def test_a_recipes_model_is_scored_on_its_prepared_folder(name, version, enter, capsys):
+    enter(version)
     command(name)[0](f"score {name} --data {name}-data --device cpu".split())
     scored = json.loads(capsys.readouterr().out)
     assert scored[{"music": "pieces", "speech": "utterances"}.get(name, name)] == 1
@@ -142,6 +148,8 @@ def test_music_models_compose_as_they_did(version, enter):
         (1, "run experts"),
         (2, "run/step-000002"),
         (2, "experts/step-000002 --data notes"),
+        (3, "book"),
+        (3, "experts/step-000002 --data notes"),
     ],
 )
 def test_results_are_reused_and_checkpoints_score_as_recorded(version, words, enter, capsys):
