@@ -54,7 +54,7 @@ def test_train_py_reaches_the_plain_loops_model(corpus, tmp_path):
 
     order, copy = Order(plan.load_data(small_settings(corpus)).train, 8), plain_copy(start)
     batches = [np.stack([example.ids for example in order.examples(step)]) for step in range(8)]
-    plain.train(copy, list(map(torch.tensor, batches)), peak_lr=0.01, warmup=3)
+    plain.train(copy, torch.tensor(np.stack(batches)), torch.tensor(batches[0]), 0.01, warmup=3)
     trained = checkpoint.load(run).model
     # Not the weights: the keys' bias does nothing, so AdamW only scales up its rounding.
     ids = torch.tensor(batches[0][:, :-1])
@@ -62,10 +62,30 @@ def test_train_py_reaches_the_plain_loops_model(corpus, tmp_path):
     assert (start(ids) - copy(ids)).abs().max() > 0.1
 
 
-def test_plain_py_learns_a_file(tmp_path, capsys):
+def test_plain_py_learns_a_file(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "a.txt").write_text("the cat sat on the mat\n" * 20)
     plain.main([str(tmp_path / "a.txt")], steps=100, B=8, T=16)
     assert capsys.readouterr().out.count("the cat sat on the mat\n") > 10
+    [path] = (tmp_path / "runs").iterdir()
+    saved = plain.GPT(V=256, context=16, C=128, H=4, layers=2)
+    saved.load_state_dict(torch.load(path, map_location="cpu"))
+    assert bytes(plain.sample(saved, b"the cat", 7, temperature=1e-6)) == b"the cat sat on"
+
+
+def test_plain_py_never_trains_on_the_last_tenth(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("ab" * 45 + "xy" * 5)
+    plain.main(["a.txt"], steps=20, B=8, T=9)
+    loss, val_loss = re.findall(r"loss (\S+)  val_loss (\S+)", capsys.readouterr().out)[-1]
+    assert float(loss) < 1 and float(val_loss) > 4
+
+
+@pytest.mark.parametrize("size", [0, 649])
+def test_plain_py_says_how_long_a_text_must_be(tmp_path, size):
+    (tmp_path / "a.txt").write_text("a" * size)
+    with pytest.raises(SystemExit, match=f"has {size} bytes and needs 650"):
+        plain.main([str(tmp_path / "a.txt")])
 
 
 def test_the_new_kind_of_data_is_learnt(tmp_path, monkeypatch):
