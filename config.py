@@ -60,7 +60,7 @@ class Reading(Flags):
         "", "cut text files into documents at this text; \\n is a line break", free=BY_OUTCOME
     )
     max_tokens: int = flag(0, "use at most N tokens of each source (0: all)", free=BY_OUTCOME)
-    skip_documents: int = flag(0, "pass over each source's first documents", free=BY_OUTCOME)
+    skip_documents: int = flag(0, "skip each source's first documents", free=BY_OUTCOME)
 
     # Not flags.
     without: tuple[str, ...] = ()  # the real paths of --val's files, which may lie inside --data
@@ -126,7 +126,7 @@ class Settings(Reading):
         (), "validation sources (default: part of --data)", common=True, free=BY_OUTCOME
     )
     weights: tuple[float, ...] = flag(
-        (), "each source's share of the draws (else by size)", above=0, free=IN_A_BRANCH
+        (), "each source's share of the examples (default: by size)", above=0, free=IN_A_BRANCH
     )
     tokenizer: str = flag(
         None,
@@ -158,9 +158,9 @@ class Settings(Reading):
         common=True,
         free=BY_OUTCOME,
     )
-    epochs: float = flag(0.0, "passes over the data, in place of --steps", free=BY_OUTCOME)
+    epochs: float = flag(0.0, "epochs to train for, in place of --steps", free=BY_OUTCOME)
     tokens_per_parameter: float = flag(
-        20.0, "sets the default length, up to 4 passes", above=0, free=BY_OUTCOME
+        20.0, "sets the default length, up to 4 epochs", above=0, free=BY_OUTCOME
     )
     batch_size: int | None = flag(
         None,
@@ -209,14 +209,14 @@ class Settings(Reading):
 
     curriculum: str = flag(
         "noop",
-        "which examples each of ten stages draws from",
+        "which examples each of ten stages samples from",
         group="curriculum",
         choices=["noop", "curriculum", "anticurriculum", "sequential", "hybrid"],
     )
     difficulty: str = flag(
         "rarity", "how a curriculum ranks the examples", choices=["rarity", "entropy", "loss"]
     )
-    extra_epochs: float = flag(0.0, "passes over all data after the last stage", free=IN_A_BRANCH)
+    extra_epochs: float = flag(0.0, "epochs of all the data after the last stage", free=IN_A_BRANCH)
 
     eval_every: int | None = flag(
         None,
@@ -250,7 +250,7 @@ class Settings(Reading):
     )
     precision: str = flag(
         "auto",
-        "auto is bf16 where it is native, fp16 on older CUDA cards, and else fp32",
+        "auto is bf16 where it is native, fp16 on older CUDA GPUs, and else fp32",
         choices=["auto", "fp32", "bf16", "fp16"],
         free=ALWAYS,
     )
@@ -287,8 +287,8 @@ class Settings(Reading):
         return self.resumed or self.branch or self.init
 
     @staticmethod
-    def migrate(stored: dict[str, Any], run: Path, flags: dict[str, Any]) -> None:
-        """A recipe's subclass adds to the `stored` settings what format 1 kept elsewhere."""
+    def migrate(settings: dict[str, Any], run: Path, flags: dict[str, Any]) -> None:
+        """A recipe's subclass adds to a stored run's `settings` what format 1 kept elsewhere."""
 
 
 SHAPE = [f.name for f in sections(Settings)["model"]]

@@ -1,4 +1,4 @@
-"""Derive whatever the settings leave unset: the model, the tokenizer, the length, the rates.
+"""Derive whatever the settings leave unset: the model, the tokenizer, the length and so on.
 
 What a run computes follows from the model and the corpus alone. The hardware decides only how it
 is computed: the micro-batch, the precision and compiling.
@@ -181,7 +181,7 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> P
         paced_steps = math.ceil(s.epochs * len(train) / batch_size)
     extra_steps = math.ceil(s.extra_epochs * len(train) / batch_size)
     steps = s.resumed_steps or paced_steps + extra_steps
-    values = vars(s) | dict(
+    values: dict[str, Any] = vars(s) | dict(
         context=context, batch_size=batch_size, steps=steps, paced_steps=steps - extra_steps
     )
 

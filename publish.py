@@ -121,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--public", action="store_true", help="let everybody see it (default: private)")
     add(
         "--results", type=Path, metavar="FILE",
-        help="scores for the card, from eval_revisions.py (default: results.json)",
+        help="scores for the model card, from eval_revisions.py (default: results.json)",
     )  # fmt: skip
     args = parser.parse_args(argv)
     if not read_run(args.run) or not checkpoints(args.run):

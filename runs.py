@@ -255,9 +255,8 @@ class Run:
             }
             if self._validated is not self.model:
                 state["trained_weights"] = self._fetch(self.model.state_dict())
-            if not self.machine.from_main(
-                lambda: all(w.isfinite().all() for w in weights.values())
-            ):
+            is_finite = all(weight.isfinite().all() for weight in weights.values())
+            if not self.machine.from_main(lambda: is_finite):
                 raise Diverged(self.metrics["step"])
             self.machine.from_main(lambda: self._write(weights, state))
 

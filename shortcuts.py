@@ -29,8 +29,8 @@ _LAYERS = ["GPT", "Block", "SelfAttention", "CrossAttention", "MLP", "Linear"]
 _LOGITS = [*_LAYERS, "attention", "split_heads", "join_heads", "prepare_condition"]
 _LOSS = ["losses", "cross_entropy"]
 # The checksums of the shipped code. After a change of our own, the tests give the new ones.
-SHIPPED_LOGITS = 3857735463
-SHIPPED_REST = 3291802614
+SHIPPED_LOGITS = 940935795
+SHIPPED_REST = 1366625655
 
 _TORCH_LAYERS = nn.Embedding, nn.LayerNorm, nn.Dropout, nn.Linear, nn.ModuleList
 _told: WeakSet[nn.Module] = WeakSet()
@@ -118,7 +118,8 @@ def _checksum(definitions: list[Any]) -> int:
 def _syntax(code: CodeType) -> str:
     """A function's syntax tree as text, without its docstring, and alike in every Python."""
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+        # A method's source is indented, which Python accepts only inside a block.
+        tree = ast.parse("if True:\n" + textwrap.indent(inspect.getsource(code), " "))
     except (OSError, SyntaxError):  # it was typed at a prompt, say, and so is not ours
         return "unknown"
     return _spell(tree)

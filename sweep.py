@@ -238,7 +238,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 warn(f"{name} diverged with seed {seed}, and is left out")
                 del runs[name]
     if not runs:
-        raise UserError("every arm diverged; lower the rates")
+        raise UserError("every arm diverged; lower the learning rates")
     if machine.is_main:
         report(runs, [name for name in arms if name not in runs], seeds, metric, out)
 

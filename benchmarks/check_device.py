@@ -130,7 +130,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", default="auto", help="cuda, mps or cpu")
     machine = choose_machine(parser.parse_args(argv).device)
     report = (
-        f"\n{sides.describe(machine)}; {torch.cuda.device_count()} CUDA cards, "
+        f"\n{sides.describe(machine)}; {torch.cuda.device_count()} GPUs, "
         f"{platform.platform()}, Python {platform.python_version()}\n\n"
         "| Check | Result | Seconds | Found |\n|---|---|---|---|"
     )

@@ -110,7 +110,7 @@ def _windows(config: GPTConfig, n: int) -> list[Example]:
     return list(map(Example.of, np.random.randint(config.vocab_size, size=(n, config.context + 1))))
 
 
-def _peer_passes(job: Job, config: GPTConfig, machine: Machine) -> tuple[torch.Tensor, ...]:
+def _peer_micro_batches(job: Job, config: GPTConfig, machine: Machine) -> tuple[torch.Tensor, ...]:
     ids = torch.randint(config.vocab_size, (job.batch_size, config.context), device=machine.device)
     return ids.split(job.micro_batch)
 
@@ -152,12 +152,12 @@ def _peer_training(job: Job, config: GPTConfig, machine: Machine) -> float:
     scaler = torch.amp.GradScaler(machine.device.type, enabled=job.precision == "fp16")
     if job.compile:
         model = torch.compile(model)
-    passes = _peer_passes(job, config, machine)
+    batches = _peer_micro_batches(job, config, machine)
 
     def step() -> None:
-        for ids in passes:
+        for ids in batches:
             with machine.autocast():
-                loss = model(ids, labels=ids, use_cache=False).loss / len(passes)
+                loss = model(ids, labels=ids, use_cache=False).loss / len(batches)
             scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -234,10 +234,10 @@ def _our_scoring(job: Job, config: GPTConfig, machine: Machine) -> float:
 
 def _peer_scoring(job: Job, config: GPTConfig, machine: Machine) -> float:
     model = _peer_model(config, machine).eval()
-    passes = _peer_passes(job, config, machine)
+    batches = _peer_micro_batches(job, config, machine)
     with torch.inference_mode(), machine.autocast():
         seconds = median_seconds(
-            lambda: [model(ids, labels=ids, use_cache=False).loss for ids in passes], machine
+            lambda: [model(ids, labels=ids, use_cache=False).loss for ids in batches], machine
         )
     return job.batch_size * config.context / seconds
 

@@ -21,7 +21,7 @@ from errors import Incompatible
 from model import GPT, Condition, GPTConfig
 
 TOLERANCE = 5e-6  # of the largest number: 20 times the rounding, and less than exact GELU changes
-# How the fingerprint begins for GPT-2, in the shape of `fits_gpt2`: without, and with, cross-attention.
+# How GPT-2's fingerprint begins, in the shape of `fits_gpt2`: without and with cross-attention.
 _OF_GPT2 = [
     [-57.91319, 27.90287, -0.88118, 10.46172, -19.02831, 18.83119, 4.06757, -52.42163],
     [-64.0587, 16.92619, 5.56551, -19.76051, -30.93559, 32.5841, -3.20077, -54.57755],

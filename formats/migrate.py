@@ -88,11 +88,11 @@ def folder_key(states: list[Any], flags: dict[str, Any]) -> str:
 
 
 def text_fingerprint(contents: list[Any], flags: dict[str, Any], names: list[str]) -> str:
-    """What a result recorded of the text that it was scored on. Sheets had a mark, since the first
-    release took them for text."""
+    """What a result recorded of the text that it was scored on. CSV files had a mark, since the
+    first release took them for text."""
     paths = [path for name in names for path in (Path(name), *Path(name).rglob("*"))]
-    has_sheets = any(path.suffix.lower() in (".csv", ".tsv") for path in paths)
-    return digest([contents, _as_first_hashed(flags), *["as rows"] * has_sheets])
+    has_csv = any(path.suffix.lower() in (".csv", ".tsv") for path in paths)
+    return digest([contents, _as_first_hashed(flags), *["as rows"] * has_csv])
 
 
 def _drawn(sizes: np.ndarray) -> list[int]:

@@ -64,7 +64,7 @@ def has_media(given: dict[str, Any]) -> bool:
 
 
 def is_false(value: Any) -> bool:
-    """In JSON, or in a sheet's cell."""
+    """In JSON, or in a CSV file's cell."""
     return value is False or (isinstance(value, str) and value.strip().lower() == "false")
 
 

@@ -149,7 +149,7 @@ def open_sources(names: Sequence[str], tokenizer: Tokenizer, reading: Reading) -
 
         folder = _cached(raw, reading, tokenizer.fingerprint, write)
         corpora.append(Corpus.open(folder, tokenizer, _describe(raw)))
-        skipped = Skipped()  # a file that is passed over may have come since
+        skipped = Skipped()  # a file that is skipped may have come since
         for name in raw:
             if not name.startswith("hf:"):
                 sources.find(name, reading, skipped)

@@ -47,7 +47,7 @@ def open_source(source: str, tokenizer: Tokenizer, reading: Reading) -> Corpus:
 
 
 def needed(s: Settings, budget: float, step_tokens: int) -> int:
-    """How many of FineWeb's shards a job will draw. Passes over the data need all that there is."""
+    """How many of FineWeb's shards a job will read. A length in epochs needs all that there is."""
     steps = s.resumed_steps or s.steps
     tokens = steps * step_tokens if steps else budget
     if s.epochs:

@@ -69,9 +69,9 @@ def divide(
     train = named["train"]
     skipped.report()
     if not train:
-        raise UserError("every source is held out or passed over; give other text to train on")
+        raise UserError("every source is held out or skipped; give other text to train on")
     if weighted and len(train) < len(data):
-        raise UserError("a source that is passed over has one of the --weights; leave both out")
+        raise UserError("a source that is skipped has one of the --weights; leave both out")
 
     val = val or first_of(VALIDATION, named) or []
     raw = [name for name in train if not val and not is_tokenized(name)]
@@ -340,7 +340,7 @@ def _ignored_by_git(root: Path) -> set[Path]:
         why = os.fsdecode(getattr(error, "stderr", b"")).strip() or summary(error)
         raise UserError(
             f"git cannot say which files of {root} it ignores, and they may be private ({why}); "
-            "mend that, or name the folders inside it"
+            "fix that, or name the folders inside it"
         ) from error
     return {root / name for name in os.fsdecode(listed.stdout).split("\0") if name}
 

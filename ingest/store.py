@@ -374,7 +374,7 @@ def held_out(hashes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 def report_skipped(folder: Path, found_now: Skipped) -> None:
-    """What was passed over when the folder was made, and what finding its sources passes over."""
+    """What was skipped when the folder was made, and what finding its sources skips."""
     meta = read_meta(folder)
     found_now.counts = Counter(meta.get("skipped", {}) | found_now.counts)
     found_now.names = meta.get("names", {}) | found_now.names

@@ -1,7 +1,7 @@
 """The one reader of tables: JSON, JSONL, CSV, TSV, Parquet and `datasets` folders.
 
-A row is a dict, with --rename applied. Each caller says which sets of fields it can use. A sheet's
-header is the first line that has those, under the separator that yields them.
+A row is a dict, with --rename applied. Each caller says which sets of fields it can use. A CSV
+file's header is the first line that has those, under the separator that yields them.
 """
 
 import csv
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from config import Reading
 from errors import UserError, need, summary
 from ingest import textfiles
-from ingest.textfiles import SHEETS, WRAPPERS, OtherFields, suffix
+from ingest.textfiles import CSV_SUFFIXES, WRAPPERS, OtherFields, suffix
 
 Usable = Callable[[Collection[str]], bool]  # given a row's field names, in lower case
 Rows = Iterator[tuple[str, Any]]  # each after its place, in the words that an error would use
@@ -49,7 +49,7 @@ def renamed(row: Any, reading: Reading) -> Any:
 
 
 def nested(value: Any) -> Any:
-    """A field that should hold a list. A sheet's cell spells one in JSON."""
+    """A field that should hold a list. A CSV file's cell spells one in JSON."""
     try:
         return json.loads(value.strip() or "null") if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -60,15 +60,15 @@ def rows(
     path: Path, reading: Reading, usable: Usable = bool, needs: str = "", ragged: bool = False
 ) -> Rows:
     """A table whose first row is not `usable` raises OtherFields, which says what it `needs`.
-    A `ragged` sheet may have any name, and rows with more cells than its header."""
+    A `ragged` CSV file may have any name, and rows with more cells than its header."""
 
     def is_usable(names: Collection[str]) -> bool:
         return usable(lowered(renamed(dict.fromkeys(names), reading)))
 
     if path.is_dir() or suffix(path) == ".parquet":
         found = _arrow_rows(path)
-    elif suffix(path) in SHEETS or ragged:
-        found = _sheet_rows(path, reading.encoding, is_usable, needs, ragged)
+    elif suffix(path) in CSV_SUFFIXES or ragged:
+        found = _csv_rows(path, reading.encoding, is_usable, needs, ragged)
     else:
         found = _json_rows(path, reading.encoding, is_usable)
     is_first = True
@@ -133,7 +133,7 @@ def _whole(path: Path, encoding: str) -> str:
     return "".join(parts)
 
 
-def _sheet_rows(path: Path, encoding: str, usable: Usable, needs: str, ragged: bool) -> Rows:
+def _csv_rows(path: Path, encoding: str, usable: Usable, needs: str, ragged: bool) -> Rows:
     header = _find_header(path, encoding, usable, needs)
     names = header.names
     for where, cells in _records(path, encoding, header):

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 from errors import UserError, need, summary
 
 TABLES = (".jsonl", ".ndjson", ".parquet")
-SHEETS = (".csv", ".tsv")
+CSV_SUFFIXES = (".csv", ".tsv")
 MAX_LINE = 2**26  # characters
 _COMPRESSIONS = {".gz": "gzip", ".xz": "lzma", ".bz2": "bz2", ".zst": "pyzstd", ".zstd": "pyzstd"}
 _CODE = re.compile(
@@ -47,7 +47,7 @@ class Bookmark(NamedTuple):
 
 
 class Unusable(Exception):
-    """A row or a file to pass over. The message is the reason, in the plural."""
+    """A row or a file to skip. The message is the reason, in the plural."""
 
 
 class NotText(UserError):
@@ -83,7 +83,7 @@ def is_table(path: Path, encoding: str = "utf-8") -> bool:
     """By its name; but a .json file may be mere text, such as a repository's package.json."""
     if suffix(path) == ".json" and path.is_file():
         return opens_with_rows(path, encoding)
-    return suffix(path) in TABLES + SHEETS or is_dataset(path)
+    return suffix(path) in TABLES + CSV_SUFFIXES or is_dataset(path)
 
 
 def opens_with_rows(path: Path, encoding: str) -> bool:

@@ -98,7 +98,7 @@ class StatusLine:
 
 
 class Skipped:
-    """What was passed over: counted by reason, and reported with the first few names."""
+    """What was skipped: counted by reason, and reported with the first few names."""
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
@@ -113,4 +113,4 @@ class Skipped:
         for reason, number in self.counts.items():
             names = self.names.get(reason, [])
             more = ["..."] if number > len(names) else []
-            say(f"passed over {number:,} {reason}: {', '.join(names + more)}")
+            say(f"skipped {number:,} {reason}: {', '.join(names + more)}")

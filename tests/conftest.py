@@ -3,10 +3,10 @@ import signal
 
 import pytest
 import torch
-from core import watch
 from helpers import prose
 
 from recipes.music import midi
+from training import progress
 
 # A job in a shell's background ignores Ctrl-C, and so would the commands that it starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -16,7 +16,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def private_cache(tmp_path_factory):
     os.environ["FLATGPT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     torch.set_num_threads(1)
-    watch.find_spec = lambda name: None  # drawing loss.png would take longer than most runs here
+    progress.find_spec = lambda name: None  # drawing loss.png would take longer than most runs here
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ import torch
 import checkpoint
 import plan
 from config import Reading, make_settings
-from curriculum import Order
+from data import Sampler
 from ingest import corpora, folders, sources
 from model import GPT, Condition, GPTConfig
 from runs import read_metrics
@@ -27,7 +27,17 @@ from tokenizer import Tokenizer
 from train import train
 
 ROOT = Path(__file__).parent.parent
-_FOLDERS = ["core", "hf", "ingest", "scoring", "benchmarks", "recipes", "examples"]
+_FOLDERS = [
+    "support",
+    "formats",
+    "training",
+    "hf",
+    "ingest",
+    "scoring",
+    "benchmarks",
+    "recipes",
+    "examples",
+]
 SOURCES = [*ROOT.glob("*.py"), *(path for name in _FOLDERS for path in (ROOT / name).rglob("*.py"))]
 CPU = torch.device("cpu")
 BYTES = Tokenizer.from_merges()
@@ -171,14 +181,14 @@ def flat(dataset):
 
 def stop_at(monkeypatch, steps_done):
     """Press Ctrl-C as the step after these draws its examples."""
-    examples = Order.examples
+    examples = Sampler.examples
 
     def interrupted(order, step, *rank):
         if step >= steps_done:
             signal.raise_signal(signal.SIGINT)
         return examples(order, step, *rank)
 
-    monkeypatch.setattr(Order, "examples", interrupted)
+    monkeypatch.setattr(Sampler, "examples", interrupted)
 
 
 def interrupted_at(steps_done, data, out, **flags):

@@ -90,7 +90,7 @@ def test_other_data_keeps_the_tokenizer_and_is_validated_anew(parent, tmp_path):
         (dict(n_layer=3), "--n-layer was 2"),
         (dict(optimizer="adamw"), "--optimizer was muon"),
         (dict(batch_size=4), "--batch-size was 8"),
-        (dict(add_tokens="<x>"), "the tokens are others"),
+        (dict(add_tokens="<x>"), "the tokenizer differs"),
         (dict(steps=12), "give a larger --steps"),
     ],
 )

@@ -1,25 +1,29 @@
 """Editing the model and the loop as a researcher does: an ordinary edit gives the right result."""
 
+import copy
 import json
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from core import trials
 from helpers import (
     BYTES,
+    CPU,
     IDS,
     ROOT,
     arguments,
     assert_same_run,
     column,
+    flat,
     initial_model,
     interrupted_at,
     last_model,
@@ -36,11 +40,15 @@ from torch import nn
 import checkpoint
 import loss
 import model
+import moe
 import plan
+import shortcuts
 import train
-from curriculum import Order
+from batches import collate
+from data import Sampler
 from errors import UserError
-from generate import Sampling, next_tokens
+from formats import fingerprint
+from generate import Sampling, generate, next_tokens
 from model import GPT, GPTConfig
 from optim import Optimizer
 
@@ -51,14 +59,11 @@ def described(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-@pytest.fixture(scope="module")
-def edited(tmp_path_factory):
-    """Runs Python in a copy of the checkout that has all of the page's edits."""
+def edited_copy(folder, edits):
+    """Runs Python in a copy of the checkout, in which each text `before` has become `after`."""
     left_out = shutil.ignore_patterns(".*", "tests", "docs", "runs", "data", "build", "*.egg-info")
-    checkout = shutil.copytree(ROOT, tmp_path_factory.mktemp("edited") / "copy", ignore=left_out)
-    for diff in re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL):
-        lines = diff.splitlines(keepends=True)
-        before, after = ("".join(x[1:] for x in lines if x[0] != sign) for sign in "+-")
+    checkout = shutil.copytree(ROOT, folder / "copy", ignore=left_out)
+    for before, after in edits:
         [path] = [p for p in checkout.glob("*.py") if p.read_text("utf-8").count(before) == 1]
         path.write_text(path.read_text("utf-8").replace(before, after), "utf-8")
 
@@ -70,6 +75,18 @@ def edited(tmp_path_factory):
 
     run.checkout = checkout
     return run
+
+
+def pages_edits(of_the_average):
+    for diff in re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL):
+        if bool(re.search("copy|average", diff)) == of_the_average:
+            lines = diff.splitlines(keepends=True)
+            yield ["".join(x[1:] for x in lines if x[0] != sign) for sign in "+-"]
+
+
+@pytest.fixture(scope="module")
+def edited(tmp_path_factory):
+    return edited_copy(tmp_path_factory.mktemp("edited"), pages_edits(of_the_average=False))
 
 
 def plain_logits(w, ids):
@@ -115,6 +132,8 @@ shutil.rmtree(out + "-again/step-000006")
 train.main(["--out", out + "-again"])
 print("greedy")
 sample.main([out + "/step-000006", "--prompt", "the", "--temperature", "0", "--max-tokens", "9"])
+sample.main([out + "/step-000006", "--prompt", "the", "--temperature", "0", "--max-tokens", "9",
+    "--shortcuts"])
 """
 
 
@@ -125,7 +144,7 @@ def test_the_pages_five_edits_give_plain_torchs_numbers(edited, tmp_path):
     del flags["out"]
     words = [*arguments(flags), "--swiglu"]
     out, err = edited("-c", SCRIPT, json.dumps(words), run)
-    assert "rates    SGD 0.3;" in err and "differs" not in err
+    assert "lr       SGD 0.3;" in err and "the plain code runs" in err
     again = tmp_path / "run-again"
     last = stored_weights(run / "step-000006")
     torch.testing.assert_close(stored_weights(again / "step-000006"), last, rtol=0, atol=0)
@@ -136,7 +155,7 @@ def test_the_pages_five_edits_give_plain_torchs_numbers(edited, tmp_path):
     before = stored_weights(run / "step-000004")
     for name, weight in w.items():
         optimizer.state[weight]["momentum_buffer"] = (before[name] - weight.detach()) / (0.3 / 2)
-    examples = Order(plan.load_data(small_settings(rows)).train, 8).examples(5)
+    examples = Sampler(plan.load_data(small_settings(rows)).train, 8).examples(5)
     logits = torch.cat(
         [plain_logits(w, torch.tensor(e.ids[:-1]))[e.is_target[1:]] for e in examples]
     )
@@ -162,7 +181,7 @@ def test_the_pages_five_edits_give_plain_torchs_numbers(edited, tmp_path):
     ids = [256, *b"the"]
     while len(ids) < 13 and (token := plain_logits(last, torch.tensor(ids))[-1].argmax()) != 256:
         ids.append(int(token))
-    assert out.endswith(f"greedy\n{BYTES.decode(ids[1:])}\n")
+    assert out.endswith("greedy\n" + 2 * f"{BYTES.decode(ids[1:])}\n")
     with pytest.raises(UserError, match="swiglu = True"):  # this code is not that code
         checkpoint.load(run)
 
@@ -177,6 +196,92 @@ def test_the_pages_sweep_runs_and_notices_a_later_edit(edited, corpus, tmp_path)
     assert "changed since these runs were trained: optim.py\n" in edited(*words)[0]
     shutil.unpack_archive(tmp_path / "swiglu=true/seed-0/code-000000.zip", tmp_path / "then")
     assert (tmp_path / "then/optim.py").read_text("utf-8") == before
+
+
+def test_the_pages_average_is_validated_saved_and_resumed(corpus, tmp_path):
+    edited = edited_copy(tmp_path, pages_edits(of_the_average=True))
+    flags = small_flags(corpus, "", save_every=1, keep_state=1, val_tokens=10**6)
+    del flags["out"]
+    out, err = edited("-c", SCRIPT, json.dumps(arguments(flags)), run := tmp_path / "run")
+    assert "plain code" not in err
+
+    plain = run_training(corpus, tmp_path / "plain", save_every=1)
+    average = initial_model(corpus)
+    for folder in checkpoint.checkpoints(plain).values():
+        for name, weight in stored_weights(folder).items():
+            average.state_dict()[name].lerp_(weight, 0.05)
+    batch = collate(flat(plan.load_data(small_settings(corpus)).val), CPU)
+    for folder in run, tmp_path / "run-again":
+        torch.testing.assert_close(stored_weights(folder / "step-000006"), average.state_dict())
+        assert column(folder, "loss") == pytest.approx(column(plain, "loss"))
+        assert column(folder, "val_loss") == [pytest.approx(average(*batch).mean.item())]
+
+
+def test_comments_layout_and_line_ends_are_no_edit(tmp_path):
+    edits = [
+        ("# mixes the heads' results", "# another comment\n\n"),
+        ("GELU is a smooth max(x, 0).", "Another docstring."),
+        ("return x @ self.head.T", "return (\n  x@self.head . T\n)"),
+    ]
+    edited = edited_copy(tmp_path, edits)
+    for path in edited.checkout.glob("*.py"):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    script = """
+import model, shortcuts
+open("model.py", "w").write("an edit that was made after the program had started")
+print(shortcuts.allowed(model.GPT(model.GPTConfig(9, 9, 1, 1, 8, 8))))
+"""
+    assert edited("-c", script) == ("True\n", "")
+
+
+def test_the_checksums_are_those_of_this_code():
+    """After a change of model.py or of a shortcut, put the new numbers into shortcuts.py. First be
+    sure that the shortcuts still equal the plain code, and the model GPT-2."""
+    assert shortcuts.logits_checksum() == shortcuts.SHIPPED_LOGITS
+    assert shortcuts.rest_checksum() == shortcuts.SHIPPED_REST
+
+
+def ignored_target(patch):
+    def cross_entropy(self, x, y, smoothing):
+        return F.cross_entropy(self.logits(x), y, ignore_index=32, reduction="sum") / len(y)
+
+    patch.setattr(GPT, "cross_entropy", cross_entropy)
+
+
+def class_weights(patch):
+    def cross_entropy(self, x, y, smoothing):
+        weight = 1.0 + (torch.arange(257) > 100)
+        return F.cross_entropy(self.logits(x), y, weight, reduction="sum") / len(y)
+
+    patch.setattr(GPT, "cross_entropy", cross_entropy)
+
+
+def document_mask(patch):
+    transform, attention, seen = GPT.transform, model.attention, {}
+
+    def noting(self, ids, *others):
+        seen["documents"] = (ids == 256).cumsum(1)
+        return transform(self, ids, *others)
+
+    def masked(q, k, v, mask, dropout):
+        same = seen["documents"][:, None, :, None] == seen["documents"][:, None, None, :]
+        return attention(q, k, v, same.tril(), dropout)
+
+    patch.setattr(GPT, "transform", noting)
+    patch.setattr(model, "attention", masked)
+
+
+def mix_positions(layer, inputs, output):
+    return output + F.pad(output, (0, 0, 1, -1))
+
+
+def built_in_hook(patch):
+    after_init(patch, lambda self: self.h[0].mlp.register_forward_hook(mix_positions))
+
+
+def patched_torch_layer(patch):
+    forward = nn.LayerNorm.forward
+    patch.setattr(nn.LayerNorm, "forward", lambda self, x: mix_positions(0, 0, forward(self, x)))
 
 
 def soft_cap(patch):
@@ -226,19 +331,13 @@ def wrong_shortcut(patch):
     patch.setattr(loss, "_loss_and_gradient", lambda z, *a: chunk(30 * (z / 30).tanh(), *a))
 
 
-@pytest.mark.parametrize(
-    "edit, gives_up",
-    [
-        (soft_cap, ["chunked loss"]),
-        (untied_head, ["chunked loss"]),
-        (wrong_shortcut, ["chunked loss"]),
-        (shared_layer, ["KV cache"]),
-        (sliding_window, ["KV cache"]),
-        (token_shift, ["KV cache"]),
-    ],
-)
+LOSS_EDITS = [ignored_target, class_weights, wrong_shortcut]
+MODEL_EDITS = [soft_cap, untied_head, shared_layer, sliding_window, token_shift, document_mask]
+
+
+@pytest.mark.parametrize("edit", [*LOSS_EDITS, *MODEL_EDITS, built_in_hook, patched_torch_layer])
 def test_an_edit_trains_resumes_and_samples_as_it_is_written(
-    edit, gives_up, corpus, tmp_path, monkeypatch, capsys
+    edit, corpus, tmp_path, monkeypatch, capsys
 ):
     edit(monkeypatch)
     start = save(tmp_path / "start", random_model())
@@ -249,28 +348,52 @@ def test_an_edit_trains_resumes_and_samples_as_it_is_written(
     interrupted_at(1, corpus, tmp_path / "run", **flags)
     trained = last_model(run_training(corpus, tmp_path / "run", **flags))
 
-    order = Order(plan.load_data(small_settings(corpus)).train, 8)
+    order = Sampler(plan.load_data(small_settings(corpus)).train, 8)
     for step in 0, 1:
         ids = torch.tensor(np.stack([example.ids for example in order.examples(step)]))
         start.zero_grad()
-        F.cross_entropy(start(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()).backward()
+        y = ids[:, 1:].flatten()
+        losses = F.cross_entropy(start(ids[:, :-1]).flatten(0, 1), y, reduction="none")
+        weights = {ignored_target: y != 32, class_weights: 1 + (y > 100)}.get(edit, 1)
+        (weights * losses).mean().backward()
         torch.optim.SGD(start.parameters(), 1).step()
     torch.testing.assert_close(trained.state_dict(), start.state_dict(), atol=1e-4, rtol=1e-4)
 
-    prompts = [[1], [5, 4, 3]]
+    prompts = [[1], [5, 256, 3]]
     written = list(next_tokens(trained, BYTES, prompts, Sampling(13, temperature=0)))
     for row, ids in enumerate(prompts):
         for tokens in written:
             ids = [*ids, trained(torch.tensor([ids]))[0, -1].argmax().item()]
             assert tokens[row] == ids[-1]
-    said = re.findall("(chunked loss|KV cache) differs", capsys.readouterr().err)
-    assert list(dict.fromkeys(said)) == gives_up
+    assert capsys.readouterr().err.count("so the plain code runs") == 3  # once for each model
     model_type = described(tmp_path / "run/step-000002")["model_type"]
-    assert model_type == ("gpt2" if edit is wrong_shortcut else "flatgpt")
+    assert model_type == ("gpt2" if edit in LOSS_EDITS else "flatgpt")
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_the_trials_pass_on_the_unedited_model_and_change_nothing(seed):
+def test_an_edit_that_was_undone_is_noticed_though_the_fingerprint_is_the_same(
+    tmp_path, monkeypatch
+):
+    document_mask(monkeypatch)
+    saved(tmp_path)
+    checkpoint.load(tmp_path)
+    monkeypatch.undo()
+    with pytest.raises(UserError, match="--allow-changed-code"):
+        checkpoint.load(tmp_path)
+
+
+def test_an_edit_of_the_plain_experts_is_trained(corpus, tmp_path, monkeypatch):
+    usual = run_training(corpus, tmp_path / "usual", experts=3)
+    assert_same_run(
+        usual, run_training(corpus, tmp_path / "plain", experts=3, shortcuts=False), 5e-5
+    )
+    assert last_model(usual).h[0].mlp.c_proj.weight.any()
+    monkeypatch.setattr(moe.MixtureOfExperts, "mix", lambda self, x, gates, chosen: 0 * x)
+    run = run_training(corpus, tmp_path / "edited", experts=3)
+    assert not last_model(run).h[0].mlp.c_proj.weight.any()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_unedited_model_keeps_its_shortcuts_and_its_fingerprint(seed):
     random = np.random.default_rng(seed)
     heads, experts = int(random.integers(1, 5)), int(random.choice([0, 0, 2, 8]))
     config = GPTConfig(
@@ -280,16 +403,116 @@ def test_the_trials_pass_on_the_unedited_model_and_change_nothing(seed):
         n_inner=7, dropout=0.5, experts=experts, condition_width=int(random.choice([0, 0, 3])),
     )  # fmt: skip
     new, state = GPT(config, seed), torch.get_rng_state()
-    assert trials.chunked_loss_agrees(new, 0.1 * (seed % 2)) and trials.cache_agrees(new, 300)
-    assert trials.answer(config) == trials.answer(replace(config, dropout=0.0)) != []
+    assert shortcuts.allowed(new) and shortcuts.allowed(copy.deepcopy(new))
+    assert fingerprint.of_code(config) == fingerprint.of_code(replace(config, dropout=0.0)) != []
     assert torch.equal(state, torch.get_rng_state()) and new.training
-    assert all(weight.grad is None for weight in new.parameters())
 
 
-def test_a_layer_that_is_put_in_later_is_not_taken_on_trust():
-    changed = random_model()
-    changed.h[0].mlp = nn.Sequential(changed.h[0].mlp)
-    assert not trials.cache_agrees(changed, 16)
+class LoRA(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+        self.down, self.up = nn.Linear(16, 2), nn.Linear(2, 48)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+class Reversed(GPT):
+    def forward(self, *inputs, **named):
+        return super().forward(*inputs, **named).flip(2)
+
+
+LATER = {
+    "lora": lambda m: setattr(m.h[0].attn, "c_attn", LoRA(m.h[0].attn.c_attn)),
+    "buffer": lambda m: m.register_buffer("count", torch.zeros(1)),
+    "hook": lambda m: m.h[0].mlp.register_forward_hook(mix_positions),
+    "hook on the logits": lambda m: m.register_forward_hook(mix_positions),
+    "method": lambda m: setattr(m.h[1].mlp, "forward", lambda x: x.cumsum(dim=1)),
+    "shared block": lambda m: m.h.append(m.h[0]),
+    "subclass": lambda m: setattr(m, "__class__", Reversed),
+    "attribute": lambda m: setattr(m.h[0].attn, "n_head", 4),
+}
+
+
+@pytest.mark.parametrize("change", LATER)
+@pytest.mark.parametrize("where", ["build_model", "distribute"])
+def test_a_change_after_building_stops_before_the_first_step(
+    change, where, corpus, tmp_path, monkeypatch
+):
+    def changing(*inputs, unchanged=getattr(train, where)):  # noqa: B008
+        LATER[change](built := unchanged(*inputs))
+        return built
+
+    monkeypatch.setattr(train, where, changing)
+    with pytest.raises(UserError, match="changed after the model was built.*in model.py"):
+        run_training(corpus, tmp_path)
+    assert not column(tmp_path, "step")
+
+
+@pytest.mark.parametrize("change", LATER)
+def test_a_change_after_generating_is_sampled_as_it_is_written(change):
+    changed, ids = random_model(), [5, 4, 3]
+    generate(changed, BYTES, [ids], Sampling(2))
+    LATER[change](changed)
+    for [token] in next_tokens(changed, BYTES, [ids], Sampling(10, temperature=0)):
+        assert token == changed(torch.tensor([ids]))[0, -1].argmax()
+        ids = [*ids, token]
+
+
+def test_the_flag_vouches_for_a_harmless_edit_once(corpus, tmp_path, monkeypatch, capsys):
+    usual = run_training(corpus, tmp_path / "usual")
+    forward, build = model.MLP.forward, train.build_model
+    monkeypatch.setattr(model.MLP, "forward", lambda self, x: forward(self, 1 * x))
+
+    def with_a_hook(*inputs):
+        built = build(*inputs)
+        built.ln_f.register_forward_hook(lambda *_: None)
+        return built
+
+    monkeypatch.setattr(train, "build_model", with_a_hook)
+    run = run_training(corpus, tmp_path / "run", shortcuts=True)
+    assert_same_run(run, usual)  # bit for bit, so the loss was chunked
+    assert described(run / "step-000006")["model_type"] == "gpt2"
+    assert "plain code" not in capsys.readouterr().err
+    with pytest.raises(UserError, match="give --shortcuts"):
+        run_training(corpus, run, steps=7)
+
+
+def test_state_that_could_not_be_loaded_again_stops_before_the_first_step(
+    corpus, tmp_path, monkeypatch
+):
+    state = SimpleNamespace(state_dict=lambda: {"random": np.random.default_rng()})
+    monkeypatch.setattr(train, "fit", lambda *built: built[-1].keep("noise", state))
+    with pytest.raises(UserError, match="state_dict of noise could not be loaded"):
+        run_training(corpus, tmp_path)
+
+
+@pytest.mark.parametrize("lower, kept", [(True, [2, 4]), (False, [3, 4]), (None, [])])
+def test_a_metric_says_which_way_is_better(lower, kept, corpus, tmp_path, capsys):
+    values, way = iter([3.0, 2.0, 5.0, 4.0]), {} if lower is None else {"mse": lower}
+    settings = small_settings(corpus, tmp_path, steps=4, eval_every=1, keep=1, best="mse")
+    evaluation = train.Evaluation(["mse"], lambda *_: {"mse": next(values)}, way)
+    with nullcontext() if way else pytest.raises(UserError, match="whether lower is better"):
+        train.train(settings, plan.load_data(settings), evaluation)
+        assert f"the {'lowest' if lower else 'highest'} mse" in capsys.readouterr().err
+    assert list(checkpoint.checkpoints(tmp_path)) == kept
+
+
+def test_cross_attention_is_never_skipped():
+    with pytest.raises(ValueError, match="needs a condition"):
+        random_model(condition_width=16)(IDS)
+
+
+def test_a_second_backward_pass_adds_the_same_gradient():
+    chunked = random_model()
+    chunked.chunked_loss = True
+    half = chunked(IDS, IDS + 1).mean / 2
+    half.backward(retain_graph=True)
+    half.backward()
+    plain = random_model()
+    plain(IDS, IDS + 1).mean.backward()
+    torch.testing.assert_close(*([w.grad for w in m.parameters()] for m in (chunked, plain)))
 
 
 @pytest.mark.parametrize("recorded", [True, False])  # other programs' checkpoints have no record
@@ -362,7 +585,8 @@ def test_an_ordinary_module_is_seeded_optimized_and_saved(tmp_path, monkeypatch)
     assert not torch.equal(one.h[0].mlp.scale, other.h[0].mlp.scale)
 
     optimizer, layer = Optimizer(one, lr=0.1, muon_lr=0.1), one.h[0].mlp
-    muon, decayed, plain = (set(group["params"]) for group in optimizer.param_groups)
+    *shapes, decayed, plain = (set(group["params"]) for group in optimizer.param_groups)
+    muon = set().union(*shapes)
     assert {layer.up.weight, layer.down.weight} < muon and layer.mix.weight in decayed
     assert {layer.up.bias, layer.norm.weight, layer.scale} < plain
 

@@ -23,8 +23,7 @@ import checkpoint
 import sample
 from batches import collate, pad_conditions
 from cache import Cache
-from curriculum import Order
-from data import Example
+from data import Example, Sampler
 from errors import UserError
 from formats.vocabulary import save_tokenizer
 from model import Condition
@@ -62,7 +61,7 @@ def test_cross_attention_equals_transformers_and_checkpoints_go_both_ways(tmp_pa
     expected.loss.backward()
     torch.testing.assert_close(ours(ids, condition=condition), expected.logits)
     batch = collate([Example.of(row) for row in ids.tolist()], CPU)
-    (ours(batch.ids, batch.targets, condition).cross_entropy / 18).backward()
+    ours(batch.ids, batch.targets, condition).mean.backward()
     for name, parameter in theirs.transformer.named_parameters():
         torch.testing.assert_close(ours.get_parameter(name).grad, parameter.grad)
 
@@ -168,7 +167,7 @@ def test_shards_of_matrices_are_stored_in_fp16_and_shuffled_together(tmp_path):
     dataset = opened(tmp_path).dataset(8)
     for n, example in enumerate(flat(dataset)):
         assert np.array_equal(example.condition, np.full((1 + n % 3, 2), n + 0.1, np.float16))
-    first_step = Order([dataset], batch_size=15).examples(0)
+    first_step = Sampler([dataset], batch_size=15).examples(0)
     assert {example.ids[0] // 20 for example in first_step} == {0, 1, 2}
     padded = pad_conditions([example.condition for example in flat(dataset)[:3]], CPU)
     assert padded.mask.sum(dim=1).tolist() == [1, 2, 3]

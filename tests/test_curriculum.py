@@ -14,12 +14,11 @@ from helpers import (
     small_settings,
     uneven_rows,
 )
-from scoring.difficulty import entropy, rarity
 
 import checkpoint
 import plan
-from curriculum import POOLS, Order
-from data import Data, Example, Listed
+from curriculum import POOLS, Curriculum, entropy, rarity
+from data import Data, Example, Listed, Sampler
 from model import GPT
 from tokenizer import Tokenizer
 from train import train
@@ -62,18 +61,17 @@ def test_the_model_receives_each_stages_pool(curriculum, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("steps", [1, 7, 23])
 def test_a_run_of_any_length_has_equal_stages(steps):
-    dataset = Listed([Example.of([0, 1])] * 3)
-    order = Order([dataset], batch_size=2, curriculum="sequential", paced_steps=steps)
-    order.sort(0, np.zeros_like)
-    lengths = np.bincount([order.stage(step) for step in range(steps)], minlength=10)
-    assert lengths.max() - lengths.min() <= 1
-    assert all(len(order.indices(step)) == 2 for step in range(steps))
+    pools = [(low, low + 10) for low in range(0, 100, 10)]  # stage n has only the example n
+    sampler = Curriculum([Listed([None] * 10)], 2, pools=pools, paced_steps=steps, difficulty=abs)
+    stages = [sampler.indices(step)[0] for step in range(steps)]
+    lengths = np.bincount(stages, minlength=10)
+    assert lengths.max() - lengths.min() <= 1 and stages == sorted(stages)
 
 
 def test_scores_equal_their_definitions():
     rng = np.random.default_rng(0)
     rows = [rng.zipf(1.5, rng.integers(1, 12)).clip(max=50).tolist() for _ in range(1100)]
-    dataset = Listed([Example.of([99, *row]) for row in rows])
+    examples = [Example.of([99, *row]) for row in rows]
     counts = Counter(token for row in rows for token in row)
 
     def normalised_entropy(row):
@@ -81,8 +79,9 @@ def test_scores_equal_their_definitions():
         return -sum(p * math.log(p, len(shares)) for p in shares) if len(shares) > 1 else 0
 
     medians = [statistics.median(counts.total() / counts[token] for token in row) for row in rows]
-    assert rarity(dataset, print) == pytest.approx(medians)
-    assert entropy(dataset, print) == pytest.approx([normalised_entropy(row) for row in rows])
+    table = np.bincount(list(counts.elements()))
+    assert [rarity(e, table, counts.total()) for e in examples] == pytest.approx(medians)
+    assert list(map(entropy, examples)) == pytest.approx(list(map(normalised_entropy, rows)))
 
 
 def test_the_loss_ranking_is_the_models_own_and_is_renewed_each_stage(tmp_path):
@@ -92,7 +91,8 @@ def test_the_loss_ranking_is_the_models_own_and_is_renewed_each_stage(tmp_path):
     )
     interrupted_at(3, rows, tmp_path / "run", **flags)  # a stage is two steps
     first, second = (
-        torch.load(tmp_path / f"run/step-00000{n}/resume.pt")["ranking"] for n in (2, 3)
+        torch.load(tmp_path / f"run/step-00000{n}/resume.pt")["curriculum"]["ranking"]
+        for n in (2, 3)
     )
     model, losses = checkpoint.load(tmp_path / "run/step-000002").model, []
     for example in flat(plan.load_data(small_settings(rows)).train[0]):
@@ -103,17 +103,17 @@ def test_the_loss_ranking_is_the_models_own_and_is_renewed_each_stage(tmp_path):
 
 
 def test_ctrl_c_ends_a_ranking_and_loses_nothing(tmp_path, monkeypatch):
-    rows, sort = uneven_rows(tmp_path / "a.jsonl"), Order.sort
+    rows, sort = uneven_rows(tmp_path / "a.jsonl"), Curriculum._rank
     flags = dict(curriculum="hybrid", difficulty="loss", steps=10)
 
-    def interrupted(order, step, difficulty):
+    def interrupted(sampler, step):
         if step == 4:
             signal.raise_signal(signal.SIGINT)
-        sort(order, step, difficulty)
+        sort(sampler, step)
         assert step < 4
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(Order, "sort", interrupted)
+        patch.setattr(Curriculum, "_rank", interrupted)
         run_training(rows, tmp_path / "broken", **flags)
     run_training(rows, tmp_path / "broken", **flags)
     assert_same_run(tmp_path / "broken", run_training(rows, tmp_path / "whole", **flags))
@@ -130,7 +130,7 @@ def test_resuming_a_loss_curriculum_is_exact(steps_done, tmp_path):
 
 @pytest.mark.parametrize("weights, from_first", [((), 30), ((3.0, 1.0), 225)])
 def test_sources_mix_by_size_or_by_weight(weights, from_first):
-    order = Order([Listed([None] * 10), Listed([None] * 90)], batch_size=20, weights=weights)
+    order = Sampler([Listed([None] * 10), Listed([None] * 90)], batch_size=20, weights=weights)
     counts = np.bincount(np.concatenate([order.indices(step) for step in range(15)]), minlength=100)
     assert counts[:10].sum() == from_first
     assert np.ptp(counts[:10]) <= 1 and np.ptp(counts[10:]) <= 1
@@ -140,10 +140,11 @@ def test_sources_mix_by_size_or_by_weight(weights, from_first):
 @pytest.mark.parametrize("weights", [(), (3.0, 1.0)])
 def test_on_a_large_corpus_no_example_is_drawn_twice(curriculum, weights):
     sources = [Listed([None] * 3000)] * 2  # an example's index is its difficulty
-    order, drawn = Order(sources, 20, 1, weights, curriculum, paced_steps=40), []
+    order = Curriculum(
+        sources, 20, 1, weights, pools=POOLS[curriculum], paced_steps=40, difficulty=abs
+    )
+    drawn = []
     for step in range(40):
-        if order.needs_sorting(step):
-            order.sort(step, lambda indices: indices)
         drawn += order.indices(step).tolist()
     assert len(set(drawn)) == 800
     percentiles = np.reshape(drawn, (10, 80)) / (30 if weights else 60) % 100
@@ -171,7 +172,7 @@ def test_an_opening_fills_whole_steps_once_and_ranks_share_it():
     rows, opening = (
         [Example.of([n, n]) for n in numbers] for numbers in (range(50), range(90, 99))
     )
-    order, usual = Order([Listed(rows)], 4, opening=opening), Order([Listed(rows)], 4)
+    order, usual = Sampler([Listed(rows)], 4, opening=opening), Sampler([Listed(rows)], 4)
 
     def drawn(order, *where):
         return [example.ids[0] for example in order.examples(*where)]

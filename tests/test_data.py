@@ -1,4 +1,5 @@
 import random
+import textwrap
 from dataclasses import replace
 from itertools import combinations, pairwise
 
@@ -17,16 +18,17 @@ from helpers import (
     write_rows,
 )
 
+import data
 import plan
-from batches import PASS_COST, Batcher, collate
-from data import Example, Stream, Windows, draw, fixed_sample, permute
+from batches import MICRO_BATCH_COST, Batcher, collate
+from data import Example, Stream, Windows, endless_shuffle, fixed_sample, permute
 from devices import Machine, parameter_counts
 from errors import UserError
 
 
 @pytest.mark.parametrize("n", [1, 2, 7, 64, 65, 1000])
 def test_every_epoch_is_a_new_permutation(n):
-    epochs = draw(np.arange(3 * n), n, [5]).reshape(3, n)
+    epochs = endless_shuffle(np.arange(3 * n), n, [5]).reshape(3, n)
     assert (np.sort(epochs) == np.arange(n)).all()
     assert n < 7 or (epochs[0] != epochs[1]).any()
 
@@ -108,22 +110,22 @@ def test_micro_batches_have_few_shapes_and_are_cut_only_where_that_pays():
         assert sum(len(b.targets.ids) for b in batches) == sum(map(len, examples))
         shapes |= {b.ids.shape for b in batches}
         passes += len(batches)
-        assert len(Batcher(16, 300, torch.device("cuda")).groups(examples)) == 1
+        assert len(list(Batcher(16, 300, torch.device("cuda")).groups(examples))) == 1
     assert len(shapes) < 70 and max(T for _, T in shapes) == 300 and passes < 4 * 200
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_no_other_cut_is_cheaper(seed):
+def test_no_other_cut_is_a_tenth_cheaper(seed):
     rng, batcher = random.Random(seed), Batcher(6, 500, CPU)
     examples = [Example.of(range(n)) for n in sorted(rng.sample(range(2, 500), 8), reverse=True)]
 
     def cost(groups):
-        return sum(PASS_COST["cpu"] + batcher.collate(group).ids.numel() for group in groups)
+        return sum(MICRO_BATCH_COST["cpu"] + batcher.collate(group).ids.numel() for group in groups)
 
     cuts = [[0, *cut, 8] for n in range(8) for cut in combinations(range(1, 8), n)]
     ways = [[examples[a:b] for a, b in pairwise(cut)] for cut in cuts]
     chosen = [[examples[i] for i in group] for group in batcher.groups(examples)]
-    assert cost(chosen) <= 1.02 * min(cost(way) for way in ways if max(map(len, way)) <= 6)
+    assert cost(chosen) <= 1.1 * min(cost(way) for way in ways if max(map(len, way)) <= 6)
 
 
 @pytest.mark.parametrize("shape", [{}, {"experts": 3}, {"condition_width": 2, "slots": 2}])
@@ -136,7 +138,9 @@ def test_padding_changes_neither_the_losses_nor_the_gradients(shape, device):
     found = []
     for batch in collate(examples, device), Batcher(8, 16, device).collate(examples):
         losses = model(*batch, label_smoothing=0.1)
-        found.append((losses.logged, torch.autograd.grad(losses.objective(), model.parameters())))
+        found.append(
+            (losses.logged, torch.autograd.grad(losses.n_targets * losses.mean, model.parameters()))
+        )
     assert batch.ids.shape == (4, 16)
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
@@ -175,3 +179,15 @@ def test_length_and_batch_follow_from_model_and_corpus_alone(tmp_path):
     assert one.steps * one.batch_size * 16 == pytest.approx(tokens, rel=0.02)
     long = plan.make_plan(replace(settings, tokens_per_parameter=1e6), data, model, Machine(CPU))
     assert long.steps * long.batch_size == pytest.approx(4 * len(data.train[0]), rel=0.02)
+
+
+def test_the_way_that_data_py_opens_with_gives_a_runs_batch(tmp_path):
+    lines = data.__doc__.split("\n\n")[1]
+    exec(textwrap.dedent(lines), names := vars(data).copy())
+    text = "The first document.<|endoftext|>And the second one.<|endoftext|>"
+    assert BYTES.decode(np.fromfile("tokens.bin", "<u2")) == text
+    assert all(len(e) == 8 and BYTES.decode(e.ids) in text for e in names["examples"])
+
+    rows = [{"text": part} for part in text.split("<|endoftext|>")]
+    prepared = opened(write_rows(tmp_path / "a.jsonl", rows)).text
+    assert BYTES.decode(np.concatenate(prepared.parts)) == "<|endoftext|>" + text

@@ -29,7 +29,7 @@ from devices import Machine
 from errors import UserError
 from generate import Sampling, generate
 from model import GPT, GPTConfig
-from training.memory import bytes_per_token
+from training.memory import bytes_per_token, fitting_tokens
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a compiler")
@@ -54,7 +54,7 @@ def test_a_missing_compiler_names_the_flag(corpus, tmp_path):
 
 
 def test_out_of_memory_halves_a_micro_batch_that_we_chose(corpus, tmp_path, monkeypatch, capsys):
-    whole, forward, rows = run_training(corpus, tmp_path / "whole"), GPT.forward, []
+    whole, forward, rows = run_training(corpus, tmp_path / "whole"), GPT.losses, []
 
     def short_of_memory(model, ids, *others, **named):
         rows.extend(ids)
@@ -64,7 +64,7 @@ def test_out_of_memory_halves_a_micro_batch_that_we_chose(corpus, tmp_path, monk
         return forward(model, ids, *others, **named)
 
     with monkeypatch.context() as patch:
-        patch.setattr(GPT, "forward", short_of_memory)
+        patch.setattr(GPT, "losses", short_of_memory)
         halved = run_training(corpus, tmp_path / "halved")
         with pytest.raises(UserError, match="out of memory with --micro-batch 8"):
             run_training(corpus, tmp_path / "given", micro_batch=8)
@@ -80,7 +80,7 @@ def test_a_cuda_card_that_is_mostly_taken_still_trains(corpus, tmp_path, capsys)
         assert column(run_training(corpus, tmp_path, **flags), "step") == [1, 2]
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert "going on with --micro-batch" in capsys.readouterr().err
+    assert "out of memory; going on with" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -173,10 +173,10 @@ def test_a_small_card_is_filled_by_tokens(monkeypatch):
     with torch.device("meta"):
         model = GPT(GPTConfig())
     model.chunked_loss, machine = True, Machine(torch.device("cuda"), "bf16")
-    tokens = devices.fitting_tokens(model, machine)
+    tokens = fitting_tokens(model, machine)
     assert 4 * 1024 <= tokens < 8 * 1024
     examples = [Example.of(range(31))] * 250 + [Example.of(range(1025))] * 6
-    groups = Batcher(256, 1024, machine.device, tokens).groups(examples)
+    groups = list(Batcher(256, 1024, machine.device, tokens).groups(examples))
     assert all(len(group) * len(examples[group[0]]) <= tokens for group in groups)
     assert max(map(len, groups)) >= 128
 
@@ -211,4 +211,7 @@ def test_fp32_on_a_card_is_not_tf32(monkeypatch):
 )
 def test_experts_are_one_kernel_only_where_the_card_has_it(card, has, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: card)
-    assert moe.has_grouped_kernel() == has
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: True)
+    monkeypatch.setattr(torch, "get_autocast_dtype", lambda device: torch.bfloat16)
+    layer = random_model(experts=2).h[0].mlp
+    assert moe._has_grouped_kernel(layer, SimpleNamespace(is_cuda=True)) == has

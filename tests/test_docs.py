@@ -1,7 +1,4 @@
-"""The docs' links lead to what they name, and their commands and flags exist.
-
-When code has moved, `PYTHONPATH=. python tests/test_docs.py` renumbers the links to its lines.
-"""
+"""The docs' links lead to what they name, and their commands and flags exist."""
 
 import ast
 import importlib
@@ -18,19 +15,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def line_of(name, path):
+def defines(path, name):
     node = ast.parse(path.read_text("utf-8"))
     for part in name.split("."):
-        [node] = [child for child in node.body if getattr(child, "name", "") == part]
-    return node.lineno
-
-
-def renumbered(page):
-    return re.sub(
-        r"\[`([\w.]+)`\]\((\S+?\.py)#L\d+\)",
-        lambda m: f"[`{m[1]}`]({m[2]}#L{line_of(m[1], page.parent / m[2])})",
-        page.read_text("utf-8"),
-    )
+        node = next((n for n in getattr(node, "body", []) if getattr(n, "name", "") == part), None)
+    return node is not None
 
 
 def anchors(page):
@@ -41,12 +30,13 @@ def anchors(page):
 @each_page
 def test_links_lead_to_what_they_name(page):
     text = page.read_text("utf-8")
-    assert text == renumbered(page), "run: PYTHONPATH=. python tests/test_docs.py"
+    for name, file in re.findall(r"\[`([\w.]+)`\]\((\S+?\.py)\)", text):
+        assert name.endswith(".py") or defines(page.parent / file, name), name
     prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / file if file else page
         assert target.exists()
-        assert not anchor or target.suffix == ".py" or anchor in anchors(target)
+        assert not anchor or anchor in anchors(target)  # so none is pinned to a line
 
 
 # The commands whose flags a page's prose may name. A whole command line is checked further down.
@@ -57,6 +47,7 @@ SUBJECTS = {
     "conditions.md": ["train", "sample", "molecules prepare"],
     "data.md": ["train", "prepare"],
     "evaluation.md": ["eval-revisions"],
+    "exercises.md": [],
     "install.md": ["train", "eval-revisions"],
     "performance.md": ["bench", "sweep"],
     "studies.md": ["sweep"],
@@ -89,7 +80,7 @@ def commands():
             elif word.startswith("recipes."):
                 yield f"{word}.__main__", words[place + 1 :]
             elif re.fullmatch(r"\w+\.py", word):
-                yield "ingest.folders" if word == "data.py" else word[:-3], words[place + 1 :]
+                yield "training.prepare" if word == "data.py" else word[:-3], words[place + 1 :]
 
 
 def test_commands_are_understood(monkeypatch):
@@ -119,8 +110,3 @@ def test_the_readmes_map_has_every_file():
     readme = (ROOT / "README.md").read_text("utf-8")
     tops = {path.relative_to(ROOT).with_suffix("").parts[0] for path in SOURCES}
     assert [name for name in tops if not re.search(rf"[`\[]{name}\b", readme)] == []
-
-
-if __name__ == "__main__":
-    for page in PAGES:
-        page.write_text(renumbered(page), encoding="utf-8")

@@ -30,8 +30,9 @@ import eval_revisions
 import model as model_py
 from bpe import learn_merges
 from errors import UserError
+from eval_revisions import standard_error
 from generate import Sampling, generate
-from scoring.results import Results, natural_order, standard_error
+from scoring.results import Results, natural_order
 from tokenizer import Tokenizer
 
 

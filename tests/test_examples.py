@@ -20,8 +20,7 @@ from helpers import (
 import checkpoint
 import plan
 from batches import collate
-from curriculum import Order
-from data import Example
+from data import Example, Sampler
 from examples import plain, waves
 from generate import Sampling, next_tokens
 
@@ -38,7 +37,7 @@ def test_logits_loss_and_samples_are_the_plain_ones():
     model, ids = random_model(n_inner=64), torch.randint(257, (3, 10))
     logits = plain_copy(model)(ids[:, :-1])
     torch.testing.assert_close(model(ids[:, :-1]), logits)
-    ours = model(*collate(list(map(Example.of, ids.tolist())), CPU)).cross_entropy / 27
+    ours = model(*collate(list(map(Example.of, ids.tolist())), CPU)).mean
     torch.testing.assert_close(ours, plain.cross_entropy(logits, ids[:, 1:]))
     greedy = sum(next_tokens(model, BYTES, [[1, 2]], Sampling(20, temperature=0)), [1, 2])
     assert plain.sample(plain_copy(model), [1, 2], 20, temperature=1e-6) == greedy
@@ -52,7 +51,7 @@ def test_train_py_reaches_the_plain_loops_model(corpus, tmp_path):
     run = run_training(corpus, tmp_path / "run", **flags)
     assert max(column(run, "grad_norm")) > 1  # so the clipping is compared too
 
-    order, copy = Order(plan.load_data(small_settings(corpus)).train, 8), plain_copy(start)
+    order, copy = Sampler(plan.load_data(small_settings(corpus)).train, 8), plain_copy(start)
     batches = [np.stack([example.ids for example in order.examples(step)]) for step in range(8)]
     plain.train(copy, torch.tensor(np.stack(batches)), torch.tensor(batches[0]), 0.01, warmup=3)
     trained = checkpoint.load(run).model

@@ -26,11 +26,12 @@ import checkpoint
 import eval_revisions
 import model
 import train
+import training.prepare
 from config import Reading
 from errors import UserError
 from formats import migrate
 from formats.vocabulary import load_tokenizer
-from ingest import folders, sources
+from ingest import sources
 from ingest.store import Corpus, Writer
 from support.flags import flag_values
 
@@ -219,7 +220,7 @@ def test_an_earlier_folder_is_prepared_already_only_if_it_was_read_alike(tmp_pat
             writer.add_row(np.array([256, *f"a{space}b".encode(), 256]), 2 + len(space), None, "")
             writer.finish(format=1, key=migrate.folder_key(states, flag_values(Reading())))
         with pytest.raises(UserError, match="in another way") if space else nullcontext():
-            folders.main(words)
+            training.prepare.main(words)
         assert ("from these sources already" in capsys.readouterr().err) == (not space)
 
 

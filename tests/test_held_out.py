@@ -105,7 +105,7 @@ def test_what_is_named_alone_is_used_as_asked(tmp_path, capsys):
         assert "(test)" in sides(source)[0]
     with pytest.raises(UserError, match="found no text"):
         sides(tmp_path)
-    assert "passed over 1 files of the split #test" in capsys.readouterr().err
+    assert "skipped 1 files of the split #test" in capsys.readouterr().err
 
 
 def test_val_is_not_trained_on_even_inside_data(tmp_path):

@@ -11,6 +11,7 @@ from helpers import ROOT, SOURCES, arguments, finish, small_flags, start
 
 NETWORK = ["loss", "cache", "moe", "model"]
 LESSON = [*NETWORK, "bpe", "tokenizer", "data", "batches", "curriculum", "optim", "generate"]
+LESSON += ["shortcuts"]
 ADD_ONS = ["hf", "scoring", "benchmarks", "recipes", "examples"]
 COMMANDS = ["sample", "bench", "sweep", "eval_revisions", "publish"]
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}
@@ -19,7 +20,7 @@ MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path
 def imported(module):
     """Wherever in the file, also inside a function."""
     tree, names = ast.parse(MODULES[module].read_text("utf-8")), set()
-    if module == "data":  # as a script, it hands over to ingest/
+    if module == "data":  # as a script, it hands over to its command
         assert ast.unparse(tree.body.pop().test) == "__name__ == '__main__'"
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -39,6 +40,8 @@ def test_imports_point_one_way():
     for module, others in needs.items():
         assert top(module) == "recipes" or "recipes" not in map(top, others), module
         assert not others & set(COMMANDS), module
+        assert top(module) != "ingest" or "checkpoint" not in others, module
+        assert top(module) != "support" or {*map(top, others)} <= {"support", "errors"}, module
         if module.count(".") == 2:  # a recipe never needs another
             assert not [o for o in others if o.count(".") == 2 and o[:12] != module[:12]], module
 
@@ -50,19 +53,18 @@ def test_a_plain_run_loads_no_add_on(corpus, tmp_path):
     loaded = set(out.splitlines()[-1].split()) & MODULES.keys()
     assert "train" in loaded and not set(map(top, loaded)) & {*ADD_ONS, *COMMANDS}
     assert not {name.partition(".")[2] for name in loaded} & {
-        "tables", "rows", "conversations", "shards", "parallel", "trackers", "migrate", "branches"
+        "tables", "rows", "conversations", "shards", "trackers", "migrate", "branches"
     }  # fmt: skip
 
 
 @pytest.mark.parametrize("module", [*LESSON, "examples.plain"])
 def test_the_lesson_needs_nothing_around_it(module):
-    allowed = {*LESSON, "config", "errors", "core", "torch", "numpy", "tiktoken", "regex"}
+    allowed = {*LESSON, "errors", "torch", "numpy", "tiktoken", "regex"}
     if module in NETWORK:
         allowed = {*NETWORK, "torch"}
     if module == "examples.plain":
         allowed = {"torch"}
     assert set(map(top, imported(module))) - sys.stdlib_module_names <= allowed
-    assert "config.Settings" not in imported(module)
 
 
 ALONE = """

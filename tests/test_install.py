@@ -58,7 +58,7 @@ def test_the_command_works_among_files_with_our_names(site, there, corpus, tmp_p
     shutil.copytree(corpus, tmp_path / "data")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     done = run(*torchrun, "-m", "flatgpt", "train", "--data", "data", *arguments(SMALL), **there)
-    assert "next: flatgpt sample runs/tiny" in done.stderr
+    assert "next: flatgpt sample runs/tiny" in done.stderr and "plain code" not in done.stderr
     assert column(tmp_path / "runs/tiny", "step") == [1, 2, 3, 4, 5, 6]
     command = site / "bin/flatgpt"
     assert run(command, "sample", "runs/tiny", "--prompt", "é", **there).stdout.startswith("é")

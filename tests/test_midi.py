@@ -256,7 +256,7 @@ def test_a_piece_keeps_the_metre_that_it_opens_in(codec):
     model = random_model(vocab_size=len(codec.tokenizer), context=24, condition_width=4)
     logits = torch.zeros(len(codec.tokenizer))  # any metre, and short bars
     logits[codec.bar] = 6
-    model.exact_logits = lambda x: logits.repeat(len(x), 1)
+    model.exact_logits = lambda x: logits.repeat(*x.shape[:-1], 1)
     given = [np.zeros((1, 4), np.float32)] * 6, Sampling(temperature=1), 20
     pieces = composer.write_bars(model, codec, [[codec.tokenizer.start]] * 6, *given)
     metres = [piece[codec.kinds[piece] == "TimeSig"].tolist() for piece in pieces]
@@ -269,6 +269,6 @@ def test_bars_longer_than_the_context_are_kept(codec):
     logits[[codec.ids["TimeSig_4/4"], codec.ids["Position_0"]]] = 50
     for name in "Program_0", "Pitch_60", "Velocity_127", "Duration_1.0.12":
         logits[codec.ids[name]] = 100
-    model.exact_logits = lambda x: logits.repeat(len(x), 1)
+    model.exact_logits = lambda x: logits.repeat(*x.shape[:-1], 1)
     onsets = [note[2] for note in notes(codec.decode(composed(codec, model, [], 3)))]
     assert onsets == [0] * 3 + [4] * 3 + [8] * 3

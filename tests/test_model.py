@@ -29,7 +29,7 @@ def test_logits_and_gradients_equal_transformers(chunked, tmp_path, device):
 
     ours.to(device).chunked_loss = chunked
     torch.testing.assert_close(ours(ids.to(device)).cpu(), expected.logits, atol=1e-4, rtol=1e-4)
-    mean = ours(*collate([Example.of(row) for row in ids.tolist()], device)).cross_entropy / 45
+    mean = ours(*collate([Example.of(row) for row in ids.tolist()], device)).mean
     mean.backward()
     assert mean.item() == pytest.approx(expected.loss.item(), rel=1e-5)
     for name, parameter in theirs.transformer.named_parameters():
@@ -69,7 +69,7 @@ def test_activation_checkpointing_keeps_the_gradients_under_dropout():
         model = random_model(dropout=0.3, experts=3).train()
         model.activation_checkpointing = recompute
         torch.manual_seed(0)
-        model(*collate([Example.of(range(12))], CPU)).objective().backward()
+        model(*collate([Example.of(range(12))], CPU)).mean.backward()
         gradients.append([p.grad for p in model.parameters()])
     torch.testing.assert_close(*gradients)
 
@@ -125,7 +125,7 @@ def test_training_never_holds_all_the_logits():
     model.chunked_loss = True
     batch = collate([Example.of(range(129))] * 32, CPU)
     with torch.profiler.profile(profile_memory=True) as profile:
-        model(*batch).cross_entropy.backward()
+        model(*batch).logged["loss"].backward()
     all_logits = 32 * 128 * 8000 * 4
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= all_logits / 8
 
@@ -134,7 +134,7 @@ def test_training_never_holds_all_the_logits():
 def test_a_new_model_starts_near_a_blind_guess(width):
     model = GPT(GPTConfig(vocab_size=2048, context=64, n_layer=1, n_head=2, n_embd=width))
     x, y = torch.randint(2048, (2, 8, 64), generator=torch.Generator().manual_seed(0))
-    assert model(x, loss.Targets.of(y)).objective().item() / 512 == pytest.approx(7.62, abs=0.25)
+    assert model(x, loss.Targets.of(y)).mean.item() == pytest.approx(7.62, abs=0.25)
 
 
 def test_the_fp16_loss_does_not_overflow_on_gpt2s_large_activations(device):
@@ -154,7 +154,7 @@ def test_a_plain_tensor_of_targets_gives_torchs_mean(chunked):
     y[0, :4] = -100
     expected = F.cross_entropy(model(x).flatten(0, 1), y.flatten())
     torch.testing.assert_close(model(x, y).mean, expected)
-    torch.testing.assert_close(model(x, loss.Targets.of(y)).objective(), 23 * expected)
+    torch.testing.assert_close(model(x, loss.Targets.of(y)).mean, expected)
 
 
 def test_at_first_only_the_zero_projections_get_a_gradient_in_a_block():

@@ -4,10 +4,13 @@ import torch.nn.functional as F
 from helpers import CPU, IDS, column, initial_model, random_model, run_training, saved
 
 import checkpoint
+import moe
 from batches import collate
 from data import Example
 from devices import parameter_counts
 from moe import routing_losses
+
+HAS_KERNEL = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (9, 10)
 
 
 def one_token_at_a_time(layer, x):
@@ -23,15 +26,17 @@ def one_token_at_a_time(layer, x):
     return torch.stack(outputs).view_as(x)
 
 
+@pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("experts, per_token", [(4, 1), (4, 2), (3, 3), (40, 2)])
-def test_the_layer_equals_a_loop_over_tokens(experts, per_token, device):
+def test_the_layer_equals_a_loop_over_tokens(experts, per_token, fast, device):
     layer = random_model(experts=experts, experts_per_token=per_token).h[0].mlp.to(device)
+    layer.fast = fast
     torch.manual_seed(0)
     x = torch.randn(2, 15, 16, device=device, requires_grad=True)
     upstream = torch.randn_like(x)
     found = [
         (y, torch.autograd.grad(y, [x, *layer.parameters()], upstream))
-        for y in (layer(x)[0], one_token_at_a_time(layer, x))
+        for y in (layer(x), one_token_at_a_time(layer, x))
     ]
     torch.testing.assert_close(*found)
 
@@ -40,17 +45,35 @@ def test_a_single_gate_still_teaches_the_router():
     norms = []
     for per_token in 1, 2:
         model = random_model(experts=4, experts_per_token=per_token)
-        model(*collate([Example.of(range(16))], CPU)).cross_entropy.backward()
+        model(*collate([Example.of(range(16))], CPU)).logged["loss"].backward()
         norms.append(model.h[0].mlp.router.weight.grad.norm())
     assert 0.2 < norms[0] / norms[1] < 10
 
 
+@pytest.mark.parametrize("grouped", [False, True])
+def test_the_fast_paths_equal_the_plain_loop_in_16_bits(grouped, device, monkeypatch):
+    if device.type == "mps" or (grouped and device.type == "cuda" and not HAS_KERNEL):
+        pytest.skip("no grouped kernel")
+    monkeypatch.setattr(moe, "_has_grouped_kernel", lambda layer, x: grouped)
+    layer = random_model(experts=40).h[0].mlp.to(device)  # so that some experts get no token
+    x, upstream = torch.randn(2, 2, 15, 16, generator=torch.Generator().manual_seed(0)).to(device)
+    found = []
+    for fast in False, True:
+        layer.fast = fast
+        with torch.autocast(device.type, torch.bfloat16, enabled=fast):
+            y = layer(x.requires_grad_()).float()
+        found.append([y, *torch.autograd.grad(y, [x, *layer.parameters()], upstream)])
+    for plain, fast in zip(*found, strict=True):
+        assert 0 < (fast - plain).norm() < 0.02 * plain.norm()
+
+
 def test_routing_stays_in_fp32_under_autocast():
     layer, x = random_model(experts=4).h[0].mlp, torch.randn(2, 5, 16)
-    with torch.autocast("cpu", torch.bfloat16):
-        y, logits = layer(x)
-    assert torch.equal(logits, layer(x)[1])
-    torch.testing.assert_close(y.float(), layer(x)[0], atol=0.05, rtol=0.05)
+    with moe.record_routing() as logits:
+        with torch.autocast("cpu", torch.bfloat16):
+            y = layer(x)
+        torch.testing.assert_close(y.float(), layer(x), atol=0.05, rtol=0.05)
+    assert torch.equal(*logits)
 
 
 def test_layers_that_collapse_onto_different_experts_do_not_cancel():

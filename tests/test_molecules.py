@@ -111,7 +111,7 @@ def test_scores_are_logged_and_choose_the_checkpoint(trained, capsys):
     exact = column(trained / "run", "exact")
     assert len(exact) == 2 and exact[-1] == 1
     best = checkpoint.load(trained / "run")
-    assert checkpoint.badness(best.folder) == -1 and best.notes["encoder"] == "morgan"
+    assert checkpoint.score_of(best.folder) == -1 and best.notes["encoder"] == "morgan"
     molecules.score([str(trained / "run" / "step-000120"), "--data", str(trained / "in.smi")])
     perfect = {"validity": 1, "exact": 1, "tanimoto": 1, "token_accuracy": 1}
     assert json.loads(capsys.readouterr().out) == {"molecules": 8, **perfect}

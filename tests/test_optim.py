@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import random_model
 
-from optim import MUON_MOMENTUM, Optimizer, lr_factor, orthogonalise
+from optim import MUON_MOMENTUM, Optimizer, lr_factor, newton_schulz
 
 
 def step_both(ours, theirs, step_ours, step_theirs):
@@ -52,14 +52,14 @@ def test_muon_moves_as_torchs_does():
 
 
 @pytest.mark.parametrize("shape", [(3, 8, 20), (3, 20, 8)])
-def test_orthogonalise_keeps_directions_and_levels_their_sizes(shape):
+def test_newton_schulz_keeps_directions_and_levels_their_sizes(shape):
     matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     u, _, vt = torch.linalg.svd(matrices, full_matrices=False)
-    inner = u.mT @ orthogonalise(matrices) @ vt.mT
+    inner = u.mT @ newton_schulz(matrices) @ vt.mT
     sizes = inner.diagonal(dim1=1, dim2=2)
     assert sizes.min() > 0.65 and sizes.max() < 1.25
     torch.testing.assert_close(inner, sizes.diag_embed(), atol=1e-4, rtol=0)
-    assert not orthogonalise(torch.zeros(shape)).any()
+    assert not newton_schulz(torch.zeros(shape)).any()
 
 
 @pytest.mark.parametrize(

@@ -17,16 +17,16 @@ from config import make_settings
 from errors import run_command
 from plan import load_data
 from train import Evaluation, train
-from curriculum import Order
+from data import Sampler
 
-rank, examples = int(os.environ["RANK"]), Order.examples
+rank, examples = int(os.environ["RANK"]), Sampler.examples
 settings = make_settings(**json.loads(sys.argv[1]))
 
 def main(evaluation=None):
     train(settings, load_data(settings), evaluation)
 
 def on_rank_1(trouble):
-    Order.examples = lambda o, step, *a: trouble() if rank and step == 2 else examples(o, step, *a)
+    Sampler.examples = lambda s, n, *a: trouble() if rank and n == 2 else examples(s, n, *a)
     dist.destroy_process_group = lambda: time.sleep(600)  # as NCCL's would wait
 """
 

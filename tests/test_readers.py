@@ -15,9 +15,10 @@ from helpers import (
     write_rows,
 )
 
+import training.prepare
 from config import Reading
 from errors import UserError
-from ingest import folders, sources, textfiles
+from ingest import sources, textfiles
 from support.console import Skipped
 
 CLEAN = '{"text": "één\\ntwee"}\n{"text": "drie"}\n'
@@ -85,7 +86,9 @@ def test_bad_input_is_named_and_leaves_nothing(name, content, message, tmp_path,
     monkeypatch.setattr(textfiles, "MAX_LINE", 100)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        folders.main([str(tmp_path / name), "--out", str(tmp_path / "out"), "--tokenizer", "bytes"])
+        training.prepare.main(
+            [str(tmp_path / name), "--out", str(tmp_path / "out"), "--tokenizer", "bytes"]
+        )
     assert os.listdir(tmp_path) == [name]
 
 

@@ -261,7 +261,7 @@ def test_a_split_column_divides_molecules(tmp_path, capsys):
     one, other = prepared("one", "N"), prepared("other", "NNNNBr")
     assert (len(one.train[0]), len(one.val)) == (12, 3)
     assert (one.fingerprint, one.tokenizer) == (other.fingerprint, other.tokenizer)
-    assert "passed over 4 rows of the split #test" in capsys.readouterr().err
+    assert "skipped 4 rows of the split #test" in capsys.readouterr().err
 
 
 def test_no_cell_of_skipped_tsv_is_a_formula(tmp_path):

@@ -6,7 +6,6 @@ import shutil
 import sys
 
 import pytest
-from core import watch
 from helpers import (
     assert_same_run,
     column,
@@ -15,10 +14,11 @@ from helpers import (
 )
 
 from formats.run_files import read_run
+from training import progress
 
 
 def test_the_line_moves_within_a_step(corpus, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(watch.Progress, "is_due", lambda _: True)
+    monkeypatch.setattr(progress.Progress, "is_due", lambda _: True)
     run_training(corpus, tmp_path, steps=1, micro_batch=2)
     lines = re.findall(r"step 0/1  loss (\S+)  \S+ tokens/s  \d+ s left", capsys.readouterr().err)
     assert lines and all(5 < float(loss) < 6 for loss in lines)
@@ -29,12 +29,12 @@ def test_samples_and_the_plot_come_as_it_validates_and_change_nothing(
 ):
     pytest.importorskip("matplotlib")
     flags = dict(eval_every=2, dropout=0.1)
-    monkeypatch.setattr(watch, "SAMPLE_SHARE", 0)
+    monkeypatch.setattr(progress, "SAMPLE_SHARE", 0)
     quiet = run_training(corpus, tmp_path / "quiet", **flags)
     assert not re.search("val_loss.*\n  ", capsys.readouterr().err)
-    monkeypatch.setattr(watch, "SAMPLE_SHARE", 1e6)
-    monkeypatch.setattr(watch, "PLOT_PAUSE", 0)
-    monkeypatch.setattr(watch, "find_spec", importlib.util.find_spec)
+    monkeypatch.setattr(progress, "SAMPLE_SHARE", 1e6)
+    monkeypatch.setattr(progress, "PLOT_PAUSE", 0)
+    monkeypatch.setattr(progress, "find_spec", importlib.util.find_spec)
     interrupted_at(3, corpus, tmp_path / "run", **flags)
     early = (tmp_path / "run/loss.png").read_bytes()
     assert_same_run(run_training(corpus, tmp_path / "run", **flags), quiet)

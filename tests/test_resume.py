@@ -102,7 +102,9 @@ def test_what_is_saved_and_what_is_kept(corpus, tmp_path, monkeypatch):
     losses = iter([3.0, 2.0, 4.0, 5.0])
     flags = dict(steps=4, eval_every=1, save_every=0, keep=1, best="my_loss")
     settings = small_settings(corpus, tmp_path / "best", **flags)
-    evaluation = train.Evaluation(["my_loss"], lambda *_: {"my_loss": next(losses)})
+    evaluation = train.Evaluation(
+        ["my_loss"], lambda *_: {"my_loss": next(losses)}, {"my_loss": True}
+    )
     run = train.train(settings, plan.load_data(settings), evaluation)
     assert list(checkpoint.checkpoints(run)) == [2, 4]
     assert checkpoint.load(run).folder.name == "step-000002"
@@ -231,6 +233,8 @@ def test_a_few_rows_choose_no_best(n_rows, meant, tmp_path):
     losses = iter(range(6))
     flags = dict(val=[rows("b.jsonl", "b")], eval_every=1, best="my_loss")
     settings = small_settings(rows("a.jsonl", "a"), tmp_path / "run", **flags)
-    evaluation = train.Evaluation(["my_loss"], lambda *_: {"my_loss": next(losses)})
+    evaluation = train.Evaluation(
+        ["my_loss"], lambda *_: {"my_loss": next(losses)}, {"my_loss": True}
+    )
     run = train.train(settings, plan.load_data(settings), evaluation)
     assert checkpoint.load(run).folder.name == meant

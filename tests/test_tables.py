@@ -58,19 +58,19 @@ def test_a_tsv_that_quotes_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "sheet",
+    "table",
     [
         "id,type,body\n1,text,hello there\n2,image,a cat\n",
         "id,type,body\na,text,hello\nb,image,cat\n",
         "id;body\n1;We take audio, text, and video.\n2;Red, green, blue.\n",
     ],
 )
-def test_a_row_is_never_taken_for_the_header(sheet, tmp_path, capsys):
+def test_a_row_is_never_taken_for_the_header(table, tmp_path, capsys):
     with pytest.raises(UserError, match="has the fields id, .*body, but needs text.*--rename"):
-        opened(write(tmp_path, {"a.csv": sheet}) / "a.csv")
+        opened(write(tmp_path, {"a.csv": table}) / "a.csv")
     write(tmp_path, {"b.csv": "kind,text\ntext,hello\nimage,cat"})
     assert documents(opened(tmp_path)) == ["hello", "cat"]
-    assert "passed over 1 tables without our fields (see --rename)" in capsys.readouterr().err
+    assert "skipped 1 tables without our fields (see --rename)" in capsys.readouterr().err
     rows = ["audio, text, video", "red, green, blue"]
     joined = f"text\n{rows[0]}\n\ufefftext\n{rows[1]}"
     assert documents(opened(write(tmp_path, {"a.tsv": joined}) / "a.tsv")) == rows
@@ -162,7 +162,7 @@ def test_nanogpts_checkpoint_is_named(tmp_path):
 def test_rows_with_null_are_counted(tmp_path, capsys):
     rows = [{"prompt": None, "completion": "a"}, {"prompt": "a", "completion": None}, *ROWS]
     assert pairs(opened(write(tmp_path, {"a.json": json.dumps(rows)}))) == PAIRS
-    assert "passed over 2 rows with null" in capsys.readouterr().err
+    assert "skipped 2 rows with null" in capsys.readouterr().err
 
 
 def learnt(tmp_path, rows):
@@ -221,7 +221,7 @@ def test_a_row_means_what_its_fields_say(row, targets, tmp_path):
 )
 def test_a_row_that_would_teach_something_wrong_is_counted(row, tmp_path, capsys):
     assert learnt(tmp_path, [row, PAIR]) == ["A$"]
-    assert "passed over 1 rows" in capsys.readouterr().err
+    assert "skipped 1 rows" in capsys.readouterr().err
 
 
 def test_a_huge_row_is_refused(tmp_path):

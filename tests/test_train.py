@@ -30,8 +30,7 @@ import plan
 import train
 from batches import collate
 from checkpoint import RESUME
-from curriculum import Order
-from data import Example, Listed
+from data import Example, Listed, Sampler
 from errors import UserError
 from model import GPT
 
@@ -62,7 +61,7 @@ def descending(monkeypatch, tmp_path):
 @pytest.mark.parametrize("experts", [0, 4])
 def test_micro_batches_give_the_whole_batchs_gradient(experts, descending, tmp_path):
     model, rows = random_model(experts=experts), uneven_rows(tmp_path / "a.jsonl")
-    examples = Order(plan.load_data(small_settings(rows)).train, 8).examples(0)
+    examples = Sampler(plan.load_data(small_settings(rows)).train, 8).examples(0)
     batch = collate(examples, CPU)
     losses = model(*batch)
     losses.mean.backward()
@@ -76,8 +75,8 @@ def test_micro_batches_give_the_whole_batchs_gradient(experts, descending, tmp_p
 
 @pytest.mark.parametrize("chunked", [True, False])
 def test_a_step_without_targets_is_finite(chunked, corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(train, "chunked_loss_agrees", lambda *_: chunked)
-    settings, nothing = small_settings(corpus, tmp_path), Example.of([1, 2, 3], first_target=9)
+    settings = small_settings(corpus, tmp_path, shortcuts=chunked)
+    nothing = Example.of([1, 2, 3], first_target=9)
     train.train(settings, replace(plan.load_data(settings), train=[Listed([nothing])]))
     assert column(tmp_path, "loss") == column(tmp_path, "grad_norm") == [0] * 6
 

@@ -51,7 +51,7 @@ def _check(settings: Settings, parent: dict[str, Any], now: dict[str, Any], step
         found.append("the tokenizer differs")
     if found:
         raise UserError(
-            "a branch may change the length, the schedule, the rates and the data, but "
+            "a branch may change the length, the schedule, learning rates and the data, but "
             f"{'; '.join(found)}. For more, start from the weights with --init"
         )
     if (steps := now["settings"]["steps"]) <= step:

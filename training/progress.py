@@ -52,7 +52,7 @@ def announce(
         f"length   {plan.steps:,} steps of {plan.batch_size} sequences: "
         f"{count(plan.steps * plan.batch_size * length)} tokens, "
         f"{plan.steps * plan.batch_size / len(train):,.3g} epochs\n"
-        f"rates    {', '.join(rates)}; {plan.warmup_steps} steps of warm-up, then {plan.schedule}\n"
+        f"lr       {', '.join(rates)}; {plan.warmup_steps} steps of warm-up, then {plan.schedule}\n"
         f"best     the {'lowest' if validation.lower_is_better else 'highest'} {plan.best}\n"
         f"machine  {', '.join(how)}, micro-batch {validation.batcher.n_sequences(round(length))}\n"
         f"folder   {settings.out}"

@@ -72,10 +72,8 @@ class Totals:
             np.add.at(self.sums[name], owners, values.astype(float))
 
     def means(self, machine: Machine) -> dict[str, float]:
-        names = "loss", "tokens", "bytes", "top1", "top5"
-        loss, tokens, n_bytes, top1, top5 = machine.sum(
-            [self.sums[n].sum() for n in names]
-        ).tolist()
+        own = [self.sums[name].sum() for name in ("loss", "tokens", "bytes", "top1", "top5")]
+        loss, tokens, n_bytes, top1, top5 = machine.sum(own).tolist()
         return {
             "loss": loss / tokens,
             "perplexity": math.exp(min(loss / tokens, 700)),  # beyond that, a float overflows

@@ -10,7 +10,7 @@ from pathlib import Path
 from config import Reading
 from errors import UserError
 from ingest import sources, tables, textfiles
-from ingest.textfiles import SHEETS, OtherFields
+from ingest.textfiles import CSV_SUFFIXES, OtherFields
 from recipes.molecules.chemistry import canonical, rdkit
 from support.console import Skipped
 
@@ -58,11 +58,11 @@ def read_smiles(path: Path, split: str, column: str, reading: Reading, skipped: 
     if kind in (".sdf", ".sd", ".mol"):
         return _from_sdf(path, reading.encoding)
     is_table = textfiles.is_table(path, reading.encoding)
-    rows = partial(tables.rows, path, reading, usable, needs, kind in SHEETS or not is_table)
+    rows = partial(tables.rows, path, reading, usable, needs, kind in CSV_SUFFIXES or not is_table)
     if is_table:
         return from_table(rows())
     with suppress(OtherFields, StopIteration):
-        if len(next(rows())[1]) > 1:  # a sheet by another name
+        if len(next(rows())[1]) > 1:  # a CSV file by another name
             return from_table(rows())
     return from_list()
 

@@ -54,7 +54,7 @@ def train(argv: Sequence[str]) -> None:
     """Train on prepared folders. `--best key` picks the checkpoint that gets most keys right."""
     refused = "tokenizer", "add_tokens", "max_tokens", "skip_documents"
     settings = common.parse_training(train, argv, PRESETS, "music", refused)
-    if not settings.encoder:  # left open by --init
+    if not settings.encoder:  # left unset by --init
         before = checkpoint.notes_of(settings.origin).get("encoder")
         settings = replace(settings, encoder=before or PRESETS[settings.preset]["encoder"])
     machine = choose_machine(settings.device, settings.precision)

@@ -48,7 +48,7 @@ class Excerpts(Prepared):
         self.codec = codec_of(self.notes)
         self.pieces = self.numbers(split)
         self.spans: Any = [span for number in self.pieces for span in self._cut(number, context)]
-        if split == "train":  # a pass takes an excerpt up to four times, if its kind is rare
+        if split == "train":  # an epoch takes an excerpt up to four times, if its kind is rare
             facts = (Facts(*self.lines[number]["facts"]) for number, *_ in self.spans)
             kinds = [(f.minor, f.metre, len(f.programs) > 1) for f in facts]
             counts = Counter(kinds)

@@ -82,7 +82,7 @@ class Transcriber:
         return [" ".join(" ".join(islice(texts, len(own))).split()) for own in cut]
 
     def measure(self, utterances: Sequence[Utterance]) -> Counter[str]:
-        """Errors of words, and from a second pass over what has labels, of entities."""
+        """Errors of words, and from decoding again what has labels, of entities."""
         counts = self.word_errors(utterances, self.transcribe(utterances))
         labelled = [u for u in utterances if u.entities is not None]
         for u, text in zip(labelled, self.transcribe(labelled, marked=True), strict=True):

@@ -100,7 +100,7 @@ def _from_table(
         given = fields_of(row)
         if isinstance(inner := given.get("audio"), dict) and "array" not in inner:  # the Hub's way
             given = fields_of(given | {"audio": inner.get("bytes") or inner.get("path")})
-        if textfiles.suffix(path) in textfiles.SHEETS:  # an empty cell is its null
+        if textfiles.suffix(path) in textfiles.CSV_SUFFIXES:  # an empty cell is its null
             given = {name: cell for name, cell in given.items() if cell.strip()}
         if not usable(given):
             skipped.add("rows whose text or audio is null", where)
@@ -147,7 +147,7 @@ def _segment(row: dict[str, Any]) -> tuple[float, float]:
 
     def seconds(*names: str) -> float:
         given = next((row[name] for name in names if name in row), 0)
-        return float(str(given or 0).replace(",", "."))  # a sheet may have decimal commas
+        return float(str(given or 0).replace(",", "."))  # a CSV file may have decimal commas
 
     offset = seconds("offset", "start", "start_time", "begin_time")
     duration = max(seconds("duration"), 0) or math.inf
