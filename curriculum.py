@@ -71,7 +71,7 @@ class Curriculum(Sampler):
     pools: Sequence[tuple[int, int]]  # one of POOLS
     paced_steps: int  # how long the stages take together; later steps sample from everything
     difficulty: Callable[[np.ndarray], np.ndarray]  # one of the measures, for examples' indices
-    changes: bool = False  # whether the difficulty changes as the model learns
+    ranks_again: bool = False  # at each stage, for a difficulty that changes as the model learns
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,7 +80,7 @@ class Curriculum(Sampler):
         # Ranking a whole large corpus would take longer than training on a part of it. So a stage
         # ranks only five times the examples that it needs: enough for a pool of one fifth.
         needed = math.ceil(self.paced_steps / STAGES) * self.batch_size
-        enough = 5 * needed * self.mix.turns // self.mix.turns.sum()  # from each source
+        enough = 5 * needed * self.mix.turns // self.mix.turns.sum()  # shared by mixing weight
         self.n_ranked = enough.clip(1, list(map(len, self.ranges)))
 
     def indices(self, step: int) -> np.ndarray:
@@ -98,7 +98,7 @@ class Curriculum(Sampler):
             stop = max(n * high // 100, first + 1)  # a pool is never empty
             pools.append(range(start + first, start + stop))
         first_step = math.ceil(stage * self.paced_steps / STAGES)
-        return self.ranking[self.sample(pools, step, first_step)]
+        return self.ranking[self.sample(pools, step, first_step)]  # from places to their examples
 
     def _rank(self, stage: int) -> None:
         """Sort this stage's candidates from easy to hard. They are the next examples of a shuffle,
@@ -118,7 +118,7 @@ class Curriculum(Sampler):
         if len(self.ranking) != self.n_ranked.sum():
             return True
         is_whole = len(self.ranking) == len(self.dataset)
-        return stage != self.ranked_stage and (self.changes or not is_whole)
+        return stage != self.ranked_stage and (self.ranks_again or not is_whole)
 
     # A ranking by loss came from weights that have moved on since, so a checkpoint has to keep it.
 

@@ -43,7 +43,7 @@ def token_dtype(tokenizer: Tokenizer) -> np.dtype:
 
 def tokenize(text: str, tokenizer: Tokenizer, ends: bool = True) -> np.ndarray:
     """A document's ids, and then the end token, which tells the model that what follows is another
-    document. A long one comes in pieces (`Tokenizer.pieces`), of which only the last `ends` it."""
+    document. A long one comes in pieces (`Tokenizer.pieces`): all but the last have ends=False."""
     ids = tokenizer.encode_piece(text)
     if ends:
         ids = np.append(ids, tokenizer.end)
@@ -233,7 +233,11 @@ class Sampler:
         return self.sample(self.ranges, step)
 
     def sample(self, pools: Sequence[range], step: int, first_step: int = 0) -> np.ndarray:
-        """A batch from a pool for each source, whose endless shuffles began at `first_step`."""
+        """A batch from each source's pool, which is the range of indices that it may give.
+
+        The examples since `first_step` are numbered 0, 1, 2, ... Each number is assigned a source
+        and a place in that source's endless shuffle. The entry at that place is the index.
+        """
         numbers = (step - first_step) * self.batch_size + np.arange(self.batch_size)
         sources, places = self.mix.assign(numbers)  # with one source: zeros, and the same numbers
         indices = np.empty(self.batch_size, np.int64)
@@ -255,7 +259,7 @@ def permute(places: np.ndarray, n: int, seed: Sequence[int]) -> np.ndarray:
     half = max(3, ((n - 1).bit_length() + 1) // 2)  # the cipher works on numbers of 2 * half bits
     values = places.astype(np.uint64)
     pending = np.ones(len(values), dtype=bool)
-    while pending.any():  # a value beyond n is encrypted again until it lands inside
+    while pending.any():  # a value of n or more is encrypted again, until it is below n
         left, right = values[pending] >> half, values[pending] & (2**half - 1)
         for key in keys:  # each round can be undone, whatever `_scramble` does
             left, right = right, left ^ (_scramble(right ^ key) >> (64 - half))

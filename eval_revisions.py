@@ -6,10 +6,13 @@ repository. Scored on the same held-out text, the revisions show how the model l
     list      the revisions, in the order of their steps,
     load      each in turn,
     score     it: the mean cross-entropy of its predictions, and
-    compare   it with the one before, with an error that says whether the change is more than noise.
+    compare   it with the one before, with a standard error that tells a change from noise.
 
-Perplexity is e to the mean loss. Bits per byte is the total loss, in bits, over the text's size in
-bytes; only that can be compared between models with different tokenizers.
+The text is cut into windows as in data.py, and the losses of all their targets are summed. Then
+
+    loss = sum / tokens       perplexity = exp(loss)       bits per byte = sum / ln(2) / bytes
+
+Only bits per byte can be compared between models with different tokenizers.
 """
 
 import math
@@ -49,7 +52,8 @@ from support.flags import Parser, given_flags
 from tokenizer import Tokenizer
 from training.scores import Totals, predict, scoring_batcher
 
-BLOCKS = 256  # the text is cut into this many parts, whose disagreement gives the error
+# The text is cut into this many long blocks. The spread of their losses gives the standard error.
+BLOCKS = 256
 
 
 def list_revisions(given: Sequence[str], scoring: Scoring) -> tuple[str, dict[str, str]]:
@@ -97,7 +101,7 @@ def score(
         chunks = predict(model, windows, batcher, machine, status.percent("scoring"))
         for logits, targets, window_numbers in chunks:
             losses = F.cross_entropy(logits, targets, reduction="none")
-            totals.add(losses, logits, targets, window_numbers)
+            totals.add(losses, logits, targets, window_numbers)  # it also counts right guesses
     return totals
 
 
@@ -113,8 +117,8 @@ def standard_error(losses: np.ndarray, tokens: np.ndarray) -> float | None:
 
 
 def compare(before: Record, after: Record) -> Difference | None:
-    """The change in loss with its error, if both were scored on the very same tokens. The test is
-    paired: a hard block is hard for both, so subtracting block by block cancels most noise."""
+    """The change in loss and its standard error, if both were scored on the same tokens. The test
+    is paired: a hard block is hard for both, so subtracting block by block cancels most noise."""
     if any(before.get(key) != after[key] for key in ("protocol", "tokenizer", "block_tokens")):
         return None
     by_block = np.subtract(after["block_losses"], before["block_losses"])

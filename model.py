@@ -155,7 +155,7 @@ class GPT(nn.Module):
     chunked_loss = False
     activation_checkpointing = False
     compiled = False
-    shortcuts: bool | None = None  # True or False overrides the rule of shortcuts.py
+    shortcuts: bool | None = None  # may loss.py and cache.py serve? None: unless this is edited
 
     def __init__(self, config: GPTConfig, seed: int = 0) -> None:
         super().__init__()
@@ -226,7 +226,8 @@ class GPT(nn.Module):
     def losses(
         self, ids: Tensor, targets: Targets, condition: Condition | None, smoothing: float
     ) -> Losses:
-        """What training minimises, and what it logs."""
+        """What training minimises, and what it logs. `Targets` (loss.py) lists the M right tokens,
+        `ids`, with the `positions` that should predict them, and each sequence's true length."""
         with moe.record_routing() as router_logits:  # without experts, the list stays empty
             x = self.transform(ids, condition)
         x = targets.select(x)  # (B, T, C) -> (M, C): padding and prompts have no target
@@ -257,6 +258,7 @@ def initialise(model: GPT, seed: int) -> None:
             continue
         # Each layer has a seed of its own, so two models of one seed agree where their shapes do.
         torch.default_generator.manual_seed(zlib.crc32(f"{seed} {name}.weight".encode()))
+        # Embeddings start twice as large, to stand out from what the blocks will add to them.
         nn.init.normal_(layer.weight, std=2 * std if name in ("wte", "wpe") else std)
         if name.endswith("c_proj"):  # GPT-2 only scales these down. At 0, a new block adds nothing.
             nn.init.zeros_(layer.weight)

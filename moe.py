@@ -65,6 +65,7 @@ class MixtureOfExperts(nn.Module):
         # chosen experts and sum to 1. A single gate divided by itself would be a constant; with the
         # divisor detached it is still 1, but has a gradient.
         gates = top / (top.sum(dim=1, keepdim=True) if self.per_token > 1 else top.detach())
+        # This calls `mix`, below, and records the router's logits for `routing_losses`.
         return _run_experts(self, x, gates, chosen, router_logits)
 
     def experts(self) -> Iterator[tuple[Tensor, ...]]:
@@ -97,7 +98,7 @@ def routing_losses(
 
     probabilities = logits.softmax(dim=3)
     is_chosen = torch.zeros_like(logits).scatter_(3, probabilities.topk(per_token).indices, 1.0)
-    load = mean(is_chosen) / per_token  # (L, B, E): each expert's share of a sequence's tokens
+    load = mean(is_chosen) / per_token  # (L, B, E): each expert's share of a sequence's choices
     # The load is a count, and has no gradient. An expert's mean probability has one, so their
     # product pushes the probability down where the load is high.
     balance = E * (load * mean(probabilities)).sum(dim=2)  # (L, B)

@@ -71,7 +71,8 @@ def fit(
         seed_dropout(plan.seed, step, machine.rank)
         examples = sampler.examples(step, machine.rank, machine.world)
         batches = batcher.micro_batches(examples)
-        batches = parallel.even_out(batches, model, machine)  # every rank must run equally many
+        # Ranks wait for each other, so one with fewer micro-batches gets empty ones as well.
+        batches = parallel.even_out(batches, model, machine)
         n_targets = sum_over_ranks(sum(len(batch.targets.ids) for batch in batches), machine)
         n_tokens = sum_over_ranks(sum(map(len, examples)), machine)
 
@@ -86,7 +87,8 @@ def fit(
             skips_sync = isinstance(wrapped, DDP) and number < len(batches)
             with wrapped.no_sync() if skips_sync else nullcontext():
                 with torch.autocast(device, machine.dtype, enabled=machine.precision != "fp32"):
-                    losses = wrapped(*batch, label_smoothing=plan.label_smoothing)
+                    ids, targets, condition = batch
+                    losses = wrapped(ids, targets, condition, label_smoothing=plan.label_smoothing)
                 # The step's loss is a mean over all its targets, so a micro-batch counts by its
                 # share of them. DDP will divide by the number of ranks, so multiply by that.
                 share = machine.world * losses.n_targets / max(1, n_targets)
@@ -196,7 +198,7 @@ def build_and_fit(
     # If the folder has a checkpoint, the run puts its state into the model and the optimizer.
     with Run(settings, plan, data, machine, model, optimizer, validation) as run:
         sampler = make_sampler(run, batcher)  # a shuffle (data.py), or a curriculum (curriculum.py)
-        schedule = make_schedule(plan, run.second_warmup)
+        schedule = make_schedule(plan, run.second_warmup)  # a warm-up, and then a decay
         with suppress(InterruptedError):  # Ctrl-C, while a curriculum was ranking its examples
             fit(model, wrapped, optimizer, sampler, batcher, schedule, plan, machine, run)
         run.exit_if_stopped()

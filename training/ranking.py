@@ -23,7 +23,7 @@ def make_sampler(run: Run, batcher: Batcher) -> Sampler:
         pools=POOLS[plan.curriculum],
         paced_steps=plan.paced_steps,
         difficulty=lambda indices: difficulty(indices, run, batcher),
-        changes=plan.difficulty == "loss",
+        ranks_again=plan.difficulty == "loss",
     )
     return run.keep("curriculum", sampler)
 
