@@ -256,6 +256,8 @@ def initialise(model: GPT, seed: int) -> None:
     for name, layer in model.named_modules():
         if not isinstance(layer, Linear | moe.ExpertLinear | nn.Linear | nn.Embedding):
             continue
+        if not isinstance(layer.weight, nn.Parameter):  # as under torch's weight_norm
+            raise ValueError(f"{name}.weight is computed; parametrize it after `initialise`")
         # Each layer has a seed of its own, so two models of one seed agree where their shapes do.
         torch.default_generator.manual_seed(zlib.crc32(f"{seed} {name}.weight".encode()))
         # Embeddings start twice as large, to stand out from what the blocks will add to them.

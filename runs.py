@@ -162,19 +162,23 @@ class Run:
     def stop_requested(self) -> bool:
         return self._signal.number() > 0
 
-    def exit_if_stopped(self) -> None:
-        """After Ctrl-C, save the last whole step, and end the process as the signal would have."""
+    def finish(self) -> None:
+        """Save the last whole step, if the loop has ended early. After Ctrl-C, also end the process
+        as the signal would have."""
         if number := self._signal.number():
             if self.metrics["step"]:
                 self.save()
             say(f"stopped with {self.metrics['step']} steps saved; the same command resumes")
             sys.exit(128 + number)
+        if 0 < self.metrics["step"] < self.plan.steps:  # an edit, such as early stopping
+            self.validate()
+            self.save()
 
     # Logging.
 
-    def count_step(self, metrics: Metrics, n_tokens: int) -> None:
+    def count_step(self, step: int, metrics: Metrics, n_tokens: int) -> None:
         """Note a step's metrics. Tensors stay on the device until something needs their values."""
-        step, tokens = self.metrics["step"] + 1, self.metrics["tokens"] + n_tokens
+        tokens = self.metrics["tokens"] + n_tokens
         lr, seconds = self.optimizer.param_groups[-1]["lr"], self.metrics["seconds"]
         self.metrics = {"step": step, "tokens": tokens, **metrics, "lr": lr, "seconds": seconds}
 

@@ -19,6 +19,7 @@ the same however many there are of either.
 
 import math
 import os
+import random
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from datetime import timedelta
@@ -107,7 +108,7 @@ def fit(
         scaler.update()  # halves the scale after an overflow, and doubles it after many good steps
 
         # 4. Validate, log and save, as far as each is due.
-        run.count_step(metrics, n_tokens)
+        run.count_step(step + 1, metrics, n_tokens)
         if plan.is_due(plan.eval_every, step + 1):
             run.validate()  # the loss on held-out text, without dropout or gradients
         if plan.is_due(plan.log_every, step + 1):
@@ -119,8 +120,10 @@ def fit(
 def seed_dropout(seed: int, step: int, rank: int) -> None:
     """Like the batch, dropout depends only on the step's number, so a run resumes exactly. Each
     rank has a seed of its own, or all would drop the same activations."""
-    mixed = np.random.SeedSequence([seed, step, rank]).generate_state(1)
-    torch.manual_seed(int(mixed[0]))
+    mixed = int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
+    torch.manual_seed(mixed)
+    np.random.seed(mixed)  # these two are for any randomness that you add
+    random.seed(mixed)
 
 
 def sum_over_ranks(count: int, machine: Machine) -> int:
@@ -201,7 +204,7 @@ def build_and_fit(
         schedule = make_schedule(plan, run.second_warmup)  # a warm-up, and then a decay
         with suppress(InterruptedError):  # Ctrl-C, while a curriculum was ranking its examples
             fit(model, wrapped, optimizer, sampler, batcher, schedule, plan, machine, run)
-        run.exit_if_stopped()
+        run.finish()
 
 
 def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) -> Path:

@@ -217,6 +217,29 @@ def test_the_pages_average_is_validated_saved_and_resumed(corpus, tmp_path):
         assert column(folder, "val_loss") == [pytest.approx(average(*batch).mean.item())]
 
 
+def test_a_skipped_step_and_pythons_random_numbers_resume_exactly(corpus, tmp_path):
+    skip = "        if step in (2, 5):\n            continue\n"
+    update = "        for group, peak_lr in zip("
+    noise = "random.random() * np.random.rand() * losses.mean).backward"
+    edited = edited_copy(tmp_path, [(update, skip + update), ("losses.mean).backward", noise)])
+    words = arguments(small_flags(corpus, run := tmp_path / "run", save_every=4))
+    edited("train.py", *words)
+    assert column(run, "step") == [1, 2, 4, 5] and list(checkpoint.checkpoints(run)) == [4, 5]
+    again = shutil.copytree(run, tmp_path / "again", ignore=shutil.ignore_patterns("*-000005"))
+    edited("train.py", "--out", again)
+    torch.testing.assert_close(*(stored_weights(r / "step-000005") for r in (run, again)))
+
+
+def test_a_parametrization_is_trained_or_told_where_it_belongs(corpus, tmp_path, monkeypatch):
+    weight_norm = nn.utils.parametrizations.weight_norm
+    after_init(monkeypatch, lambda self: weight_norm(self.h[0].mlp.c_fc, dim=1))
+    layer = last_model(run_training(corpus, tmp_path)).h[0].mlp.c_fc
+    assert layer.weight.isfinite().all()
+    assert not torch.equal(layer.weight, initial_model(corpus).h[0].mlp.c_fc.weight)
+    with pytest.raises(ValueError, match="after `initialise`"):
+        model.initialise(initial_model(corpus), 0)
+
+
 def test_comments_layout_and_line_ends_are_no_edit(tmp_path):
     edits = [
         ("# mixes the heads' results", "# another comment\n\n"),

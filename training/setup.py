@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 import shortcuts
 from config import Settings
@@ -60,5 +61,6 @@ def _layout(model: GPT, weights_only: bool) -> dict[str, Any]:
             for key, value in vars(layer).items()
             if isinstance(value, int | float | str) and not hasattr(type(layer), key)
         }
-        found[name] = type(layer), shortcuts.patches(layer), attributes | {"training": None}
+        kind = type_before_parametrizations(layer)  # each parametrized layer has its own class
+        found[name] = kind, shortcuts.patches(layer), attributes | {"training": None}
     return found
