@@ -18,7 +18,7 @@ from typing import Any
 
 from errors import UserError
 from support.flags import Flags, flag, flag_values, sections
-from training.resuming import ALWAYS, BY_LENGTH, BY_OUTCOME, IN_A_BRANCH, inherited
+from training.resuming import ALWAYS, BY_LENGTH, BY_OUTCOME, IN_A_BRANCH, inherited, split_of_init
 
 Presets = Mapping[str, Mapping[str, Any]]
 
@@ -309,6 +309,7 @@ def make_settings(presets: Presets = PRESETS, kind: Any = Settings, **flags: Any
     values["preset_tokenizer"] = values.pop("tokenizer", "gpt2")
     if flags.get("init"):
         values |= FINE_TUNING | dict.fromkeys(SHAPE) | {"encoder": ""}  # its model decides them
+        values |= split_of_init(flags["init"], (values | flags).get("data", Settings.data))
     elif "context" not in flags:
         values["max_context"] = 1024
     stored = inherited(Path(flags.get("out", values["out"])), flags, kind)

@@ -382,6 +382,7 @@ class Data:
     notes: Notes = field(default_factory=Notes)
     opening: Sequence[Example] = ()  # trained on once, before all else
     context: int = 0  # if not 0, a new model's: the examples may need more than the preset's
+    files: dict[str, Any] = field(default_factory=dict)  # what was read, for the run to remember
 
 
 if __name__ == "__main__":

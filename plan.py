@@ -19,10 +19,11 @@ from devices import Machine, parameter_counts
 from errors import UserError
 from formats.fingerprint import check_forward
 from formats.run_files import checkpoints
-from ingest import corpora, sources
+from ingest import sources
 from model import GPT, GPTConfig
 from optim import lr_factor
 from support.flags import Parser, flag_name, flag_values, given_flags
+from training import reading
 from training.tokenizers import choose_tokenizer
 
 # Repeated text is almost as good as new for about four epochs (Muennighoff et al. 2023).
@@ -92,13 +93,11 @@ def with_shape(settings: Settings) -> Settings:
         "fineweb_shards" in settings.derived and not settings.resumed_steps
     )
     if is_unset and any(map(sources.is_fineweb, settings.data)):
-        from ingest import shards
-
         with torch.device("meta"):  # shapes without memory
             active = parameter_counts(GPT(model_config(settings)))[1]
         budget = settings.tokens_per_parameter * active
         step_tokens = _batch_size(settings, budget, settings.context) * settings.context
-        needed, had = shards.needed(settings, budget, step_tokens), settings.fineweb_shards or 0
+        needed, had = _shards_needed(settings, budget, step_tokens), settings.fineweb_shards or 0
         if 0 < had < needed and checkpoints(Path(settings.out)):
             raise UserError(
                 f"that length needs {needed} of FineWeb's shards, and {settings.out} has {had}; "
@@ -106,6 +105,21 @@ def with_shape(settings: Settings) -> Settings:
             )
         settings = replace(settings, fineweb_shards=max(needed, had))
     return settings
+
+
+def _shards_needed(s: Settings, budget: float, step_tokens: int) -> int:
+    """How many of FineWeb's shards a job will read. A length in epochs needs all that there is."""
+    from ingest import shards
+
+    steps = s.resumed_steps or s.steps
+    tokens = steps * step_tokens if steps else budget
+    if s.epochs:
+        tokens = math.inf
+    if s.weights:
+        own = [w for w, name in zip(s.weights, s.data, strict=True) if sources.is_fineweb(name)]
+        tokens *= sum(own) / sum(s.weights)
+    tokens = min(tokens, s.max_tokens or math.inf)
+    return math.ceil(min(tokens / shards.SHARD_TOKENS, shards.FINEWEB_SHARDS))
 
 
 def model_config(settings: Settings) -> GPTConfig:
@@ -125,8 +139,8 @@ def model_config(settings: Settings) -> GPTConfig:
 def load_data(settings: Settings) -> Data:
     """The settings' sources as datasets, in the tokens and the context that the model will have."""
     settings = with_shape(settings)
-    parts = corpora.parts_of(settings)
-    return corpora.open_data(settings, parts, choose_tokenizer(settings, parts))
+    parts = reading.parts_of(settings)
+    return reading.open_data(settings, parts, choose_tokenizer(settings, parts))
 
 
 def build_model(settings: Settings, data: Data) -> GPT:

@@ -94,7 +94,7 @@ class Run:
         described = starting.describe(settings, self.plan, self.data)
         state = starting.find_state(settings, described, type(self.optimizer).__name__)
         step = state["metrics"]["step"] if state else 0
-        starting.tidy(folder, described, step)
+        starting.tidy(folder, described, self.data, step)
         if settings.track != "none":
             from training.trackers import open_tracker
 

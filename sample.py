@@ -101,7 +101,7 @@ class Writer:
                 if self.moves_space:  # as in training: the next word's token holds it
                     prompt = prompt.removesuffix(" ")
                 opening = [self.tokenizer.start] if self.opens or not prompt else []
-                return opening + self.tokenizer.encode(prompt)
+                return opening + self.tokenizer.reading_ends.encode(prompt)
             prompt = [Turn("user", prompt)]
         if self.asking.system and prompt[0].role != "system":
             prompt = [Turn("system", _typed(self.asking.system)), *prompt]

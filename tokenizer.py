@@ -43,6 +43,7 @@ class Tokenizer:
     added: frozenset[int] = frozenset()
     prefix_space: bool = False  # whether a space is put before every text
     roles: tuple[tuple[str, int], ...] = field(default=(), compare=False)  # as in ("pad", 50257)
+    reads_ends: bool = field(default=False, compare=False)  # see `reading_ends`
 
     @staticmethod
     def from_merges(merges: Sequence[Pair] = ()) -> Tokenizer:
@@ -63,7 +64,7 @@ class Tokenizer:
 
     def encode_piece(self, piece: str) -> np.ndarray:
         """The ids of one of a text's `pieces`. A short text is a single piece."""
-        if not self.added:
+        if not self.added and not (self.reads_ends and END_OF_TEXT in piece):
             return self._apply_merges(piece)
         ids: list[int] = []
         for number, part in enumerate(self.split_at_added(piece)):
@@ -75,7 +76,7 @@ class Tokenizer:
 
     def _apply_merges(self, text: str) -> np.ndarray:
         encoding, id_of_rank = self.encoding
-        return id_of_rank[encoding.encode_to_numpy(text, disallowed_special=())]
+        return id_of_rank.take(encoding.encode_to_numpy(text, disallowed_special=()))
 
     @cached_property
     def encoding(self) -> tuple[tiktoken.Encoding, np.ndarray]:
@@ -111,7 +112,14 @@ class Tokenizer:
 
     @cached_property
     def added_ids(self) -> dict[str, int]:
-        return {self.tokens[id].decode(): id for id in self.added}
+        ends = {END_OF_TEXT: self.end} if self.reads_ends else {}
+        return ends | {self.tokens[id].decode(): id for id in self.added}
+
+    @cached_property
+    def reading_ends(self) -> Tokenizer:
+        """This tokenizer, for text in which <|endoftext|> stands for the end token, as in a data
+        set or a prompt. In source code or a chat message, it is only those thirteen characters."""
+        return replace(self, reads_ends=True)
 
     def split_at_added(self, piece: str) -> list[str]:
         """Ordinary text, an added token, ordinary text, and so on."""
@@ -144,7 +152,7 @@ class Tokenizer:
         """Where the piece that begins at `start` ends: after a word, and not at an added token."""
         word_end = _LAST_WORD_END.match(text, start, start + PIECE)
         cut = word_end.end() if word_end else start + PIECE
-        if self.added:
+        if self.added_ids:
             for token in [*self._added_pattern.finditer(text, start, start + 2 * PIECE)][::-1]:
                 if token.start() < cut <= token.end():  # it may care what stands next to it
                     word_end = _LAST_WORD_END.match(text, start, token.start())
@@ -156,6 +164,8 @@ class Tokenizer:
     def encode_after(self, before: str, text: str) -> np.ndarray:
         """The ids of a completion that follows the prompt `before`. It is encoded on its own, so
         that the prompt keeps the ids that it has in generation."""
+        if len(text) <= PIECE and not self.prefix_space:
+            return self.encode_piece(text)
         dtype = np.min_scalar_type(len(self))  # a list of numbers would take many times the memory
         pieces = [self.encode_piece(piece).astype(dtype) for piece in self.pieces([text])]
         return np.concatenate([np.empty(0, dtype), *pieces])

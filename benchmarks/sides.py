@@ -34,6 +34,7 @@ from generate import Sampling, next_tokens
 from ingest import folders, sources
 from ingest.store import Corpus
 from model import GPT, GPTConfig
+from support.console import Skipped
 from support.flags import Flags, flag
 from tokenizer import Tokenizer
 from train import train
@@ -244,19 +245,21 @@ def _peer_scoring(job: Job, config: GPTConfig, machine: Machine) -> float:
 
 def _our_preparing(job: Job, config: GPTConfig, machine: Machine) -> float:
     """From files to a finished folder: finding, reading, hashing, encoding and writing."""
-    [part] = sources.divide([job.data], [], Reading())
+    [part] = sources.divide([job.data], [], Reading(), Skipped())
     tokenizer = make_tokenizer(job.tokenizer, [part])
     with tempfile.TemporaryDirectory() as folder:
         outs = (Path(folder, name) for name in "abcd")
-        seconds = median_seconds(lambda: folders.prepare(part, next(outs), tokenizer), machine, 3)
+        seconds = median_seconds(
+            lambda: folders.prepare(part, next(outs), tokenizer, Skipped()), machine, 3
+        )
         return len(Corpus.open(Path(folder, "a"), tokenizer).text) / seconds
 
 
 def _peer_preparing(job: Job, config: GPTConfig, machine: Machine) -> float:
     """The encoder alone, on texts that are already in memory."""
-    parts = sources.divide([job.data], [], Reading())
+    parts = sources.divide([job.data], [], Reading(), Skipped())
     encoding, _ = make_tokenizer(job.tokenizer, parts).encoding
-    texts = [path.read_text("utf-8", "ignore") for path in sources.files(job.data, Reading())]
+    texts = [path.read_text("utf-8", "ignore") for path in parts[0].train[0].paths()]
 
     def encode() -> list[list[int]]:
         return encoding.encode_ordinary_batch(texts, num_threads=cores())

@@ -2,6 +2,8 @@
 meets a file of theirs. tests/format-* has samples of each.
 """
 
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 import torch
 
 from data import permute
+from errors import UserError
 from formats.fingerprint import agree
 from model import GPT, Condition
 from moe import record_routing
@@ -111,12 +114,52 @@ def _drawn(sizes: np.ndarray) -> list[int]:
     return [*held, min(too_large, key=lambda c: (sizes[c], c))] if len(too_large) > 1 else []
 
 
-def held_out_by_position(sizes: np.ndarray) -> np.ndarray:
-    """The split of folders without hashes, and of the runs that began before there were any."""
-    return np.isin(np.arange(len(sizes)), _drawn(sizes))
+def _by_hash(hashes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Whole documents with the lowest hashes, up to a tenth by number and by size."""
+    distinct, groups = np.unique(hashes, return_inverse=True)
+    shares = np.bincount(groups, sizes) / max(1, sizes.sum())
+    low = np.flatnonzero((distinct < 2**64 // 10) & (shares <= 0.1))
+    low = low[: min(len(distinct) // 10, 2000)]
+    held = low[shares[low].cumsum() <= 0.1 + 1e-9]
+    if len(held) < 100 and shares[held].sum() < 0.01:  # mere scraps, or nothing
+        larger = np.flatnonzero((shares >= 0.01) & (shares <= 0.5))[:1]
+        if len(larger) or sizes.max(initial=0) <= sizes.sum() / 2:
+            held = np.union1d(held, larger if len(larger) else np.flatnonzero(shares <= 0.5)[:1])
+        else:
+            held = larger
+    return np.isin(groups, held)
 
 
-def content(folder: Path) -> dict[str, str]:
-    """What a prepared folder's arrays hold, and those of any folder inside it."""
-    found = folder.rglob("prepared.json")
-    return {str(path.relative_to(folder)): read_json(path)["fingerprint"] for path in found}
+def split(corpus: Any, by_position: bool) -> tuple[np.ndarray, np.ndarray, str]:
+    """The split of folders without passages, and of the runs that began before there were any: the
+    numbers of the held-out documents, a mask of the held-out rows, and the fingerprint."""
+    sizes, ones = np.asarray(corpus.documents)[1:, 1], np.ones(len(corpus.rows), np.int8)
+    if by_position or not corpus.hashes:
+        is_held_row = np.isin(np.arange(len(ones)), _drawn(ones))
+        return np.array(sorted(_drawn(sizes)), int), is_held_row, corpus.fingerprint
+    of_documents, of_rows = map(np.asarray, corpus.hashes)
+    held = np.flatnonzero(_by_hash(of_documents[: len(sizes)], sizes))
+    is_held_row = _by_hash(of_rows[corpus.rows.numbers], ones)
+    chosen = [held.tolist(), np.flatnonzero(is_held_row).tolist()]
+    return held, is_held_row, digest([corpus.fingerprint, *chosen])
+
+
+def check_folder(
+    out: Path, states: list[Any], flags: dict[str, Any], write: Callable[[Path, str], None]
+) -> None:
+    """An earlier flatgpt may have made it from the same files. It must have read them alike."""
+
+    def content(folder: Path) -> dict[Path, str]:
+        found = folder.rglob("prepared.json")
+        return {path.relative_to(folder): read_json(path)["fingerprint"] for path in found}
+
+    earlier = folder_key(states, flags), digest([3, *states, flags])
+    if read_json(out / "prepared.json").get("key") not in earlier:
+        raise UserError(f"{out} holds other data; delete it, or choose another --out")
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as draft:
+        write(Path(draft), "")
+        if content(Path(draft)) != content(out):
+            raise UserError(
+                f"an earlier flatgpt read these sources in another way to make {out}; "
+                "it still opens, but to read them as today, delete it or choose another --out"
+            )

@@ -13,6 +13,7 @@ Metrics = dict[str, Any]  # one step's numbers: a line of the log
 
 RUN_FORMAT = 3  # of run.json
 LOG = "metrics.jsonl"
+FILES = "files.json"  # see training/reading.py
 
 
 def checkpoints(run: Path) -> dict[int, Path]:
@@ -40,7 +41,10 @@ def read_run(folder: Path) -> dict[str, Any]:
         from formats import migrate
 
         return migrate.run(described, folder)
-    return check_format(described, path, RUN_FORMAT)
+    check_format(described, path, RUN_FORMAT)
+    if "has_files" not in described:  # it began before the automatic split had passages
+        described["settings"]["migrated"]["by_document"] = True
+    return described
 
 
 def read_metrics(run: Path) -> list[Metrics]:

@@ -30,6 +30,7 @@ class TheirTokenizer(Tokenizer):
             raise UserError("its tokenizer is missing, or has no end token; give --tokenizer")
         super().__init__((), (), ends[0], ends[-1], frozenset(ends))
         self.theirs = theirs
+        vars(self)["reading_ends"] = self  # theirs always finds its special tokens in a text
 
     def __len__(self) -> int:
         return 2**32 - 1

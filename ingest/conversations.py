@@ -5,8 +5,8 @@ from typing import Any
 
 from errors import UserError
 from hf.chat import Turn
-from ingest.tables import are_turns, fields_of, nested
-from ingest.textfiles import Unusable
+from ingest.tables import are_turns, fields_of, lowered, nested
+from ingest.textfiles import OtherFields, Unusable
 from tokenizer import END_OF_TEXT
 
 _LISTS = ("messages", "conversations", "conversation")
@@ -60,7 +60,7 @@ def has_turns(given: dict[str, Any]) -> bool:
 
 
 def has_media(given: dict[str, Any]) -> bool:
-    return any(nested(given.get(name)) for name in _MEDIA)
+    return any(nested(given[name]) for name in given.keys() & _MEDIA)
 
 
 def is_false(value: Any) -> bool:
@@ -86,8 +86,8 @@ def _turn(message: Any, where: str) -> Turn:
     calls_tool = given.get("tool_calls") or given.get("function_call") or role == "function_call"
     if calls_tool or has_media(given):
         raise Unusable(BEYOND_TEXT)
-    if not isinstance(role, str):
-        raise UserError(f"{where}: each turn needs role and content, or from and value")
+    if not isinstance(role, str) or not lowered(message).keys() & {"role", "value"}:
+        raise OtherFields(f"{where}: a turn", given, "role and content, or from and value")
     if role.strip().lower() not in _ROLES:
         raise UserError(f"{where} has the role {role}; rename it to system, user or assistant")
     if content is None:

@@ -1,6 +1,5 @@
 """A prepared folder that the user keeps: made once, and never over other data."""
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,9 @@ def make_folder(
     with locked(lock_for(out)):
         if (out / META).exists():
             if read_meta(out).get("key") != key:
-                _check_earlier(out, states, options, write)
+                from formats import migrate
+
+                migrate.check_folder(out, states, flag_values(options), write)
             say(f"{out} is prepared from these sources already; delete it to prepare it again")
             return
         draft = out.with_name(f".{out.name}-{key}.partial")
@@ -38,37 +39,18 @@ def make_folder(
         fill_folder(draft, out, lambda draft: write(draft, key))
 
 
-def _check_earlier(
-    out: Path, states: list[Any], options: Flags, write: Callable[[Path, str], None]
-) -> None:
-    """An earlier flatgpt may have made it from the same files. It must have read them alike."""
-    from formats import migrate
-
-    if read_meta(out).get("key") != migrate.folder_key(states, flag_values(options)):
-        raise UserError(f"{out} holds other data; delete it, or choose another --out")
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as draft:
-        write(Path(draft), "")
-        if migrate.content(Path(draft)) != migrate.content(out):
-            raise UserError(
-                f"an earlier flatgpt read these sources in another way to make {out}; "
-                "it still opens, but to read them as today, delete it or choose another --out"
-            )
-
-
-def prepare(part: Part, out: Path, tokenizer: Tokenizer) -> None:
-    names, val, reading = part
-    if tokenized := [name for name in [*names, *val] if sources.is_tokenized(name)]:
+def prepare(part: Part, out: Path, tokenizer: Tokenizer, skipped: Skipped) -> None:
+    """`skipped` is what the survey has skipped, which the folder will remember."""
+    train, val, reading, _ = part
+    if tokenized := [s.name for s in [*train, *val] if sources.is_tokenized(s.name)]:
         raise UserError(f"{tokenized[0]} is tokenized already; train on it as it is")
 
     def write(draft: Path, key: str) -> None:
         if not (draft / META).exists():
-            write_corpus(names, draft, tokenizer, reading, key=key, has_val=bool(val))
+            write_corpus(train, draft, tokenizer, reading, skipped, key=key, has_val=bool(val))
         if val:
-            write_corpus(val, draft / "val", tokenizer, reading.for_validation())
+            write_corpus(val, draft / "val", tokenizer, reading.for_validation(), Skipped())
 
-    states = [
-        [sources.identity(name, reading) for name in names],
-        [sources.identity(name, reading.for_validation()) for name in val],
-    ]
+    states = [[source.identity() for source in side] for side in (train, val)]
     make_folder(out, [*states, tokenizer.fingerprint], reading, write)
-    report_skipped(out, Skipped())
+    report_skipped(out)

@@ -23,7 +23,8 @@ from config import Reading
 from data import tokenize
 from devices import cores
 from errors import UserError
-from ingest import sources, textfiles
+from ingest import textfiles
+from ingest.sources import Source, describe, is_file
 from ingest.store import Writer
 from ingest.textfiles import Bookmark, NotText, OtherFields, Text, Unusable, hash_of
 from support.console import Skipped, StatusLine, count, say
@@ -34,14 +35,14 @@ _END_OF_LINE = re.compile(rf"{re.escape(END_OF_TEXT)}[ \t]*\n")
 
 
 def read(
-    source: str, reading: Reading, skipped: Skipped, seen: set[int], bookmark: Any = None
+    source: Source, reading: Reading, skipped: Skipped, seen: set[int], bookmark: Any = None
 ) -> Iterator[Any]:
     """The source's documents. `seen` holds the hashes of text files that were already read."""
     to_skip = 0 if bookmark else reading.skip_documents
-    if source.startswith("hf:"):
+    if source.name.startswith("hf:"):
         from ingest import rows
 
-        items = rows.read_hub(source, reading, skipped, bookmark)
+        items = rows.read_hub(source.name, reading, skipped, bookmark)
     else:
         items = _read_files(source, reading, skipped, seen)
     for item in items:
@@ -51,9 +52,11 @@ def read(
             to_skip -= 1
 
 
-def _read_files(source: str, reading: Reading, skipped: Skipped, seen: set[int]) -> Iterator[Any]:
-    named = sources.is_file(source)  # what is named must be read; a folder may hold junk
-    for path, split in sources.find(source, reading, skipped).items():
+def _read_files(
+    source: Source, reading: Reading, skipped: Skipped, seen: set[int]
+) -> Iterator[Any]:
+    named = is_file(source.name)  # what is named must be read; a folder may hold junk
+    for path, split in source.files.items():
         try:
             yield from _read_file(path, split, reading, named, skipped, seen)
         except Unusable as reason:
@@ -61,11 +64,12 @@ def _read_files(source: str, reading: Reading, skipped: Skipped, seen: set[int])
         except UserError as error:
             if named:
                 raise
+            is_json = textfiles.suffix(path) == ".json"
             if isinstance(error, NotText) and textfiles.is_binary(path):
                 skipped.add("binary files", path)
             elif isinstance(error, NotText):
-                skipped.add(f"files that are not in {reading.encoding} (see --encoding)", path)
-            elif isinstance(error, OtherFields):
+                skipped.add(f"files that are not in {reading.encoding} (convert them to it)", path)
+            elif isinstance(error, OtherFields) or (is_json and not textfiles.is_table(path)):
                 skipped.add("tables without our fields (see --rename)", path)
             else:
                 raise UserError(f"{error}; --include picks a folder's files") from error
@@ -74,15 +78,14 @@ def _read_files(source: str, reading: Reading, skipped: Skipped, seen: set[int])
 def _read_file(
     path: Path, split: str, reading: Reading, named: bool, skipped: Skipped, seen: set[int]
 ) -> Iterator[Any]:
-    is_table = textfiles.is_table(path, reading.encoding)
-    is_table |= named and textfiles.suffix(path) == ".json"
+    is_table = textfiles.suffix(path) == ".json" or textfiles.is_table(path)
     if is_table or reading.text_field or textfiles.opens_with_rows(path, reading.encoding):
         from ingest import rows
 
         if is_table or rows.has_our_rows(path, reading):
             yield from rows.read_table(path, split, reading, skipped)
             return
-    text, has_ends = _survey(path, reading)
+    text, has_ends = _scan(path, reading)
     if reading.text_field not in ("", "text"):
         if named:
             raise UserError(f"{path} is not a table with the field {reading.text_field}")
@@ -91,12 +94,12 @@ def _read_file(
         raise Unusable("exact duplicates" if text.size else "empty files")
     seen.add(text.hash)
     separators = [re.escape(reading.separator.replace("\\n", "\n"))] if reading.separator else []
-    if has_ends and not textfiles.is_code(path):
+    if has_ends and not text.is_code:
         separators.append(_END_OF_LINE.pattern)
     yield from _separated(path, text, "|".join(separators)) if separators else [text]
 
 
-def _survey(path: Path, reading: Reading) -> tuple[Text, bool]:
+def _scan(path: Path, reading: Reading) -> tuple[Text, bool]:
     """The file as one document, and whether any of its lines ends in the end token. Of a text that
     goes on far beyond --max-tokens, only the opening and the size count."""
     content, length, has_ends, before = hashlib.sha256(), 0, False, ""
@@ -108,7 +111,8 @@ def _survey(path: Path, reading: Reading) -> tuple[Text, bool]:
         if reading.max_tokens and length > 2**22 + 64 * reading.max_tokens:
             content.update(b"%d" % path.stat().st_size)
             break
-    text = Text(textfiles.blocks(path, reading.encoding), hash_of(content.digest()), length)
+    blocks = textfiles.blocks(path, reading.encoding)
+    text = Text(blocks, hash_of(content.digest()), length, textfiles.is_code(path))
     return text, has_ends or before.rstrip().endswith(END_OF_TEXT)
 
 
@@ -116,16 +120,16 @@ def _separated(path: Path, text: Text, separator: str) -> Iterator[Text]:
     rest = ""
     for block in chain(text.blocks, ["\n"]):
         *whole, rest = re.split(separator, rest + block)
-        yield from (Text.of(part.strip("\n")) for part in whole if part.strip())
+        yield from (Text.of(part.strip("\n"), text.is_code) for part in whole if part.strip())
         if len(rest) > textfiles.MAX_LINE:
             raise UserError(f"{path} has no separator in {textfiles.MAX_LINE:,} characters")
     if rest.strip():
-        yield Text.of(rest.strip("\n"))
+        yield Text.of(rest.strip("\n"), text.is_code)
 
 
 @dataclass
 class _Job:
-    text: list[str | int] = field(default_factory=list)  # pieces to encode, and start tokens
+    text: list[Any] = field(default_factory=list)  # start tokens, and pieces with their tokenizers
     ends: dict[int, tuple[int, int]] = field(default_factory=dict)  # by last piece: length, hash
     rows: list[Any] = field(default_factory=list)
     bookmark: Bookmark | None = None
@@ -133,9 +137,14 @@ class _Job:
 
 
 def write_corpus(
-    names: Sequence[str], folder: Path, tokenizer: Tokenizer, reading: Reading, **notes: Any
+    sources: Sequence[Source],
+    folder: Path,
+    tokenizer: Tokenizer,
+    reading: Reading,
+    skipped: Skipped,
+    **notes: Any,
 ) -> None:
-    skipped, seen = Skipped(), set[int]()
+    names, seen = [source.name for source in sources], set[int]()
     with closing(Writer(folder, tokenizer)) as writer, StatusLine() as status:
         place = writer.place or {"source": 0, "bookmark": None, "before": 0}
         if writer.place:
@@ -145,10 +154,10 @@ def write_corpus(
             if number != place["source"]:
                 place = {"source": number, "bookmark": None, "before": writer.n_tokens}
             limit = place["before"] + (reading.max_tokens or 2**62)
-            documents = read(names[number], reading, skipped, seen, place["bookmark"])
+            documents = read(sources[number], reading, skipped, seen, place["bookmark"])
             jobs = _gather(documents, tokenizer, opened=writer.counts["tokens"] > 0)
-            for job, (text, ends, rows) in _in_order(lambda job: _encode(job, tokenizer), jobs):
-                if not _write(writer, job, text, ends, rows, limit):
+            for job, encoded in _in_order(lambda job: _encode(job, tokenizer), jobs):
+                if not _write(writer, job, limit, *encoded):
                     break
                 if job.bookmark:
                     writer.commit(place | {"bookmark": job.bookmark.state})
@@ -159,8 +168,10 @@ def write_corpus(
         if writer.n_tokens < 2:
             skipped.report()
             within = f" within --max-tokens {reading.max_tokens}" * bool(reading.max_tokens)
-            raise UserError(f"found no text in {' '.join(names)}{within}")
-        writer.finish(sources=list(names), skipped=skipped.counts, names=skipped.names, **notes)
+            is_encoded = any("not in" in reason for reason in skipped.counts)
+            advice = "; if they all have one encoding, name it with --encoding" * is_encoded
+            raise UserError(f"found no text in {describe(sources)}{within}{advice}")
+        writer.finish(sources=names, skipped=skipped.counts, names=skipped.names, **notes)
 
 
 def _gather(documents: Iterable[Any], tokenizer: Tokenizer, opened: bool) -> Iterator[_Job]:
@@ -174,15 +185,16 @@ def _gather(documents: Iterable[Any], tokenizer: Tokenizer, opened: bool) -> Ite
             if not opened or tokenizer.start != tokenizer.end:
                 job.text.append(tokenizer.start)
             opened, length = True, 0
-            for piece in tokenizer.pieces(document.blocks):
+            own = tokenizer if document.is_code else tokenizer.reading_ends
+            for piece in own.pieces(document.blocks):
                 if job.size >= JOB_SIZE:
                     yield job
                     job = _Job()
-                job.text.append(piece)
+                job.text.append((piece, own))
                 job.size += len(piece)
                 length += len(piece)
             if not length:  # an empty document still gets its end token
-                job.text.append("")
+                job.text.append(("", own))
             job.ends[len(job.text) - 1] = length, document.hash
         else:
             job.rows.append(document)
@@ -196,22 +208,22 @@ def _gather(documents: Iterable[Any], tokenizer: Tokenizer, opened: bool) -> Ite
 
 def _encode(job: _Job, tokenizer: Tokenizer) -> tuple[Any, ...]:
     parts = [
-        tokenize(item, tokenizer, ends=place in job.ends) if isinstance(item, str) else [item]
+        tokenize(item[0], item[1], place in job.ends) if isinstance(item, tuple) else [item]
         for place, item in enumerate(job.text)
     ]
     stops = np.cumsum([len(part) for part in parts])
     ends = [(stops[place], *document) for place, document in job.ends.items()]
-    rows = [row.encode(tokenizer) for row in job.rows]
-    return np.concatenate(parts) if parts else np.empty(0), ends, rows
+    encoded = [row.encode(tokenizer) for row in job.rows]
+    return np.concatenate(parts) if parts else np.empty(0), ends, encoded
 
 
 def _write(
     writer: Writer,
     job: _Job,
+    limit: int,
     text: np.ndarray,
     ends: list[tuple[int, int, int]],
-    rows: list[tuple[np.ndarray, int | np.ndarray]],
-    limit: int,
+    encoded: list[tuple[np.ndarray, int | np.ndarray]],
 ) -> bool:
     """Write as much of a job as stays within `limit` tokens, and say whether there is room left."""
     room = limit - writer.n_tokens
@@ -223,7 +235,7 @@ def _write(
         return False
     if len(text):
         writer.add_text(text, ends)
-    for row, (ids, targets) in zip(job.rows, rows, strict=True):
+    for row, (ids, targets) in zip(job.rows, encoded, strict=True):
         if writer.n_tokens + len(ids) > limit:
             return False
         writer.add_row(ids, targets, row.condition, row.where, row.hash)

@@ -14,7 +14,7 @@ from config import Reading
 from errors import UserError, need, summary
 from hf import chat
 from hf.chat import Turn
-from ingest import conversations, sources, tables
+from ingest import conversations, marks, sources, tables
 from ingest.conversations import NULL, as_text, is_conversation, turns_of, without_end
 from ingest.tables import fields_of, lowered, nested
 from ingest.textfiles import Bookmark, OtherFields, Text, Unusable, hash_of
@@ -43,11 +43,11 @@ class Row:
 
     @property
     def hash(self) -> int:
-        content = json.dumps(self.texts()).encode() if self.has_text else self.content[0].tobytes()
+        content = self.spelled()
         return hash_of(content if self.condition is None else content + self.condition.tobytes())
 
-    def texts(self) -> list[str]:
-        raise UserError(f"{self.where} holds input_ids; give the --tokenizer that made them")
+    def spelled(self) -> bytes:
+        return self.content[0].tobytes()
 
     @property
     def size(self) -> int:
@@ -61,25 +61,26 @@ class Row:
 class Completion(Row):
     has_text = True
 
-    def texts(self) -> list[str]:
-        return self.content  # the prompt and its completion
+    def spelled(self) -> bytes:
+        return json.dumps(self.content).encode()  # the prompt and its completion
 
     @property
     def size(self) -> int:
         return sum(map(len, self.content))
 
     def encode(self, tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
-        prompt = tokenizer.encode_after("", self.content[0])
-        completion = tokenizer.encode_after(*self.content)
-        start, end = np.array([[tokenizer.start], [tokenizer.end]], prompt.dtype)
+        prompt = tokenizer.reading_ends.encode_after("", self.content[0])
+        completion = tokenizer.reading_ends.encode_after(*self.content)
+        start, end = np.array([[tokenizer.start], [tokenizer.end]], completion.dtype)
         return np.concatenate([start, prompt, completion, end]), 1 + len(prompt)
 
 
 class Conversation(Row):
     has_text = is_chat = True
 
-    def texts(self) -> list[str]:
-        return ["".join(f"{turn.role.capitalize()}:\n{turn.content}\n" for turn in self.content)]
+    def spelled(self) -> bytes:
+        turns = (f"{turn.role.capitalize()}:\n{turn.content}\n" for turn in self.content)
+        return json.dumps(["".join(turns)]).encode()
 
     @property
     def size(self) -> int:
@@ -102,16 +103,18 @@ def read_table(path: Path, split: str, reading: Reading, skipped: Skipped) -> It
 def read_hub(source: str, reading: Reading, skipped: Skipped, bookmark: Any) -> Iterator[Any]:
     numbered = enumerate(_hub_rows(source, bookmark), 1)
     rows = ((f"{source} row {n}", tables.renamed(row, reading)) for n, row in numbered)
-    split = "train" if sources.parse(source)[1] in ("", "train") else ""
+    split = marks.UNMARKED if sources.parse(source)[1] in ("", "train") else ""
     return _documents(rows, split, reading, skipped)
 
 
 def _documents(rows: tables.Rows, split: str, reading: Reading, skipped: Skipped) -> Iterator[Any]:
-    for where, row in sources.in_split(rows, split, skipped):
+    for number, (where, row) in enumerate(marks.in_split(rows, split, skipped)):
         try:
             yield row if isinstance(row, Bookmark) else from_row(row, where, reading)
         except Unusable as reason:
             skipped.add(str(reason), where)
+        except OtherFields as error:  # only its first row can show that a table is none of ours
+            raise UserError(str(error)) if number else error from None
 
 
 def _hub_rows(source: str, bookmark: Any) -> Iterator[Any]:
@@ -156,8 +159,8 @@ def from_row(row: Any, where: str, reading: Reading) -> Text | Row:
         raise Unusable(_EMPTY)
     if not isinstance(row, dict):
         raise UserError(f'{where} should be an object, such as {{"{field}": "..."}}')
-    if not has_our_fields(reading, lowered(row)):
-        raise UserError(str(OtherFields(where, row, _needs(reading))))
+    if not has_our_fields(reading, given) and not has_our_fields(reading, lowered(row)):
+        raise OtherFields(where, row, _needs(reading))
     condition = None
     if (vectors := nested(given.get("encoder_hidden_states"))) is not None:
         condition = as_condition(vectors, f"{where}: encoder_hidden_states")

@@ -5,7 +5,6 @@ tokens, downloaded into the cache folder as far as a job needs them.
 """
 
 import hashlib
-import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from config import Reading, Settings
+from config import Reading
 from data import FileArray, Stream
 from errors import UserError
 from hf.download import download
 from ingest import sources
+from ingest.marks import VALIDATION
 from ingest.store import Corpus
 from support.console import say, size
 from support.files import cache_folder, digest, remembered
@@ -33,30 +33,17 @@ _LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # the first of a header's 256 
 def open_source(source: str, tokenizer: Tokenizer, reading: Reading) -> Corpus:
     name, split = sources.parse(source)
     if sources.is_fineweb(source):
-        split = "val" if split in sources.VALIDATION else split.removeprefix("train")
-        splits = _fineweb(split, tokenizer, reading.n_shards)
+        split = "val" if split in VALIDATION else split.removeprefix("train")
+        splits: dict[str, Any] = _fineweb(split, tokenizer, reading.n_shards)
     else:
         splits = sources.token_files(source)
     limit = 0 if reading.migrated.get("whole_shards") else reading.max_tokens
     paths = sources.choose_split(name, splits, split or "train")
     paths = [path for path in paths if str(path.resolve()) not in reading.without]
     corpus = _open(name, paths, tokenizer, limit)
-    if not split and (val := sources.first_of(sources.VALIDATION, splits)):
-        return replace(corpus, val=_open(name, val, tokenizer))
+    if not split and (val := [splits[word] for word in VALIDATION if word in splits]):
+        return replace(corpus, val=_open(name, val[0], tokenizer))
     return corpus
-
-
-def needed(s: Settings, budget: float, step_tokens: int) -> int:
-    """How many of FineWeb's shards a job will read. A length in epochs needs all that there is."""
-    steps = s.resumed_steps or s.steps
-    tokens = steps * step_tokens if steps else budget
-    if s.epochs:
-        tokens = math.inf
-    if s.weights:
-        own = [w for w, name in zip(s.weights, s.data, strict=True) if sources.is_fineweb(name)]
-        tokens *= sum(own) / sum(s.weights)
-    tokens = min(tokens, s.max_tokens or math.inf)
-    return math.ceil(min(tokens / SHARD_TOKENS, FINEWEB_SHARDS))
 
 
 def _fineweb(split: str, tokenizer: Tokenizer, n_shards: int | None) -> dict[str, list[Path]]:

@@ -1,280 +1,311 @@
-"""Which files a source means, and which of them may be trained on.
+"""Which files the sources mean, and which of them may be trained on.
 
-A source is a file, a folder without its junk and its secrets, one of its splits, or `stdlib`.
-What it marks as held out, by a name or in a `split` column, is never part of its training split.
-Text, rows and the recipes all find their files here.
+A source is a file, a folder, one of its splits (`SOURCE#test`), or `stdlib`. A command surveys its
+sources once, and from then on works with lists of files. Text, rows and the recipes all do so here.
+A source that is tokenized already, or is on the Hub, is opened by its name.
 """
 
 import fnmatch
 import functools
 import os
-import re
-import subprocess
 import sysconfig
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from config import Reading
-from errors import UserError, summary
-from ingest.textfiles import is_code, is_dataset, is_table, plain_name, suffix
+from errors import UserError
+from ingest.marks import HELD_OUT, UNMARKED, VALIDATION, Mark, marks_among, word_in
+from ingest.textfiles import is_code, is_dataset, is_table
+from ingest.walking import PREPARED, walk, why_not_data
 from support.console import Skipped, say
 from support.files import absolute
 from support.files import parse_source as parse
 
-PREPARED = "prepared.json"
-VALIDATION = ("val", "validation", "valid", "dev", "eval")
-HELD_OUT = (*VALIDATION, "test")
-_WORD = re.compile(rf"(?<![a-z])(train|{'|'.join(HELD_OUT)})(?:ing|set|data)?(?![a-z])")
-_PLAIN = re.compile(rf"{_WORD.pattern}([\d_ -]|of|data|set|split|clean|other)*(\..*)?")
-_PRIVATE = re.compile(
-    r"id_(rsa|dsa|ecdsa|ed25519).*|_netrc|htpasswd|kubeconfig|wp-config\.php"
-    r"|.*\.(pem|key|ppk|p8|p12|pfx|jks|keystore|kdbx|ovpn|env|tfvars|tfstate)(\..*)?"
-    r"|(.*(?<!_of)_)?(credentials?|secrets?|passwords?|token|(api|access|root)?keys?)"
-    r"(\.txt|\.csv|\.json)?"
-    r"|.*(credential|secret|service.?account).*\.(json|ya?ml|toml|ini|cfg|conf|properties|xml)"
-)
-_PRIVATE_FOLDERS = {"secrets", ".ssh", ".aws", ".gnupg", ".kube"}
-_NOT_TEXT = ("__pycache__", "node_modules", "site-packages")
 _STDLIB_TESTS = ("test", "tests", "idle_test", "dist-packages", "lib-dynload")
-_PRIVATE_FILES = "files of keys and credentials"
-_CACHES = "virtual environments and caches"
 _DISPLACED = "tables beside a training table"
 _AMONG_CODE = "files among code that are named like a held-out split"
-Splits = dict[str, list[Path]]  # under "train" is all that may be trained on
+_SCRAPS = "files that are named like a held-out split, and are too small to be one"
+_UNUSED = _DISPLACED, _AMONG_CODE, _SCRAPS  # these stand where a split's name would
+Files = dict[Path, str]  # each with the split that its rows must be in, for `in_split`
+
+
+class Source(NamedTuple):
+    name: str
+    files: Files = {}
+
+    def paths(self) -> list[Path]:
+        """With the files of each `datasets` folder in place of that folder."""
+        return [p for unit in self.files for p in _inside(unit)]
+
+    def identity(self) -> list[Any]:
+        """Something that changes whenever the source does, found without reading it."""
+        return [absolute(self.name), *map(stamp, self.paths())]
 
 
 class Part(NamedTuple):
-    """Sources that are prepared together. With no `val`, some of their documents are held out."""
+    """Sources that are prepared together. With no `val`, some of their text is held out."""
 
-    train: Sequence[str]
-    val: Sequence[str]
+    train: Sequence[Source]
+    val: Sequence[Source]
     reading: Reading
+    test: Sequence[Source] = ()
+
+
+class Survey:
+    """For each source, its files by split. Several sources, perhaps from the shell's *, are judged
+    as a folder's entries are. Marked files that are `claimed` by another source are left to it."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        reading: Reading,
+        skipped: Skipped,
+        claimed: Collection[Path] = (),
+    ) -> None:
+        self.splits: dict[str, dict[str, Files]] = {name: defaultdict(dict) for name in names}
+        self.guesses: dict[Path, str] = {}  # what is held out by a name, beside no training mark
+        self.reading = reading
+        listed = {name: _list(name, reading, skipped) for name in names if _is_surveyed(name)}
+        self._sort_by_name(listed, has_others=len(listed) < len(names), claimed=claimed)
+        self._displace()
+        self._sort_by_column()
+        for name in self.splits.keys() - listed.keys():
+            self.splits[name]["train"] = find(name, reading, skipped).files
+
+    def _sort_by_name(
+        self, listed: dict[str, list[Path]], has_others: bool, claimed: Collection[Path]
+    ) -> None:
+        tops = [Path(os.path.abspath(name)) for name in listed]
+        named_for_training = [top for top in tops if word_in(top.name) == "train"]
+
+        @functools.cache
+        def marks_in(folder: Path) -> dict[Path, Mark]:
+            others = named_for_training if folder in parents else []
+            return marks_among({*folder.iterdir(), *others})
+
+        def innermost(path: Path, depth: int) -> Mark | None:
+            """The mark of a file, or else of the nearest folder around it, down to `depth`."""
+            while len(path.parts) > depth:
+                if (mark := marks_in(path.parent).get(path)) and mark.split in HELD_OUT:
+                    return mark
+                path = path.parent
+            return None
+
+        # Folders above the sources count if those lie side by side, as after `data/*/*.txt`.
+        parents = {top.parent for top in tops}
+        root = Path(os.path.commonpath(parents) if tops else "")
+        side_by_side = len({len(top.parts) for top in tops}) == 1 and root != root.parent
+        depths = [len((root if side_by_side else top.parent).parts) for top in tops]
+        if not has_others and (len(tops) == 1 or all(map(innermost, tops, depths))):
+            depths = [len(top.parts) for top in tops]  # named alone, they are used as asked
+
+        among_code = any(is_code(path) for paths in listed.values() for path in paths)
+        for (name, paths), depth in zip(listed.items(), depths, strict=True):
+            for path in paths:
+                whole = Path(os.path.abspath(path))
+                mark = innermost(whole, depth)
+                if not mark and len(whole.parts) > depth and path.is_symlink():
+                    mark = innermost(target := path.resolve(), len(target.parts) - 1)
+                if not mark or (is_code(path) and not mark.has_twin):  # a repository's dev/ is code
+                    self.splits[name]["train"][path] = UNMARKED
+                elif whole not in claimed:
+                    is_config = among_code and mark.split in VALIDATION and not mark.has_twin
+                    split = _AMONG_CODE if is_config else mark.split  # as requirements/dev.txt is
+                    self.splits[name][split][path] = ""
+                    if not mark.is_believed:
+                        self.guesses[path] = split
+
+    def _displace(self) -> None:
+        """A training table displaces its folder's other tables, which may repeat the test rows, as
+        Common Voice's validated.tsv does."""
+        by_folder = defaultdict(list)
+        for path in self.files():
+            if word_in(path.name) and is_table(path):
+                by_folder[path.parent].append(path)
+        displacing = set()
+        for folder, paths in by_folder.items():
+            is_sure = any(mark.is_plain or mark.has_twin for mark in marks_among(paths).values())
+            if is_sure and any(word_in(path.name) == "train" for path in paths):
+                displacing.add(folder)
+        for splits in self.splits.values():
+            for path in [*splits.get("train", [])]:
+                if path.parent in displacing and word_in(path.name) != "train" and is_table(path):
+                    splits[_DISPLACED][path] = splits["train"].pop(path)
+
+    def _sort_by_column(self) -> None:
+        if not (paths := [p for p in self.files("train") if is_table(p, self.reading.encoding)]):
+            return
+        from ingest import tables
+
+        values = {path: tables.splits_in(path, self.reading) for path in paths}
+        says_train = any("train" in found for found in values.values())
+        for name, splits in self.splits.items():
+            is_asked = len(self.splits) == 1 and word_in(Path(name).name) in HELD_OUT
+            for path in filter(values.get, splits.get("train", [])):
+                others = values[path] - {"", "train"}
+                if says_train:
+                    splits["train"][path] = "train"
+                elif is_asked and path == Path(name):  # test.csv, named alone, is read whole
+                    splits["train"][path], others = "", set()
+                for word in others if says_train else others & {*HELD_OUT}:
+                    splits[word][path] = word
+
+    def files(self, split: str = "") -> list[Path]:
+        """Those of one split, or of any."""
+        found = (f for s in self.splits.values() for word, f in s.items() if split in ("", word))
+        return list(chain.from_iterable(found))
+
+    def first(self, name: str, words: Sequence[str]) -> list[Source]:
+        """The first of these splits that a source has, if any."""
+        splits = self.splits[name]
+        for word in words:
+            if splits.get(word) or (word == "train" and not _is_surveyed(name)):
+                is_whole = word == "train" or not splits.get("train")
+                return [Source(name if is_whole else f"{name}#{word}", splits[word])]
+        return []
+
+    def sources(self, words: Sequence[str]) -> list[Source]:
+        """The first of these splits that any source has, of all that have it."""
+        found = ([s for name in self.splits for s in self.first(name, [word])] for word in words)
+        return next(filter(None, found), [])
+
+    def set_scraps_aside(self) -> float:
+        """A guessed split of under a hundredth of the bytes, and under 100 kB, is no split. Returns
+        the share of the bytes that all the guesses keep out of training."""
+        if not self.guesses:
+            return 0.0
+        sizes = {path: sum(p.stat().st_size for p in _inside(path)) for path in self.files()}
+        is_vast = any(name.startswith("hf:") or is_fineweb(name) for name in self.splits)
+        total = sum(sizes.values()) + 10**9 * is_vast
+        guessed: Counter[str] = Counter()
+        for path, split in self.guesses.items():
+            guessed[split] += sizes[path]
+        for splits in self.splits.values():
+            for split in guessed.keys() & splits.keys() - {_AMONG_CODE}:
+                if guessed[split] < min(total / 100, 100_000):
+                    for path in splits[split].keys() & self.guesses.keys():
+                        splits[_SCRAPS][path] = splits[split].pop(path)
+        return guessed.total() / max(1, total)
+
+    def count_unused(self, used: Iterable[Source], skipped: Skipped) -> None:
+        paths = {path for source in used for path in source.files}
+        for splits in self.splits.values():
+            for word, files in splits.items():
+                for path in (path for path in files if path not in paths):
+                    skipped.add(word if word in _UNUSED else f"files of the split #{word}", path)
 
 
 def divide(
-    data: Sequence[str], val: Sequence[str], reading: Reading, weighted: bool = False
+    data: Sequence[str],
+    val: Sequence[str],
+    reading: Reading,
+    skipped: Skipped,
+    weighted: bool = False,
 ) -> list[Part]:
     """What to train on and what to validate on, given --data and --val."""
-    val = [held_out(name, reading) or name for name in val]
+    asked = [find(name, reading, skipped, VALIDATION) for name in val]
     # A source's first documents may be skipped in training so as to validate on them.
     skips = data if reading.skip_documents else []
-    whole = [n for n in val if os.path.exists(n) and not is_prepared(n) and n not in skips]
-    paths = {path for name in whole for path in [Path(name), *find(name, reading, Skipped())]}
+    whole = [s for s in asked if os.path.exists(s.name) and not is_prepared(s.name)]
+    paths = {path for s in whole if s.name not in skips for path in [Path(s.name), *s.files]}
     reading = replace(reading, without=tuple(sorted(map(os.path.realpath, paths))))
-    skipped = Skipped()
-    named = sort_named(data, reading, skipped)
-    train = named["train"]
-    skipped.report()
+    chosen = [find(name, reading, Skipped()) for name in data if parse(name)[1]]
+    claimed = {Path(os.path.abspath(path)) for source in asked + chosen for path in source.files}
+    survey = Survey(_worth_reading(data, reading, skipped), reading, skipped, claimed)
+    if not reading.migrated:  # a stored run keeps the split that it had
+        _refuse_guesses(survey)
+
+    train, test = survey.sources(["train"]), survey.sources(["test"])
+    names = [source.name for source in train]
+    marked = [s for s in survey.sources(VALIDATION) if s.name in survey.splits]  # whole sources
+    own = {} if asked or marked else {name: survey.first(name, VALIDATION) for name in names}
+    found = [source for name in own for source in own[name]] or ([] if asked else marked)
+    survey.count_unused([*train, *asked, *found], skipped)
     if not train:
-        raise UserError("every source is held out or skipped; give other text to train on")
+        skipped.report()
+        raise UserError("found no text to train on: every source is held out, skipped or empty")
     if weighted and len(train) < len(data):
         raise UserError("a source that is skipped has one of the --weights; leave both out")
+    if found:
+        say(f"validating on {describe(found)}")
 
-    val = val or first_of(VALIDATION, named) or []
-    raw = [name for name in train if not val and not is_tokenized(name)]
-    own = {name: [split] for name in raw if (split := held_out(name, reading))}
-    if weighted or own:
-        return [Part([name], own.get(name, val), reading) for name in train]
-    return [Part(train, val, reading)]
+    # Each data set is validated on its own text. Loose files are validated together, as a folder.
+    has_loose = any(is_file(name) and not own[name] for name in own) and not reading.migrated
+    if weighted or (any(own.values()) and not has_loose):
+        return [Part([s], own[s.name] if own else asked or found, reading, test) for s in train]
+    return [Part(train, asked or found, reading, test)]
+
+
+def _refuse_guesses(survey: Survey) -> None:
+    if (share := survey.set_scraps_aside()) > 1 / 3:
+        held = os.path.commonpath(survey.guesses)
+        if not word_in(Path(held).name):
+            held = str(max(survey.guesses, key=os.path.getsize))
+        raise UserError(
+            f"names such as {held} would keep {share:.0%} of the data out of training. To validate "
+            f"on it, give --val {held}; to train on it, name it in --data as '{held}#train'"
+        )
+    for name, splits in survey.splits.items():
+        if Path(name) in splits.get(_DISPLACED, []):
+            raise UserError(
+                f"{name} lies beside a training table, and so may repeat held-out rows; "
+                f"leave it out or, to train on it, name it as '{name}#train'"
+            )
 
 
 def joined(parts: Sequence[Part]) -> Part:
     """As one, for a folder of their own."""
-    val = dict.fromkeys(name for part in parts for name in part.val)
-    return Part([name for part in parts for name in part.train], list(val), parts[0].reading)
+    val = {source.name: source for part in parts for source in part.val}
+    train = [source for part in parts for source in part.train]
+    return parts[0]._replace(train=train, val=list(val.values()))
 
 
-def to_score(data: Sequence[str], reading: Reading) -> list[str]:
+def to_score(data: Sequence[str], reading: Reading, skipped: Skipped) -> list[Source]:
     """Their test split; or else their validation split; or else all of them."""
-    words = ["test", *VALIDATION]
-    names = first_of(words, sort_named(data, reading, Skipped())) or data
-    names = [held_out(name, reading, words) or name for name in names]
-    if names != list(data):
-        say(f"there are several splits; scoring {' '.join(names)}")
-    return names
-
-
-def sort_named(data: Sequence[str], reading: Reading, skipped: Skipped) -> dict[str, list[str]]:
-    """Sources by split. Several, perhaps from the shell's *, are judged as a folder's entries."""
-    names = {Path(os.path.abspath(name)): name for name in data if os.path.exists(name)}
-    reasons = {p: "sources that are --val" for p in names if os.path.realpath(p) in reading.without}
-    found = {}
-    if names and len(data) > 1:
-        root = Path(os.path.commonpath([path.parent for path in names]))
-        if (
-            (root / ".git").exists()
-            and {*names} == {*root.glob("[!.]*")}
-            and len(names) == len(data)
-        ):
-            return {"train": [os.path.relpath(root)]}  # so that git is asked
-        for path, name in names.items():
-            if _is_private(path) or _is_cache(path):
-                reasons[path] = _CACHES if _is_cache(path) else _PRIVATE_FILES
-            elif path.is_dir() and not is_tokenized(name) and not find(name, reading, Skipped()):
-                reasons[path] = "folders with nothing to train on"
-        # Folders count for sources that lie side by side, and not for those from here and there.
-        side_by_side = len({len(path.parts) for path in names}) == 1 and root != root.parent
-        splits = by_split([*names], root if side_by_side else None)
-        if splits.keys() - {"train", _DISPLACED} and ("train" in splits or len(names) < len(data)):
-            reasons |= {p: _reason(w) for w in splits if w != "train" for p in splits[w]}
-            found = {word: [names[path] for path in splits[word]] for word in splits}
-    for path, reason in reasons.items():
-        skipped.add(reason, names[path])
-    dropped = {names[path] for path in reasons}
-    return found | {"train": [name for name in data if name not in dropped]}
-
-
-def held_out(source: str, reading: Reading, words: Sequence[str] = VALIDATION) -> str | None:
-    """`SOURCE#SPLIT`, for the first of these splits that the source has."""
-    if not os.path.exists(source) or _is_as_asked(Path(source), reading):
-        return None
-    if is_prepared(source):
-        found = {"val"} if is_prepared(f"{source}/val") else set()
+    survey, words = Survey(data, reading, skipped), ["test", *VALIDATION]
+    survey.set_scraps_aside()
+    found = [source for source in survey.sources(words) if source.name in data]
+    for name in [] if found else data:
+        own = find(name, reading, skipped, words) if is_tokenized(name) else None
+        found += [own] if own and own.name != name else survey.first(name, [*words, "train"])
+    if [source.name for source in found] != list(data):
+        say(f"there are several splits; scoring {describe(found)}")
     else:
-        splits = token_files(source) or _survey(source, reading, Skipped())
-        found = {*splits, *_by_column(splits, reading)}
-    return next((f"{source}#{word}" for word in words if word in found), None)
+        survey.count_unused(found, skipped)
+    return found or [Source(data[0])]
 
 
-def _is_as_asked(path: Path, reading: Reading) -> bool:
-    """A file such as test.csv is read whole, unless its column says that it has training rows."""
-    is_marked = (path.is_file() or is_dataset(path)) and split_of(path) in HELD_OUT
-    return is_marked and "train" not in _column_words(path, reading)
-
-
-def find(source: str, reading: Reading, skipped: Skipped) -> dict[Path, str]:
-    """A source's files and `datasets` folders, in an order that is the same everywhere. With each
-    comes the split that a row of it must be in, for `in_split`; "" if any will do."""
+def find(source: str, reading: Reading, skipped: Skipped, words: Sequence[str] = ()) -> Source:
+    """One source on its own: the split that it names, or the first of `words` that it has, or else
+    what may be trained on."""
     name, split = parse(source)
     if source == "stdlib":
         library = walk(Path(sysconfig.get_path("stdlib")), Skipped(), _STDLIB_TESTS)
-        return {path: "" for path in library if path.suffix == ".py"}
+        return Source(source, {path: "" for path in library if path.suffix == ".py"})
+    if source.startswith("hf:") or is_fineweb(source):
+        return Source(source)
+    if is_tokenized(source):
+        known = token_files(name) or dict.fromkeys(["val"] * is_prepared(f"{name}/val"), {})
+        split = split or next((word for word in words if word in known), "")
+        return Source(f"{name}#{split}" if split else name, known.get(split or "train", {}))
     if split and is_dataset(Path(name, split)):  # `datasets` allows a split any name
-        return {Path(name, split): ""}
-    if _is_as_asked(Path(name), reading) and split in ("", split_of(Path(name))):
-        return {Path(name): ""}
-    splits = _survey(name, reading, skipped)
-    if split not in ("", "train"):
-        in_column = _by_column(splits, reading)
-        choose_split(name, splits | in_column, split)
-        whole = dict.fromkeys(splits.get(split, []), "")
-        return whole | dict.fromkeys(in_column.get(split, []), split)
-    for word in sorted(splits.keys() - {"train"}):
-        for path in splits[word]:
-            skipped.add(_reason(word), path)
-    return dict.fromkeys(splits.get("train", []), "train")
-
-
-def in_split(
-    rows: Iterable[tuple[str, Any]], split: str, skipped: Skipped
-) -> Iterator[tuple[str, Any]]:
-    """Those of a table's rows that are in the split that `find` gave."""
-    for where, row in rows:
-        fields = row.items() if isinstance(row, dict) else []
-        marks = [_word_in(value) for name, value in fields if name.strip().lower() == "split"]
-        own = next(filter(None, marks), "train")
-        if split in ("", own):
-            yield where, row
-        elif split == "train":
-            skipped.add(f"rows of the split #{own}", where)
-
-
-def _word_in(value: object) -> str:
-    """The last, since medical_eval_train is for training."""
-    return ["", *_WORD.findall(str(value).lower())][-1]
-
-
-def _reason(split: str) -> str:
-    return f"files of the split #{split}" if split in HELD_OUT else split
-
-
-def _by_column(splits: Splits, reading: Reading) -> Splits:
-    """The held-out splits that tables' `split` columns name, each with those tables."""
-    found = defaultdict(list)
-    for path in splits.get("train", []):
-        for word in _column_words(path, reading) & {*HELD_OUT}:
-            found[word].append(path)
-    return found
-
-
-def _column_words(path: Path, reading: Reading) -> set[str]:
-    if not is_table(path, reading.encoding):
-        return set()
-    from ingest import tables
-
-    return set(map(_word_in, tables.column(path, "split", reading)))
-
-
-def _survey(name: str, reading: Reading, skipped: Skipped) -> Splits:
-    root = Path(name)
-    if not name or not root.exists():
+        return Source(source, {Path(name, split): ""})
+    if not os.path.exists(name):
         raise UserError(f"{name}: no such file or folder")
-    if root.is_file() or is_dataset(root):
-        return {"train": [root]}
-    paths, without = [], set(reading.without)
-    for path in walk(root, skipped):
-        names = [path.name.lower(), path.relative_to(root).as_posix().lower()]
-        names += [file.name for file in path.glob("*.arrow")] if path.is_dir() else []
-        if reading.include and not any(fnmatch.filter(names, p.lower()) for p in reading.include):
-            skipped.add("files outside --include", path)
-        elif without and os.path.realpath(path) in without:
-            skipped.add("files that are --val", path)
-        else:
-            paths.append(path)
-    return by_split(paths, root)
 
-
-def by_split(paths: list[Path], root: Path | None) -> Splits:
-    """Files by the split that their names give them, or those of their folders below `root`."""
-    named, has_twin = functools.cache(split_of), functools.cache(_has_twin)
-    tables = [path for path in paths if named(path) and is_table(path)]
-    sure = [path for path in tables if _PLAIN.fullmatch(path.name.lower()) or has_twin(path)]
-    with_training_table = {path.parent for path in tables if named(path) == "train"}
-    with_training_table &= {path.parent for path in sure}  # dog_training_tips.csv is none
-    among_code = any(map(is_code, paths))
-    splits = defaultdict(list)
-    for path in paths:
-        below = [path, *path.parents][: len(path.relative_to(root or path.parent).parts)]
-        below += [Path(os.path.realpath(path))] if path.is_symlink() else []
-        marked = next((entry for entry in below if named(entry) in HELD_OUT), None)
-        if marked and not has_twin(marked):  # then a repository's dev/ is code to learn from
-            if any(map(is_code, path.rglob("*") if path.is_dir() else [path])):
-                marked = None
-            elif among_code and named(marked) in VALIDATION:  # such as requirements/dev.txt
-                splits[_AMONG_CODE].append(path)
-                continue
-        if marked:
-            splits[named(marked)].append(path)
-        elif path.parent in with_training_table and not named(path) and is_table(path):
-            splits[_DISPLACED].append(path)  # Common Voice's validated.tsv repeats its test rows
-        else:
-            splits["train"].append(path)
-    return dict(splits)
-
-
-def split_of(path: Path) -> str:
-    """The split that one file's or folder's own name marks; "" for none. docs/data.md lists how."""
-    word = _word_in(path.name)
-    if not word or is_code(path):
-        return ""
-    is_plain = _PLAIN.fullmatch(plain_name(Path(path.name)).name)
-    return word if is_plain or is_table(path) or suffix(path) == ".bin" or _has_twin(path) else ""
-
-
-def _has_twin(path: Path) -> bool:
-    """Whether the same name, numbers apart, is beside it with "train" as its split, or none."""
-    if _word_in(path.name) == "train":
-        return False
-    own, *others = (re.sub(r"\d", "", n.lower()) for n in [path.name, *os.listdir(path.parent)])
-    twins = {_WORD.sub("train", own), re.sub(f"[._-]{_WORD.pattern}", "", own)} - {own}
-    return bool(twins & {*others})
-
-
-def first_of(words: Sequence[str], splits: dict[str, Any]) -> Any:
-    return next((splits[word] for word in words if word in splits), None)
+    survey = Survey([name], reading, skipped)
+    if not split:
+        survey.set_scraps_aside()
+        return [*survey.first(name, [*words, "train"]), Source(name)][0]
+    splits = survey.splits[name]
+    is_own_name = split not in splits and split == word_in(Path(name).name)  # as in test.csv#test
+    if split == "train" or is_own_name:
+        return Source(source, splits["train"])
+    return Source(source, choose_split(name, splits, split))
 
 
 def choose_split(name: str, splits: dict[str, Any], split: str) -> Any:
@@ -282,85 +313,68 @@ def choose_split(name: str, splits: dict[str, Any], split: str) -> Any:
         return splits[split]
     if not split and len(splits) == 1:
         return next(iter(splits.values()))
-    if names := [known for known in splits if known not in ("train", _DISPLACED, _AMONG_CODE)]:
+    if names := [known for known in splits if known not in ("train", *_UNUSED)]:
         listed = ", ".join(["train"] * ("train" in splits) + names)
         raise UserError(f"{name} has the splits {listed}; name one, as in '{name}#{names[0]}'")
     raise UserError(f"{name} has no splits; leave out #{split}")
 
 
-def walk(
-    folder: Path, skipped: Skipped, unwanted: tuple[str, ...] = (), ignored: Collection[Path] = ()
-) -> Iterator[Path]:
-    """Every file and `datasets` folder that could be the user's data."""
-    if (folder / ".git").exists():
-        ignored = _ignored_by_git(folder)
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        path = folder / entry.name
-        if entry.name.startswith("."):
-            skipped.add("hidden files and folders", path)
-        elif entry.name in ("results.json", "dataset_dict.json") or _is_output(path):
-            skipped.add("runs, results and prepared corpora", path)
-        elif path in ignored:
-            skipped.add("files and folders that git ignores", path)
-        elif _is_private(path):
-            skipped.add(_PRIVATE_FILES, path)
-        elif path.is_file() or is_dataset(path):
-            yield path
-        elif not entry.is_dir(follow_symlinks=False):
-            skipped.add("links to folders and special files", path)
-        elif entry.name in unwanted or _is_cache(path):
-            skipped.add(_CACHES, path)
+def _is_surveyed(name: str) -> bool:
+    return name != "stdlib" and os.path.exists(name)
+
+
+def _worth_reading(data: Sequence[str], reading: Reading, skipped: Skipped) -> list[str]:
+    """The shell's * names secrets and junk too."""
+    root = Path(os.path.abspath(data[0])).parent
+    is_root = len(data) > 1 and (root / ".git").exists()
+    if is_root and {*map(os.path.abspath, data)} == {*map(str, root.glob("[!.]*"))}:
+        return [os.path.relpath(root)]  # so that git is asked
+    names, without = [], set(reading.without)
+    for name in data:
+        reason = len(data) > 1 and os.path.exists(name) and why_not_data(Path(name).absolute())
+        if reason or os.path.realpath(name) in without:
+            skipped.add(reason or "sources that are --val", name)
         else:
-            yield from walk(path, skipped, unwanted, ignored)
+            names.append(name)
+    return names
 
 
-def _is_private(path: Path) -> bool:
-    """A link is judged by its target too. Hidden files, such as .netrc, count."""
-    paths = [path, Path(os.path.realpath(path))] if path.is_symlink() else [path]
-    return path.is_file() and any(
-        p.name[:1] == "." or _PRIVATE.fullmatch(p.name.lower()) or p.parent.name in _PRIVATE_FOLDERS
-        for p in paths
-    )
+def _list(name: str, reading: Reading, skipped: Skipped) -> list[Path]:
+    """A source's files and `datasets` folders, in an order that is the same everywhere."""
+    root = Path(name)
+    if root.is_file() or is_dataset(root) or is_tokenized(name):
+        return [root]
+    paths, without = [], set(reading.without)
+    for path in walk(root, skipped):
+        if reading.include and not _is_included(path, root, reading.include):
+            skipped.add("files outside --include", path)
+        elif without and os.path.realpath(path) in without:
+            skipped.add("files that are --val", path)
+        else:
+            paths.append(path)
+    return paths
 
 
-def _is_cache(path: Path) -> bool:
-    return path.is_dir() and (path.name in _NOT_TEXT or _holds(path, "pyvenv.cfg", "conda-meta"))
+def _is_included(path: Path, root: Path, patterns: Sequence[str]) -> bool:
+    names = [path.name, path.relative_to(root).as_posix(), *(p.name for p in _inside(path))]
+    return any(fnmatch.fnmatch(name.lower(), p.lower()) for name in names for p in patterns)
 
 
-def _ignored_by_git(root: Path) -> set[Path]:
-    # A repository from elsewhere can name a program as its fsmonitor, which git would run.
-    ask = (
-        "git -c core.fsmonitor=false ls-files -z --others --ignored --exclude-standard --directory"
-    )
-    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-    env["GIT_CEILING_DIRECTORIES"] = str(root.resolve().parent)  # this repository, or none
-    try:
-        listed = subprocess.run(ask.split(), cwd=root, env=env, capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        why = os.fsdecode(getattr(error, "stderr", b"")).strip() or summary(error)
-        raise UserError(
-            f"git cannot say which files of {root} it ignores, and they may be private ({why}); "
-            "fix that, or name the folders inside it"
-        ) from error
-    return {root / name for name in os.fsdecode(listed.stdout).split("\0") if name}
+def _inside(unit: Path) -> list[Path]:
+    return sorted(unit.glob("*.*")) if unit.is_dir() else [unit]
 
 
-def _holds(folder: Path, *names: str) -> bool:
-    return any((folder / name).exists() for name in names)
-
-
-def _is_output(folder: Path) -> bool:
-    """Ours. Read as text, it would change the data of the very run that it belongs to."""
-    is_described = folder.is_dir() and _holds(folder, "run.json", PREPARED, "sweep.json")
-    return is_described and _holds(folder, "metrics.jsonl", "tokens.bin", "sweep.txt")
+def describe(sources: Sequence[Source]) -> str:
+    names = [source.name for source in sources]
+    return " ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} more"
 
 
 def is_file(source: str) -> bool:
-    return Path(parse(source)[0]).is_file()
+    return os.path.isfile(parse(source)[0])
 
 
 def is_prepared(source: str) -> bool:
-    return Path(parse(source)[0], PREPARED).is_file()
+    return os.path.isfile(os.path.join(parse(source)[0], PREPARED))
 
 
 def is_fineweb(source: str) -> bool:
@@ -372,29 +386,18 @@ def is_tokenized(source: str) -> bool:
     return is_prepared(source) or is_fineweb(source) or bool(token_files(source))
 
 
-def token_files(source: str) -> Splits:
+def token_files(source: str) -> dict[str, Files]:
     """A source's token files by split; nothing if it is another kind of source."""
     root = Path(parse(source)[0])
-    if root.is_file():
-        return {"train": [root]} if root.suffix.lower() == ".bin" else {}
     if not root.is_dir() or is_prepared(source):
-        return {}
-    entries = sorted(path for path in root.iterdir() if not path.name.startswith("."))
-    paths = [path for path in entries if path.suffix.lower() == ".bin"]
-    is_split_up = any(split_of(path) == "train" for path in paths)
-    return by_split(paths, root) if is_split_up or paths == entries else {}
-
-
-def identity(source: str, reading: Reading) -> list[Any]:
-    """Something that changes whenever the source does, found without reading it."""
-    if source.startswith("hf:"):
-        return [source]
-    return [absolute(source), *map(stamp, files(source, reading))]
-
-
-def files(source: str, reading: Reading) -> list[Path]:
-    units = find(source, reading, Skipped())
-    return [file for u in units for file in (sorted(u.glob("*.*")) if u.is_dir() else [u])]
+        return {"train": {root: ""}} if root.suffix.lower() == ".bin" and root.is_file() else {}
+    names = sorted(name for name in os.listdir(root) if not name.startswith("."))
+    paths = [root / name for name in names if name.lower().endswith(".bin")]
+    marks, splits = marks_among(paths), defaultdict[str, Files](dict)
+    if len(paths) == len(names) or any(mark.is_believed for mark in marks.values()):
+        for path in paths:
+            splits[marks[path].split if path in marks else "train"][path] = ""
+    return dict(splits)
 
 
 def stamp(path: Path) -> list[Any]:

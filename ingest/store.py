@@ -7,7 +7,8 @@
     rows.bin         for each, where it ends, its first target, and where its condition ends
     conditions.bin   their conditions' vectors, in float16
     gaps.bin         where runs of row tokens begin and end that follow a target and are none
-    *_hashes.bin     the hash of each document's text, and of each row's: they decide the split
+    *_hashes.bin     the hash of each document's text, and of each row's
+    passages.bin     the stream as splitting.py cuts it: each passage's end, length and hash
 
 The two indices are int64 and open with an entry of zeros, so item i lies between entries i, i + 1.
 """
@@ -16,8 +17,7 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -38,19 +38,16 @@ from data import (
 )
 from errors import UserError
 from formats.vocabulary import load_tokenizer, save_tokenizer
-from ingest.sources import PREPARED as META
+from ingest.splitting import VAL_TOKENS, held_out, passages
 from ingest.textfiles import hash_of
+from ingest.walking import PREPARED as META
 from support.console import Skipped, warn
 from support.files import check_format, digest, digest_files, flush, read_json, write_json
 from tokenizer import Tokenizer
 
-FORMAT = 3
+FORMAT = 4
 _CONTENT = ["tokens", "documents", "row_tokens", "rows", "conditions", "gaps"]
 ARRAYS = [*_CONTENT, "document_hashes", "row_hashes"]
-# Validation takes a tenth of a corpus, but no more than is of use.
-VAL_DOCUMENTS = 2000
-VAL_TAIL = 5_000_000
-LOW_HASH = 2**64 // 10
 
 
 def fill_folder(draft: Path, folder: Path, write: Callable[[Path], None]) -> None:
@@ -105,13 +102,11 @@ class Writer:
     def add_text(self, ids: np.ndarray, ends: Sequence[tuple[int, int, int]]) -> None:
         """More of the stream. For documents that end: their place in `ids`, characters and hash."""
         self._check_width(0, "a document of plain text")
-        index = np.array([end[:2] for end in ends], "<i8").reshape(-1, 2) + [
-            self.counts["tokens"],
-            0,
-        ]
+        index = np.array(ends, "<u8").reshape(-1, 3)
+        index[:, 0] += self.counts["tokens"]
         self._append("tokens", ids.astype(self.dtype))
-        self._append("documents", index)
-        self._append("document_hashes", np.array([end[2] for end in ends], "<u8"))
+        self._append("documents", index[:, :2])
+        self._append("document_hashes", index[:, 2])
 
     def add_row(
         self,
@@ -154,6 +149,12 @@ class Writer:
         self.close()
         if self.tokenizer.tokens:  # one of hf/causal.py has none to save
             save_tokenizer(self.tokenizer, self.folder)
+            tokens = FileArray.open(self.folder / "tokens.bin", self.dtype)
+            documents = np.fromfile(self.folder / "documents.bin", "<i8").reshape(-1, 2)
+            hashes = np.fromfile(self.folder / "document_hashes.bin", "<u8")
+            found = passages(tokens, documents, hashes, self.tokenizer)
+            found.tofile(self.folder / "passages.bin")
+            self.counts["passages"] = len(found)
         if not self.counts["gaps"]:
             del self.counts["gaps"]
             (self.folder / "gaps.bin").unlink()
@@ -232,6 +233,7 @@ class Corpus:
     notes: Notes = field(default_factory=Notes)  # what made it, for the checkpoints
     val: Corpus | None = None  # validation data that came with it
     hashes: tuple[np.ndarray, np.ndarray] | None = None  # of all its documents, and all its rows
+    passages: np.ndarray | None = None
 
     @staticmethod
     def open(folder: Path, tokenizer: Tokenizer, name: str = "") -> Corpus:
@@ -258,7 +260,7 @@ class Corpus:
         if _fingerprint(folder, meta["counts"]) != meta["fingerprint"]:
             raise damaged
         hashes = None
-        if meta["format"] == FORMAT:
+        if meta["format"] >= 3:
             hashes = array("document_hashes", "<u8"), array("row_hashes", "<u8")
         index = np.asarray(array("rows", "<i8", 3))
         conditions = array("conditions", "<f2", meta["condition_width"])
@@ -275,6 +277,7 @@ class Corpus:
             notes=meta.get("notes", {}),
             val=Corpus.open(folder / "val", tokenizer) if has_val else None,
             hashes=hashes,
+            passages=array("passages", "<u8", 3) if "passages" in meta["counts"] else None,
         )
 
     def dataset(self, context: int, stride: int = 0, tail: bool = False) -> Dataset:
@@ -303,25 +306,24 @@ class Corpus:
             rows=self.rows.where(self.rows.lengths().cumsum() <= max_tokens - len(text)),
         )
 
-    def split(self, by_position: bool = False) -> tuple[Corpus, Corpus]:
+    def split(self, migrated: Collection[str] = ()) -> tuple[Corpus, Corpus]:
         """Training and validation parts. They follow from the corpus alone, never from a seed."""
         if self.val:
             return self, self.val
-        ends, sizes = np.asarray(self.documents).T
-        sizes, ones = sizes[1:], np.ones(len(self.rows), np.int8)
-        fingerprint = self.fingerprint
-        if self.hashes and not by_position:
-            of_documents, of_rows = map(np.asarray, self.hashes)
-            held = np.flatnonzero(held_out(of_documents[: len(sizes)], sizes))
-            is_held_row = held_out(of_rows[self.rows.numbers], ones)
-            fingerprint = digest([fingerprint, held.tolist(), np.flatnonzero(is_held_row).tolist()])
-        elif len(sizes) or len(ones):
-            from formats.migrate import held_out_by_position
+        ends, fingerprint = np.asarray(self.documents)[:, 0], self.fingerprint
+        held, is_held_row = np.empty(0, int), np.empty(0, bool)  # a .bin file knows no documents
+        if self.hashes and self.passages is not None and not migrated:
+            found = np.asarray(self.passages)
+            stops, sizes, hashes = found[found[:, 0] <= len(self.text)].T
+            ends = np.append(0, stops.astype(int))
+            held = np.flatnonzero(held_out(hashes, sizes.astype(int)))
+            of_rows = np.asarray(self.hashes[1])[self.rows.numbers]
+            is_held_row = held_out(of_rows, np.ones(len(of_rows)))
+            fingerprint = digest([fingerprint, ends[held].tolist(), is_held_row.sum().item()])
+        elif len(ends) > 1 or len(self.rows):
+            from formats import migrate
 
-            held = np.flatnonzero(held_out_by_position(sizes))
-            is_held_row = held_out_by_position(ones)
-        else:  # a .bin file knows no documents
-            held, is_held_row = np.empty(0, int), np.empty(0, bool)
+            held, is_held_row, fingerprint = migrate.split(self, "by_position" in migrated)
 
         if len(held):
             edges = np.stack([ends[held], ends[held + 1]], axis=1).flatten()
@@ -330,7 +332,7 @@ class Corpus:
             opening = self.text.slice(0, int(self.shared_end))
             train, val = (sum(spans[first::2], opening) for first in (0, 1))
         else:
-            cut = len(self.text) - min(len(self.text) // 10, VAL_TAIL)
+            cut = len(self.text) - min(len(self.text) // 10, VAL_TOKENS)
             train, val = self.text.slice(0, cut), self.text.slice(max(0, cut - 1), len(self.text))
         whole = replace(self, fingerprint=fingerprint)
         return (
@@ -355,27 +357,9 @@ def _fingerprint(folder: Path, counts: dict[str, int]) -> str:
     return digest_files(folder / f"{name}.bin" for name in _CONTENT if name in counts)
 
 
-def held_out(hashes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Which documents to validate on: those with the lowest hashes, up to a tenth by number and by
-    size. So copies stay together, and an edit elsewhere leaves a document on its side.
-    None, if one text is nearly all."""
-    distinct, groups = np.unique(hashes, return_inverse=True)
-    shares = np.bincount(groups, sizes) / max(1, sizes.sum())
-    low = np.flatnonzero((distinct < LOW_HASH) & (shares <= 0.1))
-    low = low[: min(len(distinct) // 10, VAL_DOCUMENTS)]
-    held = low[shares[low].cumsum() <= 0.1 + 1e-9]
-    if len(held) < 100 and shares[held].sum() < 0.01:  # mere scraps, or nothing
-        larger = np.flatnonzero((shares >= 0.01) & (shares <= 0.5))[:1]
-        if len(larger) or sizes.max(initial=0) <= sizes.sum() / 2:
-            held = np.union1d(held, larger if len(larger) else np.flatnonzero(shares <= 0.5)[:1])
-        else:
-            held = larger
-    return np.isin(groups, held)
-
-
-def report_skipped(folder: Path, found_now: Skipped) -> None:
-    """What was skipped when the folder was made, and what finding its sources skips."""
-    meta = read_meta(folder)
-    found_now.counts = Counter(meta.get("skipped", {}) | found_now.counts)
-    found_now.names = meta.get("names", {}) | found_now.names
-    found_now.report()
+def report_skipped(folder: Path) -> None:
+    """What was skipped when the folder was made."""
+    meta, skipped = read_meta(folder), Skipped()
+    skipped.counts.update(meta.get("skipped", {}))
+    skipped.names = meta.get("names", {})
+    skipped.report()

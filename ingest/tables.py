@@ -1,12 +1,13 @@
 """The one reader of tables: JSON, JSONL, CSV, TSV, Parquet and `datasets` folders.
 
 A row is a dict, with --rename applied. Each caller says which sets of fields it can use. A CSV
-file's header is the first line that has those, under the separator that yields them.
+file's header is a line that has those, under the separator that yields them.
 """
 
 import csv
 import json
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -16,11 +17,13 @@ from typing import Any, NamedTuple
 from config import Reading
 from errors import UserError, need, summary
 from ingest import textfiles
+from ingest.marks import split_of_value
 from ingest.textfiles import CSV_SUFFIXES, WRAPPERS, OtherFields, suffix
 
 Usable = Callable[[Collection[str]], bool]  # given a row's field names, in lower case
 Rows = Iterator[tuple[str, Any]]  # each after its place, in the words that an error would use
 
+_JSON = re.compile(r"\s*([\[{\d]|(null|false)?\s*$)")
 MAX_JSON = 2**30  # characters in a file that is one JSON value, and so is read whole
 
 
@@ -50,8 +53,10 @@ def renamed(row: Any, reading: Reading) -> Any:
 
 def nested(value: Any) -> Any:
     """A field that should hold a list. A CSV file's cell spells one in JSON."""
+    if not isinstance(value, str) or not _JSON.match(value):  # prose would fail, and slowly
+        return value
     try:
-        return json.loads(value.strip() or "null") if isinstance(value, str) else value
+        return json.loads(value.strip() or "null")
     except (ValueError, RecursionError):
         return value
 
@@ -88,12 +93,12 @@ def holds(path: Path, reading: Reading, usable: Usable) -> bool:
         return False
 
 
-def column(path: Path, name: str, reading: Reading) -> set[str]:
-    """The values in a column, if there is one. What is wrong with a table is said on reading it."""
+def splits_in(path: Path, reading: Reading) -> set[str]:
+    """What a `split` column names, if there is one. What is wrong is said on reading the table."""
     values = set()
     with suppress(UserError):
-        for _, row in rows(path, reading, lambda names: name in names):
-            values.add(str(lowered(row).get(name)))
+        for _, row in rows(path, reading, lambda names: "split" in names):
+            values.add(split_of_value(lowered(row).get("split")))
     return values
 
 
@@ -121,6 +126,8 @@ def _json_rows(path: Path, encoding: str, usable: Usable) -> Rows:
             lists = [value[name] for name in WRAPPERS if isinstance(value.get(name), list)]
             value = lists[0] if len(lists) == 1 and not usable(value) else value
         if isinstance(value, list) and not are_turns(value):
+            if not is_list_a_line and all(isinstance(row, str) for row in value):
+                value = [{"text": text} for text in value]
             yield from ((f"{where} row {number}", row) for number, row in enumerate(value, 1))
         else:
             yield where, value
@@ -157,34 +164,36 @@ class Header(NamedTuple):
     def width(self) -> int:
         return sum(map(bool, self.names))
 
-    @property
-    def is_bare(self) -> bool:
-        """Single words, as names mostly are, and titles are not."""
-        return " " not in "".join(self.names)
-
 
 def _find_header(path: Path, encoding: str, usable: Usable, needs: str) -> Header:
+    """The first line that has the fields, and more cells than the lines above it. A title has fewer
+    cells than the header below it, but a header has as many as its rows, whatever those say."""
     opening = next(textfiles.blocks(path, encoding), "").split("\n", 30)[:30]
     marks = ",;\t|" if suffix(path) == ".csv" else "\t,;|"
-    above = Header([], 0, "", False)  # the line that looks most like a header, so far
-    lone = None
+    widest: Counter[tuple[str, bool]] = Counter()  # under each separator, the most cells so far
+    by_shape, lone = defaultdict[object, list[list[str]]](list), None
     for number, line in enumerate(opening, 1):
-        cut = [Header(_cells(line[:10_000], m), number, m, f"{m} " in line) for m in marks]
-        if (
-            above.width > 1
-            and above.is_bare
-            and len(_cells(line[:10_000], above.separator)) == len(above.names)
-        ):
-            break  # that was the header, and this is a row, whatever words it holds
-        for header in sorted(cut, key=lambda header: -header.width):
-            if usable(header.names) and (header.width > 1 or " " not in line.strip()):
-                return header
-            if usable(header.names):  # a title such as "My SMILES" gives way to a header below it
-                lone = lone or header
-        above = max([above, *cut], key=lambda header: (header.width, header.is_bare))
+        cuts = [
+            Header(_cells(line[:10_000], m), number, m, line.count(m) == line.count(f"{m} ") > 0)
+            for m in marks
+        ]
+        cuts = (
+            sorted((cut for cut in cuts if cut.width > 1), key=lambda cut: -cut.width) or cuts[:1]
+        )
+        if all(cut.width > widest[cut.separator, cut.spaced] for cut in cuts):
+            for cut in (cut for cut in cuts if usable(cut.names)):
+                if cut.width > 1 or " " not in line.strip():
+                    return cut
+                lone = cut  # a title such as "My SMILES" gives way to a header below it
+        for cut in cuts:
+            widest |= Counter({(cut.separator, cut.spaced): cut.width})
+            width = min(cut.width, 1) if cut.spaced else cut.width  # prose has such commas too
+            by_shape[width > 1 and cut.separator, width] += [cut.names] * width
     if lone:
         return lone
-    raise OtherFields(path, above.names, needs)
+    # The true header is the first line of the shape that most cells are in.
+    alike = max(by_shape.values(), key=len)
+    raise OtherFields(path, alike[0] if alike else [], needs)
 
 
 def _cells(line: str, separator: str) -> list[str]:

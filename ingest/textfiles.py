@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -29,10 +30,11 @@ class Text(NamedTuple):
     blocks: Iterable[str]
     hash: int
     size: int  # in characters
+    is_code: bool = False  # there, <|endoftext|> is text that the program mentions
 
     @staticmethod
-    def of(text: str) -> "Text":
-        return Text([text], hash_of(text.strip().encode()), len(text))
+    def of(text: str, is_code: bool = False) -> "Text":
+        return Text([text], hash_of(text.strip().encode()), len(text), is_code)
 
 
 def hash_of(content: bytes) -> int:
@@ -65,14 +67,10 @@ class OtherFields(UserError):
         )
 
 
-def plain_name(path: Path) -> Path:
-    """In lower case, and without the suffix of a compression."""
-    name = Path(path.as_posix().lower())
-    return name.with_suffix("") if name.suffix in _COMPRESSIONS else name
-
-
 def suffix(path: Path) -> str:
-    return plain_name(path).suffix
+    """In lower case, and apart from that of a compression."""
+    stem, last = os.path.splitext(path.name.lower())
+    return os.path.splitext(stem)[1] if last in _COMPRESSIONS else last
 
 
 def is_code(path: Path) -> bool:
@@ -80,7 +78,7 @@ def is_code(path: Path) -> bool:
 
 
 def is_table(path: Path, encoding: str = "utf-8") -> bool:
-    """By its name; but a .json file may be mere text, such as a repository's package.json."""
+    """By its name; but a .json file may hold no rows, such as a repository's package.json."""
     if suffix(path) == ".json" and path.is_file():
         return opens_with_rows(path, encoding)
     return suffix(path) in TABLES + CSV_SUFFIXES or is_dataset(path)
@@ -92,7 +90,7 @@ def opens_with_rows(path: Path, encoding: str) -> bool:
 
 def is_dataset(path: Path) -> bool:
     """A folder from `datasets`' save_to_disk."""
-    return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+    return all(os.path.isfile(f"{path}/{name}.json") for name in ("state", "dataset_info"))
 
 
 def open_file(path: Path, encoding: str | None = None) -> IO:
@@ -131,8 +129,8 @@ def _why_not_text(path: Path, encoding: str) -> str:
     if is_binary(path):
         return f"{path} is a binary file; unpack it if it is an archive, or save it as plain text"
     return (
-        f"{path} is not {encoding} text; save it as UTF-8 or, where the command has "
-        "--encoding, name one such as utf-16 or cp1252"
+        f"{path} is not {encoding} text; convert it to UTF-8. If all the files have one other "
+        "encoding, such as utf-16 or cp1252, and the command has --encoding, you can name it there"
     )
 
 

@@ -20,7 +20,7 @@ from devices import Machine, choose_machine
 from errors import UserError, command
 from formats.vocabulary import load_tokenizer
 from ingest import tables
-from ingest.sources import is_prepared
+from ingest.sources import Part, divide, is_prepared, joined
 from ingest.store import Corpus, read_meta
 from model import GPT
 from plan import read_settings
@@ -79,6 +79,13 @@ class Preparing(Tables):
 
     sources: Sequence[str]
     out: Path
+
+    def survey(self, reading: Reading, val: Sequence[str] = ()) -> Part:
+        """The files to train on, to validate on and to test on."""
+        part = joined(divide(self.sources, val, reading, skipped := Skipped()))
+        del skipped.counts["files outside --include"]  # no user's: a recipe's own, for its lists
+        skipped.report()
+        return part
 
 
 def prepare_parser(verb: Verb, sources: str) -> Parser:

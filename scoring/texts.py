@@ -16,13 +16,15 @@ from data import Dataset, Example, Joined, Stream, Windows, fixed_sample, shuffl
 from errors import UserError
 from formats.run_files import read_run, run_around
 from ingest import prepare, rows, sources, textfiles
-from ingest.corpora import fingerprint, open_sources, open_splits, parts_of
+from ingest.corpora import open_sources
+from ingest.sources import Source
 from ingest.store import META, Corpus, Rows, find_gaps
 from scoring.results import Record
 from support.console import Skipped
 from support.files import digest, digest_files
 from support.flags import flag, flag_values
 from tokenizer import END_OF_TEXT, Tokenizer
+from training.reading import fingerprint, open_splits, parts_of
 
 BYTES = Tokenizer.from_merges()
 PASSAGE = 4096  # bytes: about one full window of GPT-2
@@ -48,8 +50,8 @@ class Choice(Reading):
 @dataclass(eq=False)
 class Text:
     fingerprint: str
-    reading: Any  # how to read `names`; without those, the settings of the run that held it out
-    names: Sequence[str] = ()
+    reading: Any  # how to read `sources`; without those, the settings of the run that held it out
+    sources: Sequence[Source] = ()
     sample_bytes: int = 0  # if not 0, a sample is drawn as text
 
 
@@ -65,47 +67,48 @@ def given(choice: Choice, stored: Sequence[Record]) -> Text:
     """--data, as the stored records know it."""
     flags: dict[str, Any] = flag_values(choice, Reading) | {"max_tokens": 0}
     reading = Reading(**flags)
-    names = sources.to_score(choice.data, reading)
-    contents = [_content(name, reading) for name in names]
-    text = Text(digest([contents, flags]), reading, names)
+    found = sources.to_score(choice.data, reading, skipped := Skipped())
+    skipped.report()
+    contents = list(map(_content, found))
+    text = Text(digest([contents, flags]), reading, found)
 
     known = {record["protocol"]["data"] for record in stored}
     if known and text.fingerprint not in known:
         from formats import migrate
 
-        earlier = migrate.text_fingerprint(contents, flags, names)
-        if earlier in known and all(_is_plain_text(name, reading) for name in names):
+        earlier = migrate.text_fingerprint(contents, flags, [source.name for source in found])
+        if earlier in known and all(_is_plain_text(source, reading) for source in found):
             text.fingerprint = earlier
-    if choice.max_tokens and not any(_holds_ids(name, reading) for name in names):
+    if choice.max_tokens and not any(_holds_ids(source, reading) for source in found):
         text.sample_bytes = BYTES_A_TOKEN * choice.max_tokens
     return text
 
 
-def _content(name: str, reading: Reading) -> object:
-    if sources.is_prepared(name):
-        path, split = sources.parse(name)
+def _content(source: Source) -> object:
+    if sources.is_prepared(source.name):
+        path, split = sources.parse(source.name)
         return [digest_files(sorted(Path(path).rglob(META))), split]
-    if sources.is_fineweb(name):
-        return name
-    if name.startswith("hf:") or sources.is_tokenized(name):  # too large to read for a hash
-        return sources.identity(name, reading)
-    return digest_files(sources.files(name, reading))
+    if sources.is_fineweb(source.name):
+        return source.name
+    if source.name.startswith("hf:") or sources.is_tokenized(source.name):
+        return source.identity()  # it is too large to read for a hash
+    return digest_files(source.paths())
 
 
-def _holds_ids(name: str, reading: Reading) -> bool:
-    if sources.is_tokenized(name):
+def _holds_ids(source: Source, reading: Reading) -> bool:
+    if sources.is_tokenized(source.name):
         return True
-    return type(next(prepare.read(name, reading, Skipped(), set()), None)) is rows.Row
+    return type(next(prepare.read(source, reading, Skipped(), set()), None)) is rows.Row
 
 
-def _is_plain_text(name: str, reading: Reading) -> bool:
+def _is_plain_text(source: Source, reading: Reading) -> bool:
     """Only that has been read alike by every release, so that its earlier scores still hold."""
-    if name.startswith("hf:") or sources.is_tokenized(name):
-        return sources.is_tokenized(name)
+    if source.name.startswith("hf:") or sources.is_tokenized(source.name):
+        return sources.is_tokenized(source.name)
     skipped = Skipped()
-    if not all(type(d) is textfiles.Text for d in prepare.read(name, reading, skipped, set())):
+    if not all(type(d) is textfiles.Text for d in prepare.read(source, reading, skipped, set())):
         return False
-    texts = (textfiles.opening(path, reading.encoding) for path in sources.files(name, reading))
+    texts = (textfiles.opening(path, reading.encoding) for path in source.paths())
     is_whole = not any(re.search("rows of the|--rename", reason) for reason in skipped.counts)
     return is_whole and not any(END_OF_TEXT in text for text in texts)
 
@@ -115,7 +118,7 @@ def examples(
     text: Text, choice: Choice, tokenizer: Tokenizer, context: int, condition_width: int
 ) -> tuple[Dataset, bool]:
     """What is scored, and whether all of it is completions of prompts."""
-    if text.names:
+    if text.sources:
         corpora = _open(text, choice, tokenizer)
     else:
         train, corpora = open_splits(parts_of(text.reading), tokenizer)
@@ -138,13 +141,13 @@ def examples(
 
 def _open(text: Text, choice: Choice, tokenizer: Tokenizer) -> list[Corpus]:
     """--data. A sample of it is drawn as text, so that every tokenizer is given the same."""
-    names, reading = text.names, text.reading
-    if any(name.startswith("hf:") for name in names):  # a stream has no end to sample up to
+    found, reading = text.sources, text.reading
+    if any(name.startswith("hf:") for name, _ in found):  # a stream has no end to sample up to
         reading = replace(reading, max_tokens=8 * choice.max_tokens)
     if not text.sample_bytes:
-        return open_sources(names, tokenizer, reading)
+        return open_sources(found, tokenizer, reading)
 
-    [raw] = open_sources(names, BYTES, reading)
+    [raw] = open_sources(found, BYTES, reading)
     size = max(1, min(PASSAGE, text.sample_bytes // 2))
     units = Joined([Windows(raw.text, size, tail=True), raw.rows])
     chosen: list[Example] = []
@@ -155,7 +158,7 @@ def _open(text: Text, choice: Choice, tokenizer: Tokenizer) -> list[Corpus]:
             break
         chosen.append(_retokenize(unit, tokenizer))
     if len(chosen) == len(units):  # all of it fits, so it need not be cut into passages
-        return open_sources(names, tokenizer, reading)
+        return open_sources(found, tokenizer, reading)
     if not len(raw.text):
         return [replace(raw, rows=_as_rows(chosen))]
     return [

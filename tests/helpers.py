@@ -22,6 +22,7 @@ from data import Sampler
 from ingest import corpora, folders, sources
 from model import GPT, Condition, GPTConfig
 from runs import read_metrics
+from support.console import Skipped
 from support.flags import flag_name
 from tokenizer import Tokenizer
 from train import train
@@ -212,7 +213,13 @@ def initial_model(data, **flags):
 
 
 def opened(path, tokenizer=BYTES, **reading):
-    return corpora.open_sources([str(path)], tokenizer, Reading(**reading))[0]
+    return corpora.open_sources(source(path, **reading), tokenizer, Reading(**reading))[0]
+
+
+def source(path, **reading):
+    found = sources.find(str(path), Reading(**reading), skipped := Skipped())
+    skipped.report()
+    return [found]
 
 
 def documents(corpus):
@@ -292,9 +299,16 @@ def parser_of(command):
 
 
 def prepare(source, out, tokenizer=BYTES):
-    [part] = sources.divide([str(source)], [], Reading())
-    folders.prepare(part, out, tokenizer)
+    [part] = sources.divide([str(source)], [], Reading(), skipped := Skipped())
+    folders.prepare(part, out, tokenizer, skipped)
     return out
+
+
+def words(n, seed=0):
+    """Text in which no passage repeats, with a line break after about every twelfth word."""
+    rng = random.Random(seed)
+    made_up = ("".join(rng.choices("abcdefghij", k=rng.randint(2, 7))) for _ in range(n))
+    return "".join(word + rng.choice(11 * " " + "\n") for word in made_up)
 
 
 def write(folder, files):

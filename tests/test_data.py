@@ -9,7 +9,6 @@ import torch
 from helpers import (
     BYTES,
     CPU,
-    documents,
     flat,
     opened,
     prose,
@@ -59,10 +58,7 @@ def test_a_corpus_shorter_than_a_window_gives_the_minimum(tmp_path):
         plan.load_data(small_settings(tmp_path / "a.txt"))
 
 
-def test_validation_is_whole_documents_and_ignores_the_seed(corpus):
-    whole = opened(corpus)
-    train, val = map(documents, whole.split())
-    assert val and sorted(train + val) == sorted(documents(whole)) and not set(train) & set(val)
+def test_validation_ignores_the_seed(corpus):
     one, other = (flat(plan.load_data(small_settings(corpus, seed=s)).val) for s in (0, 1))
     assert [e.ids.tolist() for e in one] == [e.ids.tolist() for e in other]
 
@@ -70,20 +66,15 @@ def test_validation_is_whole_documents_and_ignores_the_seed(corpus):
 @pytest.mark.parametrize("sizes", [(50, 60), (3, 400, 500, 600), (1,) * 3])
 def test_a_few_documents_still_split(sizes, tmp_path):
     rows = [{"text": letter * size} for letter, size in zip("abcd", sizes, strict=False)]
-    train, val = map(documents, opened(write_rows(tmp_path / "a.jsonl", rows)).split())
-    assert val and len("".join(train)) >= len("".join(val))
+    train, val = opened(write_rows(tmp_path / "a.jsonl", rows)).split()
+    assert len(train.text) >= len(val.text) > 1
 
 
-def test_a_single_document_gives_its_last_tenth(tmp_path):
-    (tmp_path / "a.txt").write_text("a" * 899 + "b" * 99)
-    train, val = opened(tmp_path / "a.txt").split()
+def test_a_token_file_gives_its_last_tenth(tmp_path):
+    np.array([*b"a" * 901, *b"b" * 100], "<u2").tofile(tmp_path / "a.bin")
+    train, val = opened(tmp_path / "a.bin").split()
     targets = [id for e in flat(val.dataset(16, tail=True)) for id in e.ids[e.is_target]]
-    assert BYTES.decode(targets) == "b" * 99 + "<|endoftext|>" and len(train.text) == 900
-
-
-def test_a_book_beside_a_scrap_is_not_validated_on_the_scrap(tmp_path):
-    corpus = opened(write_rows(tmp_path / "a.jsonl", [{"text": "read me"}, {"text": "a" * 2000}]))
-    assert len(corpus.split()[1].text) == 202
+    assert BYTES.decode(targets) == "b" * 100 and len(train.text) == 901
 
 
 def test_only_the_completion_and_its_end_are_targets(tmp_path, capsys):

@@ -20,7 +20,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BYTES, ROOT, assert_same_run, column, documents, flat, opened, prose, write_rows
+from helpers import (
+    BYTES,
+    ROOT,
+    assert_same_run,
+    column,
+    documents,
+    flat,
+    opened,
+    prose,
+    source,
+    write_rows,
+)
 
 import checkpoint
 import eval_revisions
@@ -31,7 +42,6 @@ from config import Reading
 from errors import UserError
 from formats import migrate
 from formats.vocabulary import load_tokenizer
-from ingest import sources
 from ingest.store import Corpus, Writer
 from support.flags import flag_values
 
@@ -215,7 +225,7 @@ def test_an_earlier_folder_is_prepared_already_only_if_it_was_read_alike(tmp_pat
         rows = write_rows(tmp_path / f"{name}.jsonl", [{"prompt": "a" + space, "completion": "b"}])
         words = [str(rows), "--tokenizer", "bytes", "--out", str(out := tmp_path / name)]
         # As the second release made it: it left the space with the prompt.
-        states = [[sources.identity(str(rows), Reading())], [], BYTES.fingerprint]
+        states = [[source(rows)[0].identity()], [], BYTES.fingerprint]
         with closing(Writer(out, BYTES)) as writer:
             writer.add_row(np.array([256, *f"a{space}b".encode(), 256]), 2 + len(space), None, "")
             writer.finish(format=1, key=migrate.folder_key(states, flag_values(Reading())))
@@ -228,5 +238,5 @@ def test_a_stored_folder_keeps_its_split(enter):
     enter(3)
     tokenizer = load_tokenizer(Path("corpus"))
     _, val = Corpus.open(Path("corpus"), tokenizer).split()
-    _, anew = opened("notes").split()
+    _, anew = opened("notes").split(["by_document"])
     assert len(documents(val)) == 1 and documents(val) == documents(anew)

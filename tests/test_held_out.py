@@ -11,11 +11,13 @@ from helpers import (
     BYTES,
     assert_same_run,
     flat,
+    opened,
     prepare,
     prose,
     run_training,
     saved,
     small_settings,
+    words,
     write,
     write_rows,
 )
@@ -23,6 +25,7 @@ from helpers import (
 import checkpoint
 import eval_revisions
 import plan
+from bpe import learn_merges
 from errors import UserError
 from scoring.results import Results
 
@@ -64,6 +67,11 @@ LAYOUTS = [
     "+a.py +b.py -requirements/dev.txt",
     "+corpus.txt -corpus_test.txt ?corpus.valid.txt -TestSet.jsonl -test_split/a.txt",
     "+train_5k.txt -test_1k.txt +dog_training_tips.csv +cat_tips.csv +medical_eval_train.jsonl",
+    "+train_5000.txt -test_small.txt +contest.txt +medieval.txt +test_utils.py",
+    "+train.en -newstest2014.en ?newsdev2013.en",
+    "+eng.train -eng.testa -eng.testb",
+    "+cooking_qa.jsonl +web_dev_qa.jsonl +unit_test_qa.jsonl",
+    "+sft_train_50k.jsonl -sft_test_small.jsonl",
     "+train/pos/a.txt +train/neg/b.txt -test/pos/c.txt",
 ]
 
@@ -72,10 +80,15 @@ LAYOUTS = [
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_names_mark_what_is_held_out(layout, how, tmp_path):
     roles = {word[1:]: word[0] for word in layout.split()}
-    folder = write(tmp_path / "in", {name: content(name, f"({name}) " * 40) for name in roles})
+    files = {name: f"({name}) " * (400 if roles[name] == "+" else 20) for name in roles}
+    folder = write(tmp_path / "in", {name: content(name, text) for name, text in files.items()})
     deep = len({name.count("/") for name in roles}) == 1
     listed = [folder / name for name in roles] if deep else sorted(folder.iterdir())
     data = {"folder": folder, "glob": listed}.get(how)
+    if how == "glob" and "validated" in layout:  # which a user might also have meant
+        with pytest.raises(UserError, match="other.tsv#train"):
+            sides(data)
+        data = [path for path in listed if path.stem not in ("other", "validated")]
     trained, val = sides(data or prepare(folder, tmp_path / "prepared"))
     for name, role in roles.items():
         is_trained, is_val = f"({name})" in trained, f"({name})" in val
@@ -99,13 +112,12 @@ def test_a_split_column_marks_rows(name, tmp_path):
         assert "(test_scaffolds)" in sides(f"{source}#test", val=[f"{source}#valid"])[0]
 
 
-def test_what_is_named_alone_is_used_as_asked(tmp_path, capsys):
+def test_what_is_named_alone_is_used_as_asked(tmp_path):
     write(tmp_path, {"test/test.txt": "(test) " * 40})
     for source in tmp_path / "test/test.txt", f"{tmp_path}#test":
         assert "(test)" in sides(source)[0]
-    with pytest.raises(UserError, match="found no text"):
+    with pytest.raises(UserError, match="would keep 100% of the data out"):
         sides(tmp_path)
-    assert "skipped 1 files of the split #test" in capsys.readouterr().err
 
 
 def test_val_is_not_trained_on_even_inside_data(tmp_path):
@@ -124,7 +136,7 @@ def test_a_test_row_changes_no_weight_and_no_token(corpus, tmp_path):
         folder = shutil.copytree(corpus, tmp_path / word / "data")
         rows = [{"prompt": "a", "completion": word * 50, "split": "test"}]
         write_rows(folder / "rows.jsonl", rows)
-        write(folder, {"test.txt": word * 500})
+        write(folder, {"test.txt": word * 100})
         runs.append(run_training(folder, tmp_path / word / "run", tokenizer="bpe:280"))
     assert_same_run(*runs)
     assert checkpoint.tokenizer_of(str(runs[0])) == checkpoint.tokenizer_of(str(runs[1]))
@@ -155,14 +167,14 @@ def test_at_most_2000_are_held_out(tmp_path):
 
 @pytest.mark.parametrize("n_documents", [1, 5, 40])
 def test_a_learnt_tokenizer_sees_no_held_out_text(n_documents, tmp_path):
-    """Each passage repeats a letter of its own, whose two bytes are merged if it is seen."""
-    letters = [chr(0x400 + number) for number in range(40)]
-    documents = np.array_split([f"{letter} " * 30 for letter in letters], n_documents)
-    write(tmp_path, {f"{number}.txt": "".join(part) for number, part in enumerate(documents)})
-    data = plan.load_data(small_settings(tmp_path, tokenizer="bpe:999"))
-    val = data.tokenizer.decode(np.concatenate([e.ids[1:] for e in flat(data.val)]))
-    seen = [letter for letter in letters if len(data.tokenizer.encode(f" {letter}")) == 1]
-    assert len(seen) >= 30 and set(letters) & set(val) and not set(seen) & set(val)
+    write(tmp_path, {f"{n}.txt": words(8000 // n_documents, n) for n in range(n_documents)})
+    data = plan.load_data(small_settings(tmp_path, tokenizer="bpe:600"))
+    train, _ = opened(tmp_path, data.tokenizer).split()
+    parts = [data.tokenizer.decode(np.asarray(part)) for part in train.text.parts]
+    trained = [text for part in parts for text in part.split("<|endoftext|>")]
+    assert list(data.tokenizer.merges) == learn_merges(trained, 600 - 257)
+    whole = [path.read_text() for path in sorted(tmp_path.glob("*.txt"))]
+    assert list(data.tokenizer.merges) != learn_merges(whole, 600 - 257)
 
 
 def test_a_word_that_occurs_once_is_no_token(tmp_path):
@@ -218,7 +230,7 @@ def test_a_prepared_folder_that_is_not_whole_is_refused(tmp_path):
 
 def test_marks_hold_beside_code_through_links_and_under_other_flags(tmp_path):
     files = {name: f"({name}) " * 40 for name in ("a.txt", "b.txt", "c.txt", "test/d.txt")}
-    write(tmp_path, files | {"test/download.sh": "curl"})
+    write(tmp_path, files | {"test/download.sh": "curl", "e.txt": prose(900)})
     trained, _ = sides(tmp_path, val=[str(tmp_path / "c.txt")], skip_documents=1)
     assert "(b.txt)" in trained and "c.txt" not in trained and "d.txt" not in trained
 

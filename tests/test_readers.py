@@ -48,11 +48,11 @@ def test_text_as_people_save_it(saved, encoding, tmp_path):
     assert documents(opened(tmp_path / "a.TXT", encoding=encoding)) == ["één\ntwee"]
 
 
-def test_a_literal_end_token_and_half_a_surrogate_stay_text(tmp_path):
+def test_a_text_may_have_end_tokens_and_half_a_surrogate(tmp_path):
     corpus = opened(
         write_rows(tmp_path / "a.jsonl", [{"text": "<|endoftext|>\ud83d<|endoftext|>"}])
     )
-    assert np.concatenate(corpus.text.parts).tolist() == [256, *"<|endoftext|>\ufffd".encode(), 256]
+    assert np.concatenate(corpus.text.parts).tolist() == [256, 256, *"\ufffd".encode(), 256]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_literal_end_token_and_half_a_surrogate_stay_text(tmp_path):
         ("a.jsonl", b'{"prompt": "a"}', "needs text, or prompt and completion"),
         ("a.jsonl", b'{"text": 3}', "should be a string"),
         ("a.json", b'[{"text": "a"},\n{]', "line 2 is not JSON"),
-        ("a.json", b'["a"]', "row 1 should be an object"),
+        ("a.json", b"[1]", "row 1 should be an object"),
         ("a.jsonl", b'{"n": 1}', "has the fields n, but needs .* input_ids; "),
         ("a.jsonl", b'{"input_ids": [1, 2], "labels": [2, -100]}', "labels should repeat"),
         ("a.jsonl", b'{"messages": [{"role": "bob", "content": ""}]}', "the role bob"),
@@ -119,7 +119,7 @@ def test_a_folder_ignores_our_outputs(corpus, tmp_path):
 
 
 def test_stdlib_has_no_tests():
-    paths = [path.as_posix() for path in sources.find("stdlib", Reading(), Skipped())]
+    paths = [path.as_posix() for path in sources.find("stdlib", Reading(), Skipped()).files]
     assert any(path.endswith("/json/decoder.py") for path in paths)
     assert not [p for p in paths if "/test/" in p or "/site-packages/" in p or "idle_test" in p]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import PITCHES, write, write_midi, write_rows, write_tones
+from helpers import PITCHES, source, write, write_midi, write_rows, write_tones
 
 import plan
 from config import Reading, make_settings
@@ -44,7 +44,7 @@ LISTS = {
 def molecules_in(path, content, **flags):
     pytest.importorskip("rdkit")
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    found, _ = read_molecules([str(path)], Files(**flags), None, skipped := Skipped())
+    found, _ = read_molecules(source(path), Files(**flags), None, skipped := Skipped())
     return found, skipped.counts.total()
 
 
@@ -182,7 +182,7 @@ def test_offset_and_duration_select_a_segment(tmp_path):
     segments += [dict(duration=1.19), dict(offset=1, duration=2)]
     rows = [dict(audio_filepath="a.wav", text="x") | segment for segment in segments]
     *good, bad = manifests.read_utterances(
-        [str(write_rows(tmp_path / "a.json", rows))], Reading(include=manifests.LISTS), Skipped()
+        source(write_rows(tmp_path / "a.json", rows)), Reading(), Skipped()
     )
     for u, (start, stop) in zip(good, [(0, 3), (5, 7), (10, 12), (0, 12)], strict=True):
         [clip] = audio.read_parts(u)
@@ -199,7 +199,7 @@ def test_offset_and_duration_select_a_segment(tmp_path):
 def test_a_field_of_the_wrong_kind_is_refused_with_its_line(field, tmp_path):
     rows = write_rows(tmp_path / "a.jsonl", [{"audio_filepath": "a.wav", "text": "x"} | field])
     with pytest.raises(UserError, match="line 1 has a field of the wrong kind"):
-        manifests.read_utterances([str(rows)], Reading(include=manifests.LISTS), Skipped())
+        manifests.read_utterances(source(rows), Reading(), Skipped())
 
 
 def test_common_voice_and_audio_folders(tmp_path):
@@ -216,7 +216,7 @@ def test_common_voice_and_audio_folders(tmp_path):
 
     def read(name):
         found = manifests.read_utterances(
-            [str(tmp_path / name)], Reading(include=manifests.LISTS), Skipped()
+            source(tmp_path / name, include=manifests.LISTS), Reading(), Skipped()
         )
         return [(u.path.relative_to(tmp_path).as_posix(), u.text) for u in found]
 
@@ -234,7 +234,9 @@ def test_recordings_inside_parquet(tmp_path):
     rows = [dict(audio=sound, text="x") for sound in [*sounds, dict(path="top.flac"), {}, None]]
     rows[0] |= dict(begin_time=0.05, end_time=61.0)  # of the meeting that it was cut from
     parquet.write_table(arrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    found = manifests.read_utterances([f"{tmp_path}/a.parquet"], Reading(), skipped := Skipped())
+    found = manifests.read_utterances(
+        source(tmp_path / "a.parquet"), Reading(), skipped := Skipped()
+    )
     assert skipped.counts == {"rows whose text or audio is null": 2}
     for u, path in zip(found, paths, strict=True):
         expected = audio.read_parts(manifests.Utterance(path=path))
@@ -321,7 +323,7 @@ def test_tunes_keep_to_their_folders(tmp_path):
 def test_a_segment_under_its_usual_names(start, tmp_path):
     row = {"path": "a.wav", "text": "a", start: 1.0, "end" if start == "start" else "end_time": 2.5}
     path = write_rows(tmp_path / "a.jsonl", [row])
-    [found] = manifests.read_utterances([str(path)], Reading(), Skipped())
+    [found] = manifests.read_utterances(source(path), Reading(), Skipped())
     assert (found.offset, found.duration) == (1.0, 1.5)
 
 

@@ -16,6 +16,7 @@ from helpers import (
     column,
     random_model,
     save,
+    source,
     tiny_wav2vec2,
     write_rows,
     write_tones,
@@ -287,7 +288,8 @@ def test_the_demo_tests_on_names_that_training_lacks(tmp_path, monkeypatch):
         monkeypatch.setenv("PATH", str(tmp_path))
     voices.speak_corpus(tmp_path, voices.made_up_names(90), 20)
     train, test = (
-        read_utterances([f"{tmp_path}/{s}.jsonl"], Reading(), Skipped()) for s in ("train", "test")
+        read_utterances(source(tmp_path / f"{s}.jsonl"), Reading(), Skipped())
+        for s in ("train", "test")
     )
     assert all(u.path.is_file() and u.entities for u in train + test)
     assert {word for u in train for word in u.rare}.isdisjoint(w for u in test for w in u.rare)

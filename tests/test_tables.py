@@ -84,9 +84,17 @@ def test_a_list_inside_a_row_is_not_taken_for_the_rows(value, tmp_path):
         opened(write(tmp_path, {"a.json": json.dumps(value)}) / "a.json")
 
 
-def test_other_json_stays_text_and_our_rows_are_rows_under_any_name(tmp_path):
-    package = json.dumps({"name": "x", "files": ["a"], "text": "no row"}, indent=2)
-    assert documents(opened(write(tmp_path / "repo", {"package.json": package}))) == [package]
+def test_other_json_is_skipped_and_our_rows_are_rows_under_any_name(tmp_path, capsys):
+    chat = {"name": "B", "messages": [{"id": 1, "from": "A", "from_id": "user1", "text": "Hi"}]}
+    others = {"package.json": json.dumps({"name": "x", "files": ["a"]}, indent=2)}
+    others |= {"chat.json": json.dumps(chat, indent=1), "flat.json": json.dumps(chat)}
+    others |= {"tsconfig.json": "{\n  // a comment\n}", "numbers.json": "[1, 2]"}
+    folder = write(tmp_path / "repo", others | {"texts.json": json.dumps(["é", "b"])})
+    assert documents(opened(folder)) == ["é", "b"]
+    assert "skipped 5 tables without our fields" in capsys.readouterr().err
+    for name in others:
+        with pytest.raises(UserError, match=name):
+            opened(folder / name)
     lines = '{"id": 1, "text": "a"}\n{"id": 2, "text": "b"}\n'
     assert documents(opened(write(tmp_path / "wiki", {"AA/wiki_00": lines}))) == ["a", "b"]
 
@@ -126,8 +134,8 @@ def test_every_run_counts_what_is_passed_over(tmp_path, capsys):
         capsys.readouterr()
         run_training(source, tmp_path / f"run{number}", steps=1)
         err = capsys.readouterr().err
-        assert "1 binary files" in err and "2 files that are not in utf-8 (see --encoding)" in err
-        assert "1 empty rows" in err and ("1 files of the split #test" in err) == (number == 2)
+        assert "1 binary files" in err and "2 files that are not in utf-8 (convert them" in err
+        assert "1 empty rows" in err and ("1 files that are named like" in err) == (number == 2)
         write(folder, {"test.txt": "later"} if number else {})
 
 
@@ -139,7 +147,41 @@ def test_a_separator_or_the_end_token_at_a_lines_end_cuts_documents(tmp_path):
     write(tmp_path, {"a.txt": "a\nb\n\n\nc"})
     assert documents(opened(tmp_path, separator="\\n\\n")) == ["a\nb", "c"]
     write(tmp_path, {"a.txt": "it is <|endoftext|>, see", "b.py": "# then <|endoftext|>\nx = 1"})
-    assert np.concatenate(opened(tmp_path).text.parts).tolist().count(256) == 3
+    corpus = opened(tmp_path)
+    ids = [256, *b"it is ", 256, *b", see", 256, *b"# then <|endoftext|>\nx = 1", 256]
+    assert np.concatenate(corpus.text.parts).tolist() == ids and len(corpus.documents) == 1 + 2
+
+
+def test_the_end_token_is_read_in_a_row_but_not_in_a_turn(tmp_path):
+    end = "<|endoftext|>"
+    rows = [{"prompt": f"a{end}b", "completion": f"c{end}d"}]
+    rows += [{"messages": [turn("user", end), turn("assistant", f"{end}!")]}]
+    completion, conversation = flat(opened(write_rows(tmp_path / "a.jsonl", rows)).rows)
+    assert completion.ids.tolist() == [256, 97, 256, 98, 99, 256, 100, 256]
+    assert conversation.ids.tolist().count(256) == 2
+
+
+@pytest.mark.parametrize(
+    "table, header",
+    [
+        ("Post ID,Post Type,Body\n0,image,A cat\n1,text,A dog\n", "Post ID, Post Type, Body"),
+        ("Post ID,Post Type,Body\n\n1,text,A dog\n\n0,link,A cat\n", "Post ID, Post Type, Body"),
+        ("My posts\nPost ID,Body\n1,text\n2,A cat\n", "Post ID, Body"),
+        ("posts\nBought nails, glue, and string\ntext\nIt fell, sadly\n", "posts"),
+    ],
+)
+def test_the_error_names_the_true_header(table, header, tmp_path):
+    with pytest.raises(UserError, match=f"has the fields {header}, but"):
+        opened(write(tmp_path, {"a.csv": table}) / "a.csv")
+
+
+def test_a_folder_in_two_encodings_is_told_to_convert(tmp_path, capsys):
+    write(tmp_path, {"two.srt": "¿Qué?".encode("cp1252")})
+    with pytest.raises(UserError, match="--encoding"):
+        opened(tmp_path)
+    capsys.readouterr()
+    assert documents(opened(write(tmp_path, {"one.srt": "¿Dónde?"}))) == ["¿Dónde?"]
+    assert "convert" in (err := capsys.readouterr().err) and "--encoding" not in err
 
 
 @pytest.mark.parametrize("bits, highest", [(32, 256), (64, 256), (32, 200_000), (64, 200_000)])

@@ -10,7 +10,7 @@ from config import Reading
 from ingest import sources
 from ingest.folders import prepare
 from ingest.store import read_meta
-from support.console import count
+from support.console import Skipped, count
 from support.flags import Parser, given_flags
 from training.tokenizers import make_tokenizer
 
@@ -31,9 +31,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_flags(Reading)
     args = parser.parse_args(argv)
     reading = Reading(**given_flags(args, Reading))
-    whole = sources.joined(sources.divide(args.sources, args.val, reading))
+    whole = sources.joined(sources.divide(args.sources, args.val, reading, skipped := Skipped()))
     tokenizer = make_tokenizer(args.tokenizer, [whole]).with_tokens(args.add_tokens)
-    prepare(whole, args.out, tokenizer)
+    prepare(whole, args.out, tokenizer, skipped)
     counts = read_meta(args.out)["counts"]
     tokens = counts["tokens"] + counts["row_tokens"]
     documents = counts["documents"] + counts["rows"] - 2  # each index opens with zeros

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -58,6 +58,18 @@ def inherited(run: Path, flags: dict[str, Any], kind: Any) -> dict[str, Any]:
         stored["shortcuts"] = None
     out = str(flags.get("out", run))
     return stored | {"out": out, "resumed": resumed, "allow_changed_code": False, "max_context": 0}
+
+
+def split_of_init(init: str, data: Sequence[str]) -> dict[str, Any]:
+    """The settings that give a run on the same data the split of the run that it starts from.
+    With another, it would validate on text that its weights have been trained on."""
+    try:
+        stored = read_run(run_around(init)).get("settings", {})
+    except UserError:  # it is no run
+        return {}
+    if not {*map(absolute, data)} >= {*map(absolute, stored.get("data", [""]))}:
+        return {}
+    return {"val": stored["val"], "migrated": stored["migrated"]}
 
 
 def differences(

@@ -15,7 +15,7 @@ import checkpoint
 from config import Settings
 from data import Data
 from errors import Incompatible, UserError
-from formats.run_files import LOG, RUN_FORMAT, checkpoints, log_lines
+from formats.run_files import FILES, LOG, RUN_FORMAT, checkpoints, log_lines
 from plan import Plan, with_shape
 from support import files
 from support.console import say, warn
@@ -38,6 +38,7 @@ def describe(settings: Settings, plan: Plan, data: Data) -> dict[str, Any]:
         "data": {"fingerprint": data.fingerprint, "tokenizer": data.tokenizer.fingerprint},
         "versions": {"python": platform.python_version(), **libraries},
         "id": secrets.token_hex(8),  # tells this run from any other that was in its folder
+        "has_files": bool(data.files),
         "code": [],
         "second_warmup": [0, 0],
     }
@@ -75,7 +76,7 @@ def find_state(settings: Settings, now: dict[str, Any], optimizer_class: str) ->
     return state
 
 
-def tidy(folder: Path, now: dict[str, Any], step: int) -> None:
+def tidy(folder: Path, now: dict[str, Any], data: Data, step: int) -> None:
     """Make the folder ready to go on from `step`. Nothing is deleted until a run is accepted."""
     files.evict_outdated()
     for draft in folder.glob("step-*.partial"):
@@ -84,6 +85,8 @@ def tidy(folder: Path, now: dict[str, Any], step: int) -> None:
         earlier = [kept for kept in now["code"] if kept["step"] < step]
         now["code"] = [*earlier, keep_code(folder, step)]
     files.write_json(folder / "run.json", now)
+    if data.files:
+        files.write_json(folder / FILES, data.files)
     # The log may have run ahead of the checkpoint. The checkpoint's own step is logged again.
     size = max((end for m, end in log_lines(folder / LOG) if m["step"] < step), default=0)
     with (folder / LOG).open("ab") as log:

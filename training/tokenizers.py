@@ -1,16 +1,27 @@
 """Which tokenizer a run gets: that of a model, of prepared data, or a new one."""
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
+
 import checkpoint
+from bpe import learn_merges
 from config import Settings
+from data import shuffled
 from errors import UserError
-from formats.vocabulary import load_tokenizer
-from ingest import sources
-from ingest.corpora import learn_tokenizer
-from ingest.sources import Part, is_prepared, is_tokenized
+from formats.vocabulary import load_tokenizer, save_tokenizer
+from ingest import prepare, sources
+from ingest.corpora import cached
+from ingest.sources import Part, describe, is_prepared, is_tokenized
+from ingest.store import Corpus, read_meta
+from support.console import Skipped, say, warn
 from tokenizer import Tokenizer
+
+BPE_SAMPLE = 20_000_000  # characters that a tokenizer learns from
 
 
 def choose_tokenizer(settings: Settings, parts: Sequence[Part]) -> Tokenizer:
@@ -40,3 +51,48 @@ def make_tokenizer(name: str, parts: Sequence[Part]) -> Tokenizer:
     if "/" not in name and not Path(name).exists():
         raise UserError(f"--tokenizer {name} is not gpt2, bytes, bpe:N, a folder or a Hub id")
     return checkpoint.tokenizer_of(name)
+
+
+def learn_tokenizer(name: str, parts: Sequence[Part]) -> Tokenizer:
+    """`--tokenizer bpe:N`, learnt from the text that is trained on."""
+    n_merges, train = merges_wanted(name), [source for part in parts for source in part.train]
+    if tokenized := [source.name for source in train if is_tokenized(source.name)]:
+        raise UserError(f"{tokenized[0]} is tokenized already; leave out --tokenizer {name}")
+
+    def learn(folder: Path) -> None:
+        say(f"learning the tokenizer {name} from {describe(train)}")
+        size = sum(path.stat().st_size for source in train for path in source.paths())
+        share = BPE_SAMPLE if size <= BPE_SAMPLE else BPE_SAMPLE // len(train)
+        texts = (text for part in parts for text in _sample(part, share, folder / "sample"))
+        tokenizer = Tokenizer.from_merges(learn_merges(texts, n_merges))
+        if 0 < len(tokenizer.merges) < n_merges:
+            warn(f"the text has only enough repeated pairs for {len(tokenizer)} tokens")
+        save_tokenizer(tokenizer, folder)
+
+    division = [(len(part.train), bool(part.val)) for part in parts]
+    return load_tokenizer(cached(train, parts[0].reading, [name, division], learn))
+
+
+def merges_wanted(name: str) -> int:
+    size = name.removeprefix("bpe:")
+    if not size.isdecimal() or int(size) < 257:
+        raise UserError(f"--tokenizer {name}: the size must be 257 (the bytes and an end) or more")
+    return int(size) - 257
+
+
+def _sample(part: Part, share: int, folder: Path) -> Iterator[str]:
+    """The first `share` bytes of each source, less what is held out. The split is the same for
+    every tokenizer, so this makes it in one that has only the bytes."""
+    raw, reading = Tokenizer.from_merges(), part.reading
+    reading = replace(reading, max_tokens=min(share, 2 * reading.max_tokens or share))
+    prepare.write_corpus(part.train, folder, raw, reading, Skipped())
+    corpus = Corpus.open(folder, raw)
+    if len(corpus.rows) > read_meta(folder)["completions"]:
+        raise UserError("the data holds input_ids; give the --tokenizer that made them")
+    corpus = corpus if part.val else corpus.split()[0]
+    rows = (row.ids for row in shuffled(corpus.rows))
+    for ids in chain(map(np.asarray, corpus.text.parts), rows):
+        for document in np.split(ids, np.flatnonzero(ids == raw.end)):
+            text = document[document != raw.end].astype(np.uint8).tobytes()
+            yield from raw.pieces([text.decode(errors="ignore")])
+    shutil.rmtree(folder, ignore_errors=True)

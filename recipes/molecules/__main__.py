@@ -22,7 +22,7 @@ from devices import Machine
 from errors import UserError, need, run_command
 from formats.vocabulary import load_tokenizer
 from ingest.rows import as_condition
-from ingest.sources import is_prepared, to_score
+from ingest.sources import find, is_prepared, to_score
 from ingest.store import Corpus, read_meta
 from model import GPT
 from recipes import common
@@ -114,7 +114,8 @@ def generate(argv: Sequence[str]) -> None:
         labels = [f"row {n + 1}" for n in range(len(rows))]
         given = map(as_condition, rows, labels)
     elif flags.file:
-        labels, given = corpus.read_molecules([str(flags.file)], flags, embed, skipped := Skipped())
+        source = find(str(flags.file), flags.reading, skipped := Skipped())
+        labels, given = corpus.read_molecules([source], flags, embed, skipped)
         skipped.report()
     else:
         labels = list(map(chemistry.canonical, flags.smiles))
@@ -161,9 +162,9 @@ def score(argv: Sequence[str]) -> None:
     if is_prepared(str(flags.data)):
         wanted, embeddings = _held_out(flags, loaded.notes)
     else:
-        names, skipped = to_score([str(flags.data)], flags.reading), Skipped()
+        sources = to_score([str(flags.data)], flags.reading, skipped := Skipped())
         wanted, lazily = corpus.read_molecules(
-            names, flags, embed, skipped, flags.limit, flags.seed
+            sources, flags, embed, skipped, flags.limit, flags.seed
         )
         skipped.report()
         embeddings = list(lazily)

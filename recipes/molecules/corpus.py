@@ -18,7 +18,9 @@ from errors import UserError
 from ingest import sources, textfiles
 from ingest.folders import make_folder
 from ingest.rows import as_condition, load_array
-from ingest.store import Writer, held_out
+from ingest.sources import Source
+from ingest.splitting import held_out
+from ingest.store import Writer
 from ingest.textfiles import hash_of
 from recipes.common import Preparing, Rejects, Tables, encoder_name
 from recipes.molecules import chemistry
@@ -64,7 +66,7 @@ def _canonical(row: Row) -> str:
 
 
 def read_molecules(
-    names: Sequence[str],
+    given: Sequence[Source],
     files: Files,
     embed: chemistry.Embed,
     skipped: Skipped,
@@ -74,8 +76,8 @@ def read_molecules(
     """The distinct molecules among `limit` rows, and their embeddings as they are asked for."""
 
     def rows(skipped: Skipped) -> Iterator[Row]:
-        for name in names:
-            for path, split in sources.find(name, files.reading, skipped).items():
+        for source in given:
+            for path, split in source.files.items():
                 for where, text in read_smiles(path, split, files.column, files.reading, skipped):
                     yield Row(where, f"{where} ({text[:60]})", text)
 
@@ -89,9 +91,9 @@ def read_molecules(
             skipped.add("duplicates", row.name)
     if not first_rows:
         skipped.report()
-        raise UserError(f"found no valid molecule in {names[0]}")
+        raise UserError(f"found no valid molecule in {sources.describe(given)}")
     if files.vectors:
-        by_row = _vectors_by_row(files, getattr(files, "sources", names))
+        by_row = _vectors_by_row(files, getattr(files, "sources", [s.name for s in given]))
         embeddings = (by_row[where] for where in first_rows.values())
     else:
         embeddings = (vector for chunk in chunks(first_rows, 1024) for vector in embed(chunk))
@@ -122,7 +124,7 @@ def prepare_molecules(options: Options) -> None:
     encoder = chemistry.USER_VECTORS if options.vectors else encoder_name(options.encoder)
     embed = partial(chemistry.embed, encoder, options.device)
 
-    train, val, _ = sources.joined(sources.divide(options.sources, [], options.reading))
+    train, val, *_ = options.survey(options.reading)
 
     def write(folder: Path, key: str) -> None:
         skipped = Rejects(folder)
@@ -150,7 +152,7 @@ def prepare_molecules(options: Options) -> None:
         skipped.report()
         say(f"prepared {len(molecules):,} molecules in {options.out}; skipped.tsv lists the rest")
 
-    paths = [path for name in [*train, *val] for path in sources.files(name, options.reading)]
+    paths = [path for source in [*train, *val] for path in source.paths()]
     paths += [Path(options.vectors)] if options.vectors else []
     make_folder(options.out, [list(map(sources.stamp, dict.fromkeys(paths)))], options, write)
 

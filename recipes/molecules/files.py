@@ -9,7 +9,7 @@ from pathlib import Path
 
 from config import Reading
 from errors import UserError
-from ingest import sources, tables, textfiles
+from ingest import marks, tables, textfiles
 from ingest.textfiles import CSV_SUFFIXES, OtherFields
 from recipes.molecules.chemistry import canonical, rdkit
 from support.console import Skipped
@@ -35,7 +35,7 @@ def read_smiles(path: Path, split: str, column: str, reading: Reading, skipped: 
         return found[0]
 
     def from_table(rows: tables.Rows) -> Found:
-        for where, row in sources.in_split(rows, split, skipped):
+        for where, row in marks.in_split(rows, split, skipped):
             fields = tables.lowered(row)
             cell = _EXTENSION.sub("", str(fields[the_column(fields)] or "").strip())
             yield where, _joined(cell.split()) or cell

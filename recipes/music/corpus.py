@@ -17,8 +17,9 @@ import numpy as np
 
 from config import Reading
 from errors import UserError
-from ingest import sources, tables
+from ingest import marks, sources, tables
 from ingest.folders import make_folder
+from ingest.sources import Part
 from ingest.store import Writer
 from ingest.textfiles import Unusable
 from recipes.common import Preparing, Rejects, write_lines
@@ -48,14 +49,10 @@ class Entry(NamedTuple):
     split: str = ""  # val or test, if its source marks it so
 
 
-def _entries(options: Options, skipped: Skipped) -> Iterator[Entry]:
-    reading = Reading(rename=options.rename)
-    train, val, _ = sources.joined(sources.divide(options.sources, [], reading))
-    test = sources.sort_named(options.sources, reading, Skipped()).get("test", [])
-    test += filter(None, (sources.held_out(name, reading, ["test"]) for name in train))
-    for marked, names in ("", train), ("val", val), ("test", test):
-        for name in names:
-            for path, split in sources.find(name, reading, Skipped()).items():
+def _entries(part: Part, options: Options, skipped: Skipped) -> Iterator[Entry]:
+    for marked, side in ("", part.train), ("val", part.val), ("test", part.test):
+        for name, paths in side:
+            for path, split in paths.items():
                 entries = _from_file(path, split, sources.is_file(name), options, skipped)
                 yield from (entry._replace(split=entry.split or marked) for entry in entries)
 
@@ -79,7 +76,7 @@ def _from_table(path: Path, split: str, options: Options, skipped: Skipped) -> I
 
     root = Path(options.midi_root or path.parent)
     rows = tables.rows(path, Reading(rename=options.rename), usable, "caption and location")
-    for where, row in sources.in_split(rows, split, Skipped()):
+    for where, row in marks.in_split(rows, split, Skipped()):
         match tables.fields_of(row):
             case {"caption": str(text), "location": str(name)} as fields if text.strip() and name:
                 is_test = str(fields.get("test_set")).lower() in ("true", "1")
@@ -108,10 +105,12 @@ def _tokenize(description: str, entry: Entry) -> tuple[np.ndarray, Facts, versio
 
 
 def prepare_music(options: Options) -> None:
+    part = options.survey(Reading(rename=options.rename))
+
     def write(folder: Path, key: str) -> None:
         description = midi.describe_remi(options.velocities)
         skipped = Rejects(folder)
-        entries = progress(_entries(options, skipped), len(listed), "read")
+        entries = progress(_entries(part, options, skipped), len(listed), "read")
         tokenized = in_workers(partial(_tokenize, description), entries, 64, skipped)
         pieces: dict[bytes, dict[str, Any]] = {}  # by the hash of their tokens and caption
         sketches = {}
@@ -135,7 +134,7 @@ def prepare_music(options: Options) -> None:
             writer.finish(key=key, notes={"recipe": "music", "remi": json.loads(description)})
         say(f"prepared {len(pieces):,} pieces in {options.out}; skipped.tsv lists the rest")
 
-    listed = [entry.path for entry in _entries(options, Skipped())]
+    listed = [entry.path for entry in _entries(part, options, Skipped())]
     read = sorted(filter(Path.is_file, {*map(Path, options.sources), *listed}))
     make_folder(options.out, [list(map(sources.stamp, read))], options, write)
 
@@ -145,16 +144,16 @@ def _split(tunes: list[list[dict[str, Any]]]) -> None:
 
     All versions of a tune go together: transposed, one in training would be the one in the test.
     """
-    marks = [
+    marked = [
         min((piece["split"] for piece in tune if "split" in piece), default="") for tune in tunes
     ]
-    free = marks.count("")
-    n_val = 0 if "val" in marks else np.clip(free // 20, 1, 1000)
-    n_test = 0 if "test" in marks else np.clip(free // 10, 1, 2000)
+    free = marked.count("")
+    n_val = 0 if "val" in marked else np.clip(free // 20, 1, 1000)
+    n_test = 0 if "test" in marked else np.clip(free // 10, 1, 2000)
     held_out = ["val"] * n_val + ["test"] * n_test
     if free <= len(held_out):
         raise UserError(f"found {len(tunes)} tunes, too few to train, validate and test on")
-    for tune, mark in zip(tunes, marks, strict=True):
+    for tune, mark in zip(tunes, marked, strict=True):
         split = mark or (held_out.pop() if held_out else "train")
         for piece in tune:
             piece["split"] = split

@@ -21,8 +21,7 @@ from config import Presets, Reading, Settings
 from data import Data, Joined
 from devices import Machine, choose_machine
 from errors import UserError, run_command
-from ingest.corpora import merges_wanted
-from ingest.sources import is_prepared, to_score
+from ingest.sources import find, is_prepared, to_score
 from model import GPT
 from recipes import common
 from recipes.speech import corpus, manifests, voices, wer, words
@@ -37,7 +36,7 @@ from support.console import Skipped, is_first_rank, say
 from support.files import digest, digest_files
 from support.flags import flag
 from tokenizer import Tokenizer
-from training.tokenizers import choose_tokenizer
+from training.tokenizers import choose_tokenizer, merges_wanted
 
 PRESETS: Presets = {
     "cpu": dict(
@@ -165,7 +164,8 @@ def generate(argv: Sequence[str]) -> None:
     listed = words.given_words(flags.words)
     transcriber = _load(flags)
     skipped = Skipped()
-    named = read_utterances(flags.audio, flags.reading, skipped, need_text=False)
+    found = [find(name, flags.reading, skipped) for name in flags.audio]
+    named = read_utterances(found, flags.reading, skipped, need_text=False)
     heard = corpus.with_audio(named, transcriber.notes, choose_machine(flags.device), skipped)
     for chunk in chunks(transcriber.usable(heard, skipped), 256):
         texts = transcriber.transcribe([u._replace(listed=listed) for u in chunk], flags.entities)
@@ -208,7 +208,8 @@ def _score_model(flags: Scoring) -> dict[str, Any]:
             raise UserError(f"{flags.data} has audio tokens that the model lacks")
         heard = map(folder.__getitem__, folder.numbers("val"))
     else:
-        listed = read_utterances(to_score([flags.data], flags.reading), flags.reading, skipped)
+        sources = to_score([flags.data], flags.reading, skipped)
+        listed = read_utterances(sources, flags.reading, skipped)
         heard = corpus.with_audio(listed, notes, choose_machine(flags.device), skipped)
     utterances = list(transcriber.usable(heard, skipped))
     skipped.report()

@@ -22,7 +22,8 @@ from devices import Machine, choose_machine
 from errors import UserError
 from ingest import sources, textfiles
 from ingest.folders import make_folder
-from ingest.store import Writer, held_out
+from ingest.splitting import held_out
+from ingest.store import Writer
 from ingest.textfiles import hash_of
 from recipes.common import Prepared, Preparing, Rejects, encoder_name, spelled, write_lines
 from recipes.speech import earlier
@@ -119,12 +120,11 @@ def with_audio(
 
 def prepare_speech(options: Options) -> None:
     machine = choose_machine(options.device)
-    reading = Reading(include=LISTS, rename=options.rename)
-    names, val, reading = sources.joined(sources.divide(options.sources, options.val, reading))
+    part = options.survey(Reading(include=LISTS, rename=options.rename), options.val)
 
     def read(skipped: Skipped) -> tuple[list[Utterance], list[Utterance]]:
-        train = read_utterances(names, reading, skipped)
-        return train, read_utterances(val, reading.for_validation(), skipped)
+        train = read_utterances(part.train, part.reading, skipped)
+        return train, read_utterances(part.val, part.reading, skipped)
 
     def write(folder: Path, key: str) -> None:
         """Goes on from whatever an interrupted call has left in `folder`."""
@@ -166,8 +166,8 @@ def prepare_speech(options: Options) -> None:
         chosen.unlink()
         say(f"prepared {len(lines):,} utterances in {options.out}; skipped.tsv lists the rest")
 
-    parts = options.sources, options.val
-    files = [[sources.identity(name, Reading()) for name in part] for part in parts]
+    sides = options.sources, options.val
+    files = [[sources.find(n, Reading(), Skipped()).identity() for n in side] for side in sides]
     listed = chain(*read(Skipped()))
     recordings = sorted({u.path.resolve() for u in listed if u.path and u.path.is_file()})
     make_folder(options.out, [files, list(map(sources.stamp, recordings))], options, write)

@@ -11,7 +11,8 @@ import numpy as np
 
 from config import Reading
 from errors import UserError
-from ingest import sources, tables, textfiles
+from ingest import marks, tables, textfiles
+from ingest.sources import Source, is_file
 from ingest.tables import fields_of, nested
 from recipes.speech.wer import Entity, normalise
 from support.console import Skipped
@@ -48,7 +49,7 @@ class Utterance(NamedTuple):
 
 
 def read_utterances(
-    names: Sequence[str], reading: Reading, skipped: Skipped, need_text: bool = True
+    given: Sequence[Source], reading: Reading, skipped: Skipped, need_text: bool = True
 ) -> list[Utterance]:
     """From manifests, tables of audio_tokens, LibriSpeech folders or, without text, recordings."""
 
@@ -64,24 +65,20 @@ def read_utterances(
                 name, _, text = line.strip().partition(" ")
                 yield Utterance(name, normalise(text), path=path.with_name(f"{name}.flac"))
         elif textfiles.is_table(path) and (is_named or tables.holds(path, reading, usable)):
-            rows = sources.in_split(tables.rows(path, reading, usable, _NEEDS), split, skipped)
+            rows = marks.in_split(tables.rows(path, reading, usable, _NEEDS), split, skipped)
             yield from _from_table(rows, path, usable, skipped)
         else:
             skipped.add("files that are no manifests (see --rename)", path)
 
     found = []
-    for source in names:
+    for source, files in given:
         listed_in: dict[Any, Path] = {}  # a folder's manifests may overlap
-        passed_over = Skipped()
-        for path, split in sources.find(source, reading, passed_over).items():
-            for u in read(path, split, sources.is_file(source)):
+        for path, split in files.items():
+            for u in read(path, split, is_file(source)):
                 if listed_in.setdefault(u.recording, path) == path:
                     found.append(u)
                 else:
                     skipped.add("recordings that an earlier manifest has", u.name)
-        del passed_over.counts["files outside --include"]  # those are the recordings
-        skipped.counts += passed_over.counts
-        skipped.names |= passed_over.names
         if not listed_in:
             skipped.report()
             raise UserError(

@@ -1,0 +1,83 @@
+"""What the name of a file or a folder, or a row's `split` column, says about its split.
+
+docs/data.md states the rules.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ingest.textfiles import is_code, is_table, suffix
+from support.console import Skipped
+
+VALIDATION = ("val", "validation", "valid", "dev", "eval")
+HELD_OUT = (*VALIDATION, "test")
+UNMARKED = "unmarked"  # the rows to train on, where none says train: all that are not held out
+_KINDS = ".bin", ".train"  # token files, and CoNLL's eng.train
+_WORD = re.compile(rf"(?<![a-z])(train|{'|'.join(HELD_OUT)})(?:ing|set|data)?(?![a-z])")
+_LAST = re.compile(rf"{_WORD.pattern}([\d_ -]|of|data|set|split|clean|other)*(\..*)?$")
+# As in newstest2014, devtest and testa; but not in contest or medieval.
+_JOINED = re.compile(r"(test|dev|valid)(?=\d)|(?<![a-z])(?:news|dev)?(test|dev)[ab]?(?![a-z])")
+
+
+class Mark(NamedTuple):
+    split: str
+    is_plain: bool  # the name is the word, perhaps with numbers
+    has_twin: bool  # the same name lies beside it, with "train" or with no such word
+    is_believed: bool = False  # a training mark lies beside it
+
+
+def word_in(text: str) -> str:
+    """The last, since medical_eval_train is for training."""
+    return ["", *_WORD.findall(text.lower())][-1]
+
+
+def marks_among(paths: Collection[Path]) -> dict[Path, Mark]:
+    """The marks of files and folders that lie side by side."""
+    names = {path: path.name.lower() for path in paths}
+    worded = {p: word for p in paths if (word := word_in(names[p])) and not is_code(p)}
+    bare = {re.sub(r"\d", "", name) for name in names.values()}
+    openings = {_WORD.split(names[path])[0] for path in worded if worded[path] == "train"} - {""}
+    marks, has_training = {}, False
+    for path, word in worded.items():
+        name = re.sub(r"\d", "", names[path])
+        is_paired = _WORD.sub("train", name) in bare or _WORD.split(names[path])[0] in openings
+        is_paired &= word != "train"
+        wordless = re.sub(f"[._-]{_WORD.pattern}", "", name)
+        has_twin = is_paired or (word != "train" and wordless != name and wordless in bare)
+        is_plain = bool(_LAST.match(names[path]))
+        at_an_edge = _WORD.match(names[path]) or _LAST.search(names[path])
+        if is_plain or has_twin or (at_an_edge and (is_table(path) or suffix(path) in _KINDS)):
+            marks[path] = Mark(word, is_plain, has_twin)
+            has_training |= is_paired or word == "train"
+    if not has_training:
+        return marks
+
+    for path, name in names.items():
+        joined = None if is_code(path) else _JOINED.search(name)
+        word = worded.get(path) or (joined[1] or joined[2] if joined else "")
+        if word and path not in marks and word != "train":
+            marks[path] = Mark(word, is_plain=False, has_twin=False)
+    return {path: mark._replace(is_believed=True) for path, mark in marks.items()}
+
+
+def split_of_value(value: Any) -> str:
+    """The split that a cell of the `split` column names; "" if it is empty."""
+    text = "" if value is None or value != value else str(value).strip().lower()  # NaN is empty
+    return word_in(text) or text
+
+
+def in_split(
+    rows: Iterable[tuple[str, Any]], split: str, skipped: Skipped
+) -> Iterator[tuple[str, Any]]:
+    """Those of a table's rows that are in a split. With "", that is all of them."""
+    for where, row in rows:
+        fields = row.items() if split and isinstance(row, dict) else []
+        own = next((split_of_value(v) for name, v in fields if name.strip().lower() == "split"), "")
+        if split == UNMARKED and own == "train":  # a stream cannot be surveyed beforehand
+            split = "train"
+        if split in ("", own or "train") or (split == UNMARKED and own not in HELD_OUT):
+            yield where, row
+        elif split in ("train", UNMARKED):
+            skipped.add(f"rows of the split #{own}", where)
