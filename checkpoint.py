@@ -27,6 +27,7 @@ from tokenizer import Tokenizer
 
 WEIGHTS = "pytorch_model.bin"
 RESUME = "resume.pt"  # in a run: what is needed besides the weights, to go on training
+GENERATION = "generation_config.json"
 INFO = "flatgpt.json"  # the step's metrics, how to use the model, and its code's fingerprint
 # `transformers` does not know this type, so it refuses such a model instead of loading half of it.
 OUR_TYPE = "flatgpt"
@@ -60,9 +61,17 @@ def save(
     if _has_gpt2s_layers(config) and (vouched or shortcuts.makes_gpt2s_logits()):
         described |= {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
     write_json(folder / "config.json", described)
+    save_generation_config(folder, described)
     save_tensors({f"transformer.{name}": t for name, t in weights.items()}, folder / WEIGHTS)
     save_tokenizer(tokenizer, folder, info.get("notes"), config.context)
     write_json(folder / INFO, {"format": FORMAT, **info, "answer": fingerprint.of_code(config)})
+
+
+def save_generation_config(folder: Path, described: dict[str, Any]) -> None:
+    """Without it, `pipeline` asks for 256 new tokens, and fails at the end of a shorter context."""
+    start, end = described["bos_token_id"], described["eos_token_id"]
+    tokens = {"bos_token_id": start, "eos_token_id": end, "pad_token_id": end}
+    write_json(folder / GENERATION, {"max_length": described["n_positions"], **tokens})
 
 
 def _describe(config: GPTConfig, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -141,6 +141,20 @@ def can_compile(machine: Machine) -> bool:
     return True
 
 
+def peak_memory(machine: Machine) -> int:
+    """In bytes; 0 for a CPU under Windows, which Python cannot ask."""
+    if machine.device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    if machine.device.type == "mps":
+        return torch.mps.driver_allocated_memory()  # MPS keeps no peak, but seldom gives any back
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
 def cores() -> int:
     """Those that this process may use, which in a container or a cluster job is not all."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -119,7 +119,8 @@ def standard_error(losses: np.ndarray, tokens: np.ndarray) -> float | None:
 def compare(before: Record, after: Record) -> Difference | None:
     """The change in loss and its standard error, if both were scored on the same tokens. The test
     is paired: a hard block is hard for both, so subtracting block by block cancels most noise."""
-    if any(before.get(key) != after[key] for key in ("protocol", "tokenizer", "block_tokens")):
+    same_tokens = all(before.get(key) == after[key] for key in ("tokenizer", "block_tokens"))
+    if not same_tokens or before["protocol"]["data"] != after["protocol"]["data"]:
         return None
     by_block = np.subtract(after["block_losses"], before["block_losses"])
     error = standard_error(by_block, np.array(after["block_tokens"]))
@@ -134,15 +135,19 @@ def make_record(location: str, text: Text, scoring: Scoring, machine: Machine) -
     keep = not is_hub_id(location) or location.endswith("@main") or hub.is_cached(location)
     with tempfile.TemporaryDirectory() as cache:
         model, tokenizer = load(location, None if keep else Path(cache), scoring)
-    context = min(scoring.context or model.config.context, model.config.context)
+    is_theirs = isinstance(tokenizer, causal.TheirTokenizer)
+    longest = model.config.context
+    context = min(scoring.context or (causal.USUAL_WINDOW if is_theirs else longest), longest)
     model.config = replace(model.config, context=context)  # so that enough windows go at once
-    if scoring.stride > context:
-        raise UserError(f"--stride {scoring.stride} would skip text; the context is {context}")
+    # Llama and its like were trained with the start token first, and do far worse without it.
+    opens = getattr(tokenizer, "adds_start", False) and scoring.start_token
+    if scoring.stride > context - opens:
+        raise UserError(f"--stride {scoring.stride} would skip text; at most {context - opens} fit")
     width = model.config.condition_width
-    windows, all_completions = texts.examples(text, scoring, tokenizer, context, width)
+    windows, all_completions = texts.examples(text, scoring, tokenizer, context - opens, width)
     weights, their_bytes = hash_weights(model), 0
     if isinstance(tokenizer, causal.TheirTokenizer):
-        windows, their_bytes = tokenizer.unpack(windows)
+        windows, their_bytes = tokenizer.unpack(windows, opens)
 
     totals = score(model, tokenizer, windows, scoring, machine)
     if not totals.sums["tokens"].any():
@@ -229,9 +234,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     with locked(lock_for(scoring.out), refusal):
         results = Results(scoring.out)
         shared = texts.given(scoring, results.stored) if scoring.data else None
+        runs = list(filter(texts.is_of_a_run, models))
+        sample = scoring.max_tokens if runs != models else 0  # others must get the same sample
         for given in with_siblings(models):
             try:
-                text = shared or texts.held_out_by(given[0])
+                owner = given[0] if given[0] in runs or not runs else runs[0]
+                text = shared or texts.held_out_by(owner, sample)
+                if texts.is_trained_on(text, given[0]):
+                    warn(
+                        f"{given[0]} was trained on some of this text, which flatters it; "
+                        f"its held-out text is --data '{given[0]}#val'"
+                    )
                 scored |= update(given, text, scoring, results, machine, failed)
             except UserError as error:
                 say(f"error: {error}")

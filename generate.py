@@ -28,6 +28,7 @@ class Sampling:
     top_k: int = 0  # if not 0, choose only among this many likeliest tokens
     top_p: float = 1.0  # choose only among the fewest tokens that have this much probability
     seed: int = 0
+    repetition_penalty: float = 1.0  # above 1, a token that has occurred becomes less likely
 
 
 def choose(logits: Tensor, sampling: Sampling, random: torch.Generator) -> Tensor:
@@ -51,6 +52,13 @@ def choose(logits: Tensor, sampling: Sampling, random: torch.Generator) -> Tenso
     ends = p.cumsum(dim=1) * (p > 0)
     point = (1 - torch.rand(B, 1, generator=random)).to(p.device) * ends.amax(dim=1, keepdim=True)
     return tokens.gather(1, (ends >= point).byte().argmax(dim=1, keepdim=True))[:, 0]
+
+
+def penalise(logits: Tensor, sequences: Sequence[list[int]], penalty: float) -> None:
+    """Small models fall into loops. So lower the logits (B, V) of the tokens that each sequence has
+    already (Keskar et al. 2019): a positive one is divided, and a negative one multiplied."""
+    for row, ids in zip(logits, sequences, strict=True):
+        row[ids] = torch.where(row[ids] > 0, row[ids] / penalty, row[ids] * penalty)
 
 
 def next_logits(
@@ -110,6 +118,9 @@ def next_tokens(
             windows = [[*old, *new][-context:] for old, new in zip(prompts, written, strict=True)]
             logits = next_logits(model, windows, conditions)
         logits = logits[:, : len(tokenizer)]  # a model may have more rows than there are tokens
+        if sampling.repetition_penalty != 1:
+            so_far = [[*old, *new] for old, new in zip(prompts, written, strict=True)]
+            penalise(logits, so_far, sampling.repetition_penalty)
         tokens = choose(steer(logits, written) if steer else logits, sampling, random)
         ids = tokens[:, None].to(device)
         for new, token in zip(written, tokens.tolist(), strict=True):

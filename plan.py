@@ -155,7 +155,7 @@ def build_model(settings: Settings, data: Data) -> GPT:
     if settings.init and settings.origin == settings.init:
         from hf.finetune import take_weights
 
-        take_weights(model, data.tokenizer, settings.init)
+        take_weights(model, data.tokenizer, settings.init, settings.tokenizer)
     return model
 
 

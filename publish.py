@@ -10,9 +10,9 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from checkpoint import INFO, WEIGHTS, load_tensors
+from checkpoint import GENERATION, INFO, WEIGHTS, load_tensors, save_generation_config
 from errors import UserError, need, run_command, summary
 from formats.run_files import checkpoints, read_metrics, read_run
 from hf.hub import patiently, status
@@ -22,6 +22,7 @@ from support.console import say
 from support.files import digest, read_json, read_versioned, write_json
 from support.flags import Parser
 
+_SAME_AT_EVERY_STEP = {"config.json", GENERATION, "tokenizer.json", "tokenizer_config.json"}
 _REMEDIES: dict[int | None, str] = {
     401: "it takes a token from `hf auth login`",
     403: "it takes a token that may write there",
@@ -36,12 +37,19 @@ def export(saved: Path, folder: Path, run_id: str) -> None:
     safetensors.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     for name in "config.json", "tokenizer.json", "tokenizer_config.json":
         shutil.copy(saved / name, folder)
+    save_generation_config(folder, read_json(saved / "config.json"))
     write_json(folder / INFO, card.without_paths(read_versioned(saved / INFO)) | {"run": run_id})
 
 
-def open_repository(api: Any, repo: str, run: Path, public: bool) -> tuple[str, int, str]:
-    """Make the repository, or see that it is this run's to write to. Returns main's commit, its
-    step, and its README."""
+class Repository(NamedTuple):
+    commit: str  # main's
+    step: int  # 0 if it has no model yet
+    names: set[str]  # of its files
+    readme: str
+
+
+def open_repository(api: Any, repo: str, run: Path, public: bool) -> Repository:
+    """Make the repository, or see that it is this run's to write to."""
     patiently(api.create_repo, repo, private=True, exist_ok=True)
     info = patiently(api.repo_info, repo)
     names = {file.rfilename for file in info.siblings}
@@ -49,23 +57,24 @@ def open_repository(api: Any, repo: str, run: Path, public: bool) -> tuple[str, 
     def fetch(name: str) -> Path:
         return Path(api.hf_hub_download(repo, name, revision=info.sha))
 
-    published = read_json(fetch(INFO)) if INFO in names else {}
+    published, step = read_json(fetch(INFO)) if INFO in names else {}, 0
     if others := sorted(names - {"README.md", ".gitattributes"}):
         if published.get("run") != run_id(run):
             raise UserError(
                 f"{repo} holds another model or files, such as {others[0]}; choose another name"
             )
         step, loss = published["metrics"]["step"], published["metrics"]["loss"]
-        if (step, loss) not in [(logged["step"], logged["loss"]) for logged in read_metrics(run)]:
+        if (step, loss) not in [(m["step"], m.get("loss")) for m in read_metrics(run)]:
             raise UserError(
                 f"{repo} has step {step} from another copy of this run; choose another name"
             )
     elif not public and not info.private:
         raise UserError(f"{repo} exists and is public; give --public to publish there")
-    if public:
-        api.update_repo_settings(repo, private=False)
+    kind = read_json(max(checkpoints(run).items())[1] / "config.json")["model_type"]
+    if "config.json" in names and read_json(fetch("config.json")).get("model_type") != kind:
+        raise UserError(f"the config.json of {repo} is not of this model's type, {kind}; fix that")
     readme = fetch("README.md").read_bytes().decode() if "README.md" in names else ""
-    return info.sha, step if others else 0, readme
+    return Repository(info.sha, step, names, readme)
 
 
 def run_id(run: Path) -> str:
@@ -82,7 +91,7 @@ def commit(repo: str, folder: Path, title: str, parent: str) -> str:
 
 def publish(run: Path, repo: str, public: bool, results: Results) -> None:
     api = need("huggingface_hub", "hub").HfApi()
-    parent, published, readme = open_repository(api, repo, run, public)
+    parent, published, names, readme = open_repository(api, repo, run, public)
     tags = {tag.name for tag in patiently(api.list_repo_refs, repo).tags}
     # An older step than main's would take it back in time.
     saved = {step: folder for step, folder in checkpoints(run).items() if step >= published}
@@ -98,6 +107,8 @@ def publish(run: Path, repo: str, public: bool, results: Results) -> None:
             try:
                 if step > published:
                     export(source, Path(folder), run_id(run))
+                    for name in names & _SAME_AT_EVERY_STEP:  # the owner may have edited it
+                        Path(folder, name).unlink()
                 card.write(Path(folder), source, repo, results, readme)
             except (UserError, OSError):
                 if source.exists():
@@ -110,6 +121,8 @@ def publish(run: Path, repo: str, public: bool, results: Results) -> None:
         if step > published:
             patiently(api.create_tag, repo, tag=str(step), revision=parent, exist_ok=True)
             say(f"published {repo}@{step}")
+    if public:  # last, since it cannot be undone for those who have looked
+        api.update_repo_settings(repo, private=False)
     say(f"{repo} is up to date")
 
 

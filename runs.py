@@ -62,7 +62,7 @@ class Run:
         self._kept: dict[str, Any] = {}
         self._validated = self.model  # whose weights are validated, and make the checkpoint
         self._track: Callable[[Metrics], None] = lambda metrics: None
-        self._logged = 0  # the last step in the log
+        self._logged = -1  # the last step in the log
         self._clock = 0.0  # since when training time has not been counted
 
     # Restoring.
@@ -155,6 +155,8 @@ class Run:
         announce(self.settings, self.plan, self.data, self.model, self.optimizer, self.validation)
         self._stored = {}
         self._clock = time.perf_counter()
+        if self.settings.init and not self.metrics["step"]:  # to show what fine-tuning gains
+            self.validate()
         return self.metrics["step"]
 
     # Stopping.
@@ -173,6 +175,7 @@ class Run:
         if 0 < self.metrics["step"] < self.plan.steps:  # an edit, such as early stopping
             self.validate()
             self.save()
+        self.progress.conclude()
 
     # Logging.
 
@@ -201,7 +204,8 @@ class Run:
         self.metrics = metrics = self._read(self.metrics)
         metrics["seconds"] += time.perf_counter() - self._clock
         # An overflow in fp16 is the scaler's business, until halving the scale no longer helps.
-        if not math.isfinite(metrics["grad_norm"] or 0) and self._kept["scaler"].get_scale() <= 1:
+        has_overflowed = not math.isfinite(metrics.get("grad_norm") or 0)
+        if has_overflowed and self._kept["scaler"].get_scale() <= 1:
             raise Diverged(metrics["step"])
         yield
         self._clock = time.perf_counter()

@@ -40,6 +40,9 @@ class Asking(Flags, Sampling):
     top_k: int = flag(0, "choose among this many likeliest tokens (0: all)")
     top_p: float = flag(1.0, "choose among the fewest tokens with this much probability", most=1)
     seed: int = flag(0, "the same seed gives the same text", below=2**63)
+    repetition_penalty: float = flag(
+        1.0, "above 1, as in 1.2, tokens that have occurred become less likely", above=0
+    )
     samples: int = flag(1, "continuations of each prompt", least=1)
     prompts: Path | None = flag(
         None, "answer each line or row of this file, as JSONL", group="prompting"
@@ -161,21 +164,37 @@ def answer_all(writer: Writer, path: Path, conditions: Conditions) -> None:
 
 
 def converse(writer: Writer, conditions: Conditions) -> None:
-    """Each line is a user's turn, up to Ctrl-D."""
     context = writer.model.config.context
     room = context - min(writer.asking.max_tokens, context // 4)
     turns: list[Turn] = []
+    for text in _typed_turns():
+        if text.strip() == "/new":
+            turns = []
+            continue
+        turns.append(Turn("user", text))
+        while len(turns) > 1 and len(writer.ids(turns)) > room:
+            del turns[:2]  # the oldest question and its answer
+        [pieces] = writer.write([turns], conditions)
+        turns.append(Turn("assistant", show(pieces)))
+
+
+def _typed_turns() -> Iterator[str]:
+    """Each line is a user's turn, unless it ends in a backslash."""
+    if is_typed := sys.stdin.isatty():
+        say("/new starts over, a \\ at the end of a line continues it, and Ctrl-D ends the chat")
+    text = ""
     while True:
-        if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        if is_typed:
+            print("  " if text else "> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        text += _typed(line).lstrip("\ufeff").rstrip("\r\n")
+        if text.endswith("\\"):
+            text = text[:-1] + "\n"
+        elif text:
+            yield text
+            text = ""
+        if not line:
             return
-        if text := _typed(line).lstrip("\ufeff").rstrip("\r\n"):
-            turns.append(Turn("user", text))
-            while len(turns) > 1 and len(writer.ids(turns)) > room:
-                del turns[:2]  # the oldest question and its answer
-            [pieces] = writer.write([turns], conditions)
-            turns.append(Turn("assistant", show(pieces)))
 
 
 def _typed(text: str) -> str:
@@ -209,7 +228,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--prompt", action="extend", nargs="+", type=_typed, metavar="TEXT",
         help="the text to continue; several make a batch",
     )  # fmt: skip
-    add("--stop", action="extend", nargs="+", default=[], help="end before any of these texts")
+    add(
+        "--stop",
+        action="extend",
+        nargs="+",
+        default=[],
+        help="end before any of these texts; \\n is a line break",
+    )
     parser.add_flags(Asking)
     args = parser.parse_args(argv)
     asking = Asking(**given_flags(args, Asking))
@@ -225,7 +250,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if len(conditions) > 1 and (converses or asking.prompts):
         raise UserError("with --chat or --prompts, --condition should hold a single condition")
 
-    writer = Writer(loaded, asking, args.stop)
+    writer = Writer(loaded, asking, [stop.replace("\\n", "\n") for stop in args.stop])
     with machine.evaluating(loaded.model.to(machine.device)):
         if asking.prompts:
             answer_all(writer, asking.prompts, conditions)

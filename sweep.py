@@ -6,8 +6,10 @@ what the seed alone causes cancels. Every flag of train.py applies to all arms.
 
 import hashlib
 import itertools
+import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +33,8 @@ from training.snapshot import changed_code
 Flags = dict[str, Any]
 Arm = dict[str, Any]  # as sweep.json has it
 
-# Only the last validation is compared, so that one can be thorough.
-DEFAULTS: Flags = {"out": "runs/sweep", "val_tokens": 2**18, "eval_every": 0, "save_every": 500}
+# Arms are compared by their last validation, so it has to be thorough.
+DEFAULTS: Flags = {"out": "runs/sweep", "val_tokens": 2**18, "save_every": 500}
 # Student's t at 97.5% for 1 to 10 degrees of freedom.
 _T = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228]
 
@@ -88,6 +90,8 @@ def make_comparable(arms: Sequence[Settings], varied: set[str]) -> tuple[Flags, 
         for settings, data in zip(arms, loaded, strict=True)
     ]
     flags: Flags = {}
+    if "eval_every" in arms[0].derived:  # enough for a curve
+        flags["eval_every"] = math.ceil(max(p.paced_steps for p in plans) / 5)
     if not varied & {"steps", "epochs", "tokens_per_parameter", "batch_size", "context"}:
         flags["batch_size"] = plans[0].batch_size  # each would derive its own
         if not arms[0].epochs:
@@ -124,6 +128,8 @@ def finish_run(flags: Flags, drop_weights: bool, machine: Machine) -> None:
     to resume from. So its flags and data are noted in begun.json, which becomes finished.json.
     """
     settings = make_settings(**flags)
+    if stored := read_run(Path(settings.out)):  # even without weights, it keeps its split
+        settings = replace(settings, migrated=stored["settings"]["migrated"])
     data = plan.load_data(settings)
     recipe = digest([{k: v for k, v in flags.items() if k not in FREE}, data.fingerprint])
     folder = Path(settings.out)

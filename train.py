@@ -109,7 +109,7 @@ def fit(
 
         # 4. Validate, log and save, as far as each is due.
         run.count_step(step + 1, metrics, n_tokens)
-        if plan.is_due(plan.eval_every, step + 1):
+        if plan.is_due(plan.eval_every, step + 1) or step + 1 == plan.paced_steps:
             run.validate()  # the loss on held-out text, without dropout or gradients
         if plan.is_due(plan.log_every, step + 1):
             run.log()

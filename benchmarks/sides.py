@@ -10,7 +10,6 @@ A side takes the job, the model's shape and the machine, and returns tokens a se
 
 import os
 import platform
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -27,7 +26,7 @@ import plan
 from batches import Batcher
 from config import PRESETS, SHAPE, Reading, Settings, make_settings
 from data import Data, Example, Listed, Sampler
-from devices import Machine, choose_machine, cores
+from devices import Machine, choose_machine, cores, peak_memory
 from errors import UserError, need
 from formats.run_files import read_metrics
 from generate import Sampling, next_tokens
@@ -291,7 +290,7 @@ def measure(work: str, side: str, **flags: Any) -> dict[str, float]:
     forward = 2 * config.n_embd * (config.n_layer * block + config.vocab_size)
     return {
         "rate": SIDES[work][side](job, config, machine),
-        "memory": _peak_memory(machine),
+        "memory": peak_memory(machine),
         "flops_per_token": forward * {"train": 3, "score": 1}.get(work, 0),
     }
 
@@ -324,14 +323,3 @@ def matmul_rate(machine: Machine) -> float:
     n = 16384 if machine.device.type == "cuda" else 2048
     matrix = torch.randn(n, n).to(machine.device, machine.dtype)
     return 2 * n**3 / median_seconds(lambda: matrix @ matrix, machine, 7)
-
-
-def _peak_memory(machine: Machine) -> int:
-    if machine.device.type == "cuda":
-        return torch.cuda.max_memory_allocated()
-    if machine.device.type == "mps":
-        return torch.mps.driver_allocated_memory()  # MPS keeps no peak, but seldom gives any back
-    import resource  # not on Windows
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

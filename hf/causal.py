@@ -21,15 +21,26 @@ from tokenizer import Tokenizer
 # Some tokenizers add a space, normalise letters or know none, so a token does not tell how much
 # text it stood for. While text is prepared, an id carries that number of bytes in its high bits.
 BYTE = 2**20
+# In fp32, attention may store all its scores: 60 GB for one window of 32,768 tokens.
+USUAL_WINDOW = 2048
+
+
+def _ids(theirs: Any, *roles: str) -> list[int]:
+    return [id for role in roles if (id := getattr(theirs, f"{role}_token_id")) is not None]
 
 
 class TheirTokenizer(Tokenizer):
     def __init__(self, theirs: Any) -> None:
-        ends = [id for id in (theirs.bos_token_id, theirs.eos_token_id) if id is not None]
-        if not ends or not theirs.encode("a", add_special_tokens=False):
-            raise UserError("its tokenizer is missing, or has no end token; give --tokenizer")
+        if not (plain := theirs.encode("a", add_special_tokens=False)):
+            raise UserError("its tokenizer is missing; give --tokenizer")
+        # BERT's has [CLS] and [SEP] instead. Failing those too, a line break ends a document.
+        ends = _ids(theirs, "bos", "eos") or _ids(theirs, "cls", "sep") or _ids(theirs, "pad")
+        ends = ends or theirs.encode("\n", add_special_tokens=False)
+        if not ends:
+            raise UserError("its tokenizer has no token that could end a document")
         super().__init__((), (), ends[0], ends[-1], frozenset(ends))
         self.theirs = theirs
+        self.adds_start = theirs.encode("a")[0] == self.start != plain[0]
         vars(self)["reading_ends"] = self  # theirs always finds its special tokens in a text
 
     def __len__(self) -> int:
@@ -74,15 +85,23 @@ class TheirTokenizer(Tokenizer):
     def __hash__(self) -> int:
         return hash(self.fingerprint)
 
-    def unpack(self, dataset: Dataset) -> tuple[Dataset, int]:
-        """The examples in the model's own ids, and the bytes of all their targets."""
+    def unpack(self, dataset: Dataset, opens: bool) -> tuple[Dataset, int]:
+        """The examples in the model's own ids, and the bytes of all their targets. With `opens`,
+        each begins with the start token, which is then no target."""
         examples = dataset.examples(np.arange(len(dataset)))
         targets = [example.ids[example.is_target] for example in examples]
         n_bytes = sum(int((ids // BYTE).sum()) for ids in targets)
         if not n_bytes:  # the data was ids already
             texts = (self.theirs.decode(ids, skip_special_tokens=True) for ids in targets)
             n_bytes = sum(len(text.encode()) for text in texts)
-        return Listed([Example(e.ids % BYTE, e.is_target) for e in examples]), n_bytes
+        examples = [Example(example.ids % BYTE, example.is_target) for example in examples]
+        return Listed(list(map(self._opened, examples)) if opens else examples), n_bytes
+
+    def _opened(self, example: Example) -> Example:
+        ids, is_target = example.ids, example.is_target
+        if ids[0] != self.start:
+            ids, is_target = np.append(self.start, ids), np.append(False, is_target)
+        return Example(ids, is_target & ((ids != self.start) | (ids == self.end)))
 
 
 class TheirModel(nn.Module):

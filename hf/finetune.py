@@ -11,13 +11,16 @@ from tokenizer import Tokenizer
 
 
 @torch.no_grad()
-def take_weights(model: GPT, tokenizer: Tokenizer, init: str) -> None:
+def take_weights(model: GPT, tokenizer: Tokenizer, init: str, named: str = "") -> None:
     """Start from another model's predictions. The code may have been edited since it was saved."""
     config, old_weights = checkpoint.read_model(
         init, lambda folder: checkpoint.read_weights(folder, init), weights=True
     )
     _check_shape(model.config, config, init)
-    known = min(config.vocab_size, len(old_tokens := checkpoint.tokenizer_of(init).tokens))
+    # A model without tokenizer files is taken to have those that --tokenizer has `named`.
+    is_named = named and checkpoint.find_tokenizer(init, preferred=named) != init
+    old_tokens = (tokenizer if is_named else checkpoint.tokenizer_of(init)).tokens
+    known = min(config.vocab_size, len(old_tokens))
     if tokenizer.tokens[:known] != old_tokens[:known]:
         raise UserError(f"{init} has another tokenizer; leave out --tokenizer")
 

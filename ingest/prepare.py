@@ -75,16 +75,25 @@ def _read_files(
                 raise UserError(f"{error}; --include picks a folder's files") from error
 
 
+def holds_rows(path: Path, reading: Reading) -> bool:
+    """A table does, and so do JSON lines with our fields, under any name."""
+    if textfiles.suffix(path) == ".json" or textfiles.is_table(path):
+        return True
+    if not reading.text_field and not textfiles.opens_with_rows(path, reading.encoding):
+        return False
+    from ingest import rows
+
+    return rows.has_our_rows(path, reading)
+
+
 def _read_file(
     path: Path, split: str, reading: Reading, named: bool, skipped: Skipped, seen: set[int]
 ) -> Iterator[Any]:
-    is_table = textfiles.suffix(path) == ".json" or textfiles.is_table(path)
-    if is_table or reading.text_field or textfiles.opens_with_rows(path, reading.encoding):
+    if holds_rows(path, reading):
         from ingest import rows
 
-        if is_table or rows.has_our_rows(path, reading):
-            yield from rows.read_table(path, split, reading, skipped)
-            return
+        yield from rows.read_table(path, split, reading, skipped)
+        return
     text, has_ends = _scan(path, reading)
     if reading.text_field not in ("", "text"):
         if named:

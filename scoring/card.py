@@ -21,13 +21,16 @@ BEGIN = "<!-- flatgpt writes from here; text outside these markers is left alone
 END = "<!-- flatgpt writes up to here -->"
 
 
-def without_paths(value: Any) -> Any:
-    """Anything from JSON, with only the last name of each path."""
+def without_paths(value: Any, key: str = "") -> Any:
+    """Anything from JSON, with only the last name of each path. --tokenizer is stored as it was
+    typed, and from another folder a relative path cannot be told from a Hub id, so cut it too."""
     if isinstance(value, dict):
-        return {key: without_paths(inner) for key, inner in value.items()}
+        return {key: without_paths(inner, key) for key, inner in value.items()}
     if isinstance(value, list):
         return list(map(without_paths, value))
-    is_path = isinstance(value, str) and (os.path.isabs(value) or os.path.exists(value))
+    if not isinstance(value, str):
+        return value
+    is_path = key == "tokenizer" or os.path.isabs(value) or os.path.exists(value)
     return Path(value).name if is_path else value
 
 

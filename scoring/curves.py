@@ -27,10 +27,15 @@ def revisions(results: Results, logs: Sequence[Path], path: Path) -> None:
     all_axes = panels(len(sets) + bool(logs))
     for axes, name in zip(all_axes, sets, strict=False):
         _draw_curves(axes, name, sets[name])
-    for log in logs:
-        if not (logged := read_metrics(log)):
+    read = {log: read_metrics(log) for log in logs}
+    # Runs may differ in their batch size, so their steps cannot be compared, and their tokens can.
+    in_tokens = len(read) > 1 and all("tokens" in m for logged in read.values() for m in logged)
+    for log, logged in read.items():
+        if not logged:
             raise UserError(f"{log} is missing or is empty")
-        draw_log(all_axes[-1], logged, log.absolute().parent.name)
+        draw_log(
+            all_axes[-1], logged, log.absolute().parent.name, "tokens" if in_tokens else "step"
+        )
     save(all_axes[0], path)
 
 
@@ -55,8 +60,21 @@ def _place(axes: Any, curves: Iterable[Curve]) -> dict[str, Any]:
     return steps
 
 
+def _tokens(lines: dict[tuple[str, str], Curve]) -> dict[str, dict[str, Any]]:
+    """For several runs, the tokens that each revision had seen; nothing, unless their logs say."""
+    found = {}
+    for (model, _), curve in lines.items():
+        if steps := curve.keys() - {"main"}:
+            logged = read_metrics(Path(model)) if Path(model).is_dir() else []
+            found[model] = {str(metrics["step"]): metrics.get("tokens") for metrics in logged}
+            if not all(map(found[model].get, steps)):
+                return {}
+    return found if len(found) > 1 else {}
+
+
 def _draw_curves(axes: Any, name: str, lines: dict[tuple[str, str], Curve]) -> None:
-    places = _place(axes, lines.values())
+    tokens = _tokens(lines)
+    places = {} if tokens else _place(axes, lines.values())
     # Losses per token cannot be compared across tokenizers. Other scripts' entries have no more.
     tokenizers = {record.get("tokenizer") for curve in lines.values() for record in curve.values()}
     key = "bits_per_byte" if len(tokenizers) > 1 and all(tokenizers) else "loss"
@@ -67,12 +85,14 @@ def _draw_curves(axes: Any, name: str, lines: dict[tuple[str, str], Curve]) -> N
             axes.axhline(main[key], color=color, linestyle="--", label=label)
         if not curve:
             continue
-        x = list(map(places.get, curve))
+        x = list(map(tokens.get(model, places).get, curve))
         y = np.array([record[key] for record in curve.values()])
         errors = y * [(r.get("stderr") or 0) / (r["loss"] or 1) for r in curve.values()]
         axes.plot(x, y, marker=".", color=color, label=model)
         axes.fill_between(x, y - errors, y + errors, color=color, alpha=0.2)
-    axes.set(title=name, xlabel="revision", ylabel=f"{key} ± standard error")
+    axes.set(
+        title=name, xlabel="tokens" if tokens else "revision", ylabel=f"{key} ± standard error"
+    )
     axes.grid(alpha=0.3)
     axes.legend()
 

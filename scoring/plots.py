@@ -29,14 +29,14 @@ def save(axes: Any, path: Path) -> None:
     axes.figure.savefig(path, dpi=110)
 
 
-def draw_log(axes: Any, logged: Sequence[Metrics], name: str) -> None:
+def draw_log(axes: Any, logged: Sequence[Metrics], name: str, x: str = "step") -> None:
     def points(key: str) -> np.ndarray:
-        found = [(m["step"], m[key]) for m in logged if m.get(key) is not None]
+        found = [(m[x], m[key]) for m in logged if m.get(key) is not None]
         return np.array(found).reshape(-1, 2).T
 
     [line] = axes.plot(*points("loss"), alpha=0.35, label=f"{name}, training")
     axes.plot(*points("val_loss"), marker="o", color=line.get_color(), label=f"{name}, validation")
-    axes.set(xlabel="step", ylabel="loss")
+    axes.set(xlabel=x, ylabel="loss")
     axes.grid(alpha=0.3)
     axes.legend()
 

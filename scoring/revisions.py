@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from checkpoint import is_hub_id
+from checkpoint import OUR_TYPE, is_hub_id
 from devices import PRECISIONS
 from errors import UserError
 from formats import vocabulary
@@ -18,7 +18,7 @@ from hf import hub, layouts
 from scoring import texts
 from scoring.results import Record, natural_order
 from scoring.texts import Text
-from support.files import digest_files
+from support.files import digest_files, read_json
 from support.flags import flag
 
 STEP = re.compile(r"(?:step|checkpoint)-0*(\d+)")  # our folders, and those of a Trainer
@@ -36,6 +36,11 @@ class Scoring(texts.Choice):
     device: str = flag("auto", "cuda, mps or cpu", group="machine")
     precision: str = flag("fp32", "16 bits are faster and less exact", choices=list(PRECISIONS))
     micro_batch: int = flag(0, "windows computed at once (0: as many as fit)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.first_tokens and (self.max_tokens or not self.data):
+            raise UserError("--first-tokens needs --data, and no --max-tokens")
 
 
 def with_siblings(models: Sequence[str]) -> list[list[str]]:
@@ -80,11 +85,16 @@ def identify(location: str, text: Text, scoring: Scoring) -> Record:
         protocol["max_tokens_counts"] = "targets"
     if text.sample_bytes:
         protocol["sample_bytes"] = text.sample_bytes
+    if text.rows_alone:
+        protocol["rows_alone"] = True
+    folder = hub.download_config(location) if is_hub_id(location) else Path(location)
+    if read_json(folder / "config.json").get("model_type") not in ("gpt2", OUR_TYPE):
+        protocol["windows"] = "with their start token, and up to 2048 unless asked"
     for name in "start_token", "end_token", "allow_changed_code", "trust_remote_code", "tokenizer":
         if getattr(scoring, name) != getattr(Scoring, name):  # not the default
             protocol[name] = getattr(scoring, name)
     if is_hub_id(location):
-        return {"commit": hub.download_config(location).name, "protocol": protocol}
+        return {"commit": folder.name, "protocol": protocol}
     described = [Path(location, name) for name in ["config.json", *vocabulary.FILES]]
     described += sorted(Path(location).glob("*.py"))
     files = [*layouts.weight_files(Path(location)), *filter(Path.exists, described)]

@@ -91,11 +91,19 @@ class Handler(BaseHTTPRequestHandler):
             self.server.repos[name].private = private
         self.answer({"url": f"{self.server.url}/{name}"}, 409 if exists else 200)
 
-    def on_info(self, repo, rest, body):
-        info = {"id": self.name, "private": repo.private, "sha": repo.refs["main"]}
-        self.answer(info | {"siblings": [{"rfilename": name} for name in repo.files()]})
+    def on_info(self, repo, revision, body):
+        commit = repo.refs.get(revision or "main", revision)
+        info = {"id": self.name, "private": repo.private, "sha": commit}
+        self.answer(info | {"siblings": [{"rfilename": name} for name in repo.files(commit)]})
 
     on_revision = on_info
+
+    def on_tree(self, repo, rest, body):
+        revision, _, folder = rest.partition("/")
+        if folder:
+            return self.answer({}, 404, {"X-Error-Code": "EntryNotFound"})
+        files = repo.files(revision).items()
+        self.answer([dict(type="file", path=n, size=len(c), oid=blob_id(c)) for n, c in files])
 
     def on_settings(self, repo, rest, body):
         asked = json.loads(body)

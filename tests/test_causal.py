@@ -1,16 +1,19 @@
 """Scoring models that are not ours, against a plain `transformers` loop."""
 
+import copy
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import prose, write, write_rows
+from helpers import prose, run_training, write, write_rows
 
 import eval_revisions
 from scoring.results import Results
 
+pytest_plugins = ["hub"]
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 TEXTS = [f"{prose(40, n)} ﬁn café 中 x" for n in range(3)]
@@ -149,3 +152,65 @@ def test_remote_code_runs_only_when_trusted(tokenizer, evaluate, tmp_path, capsy
     [curve] = evaluate(folder, "--trust-remote-code").values()
     expected = plain_losses(lambda ids: [table[ids]], tokenizer).mean()
     assert curve["main"]["loss"] == pytest.approx(expected)
+
+
+def test_remote_code_of_a_tag_runs(hub, tokenizer, evaluate, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "c"))
+    classes = {"AutoConfig": "bigram.Config", "AutoModelForCausalLM": "bigram.Model"}
+    config = dict(model_type="bigram", auto_map=classes, vocab_size=300, block_size=16)
+    folder = write(tmp_path / "model", {"config.json": json.dumps(config), "bigram.py": REMOTE})
+    tokenizer.save_pretrained(folder)
+    tables = {ref: torch.randn(300, 300) for ref in ("5", "main")}
+    for ref, table in tables.items():
+        torch.save({"table.weight": table}, folder / "pytorch_model.bin")
+        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        broken = {"bigram.py": b"raise RuntimeError"} if ref == "main" else {}
+        hub.commit("owner/model", files | broken, ref)
+    [curve] = evaluate("owner/model@5", "--trust-remote-code").values()
+    expected = plain_losses(lambda ids: [tables["5"][ids]], tokenizer).mean()
+    assert curve["5"]["loss"] == pytest.approx(expected)
+
+
+def test_every_window_opens_with_a_start_token_that_is_no_target(tokenizer, evaluate, tmp_path):
+    model, adding = saved(tmp_path / "model"), copy.deepcopy(tokenizer)
+    template = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    adding.backend_tokenizer.post_processor = template
+    adding.save_pretrained(tmp_path / "model")
+    [curve] = evaluate(tmp_path / "model").values()
+
+    ids = [id for text in TEXTS for id in [*adding.encode(text), 2]]
+    losses = []
+    for start in range(0, len(ids) - 1, 15):
+        window = torch.tensor([1] * (ids[start] != 1) + ids[start : start + 16])
+        each = F.cross_entropy(model(window[None, :-1])[0][0], window[1:], reduction="none")
+        losses += each[int(ids[start] != 1) :][window[1 + (ids[start] != 1) :] != 1].tolist()
+    assert curve["main"]["tokens"] == len(losses) == len(ids) - len(TEXTS)
+    assert curve["main"]["loss"] == pytest.approx(sum(losses) / len(losses), abs=1e-4)
+
+
+def test_a_long_context_is_used_only_when_asked_for(tokenizer, evaluate, tmp_path):
+    saved(tmp_path / "model", max_position_embeddings=32768)
+    tokenizer.save_pretrained(tmp_path / "model")
+    for words, context in ([], 2048), (["--context", 4096], 4096):
+        [curve] = evaluate(tmp_path / "model", *words).values()
+        assert curve["main"]["context"] == context
+
+
+def test_a_wordpiece_tokenizer_is_scored_between_cls_and_sep(evaluate, tmp_path):
+    names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"山下的集市"]
+    model = saved(tmp_path / "model", "gpt2")
+    described = json.dumps({"tokenizer_class": "BertTokenizer"})
+    write(tmp_path / "model", {"vocab.txt": "\n".join(names), "tokenizer_config.json": described})
+    text = write(tmp_path, {"a.txt": "山下的集市"}) / "a.txt"
+    [curve] = evaluate(tmp_path / "model", data=text).values()
+    ids = torch.tensor([[2, 5, 6, 7, 8, 9, 3]])
+    assert curve["main"]["loss"] == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
+
+
+def test_another_model_is_scored_on_a_runs_held_out_text(tokenizer, corpus, tmp_path):
+    saved(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    run = run_training(corpus, tmp_path / "run", tokenizer="bpe:280")
+    eval_revisions.main([str(run), str(tmp_path / "model")])
+    ours, theirs = Results(Path("results.json")).stored
+    assert ours["bytes"] == theirs["bytes"] and ours["tokens"] != theirs["tokens"]

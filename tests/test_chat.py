@@ -138,6 +138,15 @@ def test_a_conversation_from_standard_input_and_in_pipeline(tuned, monkeypatch, 
     assert answer["generated_text"][-1] == {"role": "assistant", "content": "yy"}
 
 
+def test_a_chat_starts_over_and_takes_a_turn_of_several_lines(tuned, monkeypatch):
+    asked = []
+    monkeypatch.setattr(sample.Writer, "write", lambda _, p, c: asked.append([*p[0]]) or [["x"]])
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\n/new\nb\\\n\\\r\nc\nd"))
+    sample.main([str(tuned), "--chat"])
+    said = [[turn.content for turn in turns] for turns in asked]
+    assert said == [["a"], ["b\n\nc"], ["b\n\nc", "x", "d"]]
+
+
 def test_a_long_conversation_forgets_its_oldest_turns(tuned, monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO("a" * 40 + "\nb\n"))
     sample.main([str(tuned), "--chat", *GREEDY])

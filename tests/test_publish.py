@@ -31,7 +31,7 @@ def test_transformers_loads_a_tag_and_scoring_finds_them_all(hub, run, corpus, t
     assert repo.private and list(repo.refs) == ["main", "2", "4"]
     assert repo.refs["main"] == repo.refs["4"] and set(repo.files()) == {
         "README.md", "curve.png", "config.json", "flatgpt.json", "model.safetensors",
-        "tokenizer.json", "tokenizer_config.json",
+        "generation_config.json", "tokenizer.json", "tokenizer_config.json",
     }  # fmt: skip
 
     (tmp_path / "got").mkdir()
@@ -153,3 +153,33 @@ def test_the_card_has_no_folders_name_and_no_markdown_of_a_files(hub, run, tmp_p
     publish.main([str(run), "owner/model"])
     card = hub.repos["owner/model"].files()["README.md"].decode()
     assert "Merger" not in card and r"| !\[a\](b)\*q3\*.txt |" in card
+
+
+def test_a_refusal_over_a_tag_makes_nothing_public(hub, run):
+    commit = hub.commit("owner/model", {})
+    repo = hub.repos["owner/model"]
+    repo.private, repo.refs["4"] = True, commit
+    with pytest.raises(UserError, match="has a tag 4"):
+        publish.main([str(run), "owner/model", "--public"])
+    assert repo.private and len(repo.commits) == 1
+
+
+def test_the_owners_config_and_chat_template_stay(hub, run, corpus):
+    publish.main([str(run), "owner/model"])
+    repo = hub.repos["owner/model"]
+    edits = {
+        name: json.dumps(json.loads(repo.files()[name]) | {"chat_template": "mine"}).encode()
+        for name in ("config.json", "tokenizer_config.json", "generation_config.json")
+    }
+    hub.commit("owner/model", repo.files() | edits)
+    publish.main([str(run_training(corpus, run, steps=6)), "owner/model"])
+    assert edits.items() < repo.files("6").items()
+    assert repo.files("6")["model.safetensors"] != repo.files("4")["model.safetensors"]
+
+
+def test_a_relative_path_stays_private_from_another_folder(hub, run, corpus, monkeypatch):
+    shutil.copytree(run / "step-000004", "secret-client/tokens")
+    other = run_training(corpus, run.with_name("other"), tokenizer="secret-client/tokens")
+    monkeypatch.chdir(other)
+    publish.main([".", "owner/model"])
+    assert not any(b"secret" in content for content in hub.repos["owner/model"].files().values())

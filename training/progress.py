@@ -3,6 +3,7 @@
 import shlex
 import time
 from importlib.util import find_spec
+from operator import itemgetter
 from pathlib import Path
 
 import torch
@@ -10,12 +11,13 @@ import torch
 import checkpoint
 from config import Settings
 from data import Data, Joined, sample_lengths, shuffled
-from devices import Machine, choose_machine, parameter_counts
+from devices import Machine, choose_machine, parameter_counts, peak_memory
 from errors import command, how_to_install
+from formats.run_files import read_metrics
 from generate import Sampling, next_tokens
 from model import GPT
 from plan import Plan
-from support.console import StatusLine, count, duration, is_first_rank, say, warn
+from support.console import StatusLine, count, duration, is_first_rank, say, size, warn
 from training.validation import Validation
 
 SAMPLE_SHARE = 0.02  # of the training time, that samples may take
@@ -108,6 +110,23 @@ class Progress(StatusLine):
 
             plots.draw_run(self.folder, self.folder / "loss.png")
             self._plotted = now
+
+    def conclude(self) -> None:
+        """The whole run in one line."""
+        validated = [metrics for metrics in read_metrics(self.folder) if "val_loss" in metrics]
+        trained = [metrics for metrics in validated if metrics["step"]]
+        if not self.machine.is_main or not trained:
+            return
+        first, best, last = validated[0], min(trained, key=itemgetter("val_loss")), trained[-1]
+        before = "" if first["step"] else f"{first['val_loss']:.4f} before training, "
+        memory = peak_memory(self.machine)
+        say(
+            f"done: val_loss {before}best {best['val_loss']:.4f} at step {best['step']}, "
+            f"last {last['val_loss']:.4f}; {count(last['tokens'])} tokens in "
+            f"{duration(last['seconds'])}, {count(last['tokens'] / last['seconds'])} tokens/s"
+            + f"; peak memory {size(memory)}"
+            * bool(memory)
+        )
 
 
 def _continue(
