@@ -15,6 +15,7 @@ VALIDATION = ("val", "validation", "valid", "dev", "eval")
 HELD_OUT = (*VALIDATION, "test")
 UNMARKED = "unmarked"  # the rows to train on, where none says train: all that are not held out
 _KINDS = ".bin", ".train"  # token files, and CoNLL's eng.train
+_ANY = re.compile("|".join(["train", *HELD_OUT]))
 _WORD = re.compile(rf"(?<![a-z])(train|{'|'.join(HELD_OUT)})(?:ing|set|data)?(?![a-z])")
 _LAST = re.compile(rf"{_WORD.pattern}([\d_ -]|of|data|set|split|clean|other)*(\..*)?$")
 # As in newstest2014, devtest and testa; but not in contest or medieval.
@@ -33,31 +34,34 @@ def word_in(text: str) -> str:
     return ["", *_WORD.findall(text.lower())][-1]
 
 
-def marks_among(paths: Collection[Path]) -> dict[Path, Mark]:
-    """The marks of files and folders that lie side by side."""
-    names = {path: path.name.lower() for path in paths}
-    worded = {p: word for p in paths if (word := word_in(names[p])) and not is_code(p)}
-    bare = {re.sub(r"\d", "", name) for name in names.values()}
-    openings = {_WORD.split(names[path])[0] for path in worded if worded[path] == "train"} - {""}
+def marks_among(paths: Collection[Path], in_any_table: bool = False) -> dict[Path, Mark]:
+    """The marks of files and folders that lie side by side. For stored runs, a word marked a table
+    wherever it stood in its name."""
+    bare = {path: re.sub(r"\d", "", path.name.lower()) for path in paths}
+    present = set(bare.values())
+    names = {path: name for path, name in bare.items() if _ANY.search(name) and not is_code(path)}
+    words = {path: word_in(path.name) for path in names}
+    tables = {path for path in names if words[path] and (is_table(path) or suffix(path) in _KINDS)}
+    openings = {_WORD.split(names[path])[0] for path in tables if words[path] == "train"} - {""}
     marks, has_training = {}, False
-    for path, word in worded.items():
-        name = re.sub(r"\d", "", names[path])
-        is_paired = _WORD.sub("train", name) in bare or _WORD.split(names[path])[0] in openings
-        is_paired &= word != "train"
-        wordless = re.sub(f"[._-]{_WORD.pattern}", "", name)
-        has_twin = is_paired or (word != "train" and wordless != name and wordless in bare)
-        is_plain = bool(_LAST.match(names[path]))
-        at_an_edge = _WORD.match(names[path]) or _LAST.search(names[path])
-        if is_plain or has_twin or (at_an_edge and (is_table(path) or suffix(path) in _KINDS)):
-            marks[path] = Mark(word, is_plain, has_twin)
-            has_training |= is_paired or word == "train"
+    for path, name in names.items():
+        word, full = words[path], path.name.lower()
+        as_training = {_WORD.sub("train", name), name.replace("test", "train")} - {name}
+        is_paired = as_training & present or (path in tables and _WORD.split(name)[0] in openings)
+        without_word = {re.sub(f"[._-]{_WORD.pattern}", "", name)} - {name}
+        has_twin = word != "train" and bool(is_paired or without_word & present)
+        is_plain = bool(_LAST.match(full))
+        at_an_edge = _WORD.match(full) or _LAST.search(full)
+        if is_plain or has_twin or (path in tables and (at_an_edge or in_any_table)):
+            marks[path] = Mark(word or "test", is_plain, has_twin)
+            # A training.md is somebody's notes, and no data set.
+            has_training |= bool(is_paired) if word != "train" else suffix(path) != ".md"
     if not has_training:
         return marks
 
-    for path, name in names.items():
-        joined = None if is_code(path) else _JOINED.search(name)
-        word = worded.get(path) or (joined[1] or joined[2] if joined else "")
-        if word and path not in marks and word != "train":
+    for path in names.keys() - marks.keys():
+        joined = _JOINED.search(path.name.lower())
+        if word := words[path] or (joined[1] or joined[2] if joined else ""):
             marks[path] = Mark(word, is_plain=False, has_twin=False)
     return {path: mark._replace(is_believed=True) for path, mark in marks.items()}
 

@@ -12,7 +12,7 @@ import sysconfig
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,35 +85,43 @@ class Survey:
         @functools.cache
         def marks_in(folder: Path) -> dict[Path, Mark]:
             others = named_for_training if folder in parents else []
-            return marks_among({*folder.iterdir(), *others})
+            return marks_among({*folder.iterdir(), *others}, bool(self.reading.migrated))
 
-        def innermost(path: Path, depth: int) -> Mark | None:
-            """The mark of a file, or else of the nearest folder around it, down to `depth`."""
-            while len(path.parts) > depth:
-                if (mark := marks_in(path.parent).get(path)) and mark.split in HELD_OUT:
+        def innermost(path: Path, depth: int, floor: int) -> Mark | None:
+            """The mark of a file, or else of the nearest folder around it. Above `depth`, where the
+            sources lie, only a data set's layout counts, or ~/dev/ would mark all that is in it."""
+            while len(path.parts) > floor:
+                mark = marks_in(path.parent).get(path)
+                if (
+                    mark
+                    and mark.split in HELD_OUT
+                    and (mark.is_believed or len(path.parts) > depth)
+                ):
                     return mark
                 path = path.parent
             return None
 
-        # Folders above the sources count if those lie side by side, as after `data/*/*.txt`.
         parents = {top.parent for top in tops}
-        root = Path(os.path.commonpath(parents) if tops else "")
-        side_by_side = len({len(top.parts) for top in tops}) == 1 and root != root.parent
-        depths = [len((root if side_by_side else top.parent).parts) for top in tops]
-        if not has_others and (len(tops) == 1 or all(map(innermost, tops, depths))):
-            depths = [len(top.parts) for top in tops]  # named alone, they are used as asked
+        top_depth = len(Path(os.path.commonpath(parents) if tops else "").parts)
+        side_by_side = len({len(top.parts) for top in tops}) == 1 < top_depth  # as after d/*/*.txt
+        depths = [top_depth if side_by_side else len(top.parts) - 1 for top in tops]
+        is_alone = not has_others and (
+            len(tops) == 1 or all(map(innermost, tops, depths, repeat(top_depth)))
+        )
 
         among_code = any(is_code(path) for paths in listed.values() for path in paths)
-        for (name, paths), depth in zip(listed.items(), depths, strict=True):
+        for (name, paths), top, depth in zip(listed.items(), tops, depths, strict=True):
+            floor = len(top.parts) if is_alone else top_depth  # its own name then marks nothing
             for path in paths:
                 whole = Path(os.path.abspath(path))
-                mark = innermost(whole, depth)
-                if not mark and len(whole.parts) > depth and path.is_symlink():
-                    mark = innermost(target := path.resolve(), len(target.parts) - 1)
+                mark = innermost(whole, depth, floor)
+                if not mark and len(whole.parts) > floor and path.is_symlink():
+                    mark = innermost(target := path.resolve(), 0, len(target.parts) - 1)
                 if not mark or (is_code(path) and not mark.has_twin):  # a repository's dev/ is code
                     self.splits[name]["train"][path] = UNMARKED
                 elif whole not in claimed:
-                    is_config = among_code and mark.split in VALIDATION and not mark.has_twin
+                    is_data = mark.has_twin or (mark.is_believed and is_table(path))
+                    is_config = among_code and mark.split in VALIDATION and not is_data
                     split = _AMONG_CODE if is_config else mark.split  # as requirements/dev.txt is
                     self.splits[name][split][path] = ""
                     if not mark.is_believed:
@@ -209,9 +217,11 @@ def divide(
     """What to train on and what to validate on, given --data and --val."""
     asked = [find(name, reading, skipped, VALIDATION) for name in val]
     # A source's first documents may be skipped in training so as to validate on them.
-    skips = data if reading.skip_documents else []
-    whole = [s for s in asked if os.path.exists(s.name) and not is_prepared(s.name)]
-    paths = {path for s in whole if s.name not in skips for path in [Path(s.name), *s.files]}
+    apart = [s for s in asked if not (reading.skip_documents and s.name in data)]
+    apart = [source for source in apart if source.name != "stdlib" and not is_prepared(source.name)]
+    paths = {p for s in apart for p, split in s.files.items() if split in ("", "train", UNMARKED)}
+    paths |= {Path(source.name) for source in apart}
+    data = [f"{n}#train" if f"{n}#val" in val and is_prepared(n) else n for n in data]
     reading = replace(reading, without=tuple(sorted(map(os.path.realpath, paths))))
     chosen = [find(name, reading, Skipped()) for name in data if parse(name)[1]]
     claimed = {Path(os.path.abspath(path)) for source in asked + chosen for path in source.files}
@@ -329,8 +339,8 @@ def _worth_reading(data: Sequence[str], reading: Reading, skipped: Skipped) -> l
     is_root = len(data) > 1 and (root / ".git").exists()
     if is_root and {*map(os.path.abspath, data)} == {*map(str, root.glob("[!.]*"))}:
         return [os.path.relpath(root)]  # so that git is asked
-    names, without = [], set(reading.without)
-    for name in data:
+    names, without, given = [], set(reading.without), set(data)
+    for name in (name for name in data if f"{name}#train" not in given):
         reason = len(data) > 1 and os.path.exists(name) and why_not_data(Path(name).absolute())
         if reason or os.path.realpath(name) in without:
             skipped.add(reason or "sources that are --val", name)

@@ -32,7 +32,7 @@ def walk(
         path = folder / entry.name
         if entry.name.startswith("."):
             skipped.add("hidden files and folders", path)
-        elif entry.name in ("results.json", "dataset_dict.json") or _is_output(path):
+        elif entry.name == "results.json" or _is_output(path):
             skipped.add("runs, results and prepared corpora", path)
         elif path in ignored:
             skipped.add("files and folders that git ignores", path)
@@ -51,6 +51,8 @@ def why_not_data(path: Path) -> str:
     if path.is_dir():
         is_cache = path.name in _NOT_TEXT or _holds(path, "pyvenv.cfg", "conda-meta")
         return "virtual environments and caches" * is_cache
+    if path.name == "dataset_dict.json":
+        return "lists of a data set's splits"
     paths = [path, Path(os.path.realpath(path))] if path.is_symlink() else [path]
     return "files of keys and credentials" * any(
         p.name[:1] == "." or _PRIVATE.fullmatch(p.name.lower()) or p.parent.name in _PRIVATE_FOLDERS

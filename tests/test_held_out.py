@@ -72,6 +72,9 @@ LAYOUTS = [
     "+eng.train -eng.testa -eng.testb",
     "+cooking_qa.jsonl +web_dev_qa.jsonl +unit_test_qa.jsonl",
     "+sft_train_50k.jsonl -sft_test_small.jsonl",
+    "+SquadTrain.jsonl -SquadTest.jsonl",
+    "+train.jsonl ?dev_v2.jsonl +prepare.py",
+    "+training.md +blood-test-2024.md +the-train.txt +the-test-of-time.txt",
     "+train/pos/a.txt +train/neg/b.txt -test/pos/c.txt",
 ]
 
@@ -248,3 +251,18 @@ def test_scoring_takes_the_test_split(tmp_path):
         words = [tmp_path / "model", "--out", out := tmp_path / f"{number}.json", "--data"]
         eval_revisions.main(list(map(str, [*words, *(tmp_path / name for name in data)])))
         assert [record["bytes"] for record in Results(out).stored] == [20]
+
+
+def test_a_layout_holds_for_sources_of_any_depth_but_a_home_folder_marks_nothing(tmp_path):
+    names = "g/train/a.txt", "g/test/b.txt", "g/README.md", "dev/work/c.txt"
+    write(tmp_path, {name: f"({name}) " * 40 for name in names})
+    read = "".join(sides([tmp_path / name for name in names]))
+    assert [name in read for name in names] == [True, False, True, True]
+
+
+def test_a_split_that_is_given_as_val_leaves_the_training_data(tmp_path):
+    folder = write(tmp_path / "in", {"a.txt": words(900), "sub/b.txt": words(300, 1)})
+    prepared = prepare(folder, tmp_path / "prepared")
+    for data, val in (folder, f"{folder}/sub#train"), (prepared, f"{prepared}#val"):
+        trained, held = sides(data, val=[val])
+        assert not any(line in trained for line in held.split("\n") if len(line) > 30)

@@ -20,7 +20,7 @@ from ingest import sources
 from ingest.corpora import open_sources
 from ingest.sources import Part, Source, Survey
 from ingest.store import Corpus
-from support.console import Skipped, say
+from support.console import Skipped, say, warn
 from support.files import FORMAT, absolute, digest, read_versioned
 from tokenizer import Tokenizer
 
@@ -132,6 +132,8 @@ def _remembered(stored: dict[str, Any], settings: Settings) -> list[Part]:
     reading = replace(settings.reading, without=tuple(stored["without"]))
 
     def side(listed: list[Any]) -> list[Source]:
+        if gone := [path for _, files in listed for path in files if not os.path.exists(path)]:
+            warn(f"{len(gone):,} of the files of {settings.out} are missing, such as {gone[0]}")
         return [
             Source(name, {Path(p): split for p, split in files.items() if os.path.exists(p)})
             for name, files in listed
