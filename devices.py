@@ -7,6 +7,8 @@ a sum over all ranks is just its own number. training/parallel.py has the subcla
 import ctypes
 import os
 import platform
+import shutil
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -87,6 +89,8 @@ class Machine:
 def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machine:
     """One process on one device. Under torchrun, that device is the rank's own."""
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    if device_name.lower().startswith(("auto", "cuda")):
+        _check_cuda(counts["cuda"])
     if device_name == "auto":
         device_name = next((kind for kind, number in counts.items() if number), "cpu")
     kind, _, number = device_name.lower().partition(":")
@@ -108,6 +112,27 @@ def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machin
     if kind == "cuda":
         torch.cuda.set_device(device)
     return Machine(device, _fastest_precision(kind) if precision == "auto" else precision)
+
+
+def _check_cuda(n_seen: int) -> None:
+    """Stop if there is an NVIDIA GPU that torch cannot use, and not train on the CPU in silence."""
+    if not n_seen and not _has_nvidia_gpu():
+        return
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        cause = summary(error) if torch.version.cuda else "this torch was built for the CPU only"
+        raise UserError(
+            f"there is an NVIDIA GPU, but torch cannot use it: {cause}. Install the build of torch "
+            "that suits the driver (see docs/install.md, or pytorch.org), or give --device cpu"
+        ) from error
+
+
+def _has_nvidia_gpu() -> bool:
+    """By the driver's own program. A GPU that the user has hidden does not count."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+        return False
+    return subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(b"GPU")
 
 
 def _fastest_precision(kind: str) -> str:

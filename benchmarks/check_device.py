@@ -1,6 +1,6 @@
 """Try all that depends on the device, without the network, and end with a table for a report.
 
-Each check runs the commands as a user would, within a time limit, and a failure ends only that one.
+Each check runs the commands as a user would, and a failure or a hang ends only that one.
 """
 
 import json
@@ -34,6 +34,7 @@ KINDS = {
     "mps": ("gpt2_94m", 200, 1, "mps"),
     "cpu": ("shakespeare", 200, 4, "cpu and not compiled"),
 }
+HUNG = 1200  # seconds for one command; a first compilation can take minutes on a slow host
 SMALL = "--tokenizer bytes --n-layer 2 --n-embd 64 --context 64 --batch-size 16 --steps 40"
 
 
@@ -44,14 +45,13 @@ class Checks:
         self.device = device
         self.folder = folder
         self.preset, self.steps, self.batch_size, self.test_words = KINDS[device.type]
-        self.deadline = time.monotonic()
 
     def python(self, command: str, *more: object) -> str:
         """What a command prints. `more` is for words that may have spaces, as paths do."""
         done = subprocess.run(
             [sys.executable, *command.split(), *map(str, more)],
             cwd=ROOT, capture_output=True, encoding="utf-8", errors="replace",
-            timeout=self.deadline - time.monotonic(),
+            timeout=HUNG,
         )  # fmt: skip
         if done.returncode:
             say(done.stdout + done.stderr)
@@ -136,17 +136,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     with tempfile.TemporaryDirectory() as folder:
         checks = Checks(machine.device, Path(folder))
-        for name, seconds, check in [
-            ("train, stop, resume", 190, checks.training),
-            ("generation", 20, checks.generation),
-            ("uneven rows", 45, checks.like_the_cpu),
-            ("experts", 45, lambda: checks.like_the_cpu("--experts 4")),
-            ("a condition", 45, lambda: checks.like_the_cpu(condition=True)),
-            ("the device's tests", 60, checks.tests),
-            ("bench.py", 50, checks.bench),
+        for name, check in [
+            ("train, stop, resume", checks.training),
+            ("generation", checks.generation),
+            ("uneven rows", checks.like_the_cpu),
+            ("experts", lambda: checks.like_the_cpu("--experts 4")),
+            ("a condition", lambda: checks.like_the_cpu(condition=True)),
+            ("the device's tests", checks.tests),
+            ("bench.py", checks.bench),
         ]:
             say(f"checking: {name}")
-            checks.deadline += seconds  # what one check does not use, the next may
             began = time.monotonic()
             try:
                 found = check()

@@ -177,4 +177,7 @@ def load(name: str, tokenizer: str, cache: Path | None, trust: bool) -> tuple[An
     )
     if report["missing_keys"]:  # they would be random
         raise UserError(f"it lacks the weight {min(report['missing_keys'])}")
+    if cache:  # it is about to be deleted, which Windows refuses while a file in it is mapped
+        for tensor in [*model.parameters(), *model.buffers()]:
+            tensor.data = tensor.data.clone()
     return TheirModel(model.eval()), TheirTokenizer(pretrained(library.AutoTokenizer, tokenizer))

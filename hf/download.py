@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from tokenizer import Tokenizer
 
 HUB = "https://huggingface.co"
 TIMEOUT = 30  # seconds without an answer
+PAUSES = 1, 4, 16, 60  # seconds before each further try
+_FAULTS = requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError
 GPT2_SHA256 = {
     "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
@@ -30,7 +33,7 @@ def download(place: str, path: Path, is_right: Callable[[Path], bool], remedy: s
         if path.exists() and is_right(path):
             return
         try:
-            _fetch(place, draft)
+            _fetch_to_the_end(place, draft)
             if not is_right(draft):
                 draft.unlink()
                 raise OSError("what came is another file")
@@ -41,6 +44,21 @@ def download(place: str, path: Path, is_right: Callable[[Path], bool], remedy: s
             ) from error
         flush(draft)
         draft.replace(path)
+
+
+def _fetch_to_the_end(place: str, draft: Path) -> None:
+    """After a fault, go on from where it broke off, until several tries in a row bring nothing."""
+    pauses, reached = list(PAUSES), 0
+    while True:
+        try:
+            return _fetch(place, draft)
+        except _FAULTS:
+            if draft.stat().st_size > reached:
+                pauses, reached = list(PAUSES), draft.stat().st_size
+            # If nothing has ever come into this folder, there may be no network: say so at once.
+            if not pauses or not any(path.stat().st_size for path in draft.parent.iterdir()):
+                raise
+            time.sleep(pauses.pop(0))
 
 
 def _fetch(place: str, draft: Path) -> None:

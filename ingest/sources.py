@@ -92,11 +92,8 @@ class Survey:
             sources lie, only a data set's layout counts, or ~/dev/ would mark all that is in it."""
             while len(path.parts) > floor:
                 mark = marks_in(path.parent).get(path)
-                if (
-                    mark
-                    and mark.split in HELD_OUT
-                    and (mark.is_believed or len(path.parts) > depth)
-                ):
+                counts = mark and (mark.is_believed or len(path.parts) > depth)
+                if mark and counts and mark.split in HELD_OUT:
                     return mark
                 path = path.parent
             return None
@@ -105,9 +102,8 @@ class Survey:
         top_depth = len(Path(os.path.commonpath(parents) if tops else "").parts)
         side_by_side = len({len(top.parts) for top in tops}) == 1 < top_depth  # as after d/*/*.txt
         depths = [top_depth if side_by_side else len(top.parts) - 1 for top in tops]
-        is_alone = not has_others and (
-            len(tops) == 1 or all(map(innermost, tops, depths, repeat(top_depth)))
-        )
+        are_all_marked = all(map(innermost, tops, depths, repeat(top_depth)))
+        is_alone = not has_others and (len(tops) == 1 or are_all_marked)
 
         among_code = any(is_code(path) for paths in listed.values() for path in paths)
         for (name, paths), top, depth in zip(listed.items(), tops, depths, strict=True):

@@ -12,6 +12,7 @@ from helpers import prose, run_training, write, write_rows
 
 import eval_revisions
 from scoring.results import Results
+from scoring.revisions import Scoring
 
 pytest_plugins = ["hub"]
 transformers = pytest.importorskip("transformers")
@@ -214,3 +215,13 @@ def test_another_model_is_scored_on_a_runs_held_out_text(tokenizer, corpus, tmp_
     eval_revisions.main([str(run), str(tmp_path / "model")])
     ours, theirs = Results(Path("results.json")).stored
     assert ours["bytes"] == theirs["bytes"] and ours["tokens"] != theirs["tokens"]
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="looks at Linux's list")
+def test_no_file_of_a_revision_is_mapped_when_it_is_deleted(hub, tokenizer, evaluate, tmp_path):
+    """Windows cannot delete such a file."""
+    saved(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    hub.commit("owner/model", {p.name: p.read_bytes() for p in (tmp_path / "model").iterdir()}, "5")
+    model, _ = eval_revisions.load("owner/model@5", tmp_path / "revision", Scoring())
+    assert model and str(tmp_path / "revision") not in Path("/proc/self/maps").read_text()

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +19,7 @@ from helpers import (
     run_training,
     small_flags,
     start,
+    write,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -105,6 +107,7 @@ def test_precision_follows_the_gpu(native, precision, monkeypatch):
         return native or including_emulation
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", supported)
     assert devices.choose_machine() == Machine(torch.device("cuda:0"), precision)
@@ -201,6 +204,7 @@ def test_generation_casts_no_experts_weights_again():
 
 def test_fp32_on_a_card_is_not_tf32(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     assert devices.choose_machine("cuda", "fp32").dtype == torch.float32
     assert torch.get_float32_matmul_precision() == "highest"
@@ -215,3 +219,41 @@ def test_experts_are_one_kernel_only_where_the_card_has_it(card, has, monkeypatc
     monkeypatch.setattr(torch, "get_autocast_dtype", lambda device: torch.bfloat16)
     layer = random_model(experts=2).h[0].mlp
     assert moe._has_grouped_kernel(layer, SimpleNamespace(is_cuda=True)) == has
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or sys.platform == "win32", reason="pretends a GPU")
+def test_a_gpu_that_torch_cannot_use_stops_the_run(tmp_path, monkeypatch):
+    write(tmp_path, {"nvidia-smi": "#!/bin/sh\necho 'GPU 0: GeForce'"})
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    with pytest.raises(UserError, match="built for the CPU only.*install.md.*--device cpu"):
+        devices.choose_machine()
+    assert devices.choose_machine("cpu").device == CPU
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert devices.choose_machine().device.type != "cuda"
+
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    with pytest.raises(UserError, match="driver on your system is too old.*--device cpu"):
+        devices.choose_machine("cuda")
+
+
+def test_a_clock_that_seldom_ticks_stops_no_run(corpus, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("time.monotonic", lambda: 1.0)
+    monkeypatch.setattr("support.console.StatusLine.is_due", lambda self: True)
+    run_training(corpus, tmp_path)
+    assert "tokens/s" in capsys.readouterr().err
+
+
+def test_the_plan_names_the_micro_batch_that_runs(corpus, tmp_path, monkeypatch, capsys):
+    losses, sizes = GPT.losses, set()
+    monkeypatch.setattr("training.memory.fitting_tokens", lambda *_: 199 * 16)
+    monkeypatch.setattr(GPT, "losses", lambda m, x, *a: sizes.add(len(x)) or losses(m, x, *a))
+    run_training(corpus, tmp_path, batch_size=512, steps=1)
+    assert f"micro-batch {max(sizes)}\n" in capsys.readouterr().err

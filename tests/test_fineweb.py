@@ -59,8 +59,18 @@ def test_two_ranks_download_once_and_the_run_goes_on_offline(hub, flags, tmp_pat
         eval_revisions.main([str(run), *words])
 
 
+def test_a_download_outlasts_a_connection_that_keeps_breaking(hub, flags, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf.download.PAUSES", [0])
+    hub.commit(REPO, {name: shard(name) for name in NAMES})
+    hub.cut = 70_000
+    plan.load_data(small_settings("fineweb", tmp_path / "run", **flags))
+    found = {path.name: path.read_bytes() for path in tmp_path.rglob("fineweb_*")}
+    assert found == {name: shard(name) for name in NAMES[:2]}
+
+
 @pytest.mark.parametrize("ranges", [True, False])
-def test_a_download_goes_on_where_it_broke_off(ranges, hub, flags, tmp_path, capsys):
+def test_a_download_goes_on_where_it_broke_off(ranges, hub, flags, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("hf.download.PAUSES", [])
     hub.commit(REPO, {name: shard(name) for name in NAMES})
     settings = small_settings("fineweb", tmp_path / "run", **flags)
     hub.cut, hub.ranges = 150_000, ranges

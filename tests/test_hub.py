@@ -35,6 +35,7 @@ def test_gpt2s_vocabulary_is_fetched_once_and_within_a_time(hub, tmp_path, monke
     refused("another file")
     with monkeypatch.context() as patch:
         patch.setattr(download, "TIMEOUT", 0.1)
+        patch.setattr(download, "PAUSES", [0])
         patch.setattr(hub, "delay", 0.3)
         refused("timed out")
     hub.set_offline(True)

@@ -140,3 +140,29 @@ def test_a_rank_that_fails_on_its_data_ends_the_wait_for_it(corpus, tmp_path):
     first, second = two(["train.py", *good], ["train.py", *bad])
     assert "missing: no such" in finish(second, status=1, seconds=60)[1]
     assert "another rank has ended" in finish(first, status=1, seconds=60)[1]
+
+
+COUNT_GRAPHS = """
+import torch
+graphs, compile = [], torch.compile
+
+def backend(graph, inputs):
+    code = graph.print_readable(print_output=False)
+    if any(word in code for word in ("layer_norm", "addmm", "attention")):
+        is_static = not any(isinstance(x, torch.SymInt) for x in inputs)
+        graphs.append((code.count(".layer_norm("), is_static))
+    return graph.forward
+
+torch.compile = lambda function, **options: compile(function, backend=backend, **options)
+import loss
+loss._compile = lambda function: function
+main()
+print(graphs)
+"""
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_two_compiled_ranks_make_one_static_graph_for_all_blocks(shard, script):
+    flags = dict(compile=True, shard=shard, precision="bf16", steps=3, eval_every=1, micro_batch=2)
+    for process in script(COUNT_GRAPHS, **flags):
+        assert finish(process)[0] == "[(2, True)]\n"

@@ -9,11 +9,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
 
 from devices import Machine
-from model import GPT, MLP, CrossAttention, SelfAttention
-from moe import MixtureOfExperts
+from model import GPT
 from training.setup import check_loadable
 
 _unsharded: WeakKeyDictionary[GPT, GPT] = WeakKeyDictionary()  # copies on the CPU
@@ -21,20 +19,13 @@ _unsharded: WeakKeyDictionary[GPT, GPT] = WeakKeyDictionary()  # copies on the C
 
 def shard(model: GPT, machine: Machine) -> None:
     from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import fully_shard
 
     check_loadable(model)  # now, before FSDP adds hooks of its own
     _unsharded[model] = copy.deepcopy(model).cpu()
     mesh = DeviceMesh.from_group(machine.group, machine.device.type)
-    # Autocast would round the matrices anyway, so they travel in 16 bits. Norms and routers compute
-    # in 32, and each is in a unit without this policy.
-    halved = MixedPrecisionPolicy(machine.dtype, torch.float32, cast_forward_inputs=False)
+    # A block is one unit. FSDP's hooks on its layers would cut its compiled graph into pieces.
     for block in model.h:
-        for layer in block.children() if machine.precision == "bf16" else []:
-            if isinstance(layer, MixtureOfExperts):
-                fully_shard(layer.router, mesh=mesh)
-            if isinstance(layer, SelfAttention | CrossAttention | MLP | MixtureOfExperts):
-                fully_shard(layer, mesh=mesh, mp_policy=halved)
         fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)  # the embedding is needed first and last, so it is in this unit
 
