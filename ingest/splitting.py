@@ -31,9 +31,9 @@ def held_out(hashes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     held = small[shares[small].cumsum() - shares[small] / 2 <= 0.1]
     if len(distinct) > 1000:  # a fixed bar then gives a tenth, and more text moves nothing
         held = small[distinct[small] < LOW_HASH]
+    elif shares[held].sum() < 0.05:  # a few, with their copies, are nearly all there is
+        held = np.append(held, np.flatnonzero((shares > 0.1) & (shares <= 0.5))[:1])
     held = held[shares[held].cumsum() * sizes.sum() <= 4 * VAL_TOKENS]
-    if not len(held):
-        held = np.flatnonzero(shares <= 0.5)[:1]
     return np.isin(copies, held[:VAL_DOCUMENTS])
 
 

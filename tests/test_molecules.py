@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -160,14 +161,15 @@ def test_a_search_comes_nearer_and_does_not_depend_on_the_batch(generated, monke
 
 
 def test_two_ranks_log_the_scores_of_one_and_score_takes_the_held_out(trained, tmp_path, capsys):
-    words = arguments(TINY | dict(data=trained / "data", init=trained / "run", steps=2))
+    data = shutil.copytree(trained / "data", tmp_path / "data")  # other data gets its own split
+    words = arguments(TINY | dict(data=data, init=trained / "run", steps=2))
     two = start("-m", "recipes.molecules", "train", *words, "--out", tmp_path / "two", ranks=2)
     molecules.train([*words, "--out", str(tmp_path / "one")])
     finish(two)
     for name in "tanimoto", "val_loss":
         expected = column(tmp_path / "one", name)
         assert column(tmp_path / "two", name) == pytest.approx(expected, rel=1e-3)
-    molecules.score([str(tmp_path / "one"), "--data", str(trained / "data")])
+    molecules.score([str(tmp_path / "one"), "--data", str(data)])
     assert json.loads(capsys.readouterr().out)["molecules"] == 1
 
 

@@ -127,7 +127,7 @@ def test_what_may_change_on_resuming(corpus, tmp_path, capsys):
     moved = data.rename(tmp_path / "moved")
     run_training(moved, run, steps=44, micro_batch=3, precision="bf16", keep=3, log_every=11)
     assert column(run, "step")[:7] == [1, 2, 3, 4, 5, 6, 10] and column(run, "step")[-1] == 44
-    (moved / "new.txt").write_text("more")
+    min(moved.iterdir()).write_text("an edit")
     with pytest.raises(UserError, match="data or its tokens have changed"):
         run_training(moved, run, steps=44)
 

@@ -276,9 +276,9 @@ def test_a_text_model_grows_to_take_a_codecs_tokens(codec_rows, tmp_path, capsys
 
 
 def test_a_tokenizer_is_learnt_from_the_training_transcripts(codec_rows, tmp_path):
-    flags = dict(data=codec_rows, out=tmp_path / "run", steps=1, tokenizer="bpe:260")
+    flags = dict(data=codec_rows, out=tmp_path / "run", steps=1, tokenizer="bpe:259")
     speech.train(arguments(TINY | flags))
-    assert len(checkpoint.load(tmp_path / "run").tokenizer) == 260 + 7 + 10
+    assert len(checkpoint.load(tmp_path / "run").tokenizer) == 259 + 7 + 10
 
 
 def test_the_demo_tests_on_names_that_training_lacks(tmp_path, monkeypatch):

@@ -100,7 +100,7 @@ def test_a_flag_that_is_dropped_halfway_is_refused(corpus, tmp_path):
 
 def test_arms_are_scored_on_the_same_text_or_refused(corpus, tmp_path):
     def swept(data, out, varied):
-        flags = small_flags(data, tmp_path / out, steps=1, val_tokens=40)
+        flags = small_flags(data, tmp_path / out, steps=1, val_tokens=60)
         sweep.main([*arguments(flags), "--seeds", "1", "--vary", varied])
         return json.loads((tmp_path / out / "sweep.json").read_text())
 
