@@ -85,7 +85,7 @@ def load(location: str, cache: Path | None, scoring: Scoring) -> tuple[Any, Toke
         except UserError as error:
             if (folder / checkpoint.INFO).exists():  # it is ours, so nobody else can do better
                 raise
-            say(f"{error}; trying `transformers`")
+            say(f"scoring through `transformers`, since {error}")
     return causal.load(location, tokenizer, cache, scoring.trust_remote_code)
 
 
@@ -184,13 +184,12 @@ def update(
 ) -> dict[str, Curve]:
     """Score what is new of one model, and print its table. A broken revision goes into `failed`."""
     name, revisions = list_revisions(given, scoring)
-    set_name = scoring.name or " ".join(scoring.data) or "validation"
     curve: Curve = {}
     by_weights: dict[str, str] = {}
     for revision, location in revisions.items():
         try:
             identity = identify(location, text, scoring)
-            record = results.find(name, set_name, revision, identity)
+            record = results.find(name, scoring.name, revision, identity)
             record = record or make_record(location, text, scoring, machine) | identity
         except (UserError, OSError) as error:
             if is_hub_id(location) or Path(location).exists():
@@ -199,13 +198,13 @@ def update(
             else:
                 say(f"{location} has been pruned meanwhile")
             continue
-        results.put(name, set_name, revision, record)
+        results.put(name, scoring.name, revision, record)
         curve[revision] = record
         if (same := by_weights.setdefault(record["weights"], revision)) != revision:
             warn(f"{name}: revisions {same} and {revision} have identical weights")
     if not curve:
         return {}
-    print(f"{name} on {set_name}\n{table(curve, compare)}\n", flush=True)
+    print(f"{name} on {scoring.name}\n{table(curve, compare)}\n", flush=True)
     return {given[0] if len(given) == 1 else name: curve}
 
 
@@ -245,7 +244,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                         f"{given[0]} was trained on some of this text, which flatters it; "
                         f"its held-out text is --data '{given[0]}#val'"
                     )
-                scored |= update(given, text, scoring, results, machine, failed)
+                usual = "validation" if runs == models else f"{owner}#val"
+                named = replace(scoring, name=scoring.name or " ".join(scoring.data) or usual)
+                scored |= update(given, text, named, results, machine, failed)
             except UserError as error:
                 say(f"error: {error}")
                 failed += given

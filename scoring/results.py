@@ -138,7 +138,13 @@ def summary(curves: dict[str, Curve]) -> str:
         *_, (revision, record) = curve.items()
         row = {"model": model, "revision": revision, "context": str(record["context"])}
         rows.append(row | _cells(record))
-    return columns([{name: row.get(name, "") for name in rows[0]} for row in rows])
+    text = columns([{name: row.get(name, "") for name in rows[0]} for row in rows])
+    last = [[*curve.values()][-1] for curve in curves.values()]
+    if len({(record["protocol"]["data"], record["bytes"]) for record in last}) > 1:
+        text += "\nThese were not scored on the same text, so the scores cannot be compared."
+    elif len(contexts := {record["context"] for record in last}) > 1:
+        text += f"\nA longer window helps. For equal ones, give --context {min(contexts)}."
+    return text
 
 
 def comparison(first: Curve, other: Curve, compare: Compare) -> str:

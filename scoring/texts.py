@@ -95,7 +95,9 @@ def is_trained_on(text: Text, model: str) -> bool:
 def given(choice: Choice, stored: Sequence[Record]) -> Text:
     """--data, as the stored records know it."""
     name, split = sources.parse(choice.data[0])
-    if len(choice.data) == 1 and split == "val" and is_of_a_run(name) and not choice.first_tokens:
+    if len(choice.data) == 1 and split == "val" and is_of_a_run(name):
+        if choice.first_tokens:
+            raise UserError("for a part of a run's text, give --max-tokens, not --first-tokens")
         return held_out_by(name, choice.max_tokens)
     limit = choice.first_tokens and choice.first_tokens + 1  # the first token is no target
     flags: dict[str, Any] = flag_values(choice, Reading) | {"max_tokens": limit}

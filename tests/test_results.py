@@ -64,6 +64,19 @@ def test_any_model_is_scored_on_a_runs_held_out_text(kind, sampled, corpus, tmp_
     assert named["loss"] == theirs["loss"] and "warning" not in capsys.readouterr().err
 
 
+def test_a_comparison_says_when_texts_or_windows_differ(corpus, tmp_path, capsys):
+    one = run_training(corpus, tmp_path / "one", context=8)
+    two = run_training(uneven_rows(tmp_path / "rows.jsonl"), tmp_path / "two")
+    saved(tmp_path / "other")
+    scores(one, two)
+    assert "not scored on the same text" in capsys.readouterr().out
+    scores(one, tmp_path / "other")
+    assert "give --context 8" in capsys.readouterr().out
+    eval_revisions.main([str(two), str(tmp_path / "other")])
+    names = {name for _, name, _ in Results(Path("results.json")).curves()}
+    assert names == {f"{one}#val", f"{two}#val"}
+
+
 def test_scoring_on_the_training_text_says_so(corpus, tmp_path, capsys):
     run = run_training(corpus, tmp_path / "run")
     write(tmp_path, {"new.txt": prose(50, 99)})
