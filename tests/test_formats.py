@@ -41,6 +41,7 @@ import training.prepare
 from config import Reading
 from errors import UserError
 from formats import migrate
+from formats.run_files import read_metrics
 from formats.vocabulary import load_tokenizer
 from ingest.store import Corpus, Writer
 from support.flags import flag_values
@@ -67,6 +68,14 @@ def command(run):
         return train.main, []
     pytest.importorskip(LIBRARIES[name])
     return importlib.import_module(f"recipes.{name}.__main__").main, ["train"]
+
+
+def drop_the_validation_where_its_curriculum_ends():
+    """Format 2's run did not validate there, so its stored log has nothing to compare that with."""
+    log = read_metrics(Path("run"))
+    [ending] = [metrics for metrics in log if metrics["step"] == 3]
+    assert ending.pop("val_loss") > 0
+    write_rows(Path("run/metrics.jsonl"), log)
 
 
 def test_the_corpora_open_whole(enter):
@@ -105,6 +114,8 @@ def test_a_run_goes_on_with_its_optimizer_and_its_data(version, run, as_it_was, 
     err = capsys.readouterr().err
     assert f"resuming {run} at step {first}" in err
     assert err.count("under today's behaviour") == (version < 3)
+    if (version, run) == (2, "run"):
+        drop_the_validation_where_its_curriculum_ends()
     assert column(Path(run), "lr") == column(stored, "lr")
     if as_it_was:
         assert_same_run(Path(run), stored, 1e-4)
@@ -119,6 +130,7 @@ def test_the_command_that_began_a_run_resumes_it(enter, capsys):
     own = "--tokenizer bpe:264 --curriculum hybrid --difficulty loss --extra-epochs 0.1 --steps 3"
     shutil.rmtree("run/step-000005")
     train.main(f"--data notes --out run {shape} {own}".split())
+    drop_the_validation_where_its_curriculum_ends()
     assert_same_run(Path("run"), STORED / "format-2/run", 1e-4)
 
 

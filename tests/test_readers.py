@@ -84,6 +84,7 @@ def test_a_text_may_have_end_tokens_and_half_a_surrogate(tmp_path):
 )
 def test_bad_input_is_named_and_leaves_nothing(name, content, message, tmp_path, monkeypatch):
     monkeypatch.setattr(textfiles, "MAX_LINE", 100)
+    monkeypatch.setattr("csv.field_size_limit", lambda size: None)  # it would outlast this test
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         training.prepare.main(
