@@ -227,7 +227,7 @@ def test_from_recordings_to_transcripts_in_two_stages(tmp_path, capsys):
     speech.generate([run, str(clip)])  # 143 seconds, for a model that has heard only tenths
     assert capsys.readouterr().out.split()[1:] == said
     soundfile.write(clip, np.random.default_rng(0).normal(0, 1e-4, 32000), 16000)  # only hiss
-    speech.generate([run, str(clip), "--entities"])
+    speech.generate([run, str(clip)])
     assert capsys.readouterr().out == f"{clip}\t\n"
     speech.score([run, "--data", source])
     found = json.loads(capsys.readouterr().out)

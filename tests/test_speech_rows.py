@@ -11,7 +11,9 @@ from helpers import BYTES
 from recipes.speech.audio import Codebook, Features
 from recipes.speech.manifests import Utterance
 from recipes.speech.rows import Rows, Tasks
-from recipes.speech.tasks import Prompter, unmark
+from recipes.speech.tasks import Prompter
+from recipes.speech.tokens import entities_in
+from recipes.speech.wer import normalise
 
 ALPHABET = " abcdefghijklmnopqrstuvwxyz"
 RARE = ["".join(random.Random(n).choices(ALPHABET[1:], k=7)) for n in range(99)]
@@ -63,7 +65,7 @@ def test_a_span_has_the_words_of_its_sound_and_whole_entities():
     folder, seen = Folder(entities=[("ada king", "PER")]), set()
     for _, spoken in draw(folder, 60, task_weights=(0, 0, 1)):
         for heard, text in spoken:
-            plain, entities = unmark(text)
+            plain, entities = normalise(text), entities_in(text)
             right = heard.replace("mat", "met").replace("riv er", "river").replace("all", "all of")
             assert right == plain + " " and len(heard) <= 24
             assert entities == [("ada king", "PER")] * bool({"ada", "king"} & set(plain.split()))
@@ -75,9 +77,9 @@ def test_only_the_list_can_tell_a_respelled_word_and_entities_follow_it():
     folder, counts = Folder(rare=["ada"], entities=[("ada king", "PER")]), Counter()
     for listed, spoken in draw(folder, 1000, span=0, without_true_words=0.2):
         [text] = {text for _, text in spoken}  # one spelling in a row
-        name = unmark(text)[0].split()[3]
-        assert unmark(text)[0] == TEXT.replace("ada", name) and (name == "ada" or name in listed)
-        assert unmark(text)[1] in ([], [(f"{name} king", "PER")])
+        name = normalise(text).split()[3]
+        assert normalise(text) == TEXT.replace("ada", name) and (name == "ada" or name in listed)
+        assert entities_in(text) in ([], [(f"{name} king", "PER")])
         counts.update(lists=bool(listed), new=name != "ada", both=bool(listed) and "<" in text)
     assert counts["new"] / counts["lists"] == pytest.approx(0.8 * 0.5, abs=0.07)
     assert counts["both"] / 1000 == pytest.approx(1 / 5 * 3 / 4, abs=0.03)

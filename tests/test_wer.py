@@ -11,7 +11,8 @@ from errors import UserError
 from recipes.speech import __main__ as speech
 from recipes.speech import wer
 from recipes.speech.manifests import Utterance
-from recipes.speech.tasks import mark, unmark
+from recipes.speech.tasks import mark
+from recipes.speech.tokens import entities_in
 
 
 def pooled(pairs, rare=()):
@@ -64,9 +65,12 @@ def test_entities_are_marked_on_whole_words_and_scored_with_their_type():
     entities = [("ada", "PER"), ("ada bank", "ORG")]
     marked = mark(Utterance(text="adam met ada bank and ada", entities=entities))
     assert marked == "adam met <|entity:ORG|>ada bank<|entity|> and <|entity:PER|>ada<|entity|>"
-    assert unmark(marked) == ("adam met ada bank and ada", entities[::-1])
+    assert (wer.normalise(marked), entities_in(marked)) == (
+        "adam met ada bank and ada",
+        entities[::-1],
+    )
     twice = Utterance(text="a b c b b", entities=[("a b c", "ORG"), ("b", "PER"), ("b", "LOC")])
-    assert unmark(mark(twice)) == (twice.text, twice.entities)
+    assert (wer.normalise(mark(twice)), entities_in(mark(twice))) == (twice.text, twice.entities)
     found = wer.rates(
         wer.count_entities(entities, [("ada", "PER"), ("ada bank", "LOC"), ("x", "PER")])
     )

@@ -6,7 +6,7 @@ A list of rare words before the transcript helps the model spell names that it h
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from config import Presets, Reading, Settings
 from data import Data, Joined
 from devices import Machine, choose_machine
 from errors import UserError, run_command
-from ingest.sources import find, is_prepared, to_score
+from ingest.sources import Source, find, is_prepared, to_score
 from model import GPT
 from recipes import common
 from recipes.speech import corpus, manifests, voices, wer, words
@@ -29,7 +29,7 @@ from recipes.speech.corpus import UTTERANCES, Options, Recordings
 from recipes.speech.decoding import Transcriber
 from recipes.speech.earlier import add_tasks
 from recipes.speech.manifests import Utterance, read_utterances
-from recipes.speech.rows import Rows, Tasks
+from recipes.speech.rows import Layout, Rows, Tasks
 from recipes.speech.tasks import Prompter
 from recipes.work import chunks
 from support.console import Skipped, is_first_rank, say
@@ -47,7 +47,7 @@ PRESETS: Presets = {
     "full": dict(n_layer=16, n_head=16, n_embd=1024, context=2048, best="wer", out="runs/speech"),
 }  # fmt: skip
 TRAINING_SAMPLE = 100  # utterances scored at each validation, greedily
-SCORES = list(wer.rates(Counter()))
+SCORES = [*wer.rates(Counter()), "listed_b_wer"]
 
 
 def prepare(argv: Sequence[str]) -> None:
@@ -55,6 +55,7 @@ def prepare(argv: Sequence[str]) -> None:
     parser = common.prepare_parser(prepare, "manifests, tables or LibriSpeech folders")
     parser.add_argument("--val", nargs="+", default=(), help="(default: part of the sources)")
     parser.add_argument("--device", default="auto", help="for a Hub encoder: cuda, mps or cpu")
+    parser.add_argument("--tokenizer", default="", help="the folder or Hub id that made input_ids")
     corpus.prepare_speech(common.parse(parser, argv, Options))
 
 
@@ -70,16 +71,22 @@ def train(argv: Sequence[str]) -> None:
     refused = "encoder", "max_tokens", "skip_documents"
     settings = common.parse_training(train, argv, PRESETS, "speech", refused, SpeechSettings)
     folders = {name: Recordings(name) for name in settings.data + settings.val}
-    earlier: Any = checkpoint.notes_of(settings.origin) if settings.init else {}
-    notes = corpus.shared_audio([earlier, *(folder.notes for folder in folders.values())])
+    lines = [line for n in settings.data for line in folders[n].lines if line["split"] == "train"]
+    tokenizer = _text_tokenizer(settings, lines)
+    earlier: Any = {}
+    if settings.init:
+        earlier = corpus.speech_notes(checkpoint.notes_of(settings.origin), tokenizer)
 
     # The prompt.
-    lines = [line for n in settings.data for line in folders[n].lines if line["split"] == "train"]
+    audio = corpus.shared_audio([earlier, *(folder.notes for folder in folders.values())])
+    usual = dict(list_first=True, start_token=True, entities=False)
+    notes = settings.applied_to(usual | earlier | audio, uses_lists=True)
     rare = words.rare_words(lines, settings.rare_words)
-    known = {word for line in lines for word in line["text"].split()}
-    notes["common_words"] = sorted(known.union(earlier.get("common_words", [])) - set(rare))
-    notes.update({"start_token": True, "list_size": settings.list_size, "list_first": True})
-    prompter = Prompter(_text_tokenizer(settings, lines), notes, rare)
+    notes["common_words"] = words.common_words(lines, rare, earlier.get("common_words", []))
+    notes["list_size"] = settings.list_size
+    if settings.task_weights[2] and any(line["entities"] for line in lines):
+        notes["entities"] = True
+    prompter = Prompter(tokenizer, notes, rare)
 
     # The data. A folder that is only validated on counts whole.
     rows = partial(Rows, prompter, settings, settings.context)
@@ -95,7 +102,7 @@ def train(argv: Sequence[str]) -> None:
             skipped.add(f"utterances that do not fit in --context {settings.context}", name)
         skipped.report()
         say(f"they are listed in {skipped.path}")
-    notes["longest"] = max(earlier.get("longest", 0), *(part.longest for part in training))
+    notes["longest"] = max(notes.get("longest", 0), *(part.longest for part in training))
     drills = []
     if rare and settings.task_weights[1]:
         steps = settings.resumed_steps or settings.steps or math.inf
@@ -112,12 +119,18 @@ def train(argv: Sequence[str]) -> None:
     # The scores.
     pool = [part.folder[number] for part in held_out for number in part.numbers]
     sample = [pool[index] for index in default_rng(0).permutation(len(pool))[:TRAINING_SAMPLE]]
+    # With lists, only the words are scored. Dropping the labels spares decoding the entities.
+    unlabelled = [u._replace(entities=None) for u in sample if rare]
+    listed = prompter.with_lists(unlabelled, settings.list_size)
 
     def evaluate(model: GPT, machine: Machine) -> dict[str, float]:
-        own = sample[machine.rank :: machine.world]
-        counts = Transcriber(model, prompter, notes).measure(own)
-        totals = machine.sum([counts[name] for name in wer.COUNTS]).tolist()
-        rates = wer.rates(dict(zip(wer.COUNTS, totals, strict=True)))
+        def rates_of(utterances: list[Utterance]) -> dict[str, Any]:
+            own = utterances[machine.rank :: machine.world]
+            counts = Transcriber(model, prompter, notes).measure(own)
+            totals = machine.sum([counts[name] for name in wer.COUNTS]).tolist()
+            return wer.rates(dict(zip(wer.COUNTS, totals, strict=True)))
+
+        rates = rates_of(sample) | {"listed_b_wer": rates_of(listed)["b_wer"]}
         return {name: rate for name, rate in rates.items() if rate is not None}
 
     loop.train(settings, data, loop.Evaluation(SCORES, evaluate, dict.fromkeys(SCORES, True)))
@@ -132,7 +145,8 @@ def _text_tokenizer(settings: Settings, lines: Sequence[Any]) -> Tokenizer:
 
 
 @dataclass(frozen=True)
-class Decoding(common.Tables, common.Using):
+class Decoding(Layout, common.Tables, common.Using):
+    tokenizer: str = flag("", "the folder or Hub id that made input_ids (default: the model)")
     beams: int = flag(8, "1 is greedy", least=1, most=64)
     favour: bool = flag(True, "give listed words a bonus, beside their place in the prompt")
     ctc_weight: float = flag(0.95, "the share of the encoder's CTC head in a score", below=1)
@@ -141,12 +155,24 @@ class Decoding(common.Tables, common.Using):
     def reading(self) -> Reading:
         return Reading(include=manifests.LISTS, rename=self.rename)
 
+    def transcriber(self, uses_lists: bool) -> Transcriber:
+        loaded = self.load()
+        notes = self.applied_to(corpus.model_notes(self.model), uses_lists)
+        if uses_lists and not notes["list_size"]:
+            raise UserError(f"{self.model} has no tokens for a list; give it none")
+        prompter = Prompter(loaded.tokenizer, notes)
+        return Transcriber(loaded.model, prompter, notes, self.beams, self.favour, self.ctc_weight)
 
-def _load(flags: Decoding) -> Transcriber:
-    loaded = flags.load()
-    notes = corpus.speech_notes(loaded.notes, flags.model)
-    prompter = Prompter(loaded.tokenizer, notes)
-    return Transcriber(loaded.model, prompter, notes, flags.beams, flags.favour, flags.ctc_weight)
+    def hear(
+        self,
+        sources: Sequence[Source],
+        notes: corpus.SpeechNotes,
+        skipped: Skipped,
+        need_text: bool,
+    ) -> Iterator[Utterance]:
+        tokenizer = checkpoint.tokenizer_of(self.tokenizer or self.model)
+        named = read_utterances(sources, self.reading, skipped, tokenizer, need_text)
+        return corpus.with_audio(named, notes, choose_machine(self.device), skipped)
 
 
 @dataclass(frozen=True)
@@ -162,11 +188,12 @@ def generate(argv: Sequence[str]) -> None:
     parser.add_argument("audio", nargs="+", help="WAV or FLAC files, or what `prepare` takes")
     flags = common.parse(parser, argv, Generating)
     listed = words.given_words(flags.words)
-    transcriber = _load(flags)
+    transcriber = flags.transcriber(uses_lists=bool(listed))
+    if flags.entities and not transcriber.notes["entities"]:
+        raise UserError(f"{flags.model} was not trained on entity labels; leave out --entities")
     skipped = Skipped()
     found = [find(name, flags.reading, skipped) for name in flags.audio]
-    named = read_utterances(found, flags.reading, skipped, need_text=False)
-    heard = corpus.with_audio(named, transcriber.notes, choose_machine(flags.device), skipped)
+    heard = flags.hear(found, transcriber.notes, skipped, need_text=False)
     for chunk in chunks(transcriber.usable(heard, skipped), 256):
         texts = transcriber.transcribe([u._replace(listed=listed) for u in chunk], flags.entities)
         for utterance, text in zip(chunk, texts, strict=True):
@@ -197,7 +224,7 @@ def score(argv: Sequence[str]) -> None:
 
 
 def _score_model(flags: Scoring) -> dict[str, Any]:
-    transcriber = _load(flags)
+    transcriber = flags.transcriber(uses_lists=flags.list_size > 0)
     prompter = transcriber.prompter
     notes = transcriber.notes
     skipped = Skipped()
@@ -209,17 +236,18 @@ def _score_model(flags: Scoring) -> dict[str, Any]:
         heard = map(folder.__getitem__, folder.numbers("val"))
     else:
         sources = to_score([flags.data], flags.reading, skipped)
-        listed = read_utterances(sources, flags.reading, skipped)
-        heard = corpus.with_audio(listed, notes, choose_machine(flags.device), skipped)
+        heard = flags.hear(sources, notes, skipped, need_text=True)
     utterances = list(transcriber.usable(heard, skipped))
     skipped.report()
     if not utterances:
         raise UserError(f"{flags.data} has no utterance that can be scored")
 
+    if not prompter.common:  # a model from elsewhere does not say which words are rare
+        lines = [u._asdict() for u in utterances]
+        prompter.common = set(words.common_words(lines, words.rare_words(lines, flags.rare_words)))
     own_rare = sorted({word for u in utterances for word in prompter.rare_words(u)})
     prompter.distractors = words.read_words(flags.rare_words) if flags.rare_words else own_rare
-    draw = partial(prompter.draw_list, flags.list_size, default_rng(0))
-    counts = transcriber.measure([u._replace(listed=draw(u)) for u in utterances])
+    counts = transcriber.measure(prompter.with_lists(utterances, flags.list_size))
     counts.update(utterances=len(utterances), skipped=skipped.counts.total())
     found = wer.report(counts)
     if transcriber.ctc:  # the baseline: what the encoder's own head makes of the recordings

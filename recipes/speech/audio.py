@@ -7,6 +7,7 @@ of an encoder (listening.py). The typical vectors, the codebook, come from k-mea
 from __future__ import annotations
 
 import functools
+import io
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,16 +29,34 @@ _BANDS = 40
 _CEPSTRA = 13
 
 
+class _Overstated(io.FileIO):
+    """An MP3 file that claims 20 times its size, which is the ratio of the highest bit rate to the
+    lowest. Without a length header, libsndfile estimates the length from the size and the first
+    frame's bit rate, and never reads past that estimate."""
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        place = super().seek(offset, whence)
+        return super().seek(20 * place) if (offset, whence) == (0, io.SEEK_END) else place
+
+
 def read_parts(utterance: Utterance, max_seconds: float = math.inf) -> Iterator[np.ndarray]:
     """Mono, at 16 kHz, cut at quiet moments if it is long."""
     if not utterance.path:
         raise UserError(f"{utterance.name} has audio_tokens, but recordings are needed")
     if not utterance.path.is_file():
         raise Unusable("missing recordings")
-    with need("soundfile", "speech").SoundFile(utterance.path) as file:
+    soundfile = need("soundfile", "speech")
+    info = soundfile.info(utterance.path)
+    opener = _Overstated if info.format == "MP3" else io.FileIO
+    with opener(utterance.path) as raw, soundfile.SoundFile(raw) as file:
         rate = file.samplerate
         start = round(utterance.offset * rate)
         seconds = (file.frames - start) / rate
+        if file.frames != info.frames:  # the length is an estimate, so decode to find the true one
+            file.seek(min(start, file.frames))
+            seconds = 0
+            while seconds < utterance.duration and (n := len(file.read(rate))):
+                seconds += n / rate
         if start and (seconds <= 0 or seconds + 0.5 < utterance.duration < math.inf):
             raise Unusable("recordings that end before their segment does")
         if utterance.duration < seconds - 0.05:  # else it is that of the whole, rounded

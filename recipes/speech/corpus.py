@@ -20,17 +20,18 @@ from config import Reading
 from data import Notes, permute
 from devices import Machine, choose_machine
 from errors import UserError
-from ingest import sources, textfiles
+from ingest import sources
 from ingest.folders import make_folder
 from ingest.splitting import held_out
 from ingest.store import Writer
 from ingest.textfiles import hash_of
-from recipes.common import Prepared, Preparing, Rejects, encoder_name, spelled, write_lines
+from recipes.common import Prepared, Preparing, Rejects, encoder_name, write_lines
 from recipes.speech import earlier
-from recipes.speech.audio import MFCC, Codebook, read_parts
+from recipes.speech.audio import MFCC, Codebook
 from recipes.speech.listening import choose_features, listen
 from recipes.speech.manifests import LISTS, MAX_AUDIO_TOKEN, Utterance, read_utterances
 from recipes.speech.tagger import load_tagger
+from recipes.speech.tokens import DETECT, END, START, START_LIST, audio_names, ids_by_name
 from support.console import Skipped, say
 from support.files import digest_files, read_json, write_json
 from support.flags import flag
@@ -47,6 +48,7 @@ BYTES = Tokenizer.from_merges()  # in a prepared folder, the audio tokens follow
 class Options(Preparing):
     val: Sequence[str]
     device: str
+    tokenizer: str
     clusters: int = flag(
         512, "how many audio tokens there are", group="audio tokens", least=2, most=MAX_AUDIO_TOKEN
     )
@@ -67,16 +69,38 @@ class SpeechNotes(Notes, total=False):
     codebook: dict[str, Any] | None  # None: they come from the user's own codec
     common_words: list[str]  # of a model: those that were not rare in training
     list_size: int  # of a model: the most words that it has seen in a list
-    list_first: bool  # of a model: whether the list stands before the audio
+    list_first: bool | None  # of a model: whether the list precedes the audio; None if unknown
+    entities: bool  # of a model: whether it has learnt to mark them
     longest: int  # of a model: the most audio tokens that it heard at once in training
 
 
-def speech_notes(notes: Any, name: str) -> SpeechNotes:
-    if "common_words" not in notes:
-        raise UserError(f"{name} is not a model from: {spelled('speech', 'train')}")
-    if "list_first" not in notes:
-        notes = earlier.with_list_order(notes)
-    return notes
+def speech_notes(notes: Any, tokenizer: Tokenizer) -> Any:
+    """A model's own. For one that was trained elsewhere, what its tokenizer tells, which is
+    nothing if that lacks the tokens of speech."""
+    if "common_words" in notes:
+        return earlier.with_tasks(notes)
+    ids = ids_by_name(tokenizer)
+    size = sum(name.startswith("<|audio:") for name in ids)
+    if not {START, END, *audio_names(size or 1)} <= ids.keys():
+        return {}
+    has_lists = START_LIST in ids
+    return dict(
+        _audio_notes(None, size),
+        common_words=[],
+        list_size=25 if has_lists else 0,
+        list_first=None if has_lists else True,
+        start_token=False,
+        entities=DETECT in ids,
+    )
+
+
+def model_notes(name: str) -> SpeechNotes:
+    if notes := speech_notes(checkpoint.notes_of(name), checkpoint.tokenizer_of(name)):
+        return notes
+    raise UserError(
+        f"{name} is no speech model: its tokenizer needs <|startoftranscript|>, "
+        "<|endoftranscript|>, and <|audio:N|> for each N from 0"
+    )
 
 
 def shared_audio(all_notes: Sequence[SpeechNotes]) -> SpeechNotes:
@@ -92,10 +116,6 @@ def shared_audio(all_notes: Sequence[SpeechNotes]) -> SpeechNotes:
 
 def _audio_notes(codebook: Any, size: int) -> SpeechNotes:
     return {"recipe": "speech", "audio_tokens": size, "codebook": codebook}
-
-
-def audio_names(notes: SpeechNotes) -> list[str]:
-    return [f"<|audio:{number}|>" for number in range(notes["audio_tokens"])]
 
 
 def with_audio(
@@ -121,10 +141,11 @@ def with_audio(
 def prepare_speech(options: Options) -> None:
     machine = choose_machine(options.device)
     part = options.survey(Reading(include=LISTS, rename=options.rename), options.val)
+    tokenizer = checkpoint.tokenizer_of(options.tokenizer) if options.tokenizer else None
 
-    def read(skipped: Skipped) -> tuple[list[Utterance], list[Utterance]]:
-        train = read_utterances(part.train, part.reading, skipped)
-        return train, read_utterances(part.val, part.reading, skipped)
+    def read(skipped: Skipped) -> list[list[Utterance]]:
+        sides = part.train, part.val
+        return [read_utterances(side, part.reading, skipped, tokenizer) for side in sides]
 
     def write(folder: Path, key: str) -> None:
         """Goes on from whatever an interrupted call has left in `folder`."""
@@ -138,7 +159,8 @@ def prepare_speech(options: Options) -> None:
             found, ready = _choose_tokens(utterances[: len(train)], held, options, machine)
             write_json(chosen, found)
         notes: Any = read_json(chosen)
-        with closing(Writer(folder, BYTES.with_tokens(audio_names(notes)))) as writer:
+        names = audio_names(notes["audio_tokens"])
+        with closing(Writer(folder, BYTES.with_tokens(names))) as writer:
             lines = writer.place or []
             done = {line["number"] for line in lines} | {u.number for u in ready}
             rest = [u for u in utterances if u.number not in done]
@@ -160,7 +182,7 @@ def prepare_speech(options: Options) -> None:
             skipped.report()
             if len({line["split"] for line in lines}) < 2:
                 (folder / "progress.json").unlink(missing_ok=True)  # nothing is worth keeping
-                raise UserError("too few recordings could be read to train and validate on")
+                raise UserError("too few recordings could be read; fix those above, or give --val")
             write_lines(folder / UTTERANCES, lines)
             writer.finish(key=key, notes=notes)
         chosen.unlink()
@@ -168,26 +190,21 @@ def prepare_speech(options: Options) -> None:
 
     sides = options.sources, options.val
     files = [[sources.find(n, Reading(), Skipped()).identity() for n in side] for side in sides]
+    if tokenizer:
+        files.append([[tokenizer.fingerprint]])
     listed = chain(*read(Skipped()))
     recordings = sorted({u.path.resolve() for u in listed if u.path and u.path.is_file()})
     make_folder(options.out, [files, list(map(sources.stamp, recordings))], options, write)
 
 
-def _shuffled(n: int) -> np.ndarray:
-    return permute(np.arange(n), n, [0])
-
-
 def _split(train: list[Utterance], held: list[Utterance]) -> tuple[list[Utterance], ...]:
     """Unless some are held out already, those with the lowest hashes are. A hash is of the sound,
     since a corpus of commands has only a few texts."""
-    of_file = functools.cache(lambda path: digest_files([path]) if path and path.is_file() else "")
-    candidates = [] if held else train
-    while candidates and not held:
-        sounds = (f"{of_file(u.path)} {u.offset} {u.audio.tolist()}" for u in candidates)
+    if not held:
+        of_file = functools.cache(lambda p: digest_files([p]) if p and p.is_file() else p or "")
+        sounds = (f"{of_file(u.path)} {u.offset} {u.audio.tolist()}" for u in train)
         hashes = np.array([hash_of(sound.encode()) for sound in sounds], np.uint64)
-        chosen = held_out(hashes, np.ones(len(hashes)))
-        held = list(filter(_can_be_heard, compress(candidates, chosen)))
-        candidates = list(compress(candidates, ~chosen)) if chosen.any() else []
+        held = list(compress(train, held_out(hashes, np.ones(len(train)))))
     taken = {u.recording for u in held}
     train = [u for u in train if u.recording not in taken]
     if not train or not held:
@@ -195,25 +212,18 @@ def _split(train: list[Utterance], held: list[Utterance]) -> tuple[list[Utteranc
     return train, held
 
 
-def _can_be_heard(u: Utterance) -> bool:
-    try:
-        return not u.path or bool(list(read_parts(u, MAX_SECONDS)))
-    except (textfiles.Unusable, RuntimeError):  # the latter is soundfile's
-        return False
-
-
 def _choose_tokens(
     train: list[Utterance], held: list[Utterance], options: Options, machine: Machine
 ) -> tuple[SpeechNotes, list[Utterance]]:
     """How sound becomes tokens: as in another model, by the user's codec, or by a new codebook.
     Also the utterances that were listened to for that, with their tokens."""
-    if name := options.audio_like:
-        return shared_audio([speech_notes(checkpoint.notes_of(name), name)]), []
+    if options.audio_like:
+        return shared_audio([model_notes(options.audio_like)]), []
     if not train[0].path:
         highest = max(int(u.audio.max(initial=0)) for u in train + held)
         return _audio_notes(None, options.codec_size or highest + 1), []
     features = choose_features(encoder_name(options.encoder), options.layer, options.per_second)
-    shuffled = [train[number] for number in _shuffled(len(train))]
+    shuffled = [train[number] for number in permute(np.arange(len(train)), len(train), [0])]
     wanted = max(KMEANS_VECTORS, 50 * options.clusters)
     sample = []
     for u, vectors in listen(shuffled, features, machine, unread := Skipped(), MAX_SECONDS):

@@ -8,7 +8,9 @@ from itertools import accumulate
 from numpy.random import Generator
 
 from recipes.speech.manifests import Utterance
-from recipes.speech.tasks import mark, unmark
+from recipes.speech.tasks import mark
+from recipes.speech.tokens import entities_in
+from recipes.speech.wer import normalise
 
 
 def spans(utterance: Utterance, longest: int, random: Generator | None = None) -> list[Utterance]:
@@ -16,20 +18,21 @@ def spans(utterance: Utterance, longest: int, random: Generator | None = None) -
     below that. 0: the whole."""
     if not longest:
         return [utterance]
-    words = mark(utterance).split()
-    places = _word_starts(utterance, words)
+    marked = mark(utterance).split()
+    places = _word_starts(utterance, marked)
     found = []
     while len(places) > 1:
         first_token, first_word = places[0]
         most = random.integers(longest // 4, longest + 1) if random else longest
         del places[: max(1, sum(token <= first_token + most for token, _ in places) - 1)]
         last_token, last_word = places[0]
-        text, entities = unmark(" ".join(words[first_word:last_word]))
+        said = " ".join(marked[first_word:last_word])
+        text = normalise(said)
         found.append(
             Utterance(
                 text=text,
                 rare=utterance.rare and [word for word in utterance.rare if word in text.split()],
-                entities=utterance.entities and entities,
+                entities=utterance.entities and entities_in(said),
                 audio=utterance.audio[first_token:last_token],
             )
         )

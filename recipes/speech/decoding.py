@@ -19,7 +19,9 @@ from recipes.speech.corpus import SpeechNotes
 from recipes.speech.cutting import pieces
 from recipes.speech.manifests import Utterance
 from recipes.speech.rescoring import best_of, head_can_judge, head_log_p, word_score
-from recipes.speech.tasks import END, Prompter, unmark
+from recipes.speech.tasks import Prompter
+from recipes.speech.tokens import END, entities_in
+from recipes.speech.wer import normalise
 from recipes.work import by_length, chunks
 from support.console import Skipped, warn
 from training.scores import score, scoring_batcher
@@ -72,54 +74,59 @@ class Transcriber:
         clips = [clip for own in cut for clip in own]
         # A draft without the list, which an odd word in that cannot lead astray.
         drafts = self._decode([clip._replace(listed=()) for clip in clips], marked)
-        sizes = [len(clip.listed) for clip in clips]
-        clips = [self._shortened(clip, own[0]) for clip, own in zip(clips, drafts, strict=True)]
+        plain = [normalise(beams[0]) for beams in drafts]
+        short = list(map(self._shortened, clips, plain))
         prompted = drafts
         reads_list = self.prompter.list_first or not marked  # else it never trained on both
         if reads_list and any(clip.listed for clip in clips):
-            prompted = self._decode(clips, marked)
-        texts = map(partial(self._choose, marked), clips, sizes, drafts, prompted)
+            kept = list(map(self._kept, short, plain))
+            if lost := sum(len(a.listed) > len(b.listed) for a, b in zip(short, kept, strict=True)):
+                warn(f"{lost:,} prompts lack listed words, for want of room in the context")
+            prompted = self._decode(kept, marked)
+        sizes = [len(clip.listed) for clip in clips]
+        texts = map(partial(self._choose, marked), short, sizes, drafts, prompted)
         return [" ".join(" ".join(islice(texts, len(own))).split()) for own in cut]
 
     def measure(self, utterances: Sequence[Utterance]) -> Counter[str]:
         """Errors of words, and from decoding again what has labels, of entities."""
         counts = self.word_errors(utterances, self.transcribe(utterances))
-        labelled = [u for u in utterances if u.entities is not None]
+        labelled = [u for u in utterances if u.entities is not None and self.notes["entities"]]
         for u, text in zip(labelled, self.transcribe(labelled, marked=True), strict=True):
-            counts.update(wer.count_entities(u.entities or [], unmark(text)[1]))
+            counts.update(wer.count_entities(u.entities or [], entities_in(text)))
         return counts
 
     def word_errors(self, utterances: Sequence[Utterance], texts: Sequence[str]) -> Counter[str]:
         counts: Counter[str] = Counter()
         for u, text in zip(utterances, texts, strict=True):
-            counts.update(
-                wer.count_errors(u.text, wer.normalise(text), self.prompter.rare_words(u))
-            )
+            counts += wer.count_errors(u.text, normalise(text), self.prompter.rare_words(u))
         return counts
 
     def _shortened(self, clip: Utterance, draft: str) -> Utterance:
         """Of a list that is too long, keep the words that are closest to the draft."""
-        if len(self._kept(clip)) == len(clip.listed):
+        if self._kept(clip, draft).listed == list(clip.listed):
             return clip
-        words = closest(clip.listed, unmark(draft)[0], self.prompter.common)
+        words = closest(clip.listed, draft, self.prompter.common)
         return clip._replace(listed=words[: self.notes["list_size"]])
 
-    def _kept(self, clip: Utterance) -> list[str]:
-        """The first words: no more than it trained on, and with room left for the transcript. Three
-        tokens mark the task, and eight are to spare."""
+    def _kept(self, clip: Utterance, draft: str) -> Utterance:
+        """With the first words: no more than it trained on, and with room left for a transcript
+        that is a quarter longer than the draft. A draft may ramble, so the audio bounds that too.
+        Three tokens mark the task, and eight are to spare."""
         n = len(clip.audio)
-        room = self.context - n - round(n * self.letters_per_token) - 11
-        return self.prompter.fitting(clip.listed[: self.notes["list_size"]], room)
+        n_text = min(1.25 * len(self.prompter.tokenizer.encode(draft)), n * self.letters_per_token)
+        room = self.context - n - round(n_text) - 11
+        listed = self.prompter.fitting(clip.listed[: self.notes["list_size"]], room)
+        return clip._replace(listed=listed)
 
     def _decode(self, clips: Sequence[Utterance], marked: bool) -> list[list[str]]:
         """Each clip's beams, the likeliest first."""
         prompter = self.prompter
-        allowed = torch.from_numpy(prompter.writable(marked)).to(self.model.head.device)
-
+        head = self.model.head  # which may lack the tokens of tasks that the model never learnt
+        allowed = torch.tensor(prompter.writable(marked)[: len(head)], device=head.device)
         lengths: list[int] = []  # of each prompt with its transcript
 
         def write(batch: list[Utterance]) -> Iterator[list[str]]:
-            prompts = [prompter.prompt(u, self._kept(u), marked) for u in batch]
+            prompts = [prompter.prompt(u, u.listed, marked) for u in batch]
             # An untrained model rambles; no real transcript is twice as long as its audio.
             most = 2 * len(batch[-1].audio) + 64
             K = self.beams
@@ -137,14 +144,14 @@ class Transcriber:
         self, marked: bool, clip: Utterance, list_size: int, drafts: list[str], beams: list[str]
     ) -> str:
         """The best by rescoring.py of the beams, the head's transcript, and their respellings."""
-        by_head = self.ctc_weight > 0 and head_can_judge(clip, self.ctc, unmark(drafts[0])[0])
+        by_head = self.ctc_weight > 0 and head_can_judge(clip, self.ctc, normalise(drafts[0]))
         favoured = clip.listed if self.favours else []
         if not by_head and not favoured:
             return beams[0]
         prompt = self.prompter.prompt(clip, (), marked)  # no list, or it would count twice
 
         def scores(texts: list[str]) -> np.ndarray:
-            plain = [unmark(text)[0] for text in texts]
+            plain = list(map(normalise, texts))
             log_p = self._log_p(prompt, texts)
             if by_head:
                 log_p *= 1 - self.ctc_weight

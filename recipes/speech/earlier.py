@@ -29,7 +29,8 @@ def add_tasks(settings: dict[str, Any], run: Path, flags: dict[str, Any]) -> Non
     settings |= tasks
 
 
-def with_list_order(notes: Any) -> Any:
-    """A model that was trained without --pack reads its list after the audio."""
+def with_tasks(notes: Any) -> Any:
+    """A model that was trained without --pack reads its list after the audio. One that does not
+    say whether it had entity labels may be asked for entities."""
     tasks = _FIRST_TASKS | notes.get("tasks", {})
-    return notes | {"list_first": tasks["pack"], "list_size": tasks["list_size"]}
+    return dict(list_first=tasks["pack"], list_size=tasks["list_size"], entities=True) | notes

@@ -140,7 +140,13 @@ class Encoder:
             [hidden] = reached.args
         vectors = [own[:n] for own, n in zip(hidden.float().cpu().numpy(), frames, strict=True)]
         if self.features.ctc:
-            return list(map(self._at_letters, vectors, output.logits.float().cpu().numpy()))
+            logits = output.logits.float().cpu().numpy()
+            if logits.shape[1] != hidden.shape[1]:
+                raise UserError(
+                    f"the CTC head of {self.features.encoder} has another frame rate than its "
+                    "hidden states, so they cannot be paired; choose another --encoder"
+                )
+            return list(map(self._at_letters, vectors, logits))
         every = 50 // self.features.per_second
         return [_with_pauses(own[::every], clip) for own, clip in zip(vectors, clips, strict=True)]
 

@@ -1,8 +1,10 @@
-"""Utterances as people list them: NeMo's manifests, Common Voice, audio folders, LibriSpeech."""
+"""Utterances as people list them: NeMo's manifests, Common Voice, audio folders, LibriSpeech,
+or rows that are tokenized already."""
 
 import hashlib
 import math
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,16 +16,18 @@ from errors import UserError
 from ingest import marks, tables, textfiles
 from ingest.sources import Source, is_file
 from ingest.tables import fields_of, nested
+from ingest.textfiles import Unusable
+from recipes.speech.tokens import DETECT, END, ENTITY_TYPES, START, entities_in
 from recipes.speech.wer import Entity, normalise
 from support.console import Skipped
 from support.files import cache_folder
+from tokenizer import Tokenizer
 
-ENTITY_TYPES = ["PER", "LOC", "ORG"]
 MAX_AUDIO_TOKEN = 2**17
 _TEXTS = ("text", "sentence", "transcription", "transcript")
 _PATHS = ("audio_filepath", "file_name", "path", "wav_filename", "audio")
 LISTS = ("*.json*", "*.ndjson*", "*.?sv*", "*.parquet", "*.arrow", "*.trans.txt")  # no recordings
-_NEEDS = "text, and audio_filepath or audio_tokens"
+_NEEDS = "text, and audio_filepath or audio_tokens; or input_ids"
 
 
 class Utterance(NamedTuple):
@@ -49,13 +53,46 @@ class Utterance(NamedTuple):
 
 
 def read_utterances(
-    given: Sequence[Source], reading: Reading, skipped: Skipped, need_text: bool = True
+    given: Sequence[Source],
+    reading: Reading,
+    skipped: Skipped,
+    tokenizer: Tokenizer | None = None,
+    need_text: bool = True,
 ) -> list[Utterance]:
-    """From manifests, tables of audio_tokens, LibriSpeech folders or, without text, recordings."""
+    """From manifests, tables of audio_tokens, LibriSpeech folders or, without text, recordings.
+    The `tokenizer` says what input_ids mean."""
 
-    def usable(names: Collection[str]) -> bool:
+    def is_plain(names: Collection[str]) -> bool:
         has_text = not need_text or any(name in _TEXTS for name in names)
         return has_text and any(name in (*_PATHS, "audio_tokens") for name in names)
+
+    def usable(names: Collection[str]) -> bool:
+        return is_plain(names) or "input_ids" in names
+
+    def from_table(rows: tables.Rows, path: Path) -> Iterator[Utterance]:
+        for where, row in rows:
+            if not usable(tables.lowered(row)):
+                raise UserError(f"{where} needs {_NEEDS}")
+            given = fields_of(row)
+            if isinstance(inner := given.get("audio"), dict) and "array" not in inner:  # the Hub's
+                given = fields_of(given | {"audio": inner.get("bytes") or inner.get("path")})
+            if textfiles.suffix(path) in textfiles.CSV_SUFFIXES:  # an empty cell is its null
+                given = {name: cell for name, cell in given.items() if cell.strip()}
+            try:
+                if not usable(given):
+                    raise Unusable("rows whose text or audio is null")
+                if not is_plain(given):
+                    given |= _decoded(nested(given["input_ids"]), tokenizer, where)
+                yield _from_row(given, where, path.parent, skipped)
+            except Unusable as reason:
+                skipped.add(str(reason), where)
+            except (TypeError, LookupError, AttributeError, ValueError) as error:
+                raise UserError(
+                    f"{where} has a field of the wrong kind: text and audio_filepath are texts, "
+                    "audio is a file's bytes or path, a segment is in seconds, b_words lists "
+                    "words, entities lists objects with text and type, input_ids lists ids of "
+                    f"--tokenizer, and audio_tokens is a flat list of ids below {MAX_AUDIO_TOKEN}"
+                ) from error
 
     def read(path: Path, split: str, is_named: bool) -> Iterator[Utterance]:
         if not need_text and path.suffix.lower() in (".wav", ".flac", ".ogg", ".mp3"):
@@ -66,7 +103,7 @@ def read_utterances(
                 yield Utterance(name, normalise(text), path=path.with_name(f"{name}.flac"))
         elif textfiles.is_table(path) and (is_named or tables.holds(path, reading, usable)):
             rows = marks.in_split(tables.rows(path, reading, usable, _NEEDS), split, skipped)
-            yield from _from_table(rows, path, usable, skipped)
+            yield from from_table(rows, path)
         else:
             skipped.add("files that are no manifests (see --rename)", path)
 
@@ -88,43 +125,37 @@ def read_utterances(
     return found
 
 
-def _from_table(
-    rows: tables.Rows, path: Path, usable: tables.Usable, skipped: Skipped
-) -> Iterator[Utterance]:
-    for where, row in rows:
-        if not usable(tables.lowered(row)):
-            raise UserError(f"{where} needs {_NEEDS}")
-        given = fields_of(row)
-        if isinstance(inner := given.get("audio"), dict) and "array" not in inner:  # the Hub's way
-            given = fields_of(given | {"audio": inner.get("bytes") or inner.get("path")})
-        if textfiles.suffix(path) in textfiles.CSV_SUFFIXES:  # an empty cell is its null
-            given = {name: cell for name, cell in given.items() if cell.strip()}
-        if not usable(given):
-            skipped.add("rows whose text or audio is null", where)
-            continue
-        try:
-            yield _from_row(given, where, path.parent, skipped)
-        except (TypeError, KeyError, AttributeError, ValueError) as error:
-            raise UserError(
-                f"{where} has a field of the wrong kind: text and audio_filepath are texts, "
-                "audio is a file's bytes or path, a segment is in seconds, b_words lists words, "
-                "entities lists objects with text and type, and audio_tokens is a flat list of "
-                f"ids below {MAX_AUDIO_TOKEN}"
-            ) from error
+def _decoded(ids: list[int], tokenizer: Tokenizer | None, where: str) -> dict[str, Any]:
+    """The fields that a tokenized row spells. Its list is dropped: training draws its own."""
+    if not tokenizer:
+        raise UserError(f"{where} holds input_ids; give the --tokenizer that made them")
+    if min(ids) < 0:
+        raise ValueError
+    prompt, _, rest = tokenizer.decode(ids).partition(START)
+    text, ended, _ = rest.partition(END)
+    audio = list(map(int, re.findall(r"<\|audio:(\d+)\|>", prompt)))
+    if not audio or not ended or START in rest:
+        raise Unusable("rows that --tokenizer does not read as audio and one whole transcript")
+    return {"text": text, "audio_tokens": audio} | ({"entities": []} if DETECT in prompt else {})
 
 
 def _from_row(row: dict[str, Any], where: str, folder: Path, skipped: Skipped) -> Utterance:
-    text = normalise(next((row[name] for name in _TEXTS if name in row), ""))
+    written = next((row[name] for name in _TEXTS if name in row), "")
+    text = normalise(written)
     if (rare := nested(row.get("b_words"))) is not None:
         rare = normalise(rare if isinstance(rare, str) else " ".join(rare)).split()
-    if entities := nested(row.get("entities")):
-        labelled = [(normalise(e["text"]), e["type"].strip().upper()) for e in entities]
-        entities = [(words, kind) for words, kind in labelled if kind != "MISC"]
-        if not all(
+    entities = nested(row.get("entities"))
+    n_marks = written.count("<|entity")
+    if entities or n_marks:
+        marked = entities_in(written)
+        labelled = marked or [(normalise(e["text"]), e["type"].strip()) for e in entities or []]
+        entities = [(words, kind.upper()) for words, kind in labelled if kind.upper() != "MISC"]
+        if n_marks != 2 * len(marked) or not all(
             kind in ENTITY_TYPES and f" {words} " in f" {text} " for words, kind in entities
         ):
             # Kept with some of its labels lost, the row would teach that they are not entities.
-            skipped.add("rows' entities, for one not in the text or not PER, LOC or ORG", where)
+            reason = "rows' entities, for one not in the text, not closed, or not PER, LOC or ORG"
+            skipped.add(reason, where)
             entities = None
     if isinstance(row.get("audio"), bytes):  # any times tell only where it was cut from
         return Utterance(where, text, rare, entities, _unpacked(row["audio"]))

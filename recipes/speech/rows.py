@@ -13,6 +13,7 @@ A user's longer list pushes the transcript further along, and such rows train ev
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator, default_rng
@@ -21,20 +22,44 @@ from data import Example
 from errors import UserError
 from recipes.common import pick
 from recipes.speech.audio import Codebook
-from recipes.speech.corpus import Recordings
+from recipes.speech.corpus import Recordings, SpeechNotes
 from recipes.speech.cutting import spans
 from recipes.speech.manifests import Utterance
 from recipes.speech.spelling import Speller
 from recipes.speech.tasks import Prompter
 from support.files import absolute
-from support.flags import Flags, flag
+from support.flags import Flags, flag, flag_values
 from training.resuming import BY_OUTCOME, IN_A_BRANCH
 
 
 @dataclass(frozen=True)
-class Tasks(Flags):
+class Layout(Flags):
+    """How a model's prompts are laid out. One that this recipe trained knows that itself."""
+
+    list_first: bool | None = flag(
+        None,
+        "put the list before the audio; else after it, one utterance a row (default: the model's)",
+        group="speech",
+        free=IN_A_BRANCH,
+    )
+    start_token: bool | None = flag(
+        None, "open a prompt with the start token (default: the model's)", free=IN_A_BRANCH
+    )
+
+    def applied_to(self, notes: Any, uses_lists: bool) -> SpeechNotes:
+        notes = notes | {name: v for name, v in flag_values(self, Layout).items() if v is not None}
+        if uses_lists and notes["list_first"] is None:
+            raise UserError(
+                "the model has tokens for a list, but does not say where the list stands; give "
+                "--list-first for before the audio, or --no-list-first for after it"
+            )
+        return notes
+
+
+@dataclass(frozen=True)
+class Tasks(Layout):
     task_weights: tuple[float, ...] = flag(
-        (1.0, 3.0, 1.0), "shares of plain, biased and entities", group="speech", free=IN_A_BRANCH
+        (1.0, 3.0, 1.0), "shares of plain, biased and entities", free=IN_A_BRANCH
     )
     list_size: int = flag(25, "the most words in a biasing list", least=1, free=IN_A_BRANCH)
     without_true_words: float = flag(
@@ -118,7 +143,7 @@ class Rows:
         plain, biased, entities = np.multiply(tasks.task_weights, possible)
         marked = random.random() * (plain + biased + entities) < entities
         size = 0
-        if random.random() * (plain + biased) < biased:
+        if random.random() * (plain + biased) < biased and (prompter.list_first or not marked):
             # Log-uniform, since short lists are easier to learn from. The top third are full.
             size = min(tasks.list_size, int((5 * tasks.list_size) ** random.random()))
         truthful = size > 0 and random.random() >= tasks.without_true_words
@@ -137,6 +162,8 @@ class Rows:
                 break
             said.append(u)
             words = listed
+            if not prompter.list_first:  # a list that follows the audio serves only that audio
+                break
         if not said:  # not even one fits beside the list, which is then shortened
             said = [u := next(self._spoken(first, random))]
             words = prompter.draw_list(size, random, u if truthful else u._replace(rare=[]))

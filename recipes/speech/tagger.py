@@ -5,7 +5,7 @@ from collections.abc import Callable
 from devices import Machine
 from errors import need
 from recipes.encoders import load_pretrained
-from recipes.speech.manifests import ENTITY_TYPES
+from recipes.speech.tokens import ENTITY_TYPES
 from recipes.speech.wer import Entity
 
 

@@ -3,31 +3,33 @@
 plain     audio <|startoftranscript|> text <|endoftranscript|>
 biased    <|startofprompt|> word <|sepofprompt|> word <|endofprompt|>, then as plain
 entities  perhaps a list, audio, <|detectentities|>, and text like <|entity:PER|>ada<|entity|>
+
+With --no-list-first, the list follows the audio, and the task of entities has none.
 """
 
-import re
 from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
-from numpy.random import Generator
+from numpy.random import Generator, default_rng
 
 from data import Example
-from recipes.speech.corpus import SpeechNotes, audio_names
-from recipes.speech.manifests import ENTITY_TYPES, Utterance
-from recipes.speech.wer import Entity, normalise
+from recipes.speech.corpus import SpeechNotes
+from recipes.speech.manifests import Utterance
+from recipes.speech.tokens import (
+    CLOSE,
+    DETECT,
+    END,
+    END_LIST,
+    MARKS,
+    SEPARATOR,
+    START,
+    START_LIST,
+    TOKENS,
+    audio_names,
+    ids_by_name,
+)
 from tokenizer import Tokenizer
-
-START = "<|startoftranscript|>"
-END = "<|endoftranscript|>"
-START_LIST = "<|startofprompt|>"
-SEPARATOR = "<|sepofprompt|>"
-END_LIST = "<|endofprompt|>"
-DETECT = "<|detectentities|>"
-CLOSE = "<|entity|>"
-MARKS = [*(f"<|entity:{kind}|>" for kind in ENTITY_TYPES), CLOSE]
-TOKENS = [START, END, START_LIST, SEPARATOR, END_LIST, DETECT, *MARKS]
-_SPAN = re.compile(r"<\|entity:(\w+)\|>([^<]*)<\|entity\|>")
 
 
 class Prompter:
@@ -36,12 +38,14 @@ class Prompter:
     def __init__(
         self, tokenizer: Tokenizer, notes: SpeechNotes, distractors: Sequence[str] = ()
     ) -> None:
-        audio = audio_names(notes)
-        self.tokenizer = tokenizer.with_tokens(audio + TOKENS)
-        self.ids = self.tokenizer.added_ids
+        audio = audio_names(notes["audio_tokens"])
+        control = {tokenizer.decode([id]) for id in tokenizer.control}
+        self.tokenizer = tokenizer.with_tokens(n for n in audio + TOKENS if n not in control)
+        self.ids = ids_by_name(self.tokenizer)
         self.audio_ids = np.array([self.ids[name] for name in audio])
         self.common = set(notes["common_words"])
         self.list_first = notes["list_first"]
+        self.opening = [tokenizer.start] * notes.get("start_token", True)
         self.distractors = distractors
 
     def rare_words(self, said: Utterance) -> list[str]:
@@ -57,6 +61,11 @@ class Prompter:
         words = self.rare_words(said) + [word for word in drawn if word not in spoken]
         return random.permutation(list(dict.fromkeys(words))[:size]).tolist()
 
+    def with_lists(self, utterances: Sequence[Utterance], size: int) -> list[Utterance]:
+        """Each with a list to be scored on, which is the same at every call."""
+        random = default_rng(0)
+        return [u._replace(listed=self.draw_list(size, random, u)) for u in utterances]
+
     def listed(self, words: Sequence[str]) -> list[int]:
         ids = [id for word in words for id in (self.ids[SEPARATOR], *self.tokenizer.encode(word))]
         return [self.ids[START_LIST], *ids[1:], self.ids[END_LIST]] if words else []
@@ -71,7 +80,7 @@ class Prompter:
         listed = self.listed(words)
         both = listed + heard if self.list_first else heard + listed
         task = [self.ids[DETECT]] if marked else []
-        return [self.tokenizer.start, *both, *task, self.ids[START]]
+        return self.opening + both + task + [self.ids[START]]
 
     def example(self, prompt: list[int], text: str) -> Example:
         return Example.of([*prompt, *self.tokenizer.encode(text), self.ids[END]], len(prompt))
@@ -99,8 +108,3 @@ def mark(said: Utterance) -> str:
         taken = name.replace(" ", "\t")  # so that no shorter name is found inside it
         text = text.replace(f" {name} ", f" <|entity:{kind}|>{taken}{CLOSE} ", 1)
     return " ".join(text.split())
-
-
-def unmark(text: str) -> tuple[str, list[Entity]]:
-    plain = normalise(re.sub(r"<\|[^|]*\|>", " ", text))
-    return plain, [(normalise(words), kind) for kind, words in _SPAN.findall(text)]

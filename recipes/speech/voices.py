@@ -17,7 +17,7 @@ from devices import cores
 from errors import UserError
 from ingest import textfiles
 from recipes.common import write_lines
-from recipes.speech.manifests import ENTITY_TYPES
+from recipes.speech.tokens import ENTITY_TYPES
 from recipes.work import progress
 
 VOICES = ["en-us", "en-us+f3", "en-us+m3", "en-gb"]

@@ -24,7 +24,8 @@ Entity = tuple[str, str]  # its words, and its type
 # What a substitution costs, and what an insertion or a deletion does.
 FEWEST_EDITS = (1, 1)
 BENCHMARK = (4, 3)  # of the LibriSpeech biasing benchmark
-_TAG = re.compile(r"\[{0}\]|<{0}>|\{{{0}\}}".format(r"[\w/][\w /-]*"))  # [noise], <unk>, {breath}
+# A tag is [noise], <unk> or {breath}, or a token such as <|entity:PER|>.
+_TAG = re.compile(r"\[{0}\]|<{0}>|\{{{0}\}}|<\|[\w:]+\|>".format(r"[\w/][\w /-]*"))
 # A mark before a word with a later one after a word. 'Tis, and the boys', have only one.
 _QUOTED = regex.compile(r"(?<![\pL\pN])'(?!(?:tis|twas|em|til)\b)(\pL.*?)'(?![\pL\pN])")
 _EDITS = ["substitutions", "insertions", "deletions"]
@@ -38,6 +39,7 @@ COUNTS = [
 def normalise(text: str) -> str:
     """Lower case, no tags, and no punctuation but apostrophes and decimal marks. Accents and vowel
     marks stay."""
+    text = text.replace("<|entity|>'", "'")  # a possessive stays with its name
     text = unicodedata.normalize("NFC", _TAG.sub(" ", text).lower())
     text = regex.sub("[‘’]", "'", text)
     text = _QUOTED.sub(r"\1", text)

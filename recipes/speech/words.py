@@ -11,7 +11,7 @@ from ingest import textfiles
 from recipes.speech.wer import normalise
 
 
-def rare_words(lines: Sequence[Any], file: str) -> list[str]:
+def rare_words(lines: Sequence[Any], file: str | Path | None) -> list[str]:
     """Those of a file; else the lines' own; else all but the commonest, as in the benchmark."""
     if file:
         return sorted(read_words(Path(file)))
@@ -19,6 +19,11 @@ def rare_words(lines: Sequence[Any], file: str) -> list[str]:
         return sorted(set().union(*labelled))
     counts = Counter(word for line in lines for word in line["text"].split())
     return sorted(word for word, _ in counts.most_common()[5000:])
+
+
+def common_words(lines: Sequence[Any], rare: Sequence[str], known: Sequence[str] = ()) -> list[str]:
+    """Those of the lines and the `known` ones, less the rare."""
+    return sorted({word for line in lines for word in line["text"].split()}.union(known) - {*rare})
 
 
 def read_words(path: Path) -> list[str]:
