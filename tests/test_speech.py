@@ -281,6 +281,13 @@ def test_a_tokenizer_is_learnt_from_the_training_transcripts(codec_rows, tmp_pat
     assert len(checkpoint.load(tmp_path / "run").tokenizer) == 259 + 7 + 10
 
 
+@pytest.mark.parametrize("best", ["lowest b_wer", "highest entity_f1"])
+def test_error_rates_are_best_low_and_entity_scores_high(best, codec_rows, tmp_path, capsys):
+    flags = dict(data=codec_rows, out=tmp_path / "run", steps=1, best=best.split()[1])
+    speech.train(arguments(TINY | flags))
+    assert f"the {best}" in capsys.readouterr().err
+
+
 def test_the_demo_tests_on_names_that_training_lacks(tmp_path, monkeypatch):
     if not shutil.which("espeak-ng"):  # a stand-in, which only makes the file that follows -w
         (tmp_path / "espeak-ng").write_text('#!/bin/sh\n: > "$5"\n')

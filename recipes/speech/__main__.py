@@ -133,7 +133,8 @@ def train(argv: Sequence[str]) -> None:
         rates = rates_of(sample) | {"listed_b_wer": rates_of(listed)["b_wer"]}
         return {name: rate for name, rate in rates.items() if rate is not None}
 
-    loop.train(settings, data, loop.Evaluation(SCORES, evaluate, dict.fromkeys(SCORES, True)))
+    is_error_rate = {name: not name.startswith("entity_") for name in SCORES}
+    loop.train(settings, data, loop.Evaluation(SCORES, evaluate, lower_is_better=is_error_rate))
 
 
 def _text_tokenizer(settings: Settings, lines: Sequence[Any]) -> Tokenizer:
