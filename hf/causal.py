@@ -2,7 +2,7 @@
 text, bytes for a target, and logits a chunk at a time."""
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from checkpoint import is_hub_id
 from data import Dataset, Example, Listed
-from errors import UserError, need, summary
-from hf import hub
+from errors import UserError
+from hf.hub import load_pretrained
 from model import GPTConfig
 from support.files import digest
 from tokenizer import Tokenizer
@@ -156,28 +155,13 @@ class TheirModel(nn.Module):
 
 
 def load(name: str, tokenizer: str, cache: Path | None, trust: bool) -> tuple[Any, Tokenizer]:
-    library = need("transformers", "score")
-    library.logging.disable_progress_bar()
-
-    def pretrained(kind: Any, name: str, **options: Any) -> Any:
-        name, revision = hub.parse(name) if is_hub_id(name) else (name, None)
-        try:
-            return kind.from_pretrained(
-                name, revision=revision, cache_dir=cache, trust_remote_code=trust, **options
-            )
-        except Exception as error:  # each model fails in ways of its own
-            if "trust_remote_code" in str(error):
-                raise UserError(
-                    "it has code of its own; to run it, give --trust-remote-code"
-                ) from error
-            raise UserError(f"`transformers` cannot load it: {summary(error)}") from error
-
-    model, report = pretrained(
-        library.AutoModelForCausalLM, name, dtype=torch.float32, output_loading_info=True
+    load_part = partial(load_pretrained, extra="score", trust=trust, cache_dir=cache)
+    model, report = load_part(
+        "AutoModelForCausalLM", name, dtype=torch.float32, output_loading_info=True
     )
     if report["missing_keys"]:  # they would be random
         raise UserError(f"it lacks the weight {min(report['missing_keys'])}")
     if cache:  # it is about to be deleted, which Windows refuses while a file in it is mapped
         for tensor in [*model.parameters(), *model.buffers()]:
             tensor.data = tensor.data.clone()
-    return TheirModel(model.eval()), TheirTokenizer(pretrained(library.AutoTokenizer, tokenizer))
+    return TheirModel(model.eval()), TheirTokenizer(load_part("AutoTokenizer", tokenizer))

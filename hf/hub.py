@@ -1,4 +1,4 @@
-"""Models on the Hugging Face Hub: their revisions and their files. No code is downloaded here.
+"""Models on the Hugging Face Hub: their revisions and their files. Code runs only if trusted.
 
 A model is named OWNER/NAME[@REVISION]. The Hub's client keeps the cache, knows the offline mode,
 and waits when the Hub asks for fewer downloads.
@@ -91,6 +91,26 @@ def _fetch(repo: str, revision: str, file: str, cache_dir: Path | None) -> Path 
             if missing:
                 return None
             raise
+
+
+def load_pretrained(
+    kind: str, name: str, extra: str, trust: bool | None = None, **options: Any
+) -> Any:
+    """One of `transformers`' Auto classes, from a folder or the Hub. `trust` is the value of
+    --trust-remote-code, for a command that has that flag."""
+    transformers = need("transformers", extra)
+    transformers.logging.disable_progress_bar()
+    repo, revision = (name, "main") if Path(name).exists() else parse(name)
+    try:
+        return getattr(transformers, kind).from_pretrained(
+            repo, revision=revision, trust_remote_code=bool(trust), **options
+        )
+    except Exception as error:  # each model fails in ways of its own
+        if trust is False and "trust_remote_code" in str(error):
+            raise UserError(
+                "it has code of its own; to run it, give --trust-remote-code"
+            ) from error
+        raise UserError(f"`transformers` cannot load {name}: {summary(error)}") from error
 
 
 @contextmanager

@@ -1,13 +1,12 @@
 """A frozen encoder from the Hub, which turns a text into vectors for cross-attention."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from errors import UserError, need, summary
+from errors import UserError, need
 from hf import hub
 from recipes.work import by_length
 
@@ -15,17 +14,9 @@ MAX_TOKENS = 512
 
 
 def load_pretrained(kind: str, name: str, extra: str, **options: Any) -> Any:
-    """One of `transformers`' Auto classes, from a folder or the Hub. It brings no code."""
-    transformers = need("transformers", extra)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    repo, revision = (name, "main") if Path(name).exists() else hub.parse(name)
-    try:
-        return getattr(transformers, kind).from_pretrained(
-            repo, revision=revision, trust_remote_code=False, **options
-        )
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot load the encoder {name}: {summary(error)}") from error
+    """An encoder is seldom loaded with its head, so `transformers`' warnings are switched off."""
+    need("transformers", extra).logging.set_verbosity_error()
+    return hub.load_pretrained(kind, name, extra, **options)
 
 
 class FrozenEncoder:
