@@ -1,5 +1,6 @@
 """A prepared folder that the user keeps: made once, and never over other data."""
 
+import glob
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from errors import UserError
 from ingest import sources
 from ingest.prepare import write_corpus
 from ingest.sources import Part
-from ingest.store import FORMAT, META, fill_folder, read_meta, report_skipped
+from ingest.store import FORMAT, META, discard, fill_folder, read_meta, report_skipped
 from support.console import Skipped, say
 from support.files import digest, lock_for, locked
 from support.flags import Flags, flag_values
@@ -36,6 +37,10 @@ def make_folder(
         theirs = [p for p in inside if not p.name.startswith((".", "lost+found"))]
         if out.is_file() or theirs:
             raise UserError(f"--out {out} must be a new or an empty folder")
+        # A process that is killed outright leaves its draft, perhaps under another key.
+        drafts = f".{glob.escape(out.name)}-{'[0-9a-f]' * len(key)}.partial"
+        for stale in {*out.parent.glob(drafts), *out.glob(drafts)} - {draft}:
+            discard(stale)
         fill_folder(draft, out, lambda draft: write(draft, key))
 
 

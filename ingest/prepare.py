@@ -25,7 +25,7 @@ from devices import cores
 from errors import UserError
 from ingest import textfiles
 from ingest.sources import Source, describe, is_file
-from ingest.store import Writer
+from ingest.store import Entry, Writer
 from ingest.textfiles import Bookmark, NotText, OtherFields, Text, Unusable, hash_of
 from support.console import Skipped, StatusLine, count, say
 from tokenizer import END_OF_TEXT, Tokenizer
@@ -244,13 +244,13 @@ def _write(
         return False
     if len(text):
         writer.add_text(text, ends)
-    for row, (ids, targets) in zip(job.rows, encoded, strict=True):
-        if writer.n_tokens + len(ids) > limit:
-            return False
-        writer.add_row(ids, targets, row.condition, row.where, row.hash)
-        writer.completions += row.has_text
-        writer.chat |= row.is_chat
-    return writer.n_tokens < limit
+    stops = np.cumsum([len(ids) for ids, _ in encoded])
+    rows = job.rows[: stops.searchsorted(limit - writer.n_tokens, "right")]
+    pairs = zip(rows, encoded, strict=False)
+    writer.add_rows([Entry(*tokens, row.condition, row.where, row.hash) for row, tokens in pairs])
+    writer.completions += sum(row.has_text for row in rows)
+    writer.chat |= any(row.is_chat for row in rows)
+    return len(rows) == len(job.rows) and writer.n_tokens < limit
 
 
 def _in_order(work: Callable[[_Job], Any], jobs: Iterable[_Job]) -> Iterator[tuple[_Job, Any]]:

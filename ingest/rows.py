@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
+from itertools import compress, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +96,9 @@ def has_our_rows(path: Path, reading: Reading) -> bool:
 
 
 def read_table(path: Path, split: str, reading: Reading, skipped: Skipped) -> Iterator[Any]:
-    rows = tables.rows(path, reading, partial(has_our_fields, reading), _needs(reading))
+    usable = partial(has_our_fields, reading)
+    at_once = None if reading.text_field else _from_columns
+    rows = tables.rows(path, reading, usable, _needs(reading), at_once=at_once)
     return _documents(rows, split, reading, skipped)
 
 
@@ -110,7 +112,7 @@ def read_hub(source: str, reading: Reading, skipped: Skipped, bookmark: Any) -> 
 def _documents(rows: tables.Rows, split: str, reading: Reading, skipped: Skipped) -> Iterator[Any]:
     for number, (where, row) in enumerate(marks.in_split(rows, split, skipped)):
         try:
-            yield row if isinstance(row, Bookmark) else from_row(row, where, reading)
+            yield row if isinstance(row, (Bookmark, Row)) else from_row(row, where, reading)
         except Unusable as reason:
             skipped.add(str(reason), where)
         except OtherFields as error:  # only its first row can show that a table is none of ours
@@ -177,6 +179,47 @@ def from_row(row: Any, where: str, reading: Reading) -> Text | Row:
     if not (text := without_end(as_text(given[field], f"{where}: {field}"))):
         raise Unusable(_EMPTY)
     return Text.of(text) if condition is None else Completion(where, condition, ["", text])
+
+
+def _from_columns(columns: dict[str, Any], places: list[str]) -> list[Row]:
+    """What `from_row` gives for an Arrow batch of ids with conditions, without making a Python
+    object of each number. Any other batch gives nothing, and is left to `from_row` and its errors.
+    """
+    if not columns.keys().isdisjoint([*_MASKS, "labels", "split"]):
+        return []
+    try:
+        ids, [lengths] = _flattened(columns["input_ids"])
+        vectors, sizes = _flattened(columns["encoder_hidden_states"])
+        shape = [np.unique(size).item() for size in sizes]  # all conditions must have one shape
+        n_vectors, width = [1, *shape] if len(shape) == 1 else shape
+        conditions = as_condition(vectors, "").reshape(len(places), n_vectors, width)
+        stops = lengths.cumsum()
+        if "attention_mask" in columns:
+            shown, [mask_lengths] = _flattened(columns["attention_mask"])
+            if (mask_lengths != lengths).any() or (shown != (shown == 1)).any():
+                return []
+            ids = ids[shown == 1]
+            stops = np.append(0, shown.cumsum(dtype=int))[stops]
+        ids = ids.astype(np.int64, casting="safe")
+    except (KeyError, ValueError, TypeError, NotImplementedError, UserError):
+        return []
+    edges = [0, *stops.tolist()]
+    if np.diff(edges).min() < 2 or (ids >> 32).any():  # a negative id has those bits too
+        return []
+    rows = zip(places, conditions, pairwise(edges), strict=True)
+    return [Row(where, condition, (ids[a:b], 1)) for where, condition, (a, b) in rows]
+
+
+def _flattened(column: Any) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The numbers in an Arrow column of lists, and the lists' lengths at each depth. Arrow raises
+    a ValueError for a null, or for anything but numbers."""
+    column = column.combine_chunks() if hasattr(column, "chunks") else column
+    column = getattr(column, "storage", column)  # as of `datasets`' Array2D
+    lengths = []
+    while hasattr(column.type, "value_field"):
+        lengths.append(need("pyarrow.compute", "data").list_value_length(column).to_numpy())
+        column = column.flatten()
+    return column.to_numpy(), lengths
 
 
 def _answered(given: dict[str, Any], where: str, condition: np.ndarray | None) -> Row:

@@ -17,11 +17,12 @@ from __future__ import annotations
 
 import math
 import shutil
+import signal
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,11 +49,15 @@ from tokenizer import Tokenizer
 FORMAT = 4
 _CONTENT = ["tokens", "documents", "row_tokens", "rows", "conditions", "gaps"]
 ARRAYS = [*_CONTENT, "document_hashes", "row_hashes"]
+_ENDING_SIGNALS = [signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)]  # Windows has one
 
 
 def fill_folder(draft: Path, folder: Path, write: Callable[[Path], None]) -> None:
     """Let `write` fill a draft, which becomes the folder once it is whole."""
     written = False
+    # `kill` and a closed terminal would end the process at once. Here they act as Ctrl-C does.
+    fatal = [number for number in _ENDING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    _handle(fatal, signal.default_int_handler)
     try:
         write(draft)
         flush(draft)
@@ -67,8 +72,38 @@ def fill_folder(draft: Path, folder: Path, write: Callable[[Path], None]) -> Non
         kept = f"; the finished files are in {draft}" if written else ""
         raise UserError(f"cannot prepare {folder}: {error}{kept}") from error
     finally:
-        if not written and not any(draft.rglob("progress.json")):  # a Hub stream can go on from it
-            shutil.rmtree(draft, ignore_errors=True)
+        if not written:
+            discard(draft)
+        _handle(fatal, signal.SIG_DFL)
+
+
+def discard(draft: Path) -> None:
+    if not any(draft.rglob("progress.json")):  # a Hub stream can go on from such a draft
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _handle(signals: Sequence[int], handler: Any) -> None:
+    with suppress(ValueError):  # only the main thread may set a handler
+        for number in signals:
+            signal.signal(number, handler)
+
+
+class Entry(NamedTuple):
+    """A row as it is written."""
+
+    ids: np.ndarray
+    targets: int | np.ndarray  # a mask, or the place of the first target if all later ids are too
+    condition: Any  # a matrix (n, width), or None
+    where: str
+    hash: int = 0  # it decides the row's split; 0 stands for the hash of the ids
+
+
+def check_ids(ids: np.ndarray, tokenizer: Tokenizer, where: str) -> None:
+    if ids.max() >= len(tokenizer):
+        raise UserError(
+            f"{where} has the id {ids.max()}, but the tokenizer has {len(tokenizer)} "
+            "tokens; give the --tokenizer that made these ids"
+        )
 
 
 class Writer:
@@ -108,31 +143,36 @@ class Writer:
         self._append("documents", index[:, :2])
         self._append("document_hashes", index[:, 2])
 
-    def add_row(
-        self,
-        ids: np.ndarray,
-        targets: int | np.ndarray,
-        condition: np.ndarray | None,
-        where: str,
-        hash: int = 0,
-    ) -> None:
-        """`targets` is a mask, or the place of the first target if all later ids are too."""
-        self._check_width(0 if condition is None else condition.shape[1], where)
+    def add_row(self, *fields: Any) -> None:
+        """One row, given by the fields of an `Entry`."""
+        self.add_rows([Entry(*fields)])
+
+    def add_rows(self, rows: Sequence[Entry]) -> None:
+        """Many rows, with one write to each array."""
+        if not rows:
+            return
+        ids = np.concatenate([row.ids for row in rows])
         if ids.max() >= len(self.tokenizer):
-            raise UserError(
-                f"{where} has the id {ids.max()}, but the tokenizer has {len(self.tokenizer)} "
-                "tokens; give the --tokenizer that made these ids"
-            )
-        first = targets
-        if isinstance(targets, np.ndarray):
-            first = int(targets.argmax())
-            self._append("gaps", self.counts["row_tokens"] + find_gaps(targets))
-        self._append("row_tokens", ids.astype(self.dtype, copy=False))
-        if condition is not None:
-            self._append("conditions", condition.astype("<f2"))
-        entry = self.counts["row_tokens"], first, self.counts["conditions"]
-        self._append("rows", np.array([entry], "<i8"))
-        self._append("row_hashes", np.array([hash or hash_of(ids.tobytes())], "<u8"))
+            for row in rows:
+                check_ids(row.ids, self.tokenizer, row.where)
+        index = []
+        end = self.counts["row_tokens"]
+        end_vector = self.counts["conditions"]
+        for own_ids, targets, condition, where, _ in rows:
+            n_vectors, width = (0, 0) if condition is None else condition.shape
+            self._check_width(width, where)
+            if isinstance(targets, np.ndarray):
+                self._append("gaps", end + find_gaps(targets))
+                targets = int(targets.argmax())
+            end += len(own_ids)
+            end_vector += n_vectors
+            index.append((end, targets, end_vector))
+        self._append("row_tokens", ids.astype(self.dtype))
+        if self.width:
+            self._append("conditions", np.concatenate([row.condition for row in rows], dtype="<f2"))
+        self._append("rows", np.array(index, "<i8"))
+        hashes = [row.hash or hash_of(row.ids.tobytes()) for row in rows]
+        self._append("row_hashes", np.array(hashes, "<u8"))
 
     def commit(self, place: Any) -> None:
         """Note that all before `place` in the sources is written."""

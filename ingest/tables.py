@@ -9,8 +9,8 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
-from itertools import islice
+from contextlib import contextmanager, suppress
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,8 +22,10 @@ from ingest.textfiles import CSV_SUFFIXES, WRAPPERS, OtherFields, suffix
 
 Usable = Callable[[Collection[str]], bool]  # given a row's field names, in lower case
 Rows = Iterator[tuple[str, Any]]  # each after its place, in the words that an error would use
+AtOnce = Callable[[dict[str, Any], list[str]], list[Any]]  # given columns, and the rows' places
 
 _JSON = re.compile(r"\s*([\[{\d]|(null|false)?\s*$)")
+ARROW_BATCH = 64  # rows; each may hold a whole recording or a book
 MAX_JSON = 2**30  # characters in a file that is one JSON value, and so is read whole
 
 
@@ -62,16 +64,22 @@ def nested(value: Any) -> Any:
 
 
 def rows(
-    path: Path, reading: Reading, usable: Usable = bool, needs: str = "", ragged: bool = False
+    path: Path,
+    reading: Reading,
+    usable: Usable = bool,
+    needs: str = "",
+    ragged: bool = False,
+    at_once: AtOnce | None = None,
 ) -> Rows:
     """A table whose first row is not `usable` raises OtherFields, which says what it `needs`.
-    A `ragged` CSV file may have any name, and rows with more cells than its header."""
+    A `ragged` CSV file may have any name, and rows with more cells than its header. `at_once` is
+    offered each batch of an Arrow table first, and the rows that it returns are given instead."""
 
     def is_usable(names: Collection[str]) -> bool:
         return usable(lowered(renamed(dict.fromkeys(names), reading)))
 
-    if path.is_dir() or suffix(path) == ".parquet":
-        found = _arrow_rows(path)
+    if is_arrow(path):
+        found = _arrow_rows(path, reading, at_once)
     elif suffix(path) in CSV_SUFFIXES or ragged:
         found = _csv_rows(path, reading.encoding, is_usable, needs, ragged)
     else:
@@ -232,15 +240,29 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*+"', cell) else cell
 
 
-def _arrow_rows(path: Path) -> Rows:
+def is_arrow(path: Path) -> bool:
+    return path.is_dir() or suffix(path) == ".parquet"
+
+
+@contextmanager
+def open_arrow(path: Path) -> Iterator[tuple[int, Iterator[Any]]]:
+    """The number of rows of a `datasets` folder or a Parquet file, and its batches."""
     try:
         if path.is_dir():
             saved = need("datasets", "data").load_from_disk(str(path))
-            batches = saved.with_format("arrow").iter(64)
+            yield len(saved), saved.with_format("arrow").iter(ARROW_BATCH)
         else:
             table = need("pyarrow.parquet", "data").ParquetFile(path, pre_buffer=False)
-            batches = table.iter_batches(64)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield f"{path} row {number}", row
+            yield table.metadata.num_rows, table.iter_batches(ARROW_BATCH)
     except (ValueError, OSError) as error:
         raise UserError(f"cannot read {path}: {summary(error)}") from error
+
+
+def _arrow_rows(path: Path, reading: Reading, at_once: AtOnce | None) -> Rows:
+    places = (f"{path} row {number}" for number in count(1))
+    with open_arrow(path) as (_, batches):
+        for batch in batches:
+            own = list(islice(places, len(batch)))
+            columns = dict(zip(batch.column_names, batch.columns, strict=True))
+            converted = at_once and at_once(lowered(renamed(columns, reading)), own)
+            yield from zip(own, converted or batch.to_pylist(), strict=True)

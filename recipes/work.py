@@ -80,6 +80,7 @@ def in_workers(
 def _keep_quiet() -> None:
     """Only the parent speaks: it answers Ctrl-C, once, and counts what a parser could not read."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the pool ends its workers with this one
     for output in 1, 2:
         os.dup2(os.open(os.devnull, os.O_WRONLY), output)
 

@@ -4,7 +4,7 @@ An example is a molecule's SMILES, with its embedding as the condition. That is 
 this recipe adds only the chemistry that tells whether a generated molecule is the right one.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -27,7 +27,8 @@ from ingest.store import Corpus, read_meta
 from model import GPT
 from recipes import common
 from recipes.molecules import chemistry, corpus
-from recipes.molecules.decoding import SCORES, decode, judge, search, text_of
+from recipes.molecules.decoding import SCORES, decode, judge, search
+from recipes.molecules.files import text_of
 from support.console import Skipped, warn
 from support.flags import flag
 from tokenizer import Tokenizer
@@ -46,31 +47,38 @@ TRAINING_SAMPLE = 200  # molecules scored at each validation
 
 
 def prepare(argv: Sequence[str]) -> None:
-    """Canonicalise, deduplicate, embed and tokenize molecules."""
-    parser = common.prepare_parser(prepare, "tables, lists of SMILES, or SDF")
+    """Canonicalise, deduplicate, embed and tokenize molecules, or copy their ids and embeddings."""
+    parser = common.prepare_parser(prepare, "tables, lists of SMILES, SDF, or `datasets` shards")
     corpus.prepare_molecules(common.parse(parser, argv, corpus.Options))
 
 
-def _unpack(examples: Sequence[Example], tokenizer: Tokenizer) -> tuple[list[str], list[Any]]:
-    molecules = [text_of(example.ids[1:-1].tolist(), tokenizer) for example in examples]
-    return molecules, [example.condition for example in examples]
+def _unpack(examples: Iterable[Example], tokenizer: Tokenizer) -> Iterator[tuple[str, Any]]:
+    """Each SMILES with its embedding. Ids that were copied unchecked may spell no molecule."""
+    pairs = ((text_of(e.ids[1:-1].tolist(), tokenizer), e.condition) for e in examples)
+    return (pair for pair in pairs if chemistry.canonical(pair[0]))
 
 
 def train(argv: Sequence[str]) -> None:
-    """Train on a prepared folder. `--best exact` picks the checkpoint by exact matches."""
-    settings = common.parse_training(train, argv, PRESETS, "molecules")
+    """Train on a prepared folder, or on shards of ids and embeddings. `--best exact` picks the
+    checkpoint by exact matches."""
+    settings = plan.read_settings(train.__doc__, argv, PRESETS)
+    loop.join_ranks(settings)  # a wrong --device fails here, before any long work
     chemistry.rdkit()  # if it is missing, say so now
-    data = plan.load_data(settings)
+    prepared = corpus.with_prepared(settings)
+    for folder in prepared.data + prepared.val:
+        common.prepared_notes(folder, "molecules")
+    data = plan.load_data(prepared)
     # For `score`: by a folder's fingerprint, whether "all" of it was trained on or only a "part".
-    fingerprints = (read_meta(Path(folder))["fingerprint"] for folder in settings.data)
-    trained_on = dict.fromkeys(fingerprints, "all" if settings.val else "part")
+    fingerprints = (read_meta(Path(folder))["fingerprint"] for folder in prepared.data)
+    trained_on = dict.fromkeys(fingerprints, "all" if prepared.val else "part")
     cast(Any, data.notes)["trained_on"] = trained_on
     whole = (example for example in shuffled(data.val) if example.ids[-1] == data.tokenizer.end)
-    if not (sample := list(islice(whole, TRAINING_SAMPLE))):
+    if not (sample := list(islice(_unpack(whole, data.tokenizer), TRAINING_SAMPLE))):
         raise UserError("no held-out molecule fits in the context; raise --context")
 
-    def judged(model: GPT, examples: Sequence[Example]) -> common.Judged:
-        wanted, embeddings = _unpack(examples, data.tokenizer)
+    def judged(model: GPT, pairs: Sequence[tuple[str, Any]]) -> common.Judged:
+        wanted = [smiles for smiles, _ in pairs]
+        embeddings = [embedding for _, embedding in pairs]
         return list(map(judge, decode(model, data.tokenizer, embeddings), wanted))
 
     loop.train(settings, data, common.evaluation(SCORES, sample, judged))
@@ -115,7 +123,9 @@ def generate(argv: Sequence[str]) -> None:
         given = map(as_condition, rows, labels)
     elif flags.file:
         source = find(str(flags.file), flags.reading, skipped := Skipped())
-        labels, given = corpus.read_molecules([source], flags, embed, skipped)
+        labels, given = corpus.read_molecules(
+            [source], flags, embed, skipped, tokenizer=loaded.tokenizer
+        )
         skipped.report()
     else:
         labels = list(map(chemistry.canonical, flags.smiles))
@@ -164,7 +174,7 @@ def score(argv: Sequence[str]) -> None:
     else:
         sources = to_score([str(flags.data)], flags.reading, skipped := Skipped())
         wanted, lazily = corpus.read_molecules(
-            sources, flags, embed, skipped, flags.limit, flags.seed
+            sources, flags, embed, skipped, flags.limit, flags.seed, tokenizer
         )
         skipped.report()
         embeddings = list(lazily)
@@ -196,7 +206,10 @@ def _held_out(flags: Scoring, notes: Any) -> tuple[list[str], list[np.ndarray]]:
         warn(f"the model was trained on all of {flags.data}, so these scores flatter it")
     if trained_on == "part":
         _, folder = folder.split()
-    return _unpack(list(islice(shuffled(folder.rows, flags.seed), flags.limit or None)), tokenizer)
+    pairs = list(islice(_unpack(shuffled(folder.rows, flags.seed), tokenizer), flags.limit or None))
+    if not pairs:
+        raise UserError(f"{flags.data} holds no molecule to score")
+    return [smiles for smiles, _ in pairs], [embedding for _, embedding in pairs]
 
 
 def demo(argv: Sequence[str]) -> None:

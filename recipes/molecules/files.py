@@ -1,22 +1,66 @@
-"""Molecules as people publish them: tables, bare lists of SMILES, and SDF."""
+"""Molecules as people publish them: tables, bare lists of SMILES, SDF, and shards of ids."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from config import Reading
 from errors import UserError
 from ingest import marks, tables, textfiles
+from ingest.rows import read_table
+from ingest.store import check_ids
 from ingest.textfiles import CSV_SUFFIXES, OtherFields
 from recipes.molecules.chemistry import canonical, rdkit
 from support.console import Skipped
+from tokenizer import Tokenizer
 
-Found = Iterator[tuple[str, str]]  # each row's place and its SMILES, valid or not
+HIDDEN = "encoder_hidden_states"
 _TOKEN = re.compile(r"\[[^\]]*\]|Br|Cl|%\d\d|@@|.")
 _EXTENSION = re.compile(r" +\|[^|]*\|?")  # CXSMILES' notes, as in "CCO |&1:1|"
+
+
+class Row(NamedTuple):
+    where: str
+    text: str  # its SMILES, valid or not
+    embedding: Any = None
+    ids: Any = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.where} ({self.text[:60]})"
+
+
+Found = Iterator[Row]
+
+
+def text_of(ids: Sequence[int], tokenizer: Tokenizer) -> str:
+    text = tokenizer.decode(ids)
+    return text.removeprefix(" ") if tokenizer.prefix_space else text
+
+
+def read_ids(
+    path: Path, split: str, tokenizer: Tokenizer, reading: Reading, skipped: Skipped
+) -> Found:
+    """Rows of input_ids with embeddings. Each gets one start and one end token, and no padding."""
+    if not textfiles.is_table(path, reading.encoding):
+        skipped.add("files without input_ids", path)
+        return
+    unspelled = {tokenizer.start, tokenizer.end, dict(tokenizer.roles).get("pad")}
+    for row in read_table(path, split, reading, skipped):
+        if isinstance(row, textfiles.Text) or row.has_text or row.condition is None:
+            raise UserError(f"{getattr(row, 'where', path)} needs both input_ids and {HIDDEN}")
+        inner = [id for id in row.content[0].tolist() if id not in unspelled]
+        ids = np.array([tokenizer.start, *inner, tokenizer.end])
+        try:
+            yield Row(row.where, text_of(inner, tokenizer), row.condition, ids)
+        except IndexError:
+            check_ids(ids, tokenizer, row.where)
 
 
 def read_smiles(path: Path, split: str, column: str, reading: Reading, skipped: Skipped) -> Found:
@@ -38,7 +82,7 @@ def read_smiles(path: Path, split: str, column: str, reading: Reading, skipped: 
         for where, row in marks.in_split(rows, split, skipped):
             fields = tables.lowered(row)
             cell = _EXTENSION.sub("", str(fields[the_column(fields)] or "").strip())
-            yield where, _joined(cell.split()) or cell
+            yield Row(where, _joined(cell.split()) or cell, tables.nested(fields.get(HIDDEN)))
 
     def from_list() -> Found:
         lines = textfiles.lines(path, reading.encoding)
@@ -52,7 +96,7 @@ def read_smiles(path: Path, split: str, column: str, reading: Reading, skipped: 
             columns = {i: [canonical(_cell(cells, i)) for _, cells in opening] for i in (0, -1, 1)}
             index = min(columns, key=lambda i: columns[i].count(""))
         for where, cells in chain(opening, rows):
-            yield where, _cell(cells, index)
+            yield Row(where, _cell(cells, index))
 
     kind = textfiles.suffix(path)
     if kind in (".sdf", ".sd", ".mol"):
@@ -100,5 +144,5 @@ def _from_sdf(path: Path, encoding: str) -> Found:
             block += line
         elif block.strip():
             molecule = rdkit().MolFromMolBlock(block)
-            yield where, rdkit().MolToSmiles(molecule) if molecule else ""
+            yield Row(where, rdkit().MolToSmiles(molecule) if molecule else "")
             block = ""
