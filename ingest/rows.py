@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from config import Reading
 from errors import UserError, need, summary
@@ -192,6 +193,8 @@ def _from_columns(columns: dict[str, Any], places: list[str]) -> list[Row]:
         vectors, sizes = _flattened(columns["encoder_hidden_states"])
         shape = [np.unique(size).item() for size in sizes]  # all conditions must have one shape
         n_vectors, width = [1, *shape] if len(shape) == 1 else shape
+        if vectors.dtype == np.float32:  # torch rounds as NumPy does, and many times faster
+            vectors = torch.tensor(vectors).half().numpy()
         conditions = as_condition(vectors, "").reshape(len(places), n_vectors, width)
         stops = lengths.cumsum()
         if "attention_mask" in columns:
@@ -252,7 +255,8 @@ def as_condition(value: Any, where: str) -> np.ndarray:
         condition = np.empty(0, np.float16)
     if condition.ndim != 2 or not condition.size or np.isscalar(value):
         raise UserError(f"{where} should be a vector or a matrix of numbers")
-    if not np.isfinite(condition).all():
+    # Only NaNs and infinities have all exponent bits set. `np.isfinite` is slow in float16.
+    if (condition.view(np.uint16) & 0x7C00).max() == 0x7C00:
         raise UserError(f"{where} holds a NaN, an infinity or a number beyond float16's 65504")
     return condition
 

@@ -151,7 +151,8 @@ class Writer:
         """Many rows, with one write to each array."""
         if not rows:
             return
-        ids = np.concatenate([row.ids for row in rows])
+        # A row on its own may be millions of ids long, so it is not copied.
+        ids = np.concatenate([row.ids for row in rows]) if rows[1:] else rows[0].ids
         if ids.max() >= len(self.tokenizer):
             for row in rows:
                 check_ids(row.ids, self.tokenizer, row.where)
@@ -167,7 +168,7 @@ class Writer:
             end += len(own_ids)
             end_vector += n_vectors
             index.append((end, targets, end_vector))
-        self._append("row_tokens", ids.astype(self.dtype))
+        self._append("row_tokens", ids.astype(self.dtype, copy=False))
         if self.width:
             self._append("conditions", np.concatenate([row.condition for row in rows], dtype="<f2"))
         self._append("rows", np.array(index, "<i8"))

@@ -25,7 +25,7 @@ Rows = Iterator[tuple[str, Any]]  # each after its place, in the words that an e
 AtOnce = Callable[[dict[str, Any], list[str]], list[Any]]  # given columns, and the rows' places
 
 _JSON = re.compile(r"\s*([\[{\d]|(null|false)?\s*$)")
-ARROW_BATCH = 64  # rows; each may hold a whole recording or a book
+BATCH_BYTES = 2**21  # of a `datasets` folder, whose rows may be a few ids or whole recordings
 MAX_JSON = 2**30  # characters in a file that is one JSON value, and so is read whole
 
 
@@ -250,16 +250,18 @@ def open_arrow(path: Path) -> Iterator[tuple[int, Iterator[Any]]]:
     try:
         if path.is_dir():
             saved = need("datasets", "data").load_from_disk(str(path))
-            yield len(saved), saved.with_format("arrow").iter(ARROW_BATCH)
+            batch_size = 1 + BATCH_BYTES * len(saved) // (1 + saved.data.nbytes)
+            yield len(saved), saved.with_format("arrow").iter(min(batch_size, 1024))
         else:
             table = need("pyarrow.parquet", "data").ParquetFile(path, pre_buffer=False)
-            yield table.metadata.num_rows, table.iter_batches(ARROW_BATCH)
+            yield table.metadata.num_rows, table.iter_batches(64)
     except (ValueError, OSError) as error:
         raise UserError(f"cannot read {path}: {summary(error)}") from error
 
 
 def _arrow_rows(path: Path, reading: Reading, at_once: AtOnce | None) -> Rows:
-    places = (f"{path} row {number}" for number in count(1))
+    name = str(path)
+    places = (f"{name} row {number}" for number in count(1))
     with open_arrow(path) as (_, batches):
         for batch in batches:
             own = list(islice(places, len(batch)))

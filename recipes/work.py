@@ -23,8 +23,9 @@ def progress(items: Iterable[T], total: int, verb: str) -> Iterator[T]:
     began = time.monotonic()
     with StatusLine() as status:
         for done, item in enumerate(items, 1):
-            left = duration((time.monotonic() - began) * (total / done - 1))
-            status.show(f"{verb} {done:,} of {total:,}  {left} left", done / total)
+            if status.is_due():
+                left = duration((time.monotonic() - began) * (total / done - 1))
+                status.show(f"{verb} {done:,} of {total:,}  {left} left", done / total)
             yield item
 
 

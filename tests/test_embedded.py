@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,8 @@ import numpy as np
 import pytest
 from helpers import BYTES, arguments, column, finish, flat, opened, start, wait_for, write_rows
 
+import plan
+from config import make_settings
 from errors import UserError
 from formats.vocabulary import load_tokenizer, save_tokenizer
 from ingest import rows, store
@@ -85,7 +88,11 @@ def test_train_takes_shards_whose_ids_tokenizer_or_init_explains(tmp_path, capsy
         molecules.train([*words, "--out", "none"])
     molecules.train([*words, "--tokenizer", "bytes", "--out", "first"])
     assert "skipped 2 molecules that are also in the validation" in capsys.readouterr().err
+    assert len(plan.load_data(make_settings(out="first")).train[0]) == 6  # as other commands see it
     molecules.train(["--out", "first", "--steps", "3"])
+    shutil.rmtree(make_settings(out="first").data[0])
+    molecules.train([*words, "--tokenizer", "bytes", "--out", "first", "--steps", "4"])
+    assert "resuming first at step 3" in capsys.readouterr().err
     molecules.train([*words, "--init", "first", "--out", "second"])
     assert len(column(Path("second"), "exact")) == 2  # before the first step, and after the last
     assert scores(capsys, "second", tmp_path / "in")["molecules"] == 2
@@ -120,6 +127,10 @@ def test_ids_lose_their_padding_and_get_a_start_and_an_end(tmp_path):
     table = [with_ids("CCO", input_ids=[*b"CCO"]), with_ids("CN", input_ids=[*b"CN", 256, 257])]
     prepare(shard(tmp_path / "a.hf", table), "--tokenizer", tmp_path)
     assert stored() == expected(["CCO", "CN"])
+
+
+def test_a_row_that_spells_no_molecule_is_a_miss():
+    assert molecules.judge("CCO", "C(") == {"validity": 1, "exact": 0, "tanimoto": 0}
 
 
 def test_a_limit_samples_all_shards(tmp_path):
@@ -204,6 +215,15 @@ def test_arrow_batches_give_the_bytes_that_single_rows_give(layout, tmp_path, mo
         fast = opened(path)
         assert fast.fingerprint == slow.fingerprint
         np.testing.assert_array_equal(fast.hashes[1], slow.hashes[1])
+
+
+def test_float32_is_rounded_as_single_rows_are(tmp_path):
+    halves = np.arange(0x7BFF, dtype=np.uint16).view("f2").astype("f4")
+    ties = (halves[:-1] + halves[1:]) / 2
+    table = {"input_ids": [[1, 2]] * 2, HIDDEN: [ties, -np.nextafter(ties, 0)]}
+    datasets.Dataset.from_dict(table).save_to_disk(tmp_path / "a.hf")
+    found = np.asarray(opened(tmp_path / "a.hf").rows.conditions)
+    assert found.tobytes() == np.array(table[HIDDEN], float).astype("f2").tobytes()
 
 
 STALLED = """

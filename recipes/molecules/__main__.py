@@ -4,7 +4,7 @@ An example is a molecule's SMILES, with its embedding as the condition. That is 
 this recipe adds only the chemistry that tells whether a generated molecule is the right one.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -27,8 +27,7 @@ from ingest.store import Corpus, read_meta
 from model import GPT
 from recipes import common
 from recipes.molecules import chemistry, corpus
-from recipes.molecules.decoding import SCORES, decode, judge, search
-from recipes.molecules.files import text_of
+from recipes.molecules.decoding import SCORES, decode, judge, search, text_of
 from support.console import Skipped, warn
 from support.flags import flag
 from tokenizer import Tokenizer
@@ -52,10 +51,9 @@ def prepare(argv: Sequence[str]) -> None:
     corpus.prepare_molecules(common.parse(parser, argv, corpus.Options))
 
 
-def _unpack(examples: Iterable[Example], tokenizer: Tokenizer) -> Iterator[tuple[str, Any]]:
-    """Each SMILES with its embedding. Ids that were copied unchecked may spell no molecule."""
-    pairs = ((text_of(e.ids[1:-1].tolist(), tokenizer), e.condition) for e in examples)
-    return (pair for pair in pairs if chemistry.canonical(pair[0]))
+def _unpack(examples: Sequence[Example], tokenizer: Tokenizer) -> tuple[list[str], list[Any]]:
+    molecules = [text_of(example.ids[1:-1].tolist(), tokenizer) for example in examples]
+    return molecules, [example.condition for example in examples]
 
 
 def train(argv: Sequence[str]) -> None:
@@ -64,21 +62,20 @@ def train(argv: Sequence[str]) -> None:
     settings = plan.read_settings(train.__doc__, argv, PRESETS)
     loop.join_ranks(settings)  # a wrong --device fails here, before any long work
     chemistry.rdkit()  # if it is missing, say so now
-    prepared = corpus.with_prepared(settings)
-    for folder in prepared.data + prepared.val:
+    settings = corpus.with_prepared(settings)
+    for folder in settings.data + settings.val:
         common.prepared_notes(folder, "molecules")
-    data = plan.load_data(prepared)
+    data = plan.load_data(settings)
     # For `score`: by a folder's fingerprint, whether "all" of it was trained on or only a "part".
-    fingerprints = (read_meta(Path(folder))["fingerprint"] for folder in prepared.data)
-    trained_on = dict.fromkeys(fingerprints, "all" if prepared.val else "part")
+    fingerprints = (read_meta(Path(folder))["fingerprint"] for folder in settings.data)
+    trained_on = dict.fromkeys(fingerprints, "all" if settings.val else "part")
     cast(Any, data.notes)["trained_on"] = trained_on
     whole = (example for example in shuffled(data.val) if example.ids[-1] == data.tokenizer.end)
-    if not (sample := list(islice(_unpack(whole, data.tokenizer), TRAINING_SAMPLE))):
+    if not (sample := list(islice(whole, TRAINING_SAMPLE))):
         raise UserError("no held-out molecule fits in the context; raise --context")
 
-    def judged(model: GPT, pairs: Sequence[tuple[str, Any]]) -> common.Judged:
-        wanted = [smiles for smiles, _ in pairs]
-        embeddings = [embedding for _, embedding in pairs]
+    def judged(model: GPT, examples: Sequence[Example]) -> common.Judged:
+        wanted, embeddings = _unpack(examples, data.tokenizer)
         return list(map(judge, decode(model, data.tokenizer, embeddings), wanted))
 
     loop.train(settings, data, common.evaluation(SCORES, sample, judged))
@@ -206,10 +203,7 @@ def _held_out(flags: Scoring, notes: Any) -> tuple[list[str], list[np.ndarray]]:
         warn(f"the model was trained on all of {flags.data}, so these scores flatter it")
     if trained_on == "part":
         _, folder = folder.split()
-    pairs = list(islice(_unpack(shuffled(folder.rows, flags.seed), tokenizer), flags.limit or None))
-    if not pairs:
-        raise UserError(f"{flags.data} holds no molecule to score")
-    return [smiles for smiles, _ in pairs], [embedding for _, embedding in pairs]
+    return _unpack(list(islice(shuffled(folder.rows, flags.seed), flags.limit or None)), tokenizer)
 
 
 def demo(argv: Sequence[str]) -> None:

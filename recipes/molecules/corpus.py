@@ -164,13 +164,15 @@ def prepare_molecules(options: Options) -> None:
 
 
 def with_prepared(settings: Settings) -> Settings:
-    """If --data holds ids with embeddings, settings that name a copy of them in the cache."""
+    """If --data holds ids with embeddings, settings that name a copy of them in the cache. The run
+    stores those, so that every other command finds the split that it was trained with."""
     names = settings.data + settings.val
     if any(map(sources.is_tokenized, names)):
         return settings
+    encoder = settings.encoder and encoder_name(settings.encoder)
     options = Options(
         settings.data, Path(), rename=settings.rename, encoding=settings.encoding,
-        encoder=settings.encoder or chemistry.MORGAN,
+        encoder=encoder or chemistry.MORGAN,
     )  # fmt: skip
     part = options.survey(settings.reading, settings.val)
     if not options.has_ids(part.train):
@@ -183,7 +185,7 @@ def with_prepared(settings: Settings) -> Settings:
     how = ["molecules", len(part.train), options.encoder, tokenizer and tokenizer.fingerprint]
     write: Any = partial(_write, options, part, tokenizer)
     folder = cached([*part.train, *part.val], options.reading, how, write)
-    return replace(settings, data=(str(folder),), val=(), encoder="")
+    return replace(settings, data=(str(folder),), val=(), encoder=encoder)
 
 
 def _write(options: Options, part: Part, tokenizer: Any, folder: Path, key: str = "") -> int:

@@ -11,11 +11,15 @@ from generate import Sampling, generate, generation_batch
 from model import GPT
 from recipes.beams import beam_search
 from recipes.molecules.chemistry import Embed, canonical, tanimoto
-from recipes.molecules.files import text_of
 from recipes.work import chunks, progress
 from tokenizer import Tokenizer
 
 SCORES = ["validity", "exact", "tanimoto"]
+
+
+def text_of(ids: Sequence[int], tokenizer: Tokenizer) -> str:
+    text = tokenizer.decode(ids)
+    return text.removeprefix(" ") if tokenizer.prefix_space else text
 
 
 def decode(
@@ -73,6 +77,8 @@ def search(
 def judge(written: str, wanted: str) -> dict[str, float]:
     """A text that is not a molecule counts as 0 in each score."""
     if molecule := canonical(written):
-        is_exact = molecule in (wanted, canonical(wanted))  # given ids may spell it in any way
-        return dict(validity=1, exact=is_exact, tanimoto=tanimoto(molecule, wanted))
+        # Ids that were copied may spell their molecule in any way, or spell none.
+        target = canonical(wanted)
+        similarity = tanimoto(molecule, wanted) if target else 0
+        return dict(validity=1, exact=molecule in (wanted, target), tanimoto=similarity)
     return dict.fromkeys(SCORES, 0)

@@ -1,7 +1,7 @@
 """Molecules as people publish them: tables, bare lists of SMILES, SDF, and shards of ids."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
@@ -39,11 +39,6 @@ class Row(NamedTuple):
 Found = Iterator[Row]
 
 
-def text_of(ids: Sequence[int], tokenizer: Tokenizer) -> str:
-    text = tokenizer.decode(ids)
-    return text.removeprefix(" ") if tokenizer.prefix_space else text
-
-
 def read_ids(
     path: Path, split: str, tokenizer: Tokenizer, reading: Reading, skipped: Skipped
 ) -> Found:
@@ -51,16 +46,22 @@ def read_ids(
     if not textfiles.is_table(path, reading.encoding):
         skipped.add("files without input_ids", path)
         return
-    unspelled = {tokenizer.start, tokenizer.end, dict(tokenizer.roles).get("pad")}
+    # Tables that an array of ids indexes at once, which is faster than `Tokenizer.decode`.
+    marks = [tokenizer.start, tokenizer.end, dict(tokenizer.roles).get("pad", -1)]
+    is_text = ~np.isin(np.arange(len(tokenizer)), marks)
+    tokens = np.array(tokenizer.tokens, object)
+    start, end = np.array([[tokenizer.start], [tokenizer.end]])
+    space = " " * tokenizer.prefix_space
     for row in read_table(path, split, reading, skipped):
         if isinstance(row, textfiles.Text) or row.has_text or row.condition is None:
             raise UserError(f"{getattr(row, 'where', path)} needs both input_ids and {HIDDEN}")
-        inner = [id for id in row.content[0].tolist() if id not in unspelled]
-        ids = np.array([tokenizer.start, *inner, tokenizer.end])
+        ids = row.content[0]
         try:
-            yield Row(row.where, text_of(inner, tokenizer), row.condition, ids)
+            ids = ids[is_text[ids]]
         except IndexError:
             check_ids(ids, tokenizer, row.where)
+        text = b"".join(tokens[ids].tolist()).decode(errors="replace").removeprefix(space)
+        yield Row(row.where, text, row.condition, np.concatenate([start, ids, end]))
 
 
 def read_smiles(path: Path, split: str, column: str, reading: Reading, skipped: Skipped) -> Found:
