@@ -1,6 +1,7 @@
 """Reading MIDI and ABC files, and their tokens."""
 
 import json
+import time
 from functools import partial
 
 import numpy as np
@@ -12,12 +13,23 @@ from errors import UserError
 from generate import Sampling
 from ingest.textfiles import Unusable
 from recipes.music import __main__ as music
-from recipes.music import composer, files, midi
+from recipes.music import composer, files, midi, versions
 from recipes.music.excerpts import Excerpts
 from recipes.music.judging import judge
 
 mido, symusic = pytest.importorskip("mido"), pytest.importorskip("symusic")
 pytest.importorskip("miditok")
+
+
+def write_song(path, parts):
+    """A track of quarter notes for each program's pitches. Program -1 is the drum kit."""
+    score = symusic.Score(96)
+    for program, pitches in parts.items():
+        track = symusic.Track(program=max(program, 0), is_drum=program < 0)
+        track.notes = [symusic.Note(96 * n, 96, pitch, 64) for n, pitch in enumerate(pitches)]
+        score.tracks.append(track)
+    score.dump_midi(path)
+    return path
 
 
 def notes(score):
@@ -148,17 +160,59 @@ def test_an_excerpts_facts_are_its_own(codec, tmp_path):
         assert (heard.tempo, heard.metre, whole.tempo) == (tempo, metre, 180)
 
 
+def test_a_piece_with_no_bar_that_can_be_written_is_left_out(tmp_path):
+    with pytest.raises(Unusable, match="cannot spell"):
+        changing(tmp_path, [(0, 11, 8)], [])
+
+
 @pytest.mark.parametrize(
-    "metres, reason",
+    "metres, bars, cut",
     [
-        ([(0, 11, 8)], "cannot spell"),
-        ([(0, 4, 4), (8, 11, 8), (13.5, 4, 4)], "cannot spell"),
-        ([(0, 4, 4), (10, 3, 4)], "inside a bar"),
+        ([(0, 4, 4), (8, 2, 8), (9, 3, 4)], "4/4 4/4 1/4 3/4 3/4 3/4 3/4 3/4", (0, 0)),
+        ([(0, 8, 4)], "4/4 4/4 4/4 4/4 4/4 4/4", (0, 0)),
+        ([(0, 12, 16)], "3/4 3/4 3/4 3/4 3/4 3/4 3/4 3/4", (0, 0)),
+        ([(0, 4, 4), (8, 11, 8), (13.5, 4, 4)], "4/4 4/4 4/4 4/4 4/4", (8, 13.5)),
+        ([(0, 11, 8), (11, 4, 4)], "4/4 4/4 4/4 4/4", (0, 11)),
+        ([(0, 4, 4), (12, 11, 8)], "4/4 4/4 4/4", (12, 24)),
+        ([(0, 4, 4), (10, 3, 4)], "4/4 4/4 3/4 3/4 3/4 3/4 3/4", (8, 10)),
     ],
 )
-def test_a_piece_whose_bars_would_shift_is_left_out(metres, reason, tmp_path):
-    with pytest.raises(Unusable, match=reason):
-        changing(tmp_path, metres, [])
+def test_the_bars_that_can_be_written_are_kept(metres, bars, cut, codec, tmp_path):
+    start, stop = cut
+    whole = [note[2:] for note in notes(changing(tmp_path, [(0, 4, 4)], []))]
+    expected = [(beat, pitch) for beat, pitch in whole if beat < start]
+    expected += [(beat - stop + start, pitch) for beat, pitch in whole if beat >= stop]
+    ids = codec.encode(changing(tmp_path, metres, []))
+    assert [codec.names[id][8:] for id in ids[codec.kinds[ids] == "TimeSig"]] == bars.split()
+    assert [note[2:] for note in notes(codec.decode(ids))] == expected
+
+
+def test_a_tempo_that_is_set_in_a_cut_bar_holds_after_it(codec, tmp_path):
+    score = changing(tmp_path, [(0, 4, 4), (8, 11, 8), (19, 4, 4)], [(0, 60), (9, 90), (12, 180)])
+    again = codec.decode(codec.encode(score))
+    assert [(t.time / again.tpq, round(t.qpm)) for t in again.tempos] == [(0, 60), (8, 180)]
+
+
+@pytest.mark.parametrize("ending", ['["Coda" cBAG|]', '["last time"[ce]BAG|]'])
+def test_an_abc_tune_with_a_named_ending_is_listed(ending, tmp_path):
+    bodies = [f"|:CDEF|[1 GABc:|{ending}", '["C"CEG]DEF|', 'CDEG|% ["Coda" |', "|:C4|[1 E4:|[2 D4|"]
+    tunes = [f"X:1\nM:4/4\nL:1/4\nK:C\n{body}\n" for body in bodies]
+    (tmp_path / "a.abc").write_text("\n".join(tunes))
+    music.prepare([str(tmp_path / "a.abc"), "--out", str(tmp_path / "data")])
+    [_, listed] = (tmp_path / "data" / "skipped.tsv").read_text().splitlines()
+    assert "named ending" in listed and listed.endswith("tune 1")
+
+
+def test_a_file_is_rewritten_only_for_a_pedal_or_a_borrowed_program(tmp_path, monkeypatch):
+    path = write_midi(tmp_path / "a.mid", channels=(0, 1))
+    monkeypatch.delattr(mido.MidiFile, "save")
+    assert files.read_score(path).note_num() == 24
+
+
+def test_a_velocity_past_127_is_clipped(tmp_path):
+    path = write_midi(tmp_path / "a.mid")
+    path.write_bytes(path.read_bytes().replace(b"\x90\x3c\x40", b"\x90\x3c\xc8", 1))
+    assert files.read_score(path).tracks[0].notes[0].velocity == 127
 
 
 def test_a_restated_metre_and_one_after_the_last_note_shift_nothing(codec, tmp_path):
@@ -235,6 +289,69 @@ def test_versions_of_a_tune_stay_in_one_split(tmp_path):
     music.prepare([str(tmp_path / "in"), "--out", str(tmp_path / "data")])
     pieces = [json.loads(line) for line in (tmp_path / "data" / "pieces.jsonl").open()]
     assert len(pieces) == 12 and len({(p["name"][-7], p["split"]) for p in pieces}) == 4
+
+
+@pytest.mark.parametrize("bass", [[0], [0, 0, 7, 5], [0, 4, 7, 9, 10, 9, 7, 4]])
+def test_songs_that_share_only_a_pulse_or_a_bass_line_are_not_one_tune(bass, tmp_path):
+    random, rows = np.random.default_rng(0), []
+    for n in range(12):
+        low = np.resize(bass, 64) + 36 + n if n < 6 else random.integers(36, 50, 64)
+        write_song(tmp_path / f"{n}.mid", {33: low, 0: random.integers(55, 70, 64)})
+        rows.append({"location": f"{n}.mid", "caption": "A song.", "test_set": n == 0})
+    music.prepare([str(write_rows(tmp_path / "c.json", rows)), "--out", str(tmp_path / "data")])
+    pieces = map(json.loads, (tmp_path / "data" / "pieces.jsonl").read_text().splitlines())
+    assert [piece["name"] for piece in pieces if piece["split"] == "test"] == ["0.mid"]
+
+
+def test_a_large_group_of_versions_is_found_in_linear_time():
+    began = time.process_time()
+    groups = versions.tunes({n: versions.Sketch(b"same", []) for n in range(20_000)})
+    assert groups == [list(range(20_000))] and time.process_time() - began < 2
+
+
+def test_a_version_of_two_tunes_joins_them():
+    phrases = [range(10), range(10, 20), range(50, 60), range(20), range(10, 20)]
+    sketches = {n: versions.Sketch(bytes([n]), list(own)) for n, own in enumerate(phrases)}
+    assert versions.tunes(sketches) == [[0, 1, 3, 4], [2]]
+
+
+def short_bars(codec, end):
+    """A model with this logit for the end token, and a list that grows with each forward pass."""
+    model = random_model(vocab_size=len(codec.tokenizer), context=64, condition_width=4)
+    logits, passes = torch.zeros(len(codec.tokenizer)), []
+    for name in "TimeSig_4/4", "Position_0", "Program_0", "Pitch_60", "Duration_1.0.12":
+        logits[codec.ids[name]] = 50
+    logits[codec.ids["Program_0"]] = 75
+    logits[codec.bar] = 100
+    logits[codec.end] = end
+
+    def exact_logits(x):
+        passes.append(1)
+        found = logits.repeat(*x.shape[:-1], 1)
+        found[..., codec.bar] *= len(passes) % 7 == 0  # so that no bar stays empty
+        return found
+
+    model.exact_logits = exact_logits
+    return model, passes
+
+
+def test_composing_stops_at_the_last_bar(codec):
+    model, passes = short_bars(codec, 0)
+    piece = composed(codec, model, [], 2)
+    assert (piece == codec.bar).sum() == 2 and len(piece) < 40
+    assert len(passes) == len(piece) + 1  # the first `Bar` is given; then come one more and the end
+
+
+@pytest.mark.parametrize(
+    "end, may_end, bars, ended",
+    [(200, True, 8, True), (0, True, 12, False), (200, False, 12, False)],
+)
+def test_a_piece_ends_by_itself_or_at_the_limit(end, may_end, bars, ended, codec):
+    model, _ = short_bars(codec, end)
+    given = [np.zeros((1, 4), np.float32)] * 2, Sampling(temperature=1), 12, may_end
+    for piece in composer.write_bars(model, codec, [[codec.tokenizer.start]] * 2, *given):
+        assert (piece == codec.bar).sum() == bars and (piece == codec.end).sum() == ended
+        assert codec.kinds[piece[-2]] == "Duration" or not ended
 
 
 def composed(codec, model, header, bars):

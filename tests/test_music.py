@@ -7,7 +7,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, arguments, column, write_midi, write_rows
+from helpers import CPU, ROOT, arguments, column, write_midi, write_rows
+from test_midi import write_song
 
 import checkpoint
 from errors import UserError
@@ -108,6 +109,83 @@ def test_held_out_wordings_state_every_fact_in_words_that_training_lacks():
 def test_terms_that_training_never_had_are_found(caption, unknown):
     known = {t for n in (100, 250) for t in captions.terms(midi.Facts(n, 0, False, "3/4", [40]))}
     assert captions.unknown_terms(caption, known) == unknown
+
+
+def test_an_instrument_is_known_by_any_words_of_its_name():
+    known = captions.terms(midi.Facts(200, 0, False, "12/8", [33, 27, 4]))
+    caption = "Fast, in 2/8, for electric bass, guitar, piano and harp."
+    assert captions.unknown_terms(caption, known) == ["Fast", "2/8", "harp"]
+
+
+def test_an_excerpt_closes_with_what_follows_it(data, codec):
+    excerpts, random = Excerpts(data, "val", 64, None), np.random.default_rng(0)
+    last = [excerpts.draw(index, random).ids[-1] for index in range(len(excerpts))]
+    assert last == [codec.bar] * (len(last) - 1) + [codec.end] and len(last) > 1
+
+
+def test_the_last_excerpt_keeps_the_key_of_its_piece(data, codec):
+    excerpts = Excerpts(data, "val", 256, None)
+    excerpts.vary = lambda ids, facts, *_: (ids, facts)
+    excerpts.lines[excerpts.pieces[0]]["facts"][1] = 6  # the notes are in C major
+    assert excerpts.draw(0, np.random.default_rng(0)).facts.tonic == 6
+
+
+def test_endings_are_reported_beside_the_real_ones(codec, tmp_path):
+    def piece(parts, ended=True):
+        ids = codec.encode(files.read_score(write_song(tmp_path / "a.mid", parts)))
+        return np.append(ids, [codec.end] * ended).astype(int)
+
+    on_d = piece({0: [69, 66], 33: [45, 38], -1: [36, 36, 36]})
+    on_a = piece({0: [66, 62], 33: [38, 45]})
+    after_the_bass = piece({0: [69, 66, 62], 33: [45]})
+    written = [on_d, on_a, piece({-1: [36]}), piece({0: [62]}, ended=False)]
+    real = [on_d, on_d, after_the_bass, on_a]
+    found = judging.report(codec, written, real, [midi.Facts(120, 2, False, "4/4", [0])] * 4)
+    assert (found["ended"], found["on_tonic"]) == (3 / 4, 1 / 3)
+    assert (found["ended_real"], found["on_tonic_real"]) == (1, 3 / 4)
+
+
+def test_songs_of_many_tracks_go_from_a_table_to_a_score(encoder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(music, "TRAINING_SAMPLE", 2)
+    monkeypatch.setattr(music, "MAX_BARS", 24)
+    random, rows = np.random.default_rng(0), []
+    for n in range(12):
+        bass = [*[43] * 36, *[36] * 4]  # only the last of ten bars is on the tonic
+        parts = {33: bass, 0: random.choice([60, 64, 67], 40), 48: [72] * 40, -1: [36, 38] * 20}
+        path = write_song(tmp_path / f"{n}.mid", parts)
+        score = symusic.Score(path)
+        metres = (0, 4, 4), (96 * 8, 2, 8), (96 * 12, 4, 4)
+        score.time_signatures = [
+            symusic.TimeSignature(*metre) for metre in metres[: 1 + 2 * (n == 5)]
+        ]
+        score.dump_midi(path)
+        row = dict(location=path.name, caption="A pop song. Electric bass, piano and drums play.")
+        row |= dict(genre=["pop"], key="C major", time_signature="4/4", tempo=120, test_set=n < 3)
+        rows.append(row)
+    data, run = str(tmp_path / "data"), str(tmp_path / "run")
+    table = write_rows(tmp_path / "train.json", rows)
+    music.prepare([str(table), "--midi-root", str(tmp_path), "--out", data, "--velocities", "0"])
+    assert "prepared 12 pieces" in capsys.readouterr().err
+    flags = dict(n_layer=1, n_head=2, n_embd=32, context=128, batch_size=8, steps=150, eval_every=0)
+    music.train(arguments(flags | dict(data=data, out=run, encoder=encoder)))
+    capsys.readouterr()
+    music.score([run, "--data", data, "--temperature", "0.5"])
+    found = json.loads(capsys.readouterr().out)
+    assert (found["pieces"], found["instruments"], found["metre"]) == (3, 1, 1)
+    assert (found["ended_real"], found["on_tonic_real"]) == (1, 1)
+    assert (found["ended"], found["on_tonic"]) == (1, 1)
+
+    monkeypatch.setattr(music, "MAX_BARS", 4)
+    music.generate([run, "--caption", "Electric bass.", "--out", str(tmp_path / "a.mid")])
+    said = capsys.readouterr().err
+    assert "had not ended after 4 bars" in said and "like this" not in said
+
+
+def test_a_model_that_has_not_learnt_to_end_writes_sixteen_bars(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format-1/t5", tmp_path / "t5").parent)
+    composer = music._load(music.Composing(str(ROOT / "tests/format-3/music"), device="cpu"))
+    [ids] = composer.compose(["A tune."])
+    assert (ids == midi.codec_of(composer.notes).bar).sum() == 16
 
 
 def test_rare_kinds_of_music_are_repeated_in_training_alone(data, tmp_path):

@@ -42,6 +42,8 @@ PRESETS: Presets = {
 }  # fmt: skip
 TRAINING_SAMPLE = 32  # captions scored at each validation
 TRAINING_BARS = 8  # composed for each
+MAX_BARS = 200  # of a piece that does not end by itself
+FIXED_BARS = 16  # of a piece by a model that has not learnt to end one
 
 
 def prepare(argv: Sequence[str]) -> None:
@@ -64,7 +66,10 @@ def train(argv: Sequence[str]) -> None:
     held_out = [excerpts(folder, "val") for folder in settings.val or settings.data]
     first = training[0]
     if any(part.notes != first.notes for part in training + held_out):
-        raise UserError("the folders were prepared with different --velocities")
+        raise UserError(
+            "the folders were prepared with different --velocities, or by different versions of "
+            "flatgpt; prepare them again alike"
+        )
 
     captions = digest_files(Path(folder, PIECES) for folder in settings.data + settings.val)
     fingerprint = digest([captions, *(part.corpus.fingerprint for part in training + held_out)])
@@ -79,7 +84,7 @@ def train(argv: Sequence[str]) -> None:
 
     def judged(model: GPT, sample: Sequence[Captioned]) -> common.Judged:
         composer = Composer(model, encoder, notes, Sampling(temperature=1), TRAINING_BARS)
-        written = composer.compose([item.caption for item in sample])
+        written = map(first.codec.decode, composer.compose([item.caption for item in sample]))
         return list(map(judge, written, [item.facts for item in sample]))
 
     sample = held_out[0].openings(TRAINING_SAMPLE, TRAINING_BARS)
@@ -88,7 +93,9 @@ def train(argv: Sequence[str]) -> None:
 
 @dataclass(frozen=True)
 class Composing(common.Using):
-    bars: int = flag(16, "the length of a piece", least=1)
+    bars: int | None = flag(
+        None, f"the length of a piece (default: until it ends, up to {MAX_BARS})", least=1
+    )
     temperature: float = flag(1.0, "0 always takes the likeliest token; 1 follows the model")
     top_p: float = flag(1.0, "choose among the fewest tokens with this much probability")
     seed: int = flag(0, "the same seed gives the same music")
@@ -104,7 +111,9 @@ def _load(flags: Composing) -> Composer:
         # A model from before headers. Its captions were encoded a sentence at a time.
         notes = notes | {"known": [], "header": False, "by_sentence": True}
     encoder = FrozenEncoder(notes["encoder"], loaded.model.head.device, "music")
-    return Composer(loaded.model, encoder, notes, sampling, flags.bars)
+    may_end = "ends" in notes and not flags.bars
+    bars = flags.bars or (MAX_BARS if may_end else FIXED_BARS)
+    return Composer(loaded.model, encoder, notes, sampling, bars, may_end)
 
 
 @dataclass(frozen=True)
@@ -123,8 +132,11 @@ def generate(argv: Sequence[str]) -> None:
     composer = _load(flags)
     if (known := composer.notes["known"]) and (unknown := unknown_terms(flags.caption, known)):
         warn(f"the model was trained on little or no music like this: {', '.join(unknown)}")
-    [score] = composer.compose([flags.caption])
-    if score is None:
+    codec = midi.codec_of(composer.notes)
+    [ids] = composer.compose([flags.caption])
+    if composer.may_end and ids[-1] != codec.end:
+        warn(f"the piece had not ended after {MAX_BARS} bars, and is cut there; see --bars")
+    if (score := codec.decode(ids)) is None:
         raise UserError("the model wrote no notes; try another --seed, or train it for longer")
     heard = midi.facts_of(score)
     say(f"it came out as: {describe(heard)}")
@@ -149,14 +161,14 @@ def score(argv: Sequence[str]) -> None:
     flags = common.parse(parser, argv, Scoring)
     composer = _load(flags)
     test = Excerpts(flags.data, "test", composer.model.config.context, composer.encoder)
-    real, captions, wanted = zip(*test.openings(flags.limit, flags.bars), strict=True)
+    real, captions, wanted = zip(*test.openings(flags.limit, composer.bars), strict=True)
     written = composer.compose(captions)
-    for number, piece in enumerate(written):
+    for number, piece in enumerate(map(test.codec.decode, written)):
         if flags.save and piece:
             flags.save.mkdir(parents=True, exist_ok=True)
             (flags.save / f"{number:04}.mid").write_bytes(piece.dumps_midi())
     counts = {"captions": len(wanted), "pieces": min(len(wanted), len(test.pieces))}
-    common.print_scores(counts | report(written, list(map(test.codec.decode, real)), wanted))
+    common.print_scores(counts | report(test.codec, written, real, wanted))
 
 
 def demo(argv: Sequence[str]) -> None:

@@ -108,12 +108,12 @@ def unknown_terms(caption: str, known: Collection[str]) -> list[str]:
     words = "|".join(map(re.escape, sorted(every, key=len, reverse=True)))  # "very fast" first
     pattern = rf"\b(?:(\d{{1,4}}) ?(?:bpm|beats (?:per|a) minute)|(\d+/\d+|{words})s?)(?!\w)"
     lowered = {term.lower() for term in known}
-    # Any kind of guitar will do for "guitar", but "very fast" does not for "fast".
-    lowered |= {t.split()[-1] for t in lowered if not any(t in pace for pace in wordings.PACES)}
+    # An "electric bass (finger)" will do for "bass", but "very fast" does not for "fast".
+    names = "".join(f" {term} |" for term in lowered.difference(*wordings.PACES))
 
     def is_known(bpm: str | None, term: str) -> bool:
         if bpm and SLOWEST <= int(bpm) <= FASTEST:
             return wordings.MARKINGS[tempo_bin(int(bpm))].lower() in lowered
-        return not bpm and term.lower() in lowered
+        return not bpm and (term.lower() in lowered or f" {term.lower()} " in names)
 
     return [m[0] for m in re.finditer(pattern, caption, re.IGNORECASE) if not is_known(m[1], m[2])]

@@ -4,7 +4,8 @@
     window 2                   start | header | bar 3 | bar 4 | bar 5 | bar 6 | b
 
 The model writes the header once. Each window opens with it, and with the last whole bars of the
-window before, just as an excerpt does in training.
+window before, just as an excerpt does in training. A piece stops at its last bar, or at the end
+token, which the model has learnt to write after a final cadence.
 """
 
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from recipes.music.captions import sentences
 from recipes.music.midi import Codec, codec_of
 from recipes.work import chunks, progress
 
+MIN_BARS = 8  # A window does not show how long its piece is, so the first cadence could end it.
+
 
 class Composer(NamedTuple):
     model: GPT
@@ -29,10 +32,11 @@ class Composer(NamedTuple):
     notes: Any  # of the model: `remi` describes its tokens, and `known` what a caption can ask for
     sampling: Sampling
     bars: int
+    may_end: bool = False  # before that many bars
 
-    def compose(self, captions: Sequence[str]) -> list[Any]:
-        """A score for each caption, or None where the model wrote no notes."""
-        model, encoder, notes, sampling, bars = self
+    def compose(self, captions: Sequence[str]) -> list[np.ndarray]:
+        """The tokens of a piece for each caption."""
+        model, encoder, notes, sampling, bars, may_end = self
         codec = codec_of(notes)
         pieces = []
         for some in chunks(progress(captions, len(captions), "composed"), generation_batch(model)):
@@ -43,8 +47,8 @@ class Composer(NamedTuple):
             heads = [[codec.tokenizer.start]] * len(some)
             if notes.get("header", True):
                 heads = _with_headers(model, codec, heads, conditions, sampling)
-            pieces += write_bars(model, codec, heads, conditions, sampling, bars)
-        return list(map(codec.decode, pieces))
+            pieces += write_bars(model, codec, heads, conditions, sampling, bars, may_end)
+        return pieces
 
 
 def _only(allowed: np.ndarray, logits: Tensor) -> Tensor:
@@ -77,8 +81,9 @@ def write_bars(
     conditions: Sequence[np.ndarray],
     sampling: Sampling,
     bars: int,
+    may_end: bool = False,
 ) -> list[np.ndarray]:
-    """The tokens of a piece for each condition."""
+    """The tokens of a piece for each condition. One that ended by itself has the end token last."""
     room = model.config.context + 1
     programs = np.flatnonzero(codec.kinds == "Program")
     metres = np.flatnonzero(codec.kinds == "TimeSig")
@@ -93,13 +98,20 @@ def write_bars(
         logits[:, programs] = own.log_softmax(dim=1) + logits[:, programs].logsumexp(1, True)
         previous = [ids[-1] if ids else codec.bar for ids in written]
         allowed = codec.follows[previous]
-        for row, n in enumerate(going):  # every bar states a metre, and it is the first bar's
-            if after_first_bar_line := [*pieces[n][1:2], *written[row]]:
-                allowed[row, metres] &= metres == after_first_bar_line[0]
+        for row, n in enumerate(going):
+            if first_metre := pieces[n][1:2] or written[row][:1]:  # every bar restates it
+                allowed[row, metres] &= metres == first_metre
+            bar = begun[n] + written[row].count(codec.bar)
+            if bar > bars or previous[row] == codec.end:  # the window stops here
+                allowed[row] = False
+                allowed[row, codec.end] = True
+            elif may_end and bar >= MIN_BARS:
+                allowed[row, codec.end] = codec.kinds[previous[row]] == "Duration"
         return _only(allowed, logits)
 
-    pieces = [np.array([codec.bar])] * len(heads)  # each always ends on the bar that comes next
-    while going := [n for n, piece in enumerate(pieces) if (piece == codec.bar).sum() <= bars]:
+    pieces = [[codec.bar] for _ in heads]  # each stops on what comes next: a `Bar`, or the end
+    begun = [1] * len(heads)  # the number of bars in each
+    while going := [n for n, p in enumerate(pieces) if p[-1] != codec.end and begun[n] <= bars]:
         prompts = [
             heads[n] + _opening(codec, pieces[n], (room - len(heads[n])) // 2) for n in going
         ]
@@ -108,17 +120,25 @@ def write_bars(
         own = [conditions[n] for n in going]
         windows = generate(model, codec.tokenizer, prompts, sampling, own, steer)
         for n, written in zip(going, windows, strict=True):
-            piece = np.append(pieces[n], written)
-            if codec.bar in written:  # the unfinished bar will be written again
-                stop = np.flatnonzero(piece == codec.bar)[-1]
-            else:  # it has filled the window, and keeps its whole notes
-                stop = np.flatnonzero(np.isin(codec.kinds[piece], ["Duration", "TimeSig"]))[-1] + 1
-            pieces[n] = np.append(piece[:stop], codec.bar)
-    return [codec.first_bars(piece, bars) for piece in pieces]
+            pieces[n] += _kept(codec, written, most)
+            begun[n] = pieces[n].count(codec.bar)
+    return [codec.first_bars(np.array(piece), bars) for piece in pieces]
 
 
-def _opening(codec: Codec, piece: np.ndarray, room: int) -> list[int]:
-    """As many of the last whole bars as fit, and the `Bar` that the piece ends on."""
+def _kept(codec: Codec, written: list[int], most: int) -> list[int]:
+    """What stays of a window that had room for `most` tokens, up to the next `Bar` or the end."""
+    if len(written) < most:  # an end token that follows a `Bar` is dropped with that bar
+        return [*written, codec.end]
+    if codec.bar in written:  # the unfinished bar will be written again
+        return written[: np.flatnonzero(codec.kinds[written] == "Bar")[-1] + 1]
+    # One bar has filled the window, and keeps its whole notes.
+    stop = np.flatnonzero(np.isin(codec.kinds[written], ["Duration", "TimeSig"]))[-1] + 1
+    return [*written[:stop], codec.bar]
+
+
+def _opening(codec: Codec, ids: list[int], room: int) -> list[int]:
+    """As many of the last whole bars as fit, and the `Bar` that the piece stops on."""
+    piece = np.array(ids)
     starts = np.flatnonzero(piece == codec.bar)
     first = starts[starts >= len(piece) - room][0]
     whole = codec.excerpt(piece, first, starts[-1]).tolist() if first < starts[-1] else []

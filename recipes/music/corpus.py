@@ -131,7 +131,8 @@ def prepare_music(options: Options) -> None:
             tunes = versions.tunes(sketches)  # in the order of the hashes: as good as random
             _split([[pieces[hashed] for hashed in tune] for tune in tunes])
             write_lines(folder / PIECES, pieces.values())
-            writer.finish(key=key, notes={"recipe": "music", "remi": json.loads(description)})
+            notes = {"recipe": "music", "remi": json.loads(description), "ends": True}
+            writer.finish(key=key, notes=notes)
         say(f"prepared {len(pieces):,} pieces in {options.out}; skipped.tsv lists the rest")
 
     listed = [entry.path for entry in _entries(part, options, Skipped())]

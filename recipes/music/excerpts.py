@@ -6,6 +6,9 @@
 The header between the start and the first bar is the key's chord and the instruments. A key shows
 in the notes only faintly and late. In the header it is one token, so the model soon learns to read
 it from the caption, and can look it up for every note.
+
+An excerpt closes with what follows it in its piece: the next `Bar`, or the end token. Without that
+`Bar`, only the end would ever follow a bar late in the context, and pieces would stop there.
 """
 
 from bisect import bisect_right
@@ -46,6 +49,7 @@ class Excerpts(Prepared):
         self.split = split
         self.encoder = encoder
         self.codec = codec_of(self.notes)
+        self.ends = self.notes.get("ends")  # runs on a folder without it keep their examples
         self.pieces = self.numbers(split)
         self.spans: Any = [span for number in self.pieces for span in self._cut(number, context)]
         if split == "train":  # an epoch takes an excerpt up to four times, if its kind is rare
@@ -70,8 +74,11 @@ class Excerpts(Prepared):
         number, start, stop = self.spans[index]
         whole, caption, facts = self._piece(number)
         ids = codec.excerpt(whole, start, stop)
+        is_last = stop == len(whole)
         if not caption:  # someone's own words could not follow a variation
-            facts = codec.in_its_own_key(ids, codec.heard_in(ids, facts))
+            facts = codec.heard_in(ids, facts)
+            if not (is_last and self.ends):  # a final cadence is in the piece's own key
+                facts = codec.in_its_own_key(ids, facts)
             topics = [topic for topic in TOPICS if not sparse or random.random() < 0.8]
             # Minor keys are rare in most collections, and any major tune can be played in one.
             may_darken = self.split == "train" and "key" in topics and not facts.minor
@@ -82,19 +89,22 @@ class Excerpts(Prepared):
             caption = captions.write_caption(facts, topics, random)
         elif sparse:
             caption = captions.drop_sentences(caption, random)
-        ending = [codec.tokenizer.end] if stop == len(whole) else []
-        ids = np.array([codec.tokenizer.start, *codec.header(facts), *ids, *ending])
+        ids = np.array([codec.tokenizer.start, *codec.header(facts), *ids])
+        if is_last:
+            ids = np.append(ids, codec.end)
+        elif self.ends and whole[stop] == codec.bar:
+            ids = np.append(ids, codec.bar)
         return Captioned(ids, caption, facts)
 
     def openings(self, n: int, bars: int) -> list[Captioned]:
-        """The first bars of `n` pieces, for scoring. Pieces without a caption of their own get a
-        held-out wording, and go round again in other keys."""
+        """The first bars of `n` pieces, for scoring, with the end token if those are all. Pieces
+        without a caption of their own get a held-out wording, and go round again in other keys."""
         random = default_rng(0)
         order = random.permutation(self.pieces)
         found = []
         for number in order[:n] if self.lines[self.pieces[0]]["caption"] else np.resize(order, n):
             whole, caption, facts = self._piece(number)
-            ids = self.codec.first_bars(whole, bars)
+            ids = self.codec.first_bars(np.append(whole, self.codec.end), bars)
             if not caption:
                 ids, facts = self.vary(ids, self.codec.heard_in(ids, facts), TOPICS, random)
                 caption = captions.fill(pick(wordings.HELD_OUT[self.split], random), facts, random)

@@ -2,8 +2,9 @@
 
 import io
 import re
+from bisect import bisect_right
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ _NO_NOTES = re.compile(
     r'^[A-Za-z+]:.*|%.*|"[^"\n]*"|![\w<>().+]+!|\[[A-Za-z]:[^\]]*\]', re.MULTILINE
 )
 _QUOTED = re.compile(r'(?m)^Q:.*|"([^"\n]*)"')  # in the field of the tempo, a word is no chord
+# In `["Coda" A B |`, the bracket opens an ending. A chord's would close before a `|` or `[`.
+_NAMED_ENDING = re.compile(r'(?m)^(?![A-Za-z]:)[^%\n]*\["[^"\n]*"[^][|]*[|[]')
 
 
 def read_score(path: Path, abc: str = "") -> Any:
@@ -32,40 +35,49 @@ def read_score(path: Path, abc: str = "") -> Any:
         raise Unusable("pieces without notes")
     if score.note_num() > MAX_NOTES or not 0 < score.end() <= MAX_BEATS * score.ticks_per_quarter:
         raise Unusable(f"pieces of over {MAX_NOTES:,} notes or {MAX_BEATS:,} beats")
-    score = _open_on_a_full_bar(score)
-    _check_bars(score)
-    return score
+    return _keep_whole_bars(_open_on_a_full_bar(score))
 
 
 def _from_midi(content: bytes) -> Any:
     if content[8:16] == b"RMIDdata":  # Windows' wrapping, RIFF
         content = content[20 : 20 + int.from_bytes(content[16:20], "little")]
-    return need("symusic", "music").Score.from_midi(_as_played(content))
+    return need("symusic", "music").Score.from_midi(_as_played(content), sanitize_data=True)
 
 
 def _as_played(content: bytes) -> bytes:
     """Programs and the pedal belong to a channel, whichever track sets them. symusic looks for a
-    program only in the notes' own track, and ignores the pedal."""
+    program only in the notes' own track, and ignores the pedal. Rewriting a file is slow, so one
+    that needs neither fix is returned as it is."""
     mido = need("mido", "music")
     try:
         file = mido.MidiFile(file=io.BytesIO(content), clip=True)
     except Exception:  # symusic is more forgiving
         return content
+    messages = list(chain(*file.tracks))
+    programs = [message for message in messages if message.type == "program_change"]
+    borrowed = [_borrowed(track, programs) for track in file.tracks]
+    if not any(borrowed) and not any(m.is_cc(PEDAL) and m.value >= 64 for m in messages):
+        return content
     for track in file.tracks:
         for before, message in pairwise(track):
             message.time += before.time  # from the start, and no longer from the message before
-    messages = list(chain(*file.tracks))
     _sustain(messages)
-    programs = [message for message in messages if message.type == "program_change"]
-    for track in file.tracks:
-        unset = {message.channel for message in track if message.type == "note_on"}
-        unset -= {message.channel for message in track if message.type == "program_change"}
-        borrowed = [message for message in programs if message.channel in unset]
-        track[:] = mido.merge_tracks([[message] for message in borrowed + track])
+    copies = [[message.copy() for message in changes] for changes in borrowed]
+    for track, changes in zip(file.tracks, copies, strict=True):
+        track[:] = sorted(changes + track, key=lambda message: message.time)
+        for message, before in pairwise(reversed(track)):
+            message.time -= before.time
     saved = io.BytesIO()
     file.type = 1  # several tracks, whatever the header said
     file.save(file=saved)
     return saved.getvalue()
+
+
+def _borrowed(track: Any, programs: list[Any]) -> list[Any]:
+    """The changes of program for the channels that a track plays on without setting one."""
+    unset = {message.channel for message in track if message.type == "note_on"}
+    unset -= {message.channel for message in track if message.type == "program_change"}
+    return [message for message in programs if message.channel in unset]
 
 
 def _sustain(messages: list[Any]) -> None:
@@ -92,6 +104,8 @@ def _is_release(message: Any) -> bool:
 def _from_abc(tune: str) -> Any:
     """symusic starts at the first note as if that were a downbeat, so a pickup needs padding. And
     it would play an accompaniment to the chord symbols, so they become annotations, as in "^Em"."""
+    if _NAMED_ENDING.search(tune):
+        raise Unusable("ABC tunes with a named ending, which would be played as a chord")
     tune = _QUOTED.sub(lambda found: f'"^{found[1]}"' if found[1] else found[0], tune)
     score = need("symusic", "music").Score.from_abc(tune)
     if not len(score.time_signatures):
@@ -129,16 +143,40 @@ def _bar(score: Any, metre: Any) -> int:
     return 4 * score.ticks_per_quarter * metre.numerator // metre.denominator
 
 
-def _check_bars(score: Any) -> None:
-    """MidiTok would drop an odd metre, and put off a change in mid-bar. Either shifts all after."""
-    last = score.time_signatures[0]
-    for metre in score.time_signatures:
-        if metre.numerator not in METRES.get(metre.denominator, []):
-            raise Unusable("pieces with a metre that the tokens cannot spell")
-        if (metre.numerator, metre.denominator) != (last.numerator, last.denominator):
-            if (metre.time - last.time) % _bar(score, last):
-                raise Unusable("pieces whose metre changes inside a bar")
-            last = metre
+def _spelled(metre: Any) -> tuple[int, int] | None:
+    """A metre of the tokens whose bars fill this one's: 1/4 for 2/8, and 4/4 twice for 8/4."""
+    for d in metre.denominator, 4, 8:
+        for n in reversed(METRES.get(d, [])):
+            if metre.numerator * d % (n * metre.denominator) == 0:
+                return n, d
+    return None
+
+
+def _keep_whole_bars(score: Any) -> Any:
+    """Cut out the bars that no metre of the tokens fills, and those that a change of metre breaks
+    off. MidiTok would drop the one metre and put off the other, and either shifts all after."""
+    starts = [next(same) for _, same in groupby(score.time_signatures, _spelled)]
+    stops = [metre.time for metre in starts[1:]] + [2 * MAX_BEATS * score.ticks_per_quarter]
+    metres = []
+    old = [0]  # the times at which a kept stretch begins, then a cut one, and so on
+    new = [0]  # where those times move to
+    for start, stop in zip(starts, stops, strict=True):
+        kept = 0
+        if spelled := _spelled(start):
+            metre = need("symusic", "music").TimeSignature(new[-1], *spelled)
+            kept = (stop - start.time) // _bar(score, metre) * _bar(score, metre)
+        if kept:
+            metres.append(metre)
+        old += [start.time + kept, stop]
+        new += [new[-1] + kept] * 2
+    for track in score.tracks:
+        track.notes.filter(lambda note: bisect_right(old, note.time) % 2 == 1)
+    if not score.note_num():
+        raise Unusable("pieces with a metre that the tokens cannot spell")
+    moved = dict(zip(old, new, strict=True))  # symusic would divide by 0 at a time given twice
+    score = score.adjust_time([*moved], [*moved.values()])
+    score.time_signatures = metres
+    return score
 
 
 def _open_on_a_full_bar(score: Any) -> Any:

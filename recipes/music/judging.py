@@ -8,7 +8,7 @@ import numpy as np
 from recipes.common import mean
 from recipes.music import midi, versions
 from recipes.music.captions import tempo_bin
-from recipes.music.midi import Facts
+from recipes.music.midi import Codec, Facts
 
 SCORES = ["readable", "tempo", "tempo_within_one", "key", "key_or_relative", "metre", "instruments"]
 
@@ -30,13 +30,24 @@ def judge(score: Any, want: Facts) -> dict[str, float]:
     )
 
 
-def shares(scores: Sequence[Any], wanted: Sequence[Facts]) -> dict[str, float | None]:
+def shares(
+    codec: Codec, pieces: Sequence[np.ndarray], wanted: Sequence[Facts]
+) -> dict[str, float | None]:
     """Each score as a share, and the key's also over the major and the minor captions apart."""
+    scores = list(map(codec.decode, pieces))
     judged = list(map(judge, scores, wanted))
     found = {name: mean([item[name] for item in judged]) for name in SCORES}
     for mode in "major", "minor":
         pairs = zip(judged, wanted, strict=True)
         found[f"key_{mode}"] = mean([item["key"] for item, want in pairs if want.mode == mode])
+    endings = [
+        last_bass(score) == want.tonic
+        for ids, score, want in zip(pieces, scores, wanted, strict=True)
+        if score and ids[-1] == codec.end
+    ]
+    found["repeated"] = repeated_notes(scores)
+    found["ended"] = len(endings) / len(pieces)
+    found["on_tonic"] = mean(endings)
     return found
 
 
@@ -51,12 +62,26 @@ def repeated_notes(scores: Sequence[Any]) -> float:
     return mean(each) or 0.0
 
 
-def report(written: Sequence[Any], real: Sequence[Any], wanted: Sequence[Facts]) -> dict[str, Any]:
+def last_bass(score: Any) -> int | None:
+    """The pitch class of the lowest note that sounds once the last one has begun."""
+    notes = [note for track in score.tracks if not track.is_drum for note in track.notes]
+    last = max((note.time for note in notes), default=0)
+    return min(note.pitch for note in notes if note.end > last) % 12 if notes else None
+
+
+def report(
+    codec: Codec, written: Sequence[np.ndarray], real: Sequence[np.ndarray], wanted: Sequence[Facts]
+) -> dict[str, Any]:
     """The model's scores, between those of the real pieces and those against other captions."""
-    own = shares(written, wanted)
-    ceiling = shares(real, wanted)
-    floor = shares(written, [wanted[i] for i in np.random.default_rng(0).permutation(len(wanted))])
+    own = shares(codec, written, wanted)
+    ceiling = shares(codec, real, wanted)
+    shuffled = [wanted[i] for i in np.random.default_rng(0).permutation(len(wanted))]
+    floor = shares(codec, written, shuffled)
     found = {"minor_captions": sum(f.minor for f in wanted), "readable": own.pop("readable")}
     for name in own:
-        found |= {name: own[name], f"{name}_ceiling": ceiling[name], f"{name}_floor": floor[name]}
-    return found | {"repeated": repeated_notes(written), "repeated_real": repeated_notes(real)}
+        found[name] = own[name]
+        if name in ("repeated", "ended", "on_tonic"):  # no caption asks for these
+            found[f"{name}_real"] = ceiling[name]
+        else:
+            found |= {f"{name}_ceiling": ceiling[name], f"{name}_floor": floor[name]}
+    return found

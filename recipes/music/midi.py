@@ -86,10 +86,10 @@ class Codec:
         every = range(len(self.tokenizer))
         self.kinds = np.array([self.names.get(id, "").split("_")[0] for id in every])
         self.bar = self.ids["Bar_None"]
+        self.end = self.tokenizer.end
         self.pitches = np.flatnonzero(self.kinds == "Pitch")
         self.tempos = np.flatnonzero(self.kinds == "Tempo")
-        # Which token may follow which. The end token follows none: the model cannot tell which
-        # excerpt of a piece it is in, so it would stop at any length.
+        # Which token may follow which. Where the end token may come is the composer's choice.
         self.follows = np.zeros((len(every), len(every)), bool)
         for kind, successors in self.remi.tokens_types_graph.items():
             self.follows[self.kinds == kind] = np.isin(self.kinds, list(successors - {"PAD"}))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+OPENING = 39  # intervals
 PHRASE = 12  # intervals
 TRACKS = 3  # the melody is not always the first
 KEPT = 32  # phrases of a track
@@ -20,31 +21,27 @@ Name = TypeVar("Name", bytes, int)
 
 
 class Sketch(NamedTuple):
-    opening: bytes  # the first 39 intervals, which also serve a tune too plain for phrases
+    opening: bytes  # each track's first intervals, which also serve a tune too plain for phrases
     phrases: list[int]  # their hashes
 
 
 def sketch(score: Any) -> Sketch:
     tracks = sorted((t for t in score.tracks if len(t.notes)), key=lambda track: track.is_drum)
-    phrases = {phrase for track in tracks[:TRACKS] for phrase in _least_phrases(top_line(track))}
-    opening = np.diff(_in_order(tracks[0])[0][:40]).tobytes()
+    lines = [np.diff(top_line(track)).astype(np.int8).tobytes() for track in tracks]
+    phrases = {phrase for line in lines[:TRACKS] for phrase in _least_phrases(line)}
+    # Unrelated songs share a pulse or a bass line, so all tracks count, from where they move.
+    opening = b"|".join(line.lstrip(b"\0")[:OPENING] for line in lines)
     return Sketch(opening, list(phrases))
 
 
 def top_line(track: Any) -> np.ndarray:
     """Of the notes that begin together, the highest one's pitch."""
-    pitches, times = _in_order(track)
-    return pitches[np.diff(times, append=np.inf) > 0]
-
-
-def _in_order(track: Any) -> tuple[np.ndarray, np.ndarray]:
     notes = track.notes.numpy()
     order = np.lexsort((notes["pitch"], notes["time"]))
-    return notes["pitch"][order], notes["time"][order]
+    return notes["pitch"][order][np.diff(notes["time"][order], append=np.inf) > 0]
 
 
-def _least_phrases(pitches: np.ndarray) -> list[int]:
-    line = np.diff(pitches).astype(np.int8).tobytes()
+def _least_phrases(line: bytes) -> list[int]:
     phrases = {line[at : at + PHRASE] for at in range(len(line) - PHRASE + 1)}
     hashes = sorted(zlib.crc32(phrase) for phrase in phrases if len(set(phrase)) > 3)
     return hashes[:KEPT] if len(hashes) > PHRASE else []  # else it is a loop, and no tune
@@ -59,8 +56,12 @@ def tunes(sketches: Mapping[Name, Sketch]) -> list[list[Name]]:
         shared = Counter(o for p in phrases if len(holders[p]) < COMMON for o in holders[p])
         shared[openings.setdefault(opening, piece)] = SHARED
         versions[piece] = {piece}
-        tune = {piece}.union(*(versions[other] for other, n in shared.items() if n >= SHARED))
-        versions |= dict.fromkeys(tune, tune)
+        for other, n in shared.items():
+            if n >= SHARED and piece not in versions[other]:
+                # The smaller group moves, so no piece moves more than log2(pieces) times.
+                small, large = sorted([versions[piece], versions[other]], key=len)
+                large |= small
+                versions |= dict.fromkeys(small, large)
         for phrase in phrases:
             holders[phrase].append(piece)
-    return [sorted(tune) for piece, tune in versions.items() if piece == min(tune)]
+    return [sorted(tune) for tune in {id(tune): tune for tune in versions.values()}.values()]
