@@ -23,7 +23,8 @@ from recipes.music.captions import sentences
 from recipes.music.midi import Codec, codec_of
 from recipes.work import chunks, progress
 
-MIN_BARS = 8  # A window does not show how long its piece is, so the first cadence could end it.
+# A window does not show how long its piece is, so without a minimum the first cadence could end it.
+MIN_BARS = 8
 
 
 class Composer(NamedTuple):
