@@ -88,7 +88,7 @@ def test_a_side_that_fails_in_its_own_process_says_why(measure, capsys):
 
 def test_the_device_check_goes_on_past_a_failure(corpus, monkeypatch, capsys):
     def run(words, timeout, **options):
-        assert 0 < timeout < 480
+        assert 600 <= timeout < 3600  # enough to compile from cold, and yet a hang ends
         if "--experts" in words:
             return subprocess.CompletedProcess(words, 1, "", "no | good")
         if "pytest" in words:

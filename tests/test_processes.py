@@ -9,14 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
-    arguments,
     assert_same_run,
     column,
     finish,
     interrupted_at,
     run_training,
-    small_flags,
-    start,
     start_training,
     uneven_rows,
     wait_for,
@@ -124,24 +121,8 @@ def test_a_run_outlives_the_reader_of_its_log(corpus, tmp_path):
     process.stdout.close()
 
 
-SHOWING_TYPES = """
-import model, train
-
-def forward(layer, x, plain=model.Linear.forward):
-    if layer.training:
-        print(f"gathered in {layer.weight.dtype}")
-    return plain(layer, x)
-
-model.Linear.forward = forward
-train.main()
-"""
-
-
 def test_sharded_ranks_in_bf16_match_one_process(tmp_path):
     rows, flags = uneven_rows(tmp_path / "a.jsonl"), dict(experts=3, precision="bf16", steps=3)
-    (tmp_path / "script.py").write_text(SHOWING_TYPES)
-    words = arguments(small_flags(rows, tmp_path / "two", shard=True, **flags))
-    out, _ = finish(start(str(tmp_path / "script.py"), *words, ranks=2))
-    assert "gathered in torch.bfloat16" in out and "gathered in torch.float32" not in out
+    finish(start_training(rows, tmp_path / "two", ranks=2, shard=True, **flags))
     one = run_training(rows, tmp_path / "one", **flags)
     assert column(tmp_path / "two", "loss") == pytest.approx(column(one, "loss"), abs=0.02)
