@@ -46,7 +46,7 @@ def tokenize(text: str, tokenizer: Tokenizer, ends: bool = True) -> np.ndarray:
     document. A long one comes in pieces (`Tokenizer.pieces`): all but the last have ends=False."""
     ids = tokenizer.encode_piece(text)
     if ends:
-        ids = np.append(ids, tokenizer.end)
+        ids = np.append(ids, [tokenizer.end])
     return ids.astype(token_dtype(tokenizer))
 
 
