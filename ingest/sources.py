@@ -217,8 +217,10 @@ def divide(
     apart = [source for source in apart if source.name != "stdlib" and not is_prepared(source.name)]
     paths = {p for s in apart for p, split in s.files.items() if split in ("", "train", UNMARKED)}
     paths |= {Path(source.name) for source in apart}
-    data = [f"{n}#train" if f"{n}#val" in val and is_prepared(n) else n for n in data]
     reading = replace(reading, without=tuple(sorted(map(os.path.realpath, paths))))
+
+    # A prepared folder whose own #val is asked for is trained on without it.
+    data = [f"{n}#train" if f"{n}#val" in val and is_prepared(n) else n for n in data]
     chosen = [find(name, reading, Skipped()) for name in data if parse(name)[1]]
     claimed = {Path(os.path.abspath(path)) for source in asked + chosen for path in source.files}
     survey = Survey(_worth_reading(data, reading, skipped), reading, skipped, claimed)
@@ -226,24 +228,25 @@ def divide(
         _refuse_guesses(survey)
 
     train, test = survey.sources(["train"]), survey.sources(["test"])
-    names = [source.name for source in train]
-    marked = [s for s in survey.sources(VALIDATION) if s.name in survey.splits]  # whole sources
-    own = {} if asked or marked else {name: survey.first(name, VALIDATION) for name in names}
-    found = [source for name in own for source in own[name]] or ([] if asked else marked)
-    survey.count_unused([*train, *asked, *found], skipped)
+    # All share --val, or else the sources that are marked whole. Failing both, each has its own.
+    marked = [s for s in survey.sources(VALIDATION) if s.name in survey.splits]
+    shared = asked or marked
+    own = {} if shared else {name: survey.first(name, VALIDATION) for name, _ in train}
+    validated = shared or list(chain(*own.values()))
+    survey.count_unused([*train, *validated], skipped)
     if not train:
         skipped.report()
         raise UserError("found no text to train on: every source is held out, skipped or empty")
     if weighted and len(train) < len(data):
         raise UserError("a source that is skipped has one of the --weights; leave both out")
-    if found:
-        say(f"validating on {describe(found)}")
+    if validated and not asked:
+        say(f"validating on {describe(validated)}")
 
     # Each data set is validated on its own text. Loose files are validated together, as a folder.
     has_loose = any(is_file(name) and not own[name] for name in own) and not reading.migrated
     if weighted or (any(own.values()) and not has_loose):
-        return [Part([s], own[s.name] if own else asked or found, reading, test) for s in train]
-    return [Part(train, asked or found, reading, test)]
+        return [Part([s], shared or own[s.name], reading, test) for s in train]
+    return [Part(train, validated, reading, test)]
 
 
 def _refuse_guesses(survey: Survey) -> None:

@@ -205,8 +205,10 @@ def _held_out(text: Text, tokenizer: Tokenizer) -> list[Corpus]:
         return val
 
     def translated(corpus: Corpus) -> Corpus:
-        whole = Windows(corpus.text, len(corpus.text) or 1, tail=True)
-        stream = [_retokenize(example, own, tokenizer).ids for example in shuffled(whole)]
+        stream = []
+        if len(corpus.text) > 1:  # else it has no target
+            whole = Example.of(np.concatenate(corpus.text.parts))
+            stream = [_retokenize(whole, own, tokenizer).ids]
         rows = corpus.rows.examples(np.arange(len(corpus.rows)))
         rows = [_retokenize(row, own, tokenizer) for row in rows]
         return replace(corpus, text=Stream(stream), rows=_as_rows(rows) if rows else corpus.rows)

@@ -113,9 +113,11 @@ class Progress(StatusLine):
 
     def conclude(self) -> None:
         """The whole run in one line."""
+        if not self.machine.is_main:
+            return
         validated = [metrics for metrics in read_metrics(self.folder) if "val_loss" in metrics]
         trained = [metrics for metrics in validated if metrics["step"]]
-        if not self.machine.is_main or not trained:
+        if not trained:
             return
         first, best, last = validated[0], min(trained, key=itemgetter("val_loss")), trained[-1]
         before = "" if first["step"] else f"{first['val_loss']:.4f} before training, "

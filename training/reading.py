@@ -89,11 +89,8 @@ def fingerprint(train: Sequence[Corpus], val: Sequence[Corpus]) -> str:
 def parts_of(settings: Settings) -> list[Part]:
     """What to train and to validate on: what a stored run did, or else what the sources hold."""
     path = Path(settings.out, FILES)
-    if (
-        settings.resumed
-        and path.exists()
-        and _still_holds(stored := read_versioned(path), settings)
-    ):
+    stored = read_versioned(path) if settings.resumed and path.exists() else None
+    if stored and _still_holds(stored, settings):
         return _remembered(stored, settings)
     skipped = Skipped()
     weighted = bool(settings.weights)
