@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 import shortcuts
 from batches import pad_conditions, padded
 from cache import Cache
-from model import GPT, Condition
+from model import GPT
 from tokenizer import Tokenizer
 
 # Changes the logits (B, V) before each choice, given what each sequence has written so far.
@@ -75,19 +75,38 @@ def next_logits(
     return torch.cat(found)
 
 
-def cached_logits(model: GPT, ids: Tensor, condition: Condition | None, cache: Cache) -> Tensor:
-    """The same with a KV cache, which holds all that came before these new ids (B, T)."""
-    return model.exact_logits(model.transform(ids, condition, cache)[:, -1])
+class Predictor:
+    """The same logits, call after call as the prompts grow by a token, from a KV cache."""
 
+    def __init__(
+        self,
+        model: GPT,
+        prompts: Sequence[Sequence[int]],
+        max_tokens: int,
+        conditions: Sequence[np.ndarray],
+    ) -> None:
+        self.model = model
+        self.conditions = conditions
+        self.condition = pad_conditions(conditions, model.head.device)
+        self.may_cache = shortcuts.allowed(model)
+        self.T = padded(max(map(len, prompts)))
+        room = min(max_tokens, model.config.context + 1 - min(map(len, prompts)))
+        padding = torch.tensor([self.T - len(ids) for ids in prompts], device=model.head.device)
+        self.cache = Cache(self.T + room, padding)
 
-def start_cache(
-    sequences: Sequence[list[int]], room: int, device: torch.device
-) -> tuple[Tensor, Cache]:
-    """The ids (B, T), padded on the left, and an empty cache for them and `room` more."""
-    T = padded(max(map(len, sequences)))
-    ids = torch.tensor([[0] * (T - len(ids)) + ids for ids in sequences], device=device)
-    padding = torch.tensor([T - len(ids) for ids in sequences], device=device)
-    return ids, Cache(T + room, padding)
+    def __call__(self, sequences: Sequence[list[int]]) -> Tensor:
+        model = self.model
+        context = model.config.context
+        # The cache serves until the context is full. From then on the window moves with each token,
+        # so all positions change, and with them every key and value.
+        if not self.may_cache or max(map(len, sequences)) > context:
+            return next_logits(model, [ids[-context:] for ids in sequences], self.conditions)
+        if self.cache.length:
+            new = [ids[-1:] for ids in sequences]  # the cache holds all before these
+        else:
+            new = [[0] * (self.T - len(ids)) + ids for ids in sequences]  # padded on the left
+        x = model.transform(torch.tensor(new, device=model.head.device), self.condition, self.cache)
+        return model.exact_logits(x[:, -1])
 
 
 @torch.no_grad()
@@ -100,32 +119,20 @@ def next_tokens(
     steer: Steer | None = None,
 ) -> Iterator[list[int]]:
     """One more token for every prompt, up to `max_tokens` times. The caller decides the end."""
-    device, context = model.head.device, model.config.context
-    condition = pad_conditions(conditions, device)
+    predict = Predictor(model, prompts, sampling.max_tokens, conditions)
     random = torch.Generator().manual_seed(sampling.seed)
-    # The cache serves until the context is full. From then on the window moves with each token,
-    # so all positions change, and with them every key and value.
-    room = context + 1 - max(map(len, prompts))
-    n_cached = min(sampling.max_tokens, room) if shortcuts.allowed(model) else 0
-    if n_cached > 0:
-        ids, cache = start_cache([list(prompt) for prompt in prompts], n_cached, device)
-
+    sequences = [list(prompt) for prompt in prompts]
     written: list[list[int]] = [[] for _ in prompts]
-    for n_written in range(sampling.max_tokens):
-        if n_written < n_cached:
-            logits = cached_logits(model, ids, condition, cache)
-        else:
-            windows = [[*old, *new][-context:] for old, new in zip(prompts, written, strict=True)]
-            logits = next_logits(model, windows, conditions)
-        logits = logits[:, : len(tokenizer)]  # a model may have more rows than there are tokens
+    for _ in range(sampling.max_tokens):
+        # A model may have more rows than there are tokens.
+        logits = predict(sequences)[:, : len(tokenizer)]
         if sampling.repetition_penalty != 1:
-            so_far = [[*old, *new] for old, new in zip(prompts, written, strict=True)]
-            penalise(logits, so_far, sampling.repetition_penalty)
-        tokens = choose(steer(logits, written) if steer else logits, sampling, random)
-        ids = tokens[:, None].to(device)
-        for new, token in zip(written, tokens.tolist(), strict=True):
+            penalise(logits, sequences, sampling.repetition_penalty)
+        tokens = choose(steer(logits, written) if steer else logits, sampling, random).tolist()
+        for sequence, new, token in zip(sequences, written, tokens, strict=True):
+            sequence.append(token)
             new.append(token)
-        yield [new[-1] for new in written]
+        yield tokens
 
 
 def generate(
