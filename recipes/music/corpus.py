@@ -20,6 +20,7 @@ from errors import UserError
 from ingest import marks, sources, tables
 from ingest.folders import make_folder
 from ingest.sources import Part
+from ingest.splitting import held_out
 from ingest.store import Writer
 from ingest.textfiles import Unusable
 from recipes.common import Preparing, Rejects, write_lines
@@ -128,8 +129,7 @@ def prepare_music(options: Options) -> None:
                 if entry.split:
                     pieces[hashed]["split"] = entry.split
             skipped.report()
-            tunes = versions.tunes(sketches)  # in the order of the hashes: as good as random
-            _split([[pieces[hashed] for hashed in tune] for tune in tunes])
+            _split(pieces, versions.tunes(sketches))
             write_lines(folder / PIECES, pieces.values())
             notes = {"recipe": "music", "remi": json.loads(description), "ends": True}
             writer.finish(key=key, notes=notes)
@@ -140,21 +140,20 @@ def prepare_music(options: Options) -> None:
     make_folder(options.out, [list(map(sources.stamp, read))], options, write)
 
 
-def _split(tunes: list[list[dict[str, Any]]]) -> None:
-    """Unless some are marked so, a tenth of the tunes to test, and a twentieth to validate on.
+def _split(pieces: dict[bytes, dict[str, Any]], tunes: list[list[bytes]]) -> None:
+    """Unless some tunes are marked so, hold out a tenth to test, and then a tenth to validate on.
 
     All versions of a tune go together: transposed, one in training would be the one in the test.
     """
-    marked = [
-        min((piece["split"] for piece in tune if "split" in piece), default="") for tune in tunes
-    ]
-    free = marked.count("")
-    n_val = 0 if "val" in marked else np.clip(free // 20, 1, 1000)
-    n_test = 0 if "test" in marked else np.clip(free // 10, 1, 2000)
-    held_out = ["val"] * n_val + ["test"] * n_test
-    if free <= len(held_out):
+    marked = ({pieces[hashed].get("split", "") for hashed in tune} - {""} for tune in tunes)
+    sides = np.array([min(given, default="train") for given in marked], object)
+    hashes = np.frombuffer(b"".join(tune[0] for tune in tunes), "<u8").reshape(-1, 4)
+    for column, side in enumerate(["test", "val"], 1):  # each draws on its own part of the hash
+        if side not in sides:
+            free = np.flatnonzero(sides == "train")
+            sides[free[held_out(hashes[free, column], np.ones(len(free)))]] = side
+    if len(set(sides)) < 3:
         raise UserError(f"found {len(tunes)} tunes, too few to train, validate and test on")
-    for tune, mark in zip(tunes, marked, strict=True):
-        split = mark or (held_out.pop() if held_out else "train")
-        for piece in tune:
-            piece["split"] = split
+    for tune, side in zip(tunes, sides, strict=True):
+        for hashed in tune:
+            pieces[hashed]["split"] = side
