@@ -30,7 +30,7 @@ from devices import Machine, choose_machine, cores, peak_memory
 from errors import UserError, need
 from formats.run_files import read_metrics
 from generate import Sampling, next_tokens
-from ingest import folders, sources
+from ingest import dividing, folders
 from ingest.store import Corpus
 from model import GPT, GPTConfig
 from support.console import Skipped
@@ -244,7 +244,7 @@ def _peer_scoring(job: Job, config: GPTConfig, machine: Machine) -> float:
 
 def _our_preparing(job: Job, config: GPTConfig, machine: Machine) -> float:
     """From files to a finished folder: finding, reading, hashing, encoding and writing."""
-    [part] = sources.divide([job.data], [], Reading(), Skipped())
+    [part] = dividing.divide([job.data], [], Reading(), Skipped())
     tokenizer = make_tokenizer(job.tokenizer, [part])
     with tempfile.TemporaryDirectory() as folder:
         outs = (Path(folder, name) for name in "abcd")
@@ -256,7 +256,7 @@ def _our_preparing(job: Job, config: GPTConfig, machine: Machine) -> float:
 
 def _peer_preparing(job: Job, config: GPTConfig, machine: Machine) -> float:
     """The encoder alone, on texts that are already in memory."""
-    parts = sources.divide([job.data], [], Reading(), Skipped())
+    parts = dividing.divide([job.data], [], Reading(), Skipped())
     encoding, _ = make_tokenizer(job.tokenizer, parts).encoding
     texts = [path.read_text("utf-8", "ignore") for path in parts[0].train[0].paths()]
 

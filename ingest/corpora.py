@@ -11,7 +11,7 @@ from pathlib import Path
 
 from config import Reading
 from errors import UserError
-from ingest import prepare, sources
+from ingest import prepare, sources, survey
 from ingest.sources import Source, describe, is_prepared, is_tokenized
 from ingest.store import FORMAT, Corpus, fill_folder, report_skipped
 from support.console import Skipped, say
@@ -64,7 +64,7 @@ def _open_tokenized(source: str, tokenizer: Tokenizer, reading: Reading) -> Corp
             raise UserError(f"{name} is for the {corpus.notes['recipe']} recipe's own commands")
         report_skipped(Path(name))
         if split:
-            part = sources.choose_split(
+            part = survey.choose_split(
                 name, dict(zip(("train", "val"), corpus.split(), strict=True)), split
             )
             corpus = replace(part, val=None, fingerprint=digest([part.fingerprint, split]))

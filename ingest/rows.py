@@ -15,7 +15,7 @@ from config import Reading
 from errors import UserError, need, summary
 from hf import chat
 from hf.chat import Turn
-from ingest import conversations, marks, sources, tables
+from ingest import conversations, marks, sources, survey, tables
 from ingest.conversations import NULL, as_text, is_conversation, turns_of, without_end
 from ingest.tables import fields_of, lowered, nested
 from ingest.textfiles import Bookmark, OtherFields, Text, Unusable, hash_of
@@ -128,7 +128,7 @@ def _hub_rows(source: str, bookmark: Any) -> Iterator[Any]:
     datasets = need("datasets", "data")
     try:
         splits = datasets.load_dataset("/".join(parts[:2]), *parts[2:], streaming=True)
-        stream = sources.choose_split(name, splits, split)
+        stream = survey.choose_split(name, splits, split)
         if bookmark:
             stream.load_state_dict(bookmark)
         for number, row in enumerate(stream, 1):

@@ -17,7 +17,7 @@ from config import Reading
 from data import FileArray, Stream
 from errors import UserError
 from hf.download import download
-from ingest import sources
+from ingest import sources, survey
 from ingest.marks import VALIDATION
 from ingest.store import Corpus
 from support.console import say, size
@@ -38,7 +38,7 @@ def open_source(source: str, tokenizer: Tokenizer, reading: Reading) -> Corpus:
     else:
         splits = sources.token_files(source)
     limit = 0 if reading.migrated.get("whole_shards") else reading.max_tokens
-    paths = sources.choose_split(name, splits, split or "train")
+    paths = survey.choose_split(name, splits, split or "train")
     paths = [path for path in paths if str(path.resolve()) not in reading.without]
     corpus = _open(name, paths, tokenizer, limit)
     if not split and (val := [splits[word] for word in VALIDATION if word in splits]):

@@ -20,7 +20,8 @@ from devices import Machine, choose_machine
 from errors import UserError, command
 from formats.vocabulary import load_tokenizer
 from ingest import tables
-from ingest.sources import Part, divide, is_prepared, joined
+from ingest.dividing import divide, joined
+from ingest.sources import Part, is_prepared
 from ingest.store import Corpus, read_meta
 from model import GPT
 from plan import read_settings

@@ -19,7 +19,7 @@ from config import Reading, make_settings
 from data import Dataset, Example, Joined, Stream, Windows, fixed_sample, shuffled
 from errors import UserError
 from formats.run_files import read_run, run_around
-from ingest import prepare, rows, sources, textfiles
+from ingest import dividing, prepare, rows, sources, textfiles
 from ingest.corpora import open_sources
 from ingest.marks import HELD_OUT
 from ingest.sources import Source
@@ -102,7 +102,7 @@ def given(choice: Choice, stored: Sequence[Record]) -> Text:
     limit = choice.first_tokens and choice.first_tokens + 1  # the first token is no target
     flags: dict[str, Any] = flag_values(choice, Reading) | {"max_tokens": limit}
     reading = Reading(**flags)
-    found = sources.to_score(choice.data, reading, skipped := Skipped())
+    found = dividing.to_score(choice.data, reading, skipped := Skipped())
     skipped.report()
     contents = list(map(_content, found))
     text = Text(digest([contents, flags]), reading, found)

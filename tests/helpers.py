@@ -19,7 +19,7 @@ import checkpoint
 import plan
 from config import Reading, make_settings
 from data import Sampler
-from ingest import corpora, folders, sources
+from ingest import corpora, dividing, folders, survey
 from model import GPT, Condition, GPTConfig
 from runs import read_metrics
 from support.console import Skipped
@@ -217,7 +217,7 @@ def opened(path, tokenizer=BYTES, **reading):
 
 
 def source(path, **reading):
-    found = sources.find(str(path), Reading(**reading), skipped := Skipped())
+    found = survey.find(str(path), Reading(**reading), skipped := Skipped())
     skipped.report()
     return [found]
 
@@ -299,7 +299,7 @@ def parser_of(command):
 
 
 def prepare(source, out, tokenizer=BYTES):
-    [part] = sources.divide([str(source)], [], Reading(), skipped := Skipped())
+    [part] = dividing.divide([str(source)], [], Reading(), skipped := Skipped())
     folders.prepare(part, out, tokenizer, skipped)
     return out
 

@@ -18,7 +18,7 @@ from helpers import (
 import training.prepare
 from config import Reading
 from errors import UserError
-from ingest import sources, textfiles
+from ingest import survey, textfiles
 from support.console import Skipped
 
 CLEAN = '{"text": "één\\ntwee"}\n{"text": "drie"}\n'
@@ -120,7 +120,7 @@ def test_a_folder_ignores_our_outputs(corpus, tmp_path):
 
 
 def test_stdlib_has_no_tests():
-    paths = [path.as_posix() for path in sources.find("stdlib", Reading(), Skipped()).files]
+    paths = [path.as_posix() for path in survey.find("stdlib", Reading(), Skipped()).files]
     assert any(path.endswith("/json/decoder.py") for path in paths)
     assert not [p for p in paths if "/test/" in p or "/site-packages/" in p or "idle_test" in p]
 

@@ -25,7 +25,7 @@ import eval_revisions
 import plan
 from config import Reading, make_settings
 from errors import UserError
-from ingest import sources
+from ingest import dividing
 from support.console import Skipped
 from training.tokenizers import make_tokenizer
 
@@ -33,8 +33,8 @@ from training.tokenizers import make_tokenizer
 def divided(data, val=()):
     """The names of the files that are trained on, and of those that are validated on."""
     data = data if isinstance(data, list) else [data]
-    parts = sources.divide(list(map(str, data)), list(map(str, val)), Reading(), Skipped())
-    part = sources.joined(parts)
+    parts = dividing.divide(list(map(str, data)), list(map(str, val)), Reading(), Skipped())
+    part = dividing.joined(parts)
     return [{path.name for source in side for path in source.files} for side in part[:2]]
 
 
@@ -99,7 +99,7 @@ def test_a_name_alone_holds_out_neither_a_scrap_nor_over_a_third(seed, tmp_path,
     write(tmp_path, notes | {name: "y" * round(20_000 * share / (1 - share))})
     all_notes, held = {Path(note).name for note in notes}, Path(name).name
     for data in [tmp_path], sorted(tmp_path.iterdir()):
-        scored = sources.to_score(list(map(str, data)), Reading(), Skipped())
+        scored = dividing.to_score(list(map(str, data)), Reading(), Skipped())
         assert any(path.name == held for s in scored for path in s.files) == (share > 0.01)
         if share < 1 / 3:
             assert divided(data) == [all_notes, {held} if share > 0.01 else set()]
@@ -148,7 +148,7 @@ def test_passages_are_spread_and_neither_an_edit_nor_a_tokenizer_moves_them(seed
 
     before = held(book)
     assert len({5 * number // len(book) for number, line in enumerate(book) if line in before}) >= 4
-    parts = sources.divide([str(tmp_path)], [], Reading(), Skipped())
+    parts = dividing.divide([str(tmp_path)], [], Reading(), Skipped())
     assert held(book, make_tokenizer("bpe:400", parts)) == before
     after = held(["A new preface.", *book[:900], "A new line.", *book[910:]])
     assert len(after - before) < 0.25 * len(before)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from config import Reading
-from ingest import sources
+from ingest import dividing
 from ingest.folders import prepare
 from ingest.store import read_meta
 from support.console import Skipped, count
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_flags(Reading)
     args = parser.parse_args(argv)
     reading = Reading(**given_flags(args, Reading))
-    whole = sources.joined(sources.divide(args.sources, args.val, reading, skipped := Skipped()))
+    whole = dividing.joined(dividing.divide(args.sources, args.val, reading, skipped := Skipped()))
     tokenizer = make_tokenizer(args.tokenizer, [whole]).with_tokens(args.add_tokens)
     prepare(whole, args.out, tokenizer, skipped)
     counts = read_meta(args.out)["counts"]

@@ -16,10 +16,11 @@ from config import Settings
 from data import Data, Joined
 from errors import UserError
 from formats.run_files import FILES
-from ingest import sources
+from ingest import dividing
 from ingest.corpora import open_sources
-from ingest.sources import Part, Source, Survey
+from ingest.sources import Part, Source
 from ingest.store import Corpus
+from ingest.survey import Survey
 from support.console import Skipped, say, warn
 from support.files import FORMAT, absolute, digest, read_versioned
 from tokenizer import Tokenizer
@@ -94,7 +95,7 @@ def parts_of(settings: Settings) -> list[Part]:
         return _remembered(stored, settings)
     skipped = Skipped()
     weighted = bool(settings.weights)
-    parts = sources.divide(settings.data, settings.val, settings.reading, skipped, weighted)
+    parts = dividing.divide(settings.data, settings.val, settings.reading, skipped, weighted)
     skipped.report()
     return parts
 

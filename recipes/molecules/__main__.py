@@ -21,9 +21,11 @@ from data import Example, Listed, shuffled
 from devices import Machine
 from errors import UserError, need, run_command
 from formats.vocabulary import load_tokenizer
+from ingest.dividing import to_score
 from ingest.rows import as_condition
-from ingest.sources import find, is_prepared, to_score
+from ingest.sources import is_prepared
 from ingest.store import Corpus, read_meta
+from ingest.survey import find
 from model import GPT
 from recipes import common
 from recipes.molecules import chemistry, corpus

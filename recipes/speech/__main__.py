@@ -21,7 +21,9 @@ from config import Presets, Reading, Settings
 from data import Data, Joined
 from devices import Machine, choose_machine
 from errors import UserError, run_command
-from ingest.sources import Source, find, is_prepared, to_score
+from ingest.dividing import to_score
+from ingest.sources import Source, is_prepared
+from ingest.survey import find
 from model import GPT
 from recipes import common
 from recipes.speech import corpus, manifests, voices, wer, words

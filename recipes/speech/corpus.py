@@ -20,7 +20,7 @@ from config import Reading
 from data import Notes, permute
 from devices import Machine, choose_machine
 from errors import UserError
-from ingest import sources
+from ingest import sources, survey
 from ingest.folders import make_folder
 from ingest.splitting import held_out
 from ingest.store import Writer
@@ -189,7 +189,7 @@ def prepare_speech(options: Options) -> None:
         say(f"prepared {len(lines):,} utterances in {options.out}; skipped.tsv lists the rest")
 
     sides = options.sources, options.val
-    files = [[sources.find(n, Reading(), Skipped()).identity() for n in side] for side in sides]
+    files = [[survey.find(n, Reading(), Skipped()).identity() for n in side] for side in sides]
     if tokenizer:
         files.append([[tokenizer.fingerprint]])
     listed = chain(*read(Skipped()))
