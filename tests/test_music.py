@@ -12,9 +12,11 @@ from test_midi import write_song
 
 import checkpoint
 from errors import UserError
+from recipes.common import Prepared
 from recipes.encoders import FrozenEncoder
 from recipes.music import __main__ as music
 from recipes.music import captions, files, judging, midi, wordings
+from recipes.music.corpus import PIECES
 from recipes.music.excerpts import Excerpts
 
 mido, symusic = pytest.importorskip("mido"), pytest.importorskip("symusic")
@@ -140,7 +142,8 @@ def test_endings_are_reported_beside_the_real_ones(codec, tmp_path):
     after_the_bass = piece({0: [69, 66, 62], 33: [45]})
     written = [on_d, on_a, piece({-1: [36]}), piece({0: [62]}, ended=False)]
     real = [on_d, on_d, after_the_bass, on_a]
-    found = judging.report(codec, written, real, [midi.Facts(120, 2, False, "4/4", [0])] * 4)
+    wanted = [midi.Facts(120, 2, False, "4/4", [0])] * 4
+    found = judging.report(codec, written, judging.shares(codec, real, wanted), wanted)
     assert (found["ended"], found["on_tonic"]) == (3 / 4, 1 / 3)
     assert (found["ended_real"], found["on_tonic_real"]) == (1, 3 / 4)
 
@@ -290,5 +293,13 @@ def test_train_generate_and_score(data, encoder, tmp_path, capsys, monkeypatch):
         1,
         1,
     ) and "key_floor" in found
+
+    # Other tokens for the same pieces change neither the split nor what the model has written.
+    plain = str(tmp_path / "plain")
+    music.prepare([f"{data}/../in", "--out", plain, "--velocities", "0"])
+    splits = [[line["split"] for line in Prepared(f, "music", PIECES).lines] for f in (data, plain)]
+    assert splits[0] == splits[1]
+    music.score([str(tmp_path / "run"), "--data", plain, "--limit", "6", "--bars", "4"])
+    assert json.loads(capsys.readouterr().out) == found
     with pytest.raises(UserError, match="--tokenizer does not apply"):
         music.train([*arguments(flags), "--tokenizer", "gpt2"])

@@ -25,7 +25,7 @@ from recipes.music.captions import describe, unknown_terms
 from recipes.music.composer import Composer
 from recipes.music.corpus import PIECES, Options, prepare_music
 from recipes.music.excerpts import Captioned, Excerpts
-from recipes.music.judging import SCORES, judge, report
+from recipes.music.judging import SCORES, judge, report, shares
 from support.console import say, warn
 from support.files import digest, digest_files
 from support.flags import flag
@@ -163,12 +163,14 @@ def score(argv: Sequence[str]) -> None:
     test = Excerpts(flags.data, "test", composer.model.config.context, composer.encoder)
     real, captions, wanted = zip(*test.openings(flags.limit, composer.bars), strict=True)
     written = composer.compose(captions)
-    for number, piece in enumerate(map(test.codec.decode, written)):
-        if flags.save and piece:
-            flags.save.mkdir(parents=True, exist_ok=True)
-            (flags.save / f"{number:04}.mid").write_bytes(piece.dumps_midi())
+    codec = midi.codec_of(composer.notes)  # the folder's tokens may be others
+    if flags.save:
+        flags.save.mkdir(parents=True, exist_ok=True)
+        for number, piece in enumerate(map(codec.decode, written)):
+            if piece:
+                (flags.save / f"{number:04}.mid").write_bytes(piece.dumps_midi())
     counts = {"captions": len(wanted), "pieces": min(len(wanted), len(test.pieces))}
-    common.print_scores(counts | report(test.codec, written, real, wanted))
+    common.print_scores(counts | report(codec, written, shares(test.codec, real, wanted), wanted))
 
 
 def demo(argv: Sequence[str]) -> None:

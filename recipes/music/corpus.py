@@ -22,7 +22,7 @@ from ingest.folders import make_folder
 from ingest.sources import Part
 from ingest.splitting import held_out
 from ingest.store import Writer
-from ingest.textfiles import Unusable
+from ingest.textfiles import Unusable, hash_of
 from recipes.common import Preparing, Rejects, write_lines
 from recipes.music import files, midi, versions
 from recipes.music.midi import Facts
@@ -68,7 +68,9 @@ def _from_file(
     elif is_named and path.suffix.lower() != ".abc":
         yield from _from_table(path, split, options, skipped)
     else:
-        skipped.add("files that hold no MIDI and no ABC tune", path)
+        skipped.add(
+            "files that hold no MIDI and no ABC tune (a table of captions must be named)", path
+        )
 
 
 def _from_table(path: Path, split: str, options: Options, skipped: Skipped) -> Iterator[Entry]:
@@ -129,7 +131,7 @@ def prepare_music(options: Options) -> None:
                 if entry.split:
                     pieces[hashed]["split"] = entry.split
             skipped.report()
-            _split(pieces, versions.tunes(sketches))
+            _split(pieces, sketches)
             write_lines(folder / PIECES, pieces.values())
             notes = {"recipe": "music", "remi": json.loads(description), "ends": True}
             writer.finish(key=key, notes=notes)
@@ -140,18 +142,21 @@ def prepare_music(options: Options) -> None:
     make_folder(options.out, [list(map(sources.stamp, read))], options, write)
 
 
-def _split(pieces: dict[bytes, dict[str, Any]], tunes: list[list[bytes]]) -> None:
+def _split(pieces: dict[bytes, dict[str, Any]], sketches: dict[bytes, versions.Sketch]) -> None:
     """Unless some tunes are marked so, hold out a tenth to test, and then a tenth to validate on.
 
     All versions of a tune go together: transposed, one in training would be the one in the test.
     """
+    tunes = versions.tunes(sketches)
     marked = ({pieces[hashed].get("split", "") for hashed in tune} - {""} for tune in tunes)
     sides = np.array([min(given, default="train") for given in marked], object)
-    hashes = np.frombuffer(b"".join(tune[0] for tune in tunes), "<u8").reshape(-1, 4)
-    for column, side in enumerate(["test", "val"], 1):  # each draws on its own part of the hash
+    # A tune is known by its notes, so that neither its caption nor --velocities moves it.
+    openings = [min(sketches[hashed].opening for hashed in tune) for tune in tunes]
+    for side in "test", "val":
         if side not in sides:
             free = np.flatnonzero(sides == "train")
-            sides[free[held_out(hashes[free, column], np.ones(len(free)))]] = side
+            hashes = np.array([hash_of(side.encode() + openings[n]) for n in free], np.uint64)
+            sides[free[held_out(hashes, np.ones(len(free)))]] = side
     if len(set(sides)) < 3:
         raise UserError(f"found {len(tunes)} tunes, too few to train, validate and test on")
     for tune, side in zip(tunes, sides, strict=True):

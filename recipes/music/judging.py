@@ -70,11 +70,10 @@ def last_bass(score: Any) -> int | None:
 
 
 def report(
-    codec: Codec, written: Sequence[np.ndarray], real: Sequence[np.ndarray], wanted: Sequence[Facts]
+    codec: Codec, written: Sequence[np.ndarray], ceiling: dict[str, Any], wanted: Sequence[Facts]
 ) -> dict[str, Any]:
-    """The model's scores, between those of the real pieces and those against other captions."""
+    """The model's scores, between the real pieces' `shares` and those against other captions."""
     own = shares(codec, written, wanted)
-    ceiling = shares(codec, real, wanted)
     shuffled = [wanted[i] for i in np.random.default_rng(0).permutation(len(wanted))]
     floor = shares(codec, written, shuffled)
     found = {"minor_captions": sum(f.minor for f in wanted), "readable": own.pop("readable")}
