@@ -42,14 +42,15 @@ def choose(logits: Tensor, sampling: Sampling, random: torch.Generator) -> Tenso
         logits, tokens = logits.topk(sampling.top_k)
     p = logits.softmax(dim=1)
     if sampling.top_p < 1:
-        # Tokens this unlikely are not needed to reach top_p, even all together. Sort the others.
+        # Sort only the tokens above this bar. All V could lie below it, and still hold only half
+        # of the 1 - top_p that is cut off anyway.
         n = (p > (1 - sampling.top_p) / (2 * V)).sum(dim=1).max()
         p, order = p.topk(int(n))
         tokens = tokens.gather(1, order)
         p[:, 1:] *= p.cumsum(dim=1)[:, :-1] < sampling.top_p  # the first always stays
     # Lay the probabilities end to end, and take the one that a random point falls on. The point is
     # drawn on the CPU, so that a seed means the same whatever the device.
-    ends = p.cumsum(dim=1) * (p > 0)
+    ends = p.cumsum(dim=1) * (p > 0)  # no rounding in the sum may revive a token that was cut
     point = (1 - torch.rand(B, 1, generator=random)).to(p.device) * ends.amax(dim=1, keepdim=True)
     return tokens.gather(1, (ends >= point).byte().argmax(dim=1, keepdim=True))[:, 0]
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from batches import pad_conditions
 from generate import Predictor
 from model import GPT
+from recipes.work import chunks
 
 
 @torch.no_grad()
@@ -24,9 +25,8 @@ def beam_search(
     end: int,
     allowed: Tensor,
     conditions: Sequence[np.ndarray] = (),
-    keep: int = 1,
-) -> list[list[int]]:
-    """The `keep` likeliest continuations found for each prompt in turn, in `allowed` (V,) tokens
+) -> list[list[list[int]]]:
+    """For each prompt, the K continuations found, the likeliest first: in `allowed` (V,) tokens,
     and without their `end`. They stop at the end of the context. One beam is greedy decoding."""
     device = model.head.device
     B = len(prompts)
@@ -42,9 +42,11 @@ def beam_search(
     predict.conditions = [one for one in conditions for _ in range(K)]
     predict.condition = pad_conditions(predict.conditions, device)
     beams = [prompt for prompt in prompts for _ in range(K)]
-    scores = torch.eye(1, K, device=device).log().repeat(B, 1)  # 0, -inf, -inf ...
+    scores = torch.full((B, K), -torch.inf, device=device)
+    scores[:, 0] = 0
     done = torch.zeros(B * K, 1, dtype=torch.bool, device=device)
-    ending = (torch.arange(V, device=device) == end).log()  # of a beam that can only end
+    ending = torch.full((V,), -torch.inf, device=device)  # the log_p of a beam that can only end
+    ending[end] = 0
     for _ in range(max_tokens):
         full = done.new_tensor([[len(beam) >= model.config.context] for beam in beams])
         log_p = logits[:, :V].masked_fill(~allowed, -torch.inf).log_softmax(dim=1)
@@ -56,10 +58,13 @@ def beam_search(
         done = (done | full)[parents] | (tokens == end)[:, None]
         survivors = zip(parents.tolist(), tokens.tolist(), done.flatten().tolist(), strict=True)
         beams = [beams[b] if ended else [*beams[b], token] for b, token, ended in survivors]
-        if done.view(B, K)[:, :keep].all():  # scores only fall, so no other beam can overtake these
+        if done.all():
             break
         for kept in chain(*cache.layers.values()):  # a survivor takes its parent's keys and values
             kept[:, :, predict.T : cache.length] = kept[parents, :, predict.T : cache.length]
         cache.padding = cache.padding[parents] + done  # an ended beam keeps its position
         logits = predict(beams)
-    return [beam[len(prompts[b // K]) :] for b, beam in enumerate(beams) if b % K < keep]
+    return [
+        [beam[len(prompt) :] for beam in own]
+        for prompt, own in zip(prompts, chunks(beams, K), strict=True)
+    ]

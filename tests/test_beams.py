@@ -18,7 +18,7 @@ def test_one_beam_is_greedy_and_stops_at_the_end_of_the_context():
     model, allowed = random_model(), torch.arange(257) < 256
     model.wte.weight.data[256] = 0  # so that the end is never the likeliest
     found = beam_search(model, PROMPTS, 1, 99, 256, allowed)
-    for prompt, ids in zip(PROMPTS, found, strict=True):
+    for prompt, [ids] in zip(PROMPTS, found, strict=True):
         sampling = Sampling(model.config.context - len(prompt), temperature=0)
         assert ids == sum(next_tokens(model, BYTES, [prompt], sampling), [])
 
@@ -37,7 +37,9 @@ def test_enough_beams_find_the_likeliest_of_all():
             logits = model(torch.tensor([prompt + new]))[0, len(prompt) - 1 : -1, :4]
             return logits.log_softmax(1)[range(len(new)), new].sum().item()
 
-        wide, greedy = (beam_search(model, PROMPTS, K, 3, end, allowed) for K in (16, 1))
+        wide, greedy = (
+            [beams[0] for beams in beam_search(model, PROMPTS, K, 3, end, allowed)] for K in (16, 1)
+        )
         for prompt, ids in zip(PROMPTS, wide, strict=True):
             best = max(log_p(prompt, other) for other in every)
             assert log_p(prompt, ids) == pytest.approx(best, abs=1e-4)
@@ -59,4 +61,5 @@ def test_every_beam_reads_its_own_prompts_condition_and_they_come_in_order():
 
     expected = [sorted(every, key=lambda ids: -log_p(ids, c))[:6] for c in conditions]
     assert expected[0] != expected[1]
-    assert beam_search(model, [[5], [5]], 15, 3, 0, allowed, conditions, 6) == sum(expected, [])
+    found = beam_search(model, [[5], [5]], 15, 3, 0, allowed, conditions)
+    assert [beams[:6] for beams in found] == expected

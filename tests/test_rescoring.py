@@ -39,7 +39,7 @@ def transcriber(monkeypatch):
         model.wte.weight.data *= 0.2
         found = list(map(prompter.tokenizer.encode, beams))
         monkeypatch.setattr(rescoring, "alphabet", lambda encoder: ALPHABET)
-        monkeypatch.setattr(decoding, "beam_search", lambda _, p, *__, keep: found * len(p))
+        monkeypatch.setattr(decoding, "beam_search", lambda _, p, *__: [found] * len(p))
         options = dict(favours=True, ctc_weight=0.7) | options
         return Transcriber(model, prompter, notes, len(beams), **options)
 
@@ -120,9 +120,9 @@ def test_a_common_listed_word_does_not_override_clear_speech(transcriber):
 def test_a_list_that_derails_the_search_does_no_harm(transcriber, monkeypatch, ctc_weight):
     own = transcriber("he turned", ctc_weight=ctc_weight)
 
-    def search(_, prompts, *__, keep):
+    def search(_, prompts, *__):
         return [
-            list(b"whit whit whit d we" if ord("2") in ids else b"he turned") for ids in prompts
+            [list(b"whit whit whit d we" if ord("2") in ids else b"he turned")] for ids in prompts
         ]
 
     monkeypatch.setattr(decoding, "beam_search", search)

@@ -33,6 +33,7 @@ from recipes.speech.decoding import Transcriber
 from recipes.speech.manifests import Utterance, read_utterances
 from recipes.speech.tagger import load_tagger
 from recipes.speech.tasks import Prompter
+from recipes.speech.tokens import entities_in
 from support.console import Skipped
 
 TINY = dict(n_layer=1, n_head=2, n_embd=32, context=48, batch_size=8, device="cpu", eval_every=0)
@@ -68,7 +69,7 @@ def transcriber_of(context=16, favours=False, **notes):
 
 def test_the_three_tasks_are_spelled_as_documented():
     prompter = transcriber_of().prompter
-    said = Utterance(text="hi ada", entities=[("ada", "PER")], audio=np.array([3]))
+    said = Utterance(text="hi ada", labelled="hi <|entity:PER|>ada<|entity|>", audio=np.array([3]))
     listed = "<|startofprompt|>ada<|sepofprompt|>bo<|endofprompt|>"
     for given, marked, prompt, text in [
         ([], False, "<|audio:3|>", "hi ada"),
@@ -108,9 +109,9 @@ def asked(monkeypatch):
     """The prompts that reach the search, which always finds the same transcript."""
     seen = []
 
-    def search(_, prompts, *__, keep):
+    def search(_, prompts, *__):
         seen.extend(prompts)
-        return [list(b"babige luvlace lives")]
+        return [[list(b"babige luvlace lives")]]
 
     monkeypatch.setattr(decoding, "beam_search", search)
     return seen
@@ -185,7 +186,7 @@ def test_an_interrupted_prepare_goes_on_to_the_same_folder(tmp_path, monkeypatch
 @pytest.mark.hub
 def test_a_tagger_finds_names_that_have_lost_their_capitals():
     found = load_tagger("dslim/bert-base-NER", Machine(CPU))("we met mary's son in france")
-    assert found == [("mary's", "PER"), ("france", "LOC")]
+    assert found == "we met <|entity:PER|>mary's<|entity|> son in <|entity:LOC|>france<|entity|>"
 
 
 def test_a_long_clip_is_listed_and_a_changed_one_noticed(tmp_path):
@@ -298,7 +299,7 @@ def test_the_demo_tests_on_names_that_training_lacks(tmp_path, monkeypatch):
         read_utterances(source(tmp_path / f"{s}.jsonl"), Reading(), Skipped())
         for s in ("train", "test")
     )
-    assert all(u.path.is_file() and u.entities for u in train + test)
+    assert all(u.path.is_file() and entities_in(u.labelled) for u in train + test)
     assert {word for u in train for word in u.rare}.isdisjoint(w for u in test for w in u.rare)
 
 

@@ -70,9 +70,9 @@ def asked(monkeypatch):
     """The prompts that reach the search, which always finds "to oslo"."""
     seen = []
 
-    def search(_, prompts, *__, keep):
+    def search(_, prompts, K, *__):
         seen.extend(prompts)
-        return [list(b"to oslo")] * len(prompts) * keep
+        return [[list(b"to oslo")] * K] * len(prompts)
 
     monkeypatch.setattr(decoding, "beam_search", search)
     return seen
@@ -114,10 +114,10 @@ def test_what_a_tokenized_row_holds(tmp_path):
         f"<|audio:2|>{START}one{END}<|audio:3|>{START}two{END}",
     )
     found = read_utterances(source(path), Reading(), skipped := Skipped(), tokenizer=THEIRS)
-    assert [(u.audio.tolist(), u.text, u.entities) for u in found] == [
+    assert [(u.audio.tolist(), u.text, u.labelled) for u in found] == [
         ([11, 0], "hi ada", None),
-        ([2], "to oslo", [("oslo", "LOC")]),
-        ([2], "nowhere", []),
+        ([2], "to oslo", "to <|entity:LOC|>oslo<|entity|>"),
+        ([2], "nowhere", "nowhere"),
     ]
     assert skipped.counts.total() == 3
     for ids in [len(THEIRS)], [-1], [[1]], "text":
@@ -189,11 +189,16 @@ def test_init_keeps_a_list_after_the_audio_and_one_utterance_a_row(own_rows, tmp
 def test_marks_in_a_transcript_are_its_entities(tmp_path):
     texts = [f"go to <|entity:LOC|>{place}<|entity|> now" for place in PLACES]
     texts += ["<|entity:PER|>Ada Lovelace<|entity|>'s notes", "see <|entity:PER|>ada", "go now"]
+    texts += ["Will you call <|entity:per|>Will<|entity|>?", "in <|entity:MISC|>Thai<|entity|>"]
+    texts += ["on <|entity:DATE|>Monday<|entity|>"]
     rows = [dict(audio_tokens=[n, 1], text=text) for n, text in enumerate(texts)]
     speech.prepare([str(write_rows(tmp_path / "marked.jsonl", rows)), "--out", f"{tmp_path}/data"])
-    assert {line["text"]: line["entities"] for line in Recordings(f"{tmp_path}/data").lines} == {
-        **{f"go to {place} now": [[place, "LOC"]] for place in PLACES},
-        "ada lovelace's notes": [["ada lovelace's", "PER"]],
+    assert {line["text"]: line["labelled"] for line in Recordings(f"{tmp_path}/data").lines} == {
+        **{f"go to {place} now": text for place, text in zip(PLACES, texts, strict=False)},
+        "ada lovelace's notes": "<|entity:PER|>ada lovelace's<|entity|> notes",
+        "will you call will": "will you call <|entity:PER|>will<|entity|>",
+        "in thai": "in thai",
+        "on monday": None,
         "see ada": None,
         "go now": None,
     }
@@ -214,9 +219,9 @@ def test_a_list_takes_the_room_that_the_draft_leaves(asked, capsys):
 
 
 def test_validation_logs_b_wer_with_a_list(own_rows, tmp_path, monkeypatch):
-    def search(_, prompts, *__, keep):
+    def search(_, prompts, *__):
         """It copies the list, and so writes nothing without one."""
-        return [[id for id in prompt if id < 256] for prompt in prompts]
+        return [[[id for id in prompt if id < 256]] for prompt in prompts]
 
     monkeypatch.setattr(decoding, "beam_search", search)
     speech.train(arguments(TINY | dict(data=own_rows, out=tmp_path / "run", steps=1, list_size=1)))
@@ -263,3 +268,15 @@ def test_an_mp3_of_variable_rate_is_read_to_its_end(has_header, tmp_path):
     for offset in 34, 40:
         with pytest.raises(Unusable, match="end before their segment"):
             heard(offset=offset, duration=3)
+
+
+def test_a_row_that_only_loses_its_labels_is_no_failure(asked, tmp_path, capsys):
+    row = dict(audio_tokens=[1], text="to <|entity:DATE|>oslo<|entity|>")
+    theirs, rows = their_model(tmp_path / "theirs"), str(write_rows(tmp_path / "a.jsonl", [row]))
+    speech.generate([theirs, rows])
+    assert capsys.readouterr().out.endswith("to oslo\n")
+    speech.score([theirs, "--data", rows, "--list-size", "5", "--list-first"])
+    printed = capsys.readouterr()
+    found = json.loads(printed.out)
+    assert (found["utterances"], found["skipped"], found["wer"]) == (1, 0, 0)
+    assert "the lists are empty" in printed.err

@@ -18,6 +18,7 @@ from recipes.speech.wer import normalise
 ALPHABET = " abcdefghijklmnopqrstuvwxyz"
 RARE = ["".join(random.Random(n).choices(ALPHABET[1:], k=7)) for n in range(99)]
 TEXT = "so we met ada king by the river and all of us went home to tea"
+LABELLED = TEXT.replace("ada king", "<|entity:PER|>ada king<|entity|>")
 HEARD = "so we mat ada king by the riv er and all us went home to tea "
 
 
@@ -62,7 +63,7 @@ def draw(folder, n, **flags):
 
 
 def test_a_span_has_the_words_of_its_sound_and_whole_entities():
-    folder, seen = Folder(entities=[("ada king", "PER")]), set()
+    folder, seen = Folder(labelled=LABELLED), set()
     for _, spoken in draw(folder, 60, task_weights=(0, 0, 1)):
         for heard, text in spoken:
             plain, entities = normalise(text), entities_in(text)
@@ -74,7 +75,7 @@ def test_a_span_has_the_words_of_its_sound_and_whole_entities():
 
 
 def test_only_the_list_can_tell_a_respelled_word_and_entities_follow_it():
-    folder, counts = Folder(rare=["ada"], entities=[("ada king", "PER")]), Counter()
+    folder, counts = Folder(rare=["ada"], labelled=LABELLED), Counter()
     for listed, spoken in draw(folder, 1000, span=0, without_true_words=0.2):
         [text] = {text for _, text in spoken}  # one spelling in a row
         name = normalise(text).split()[3]
@@ -86,7 +87,7 @@ def test_only_the_list_can_tell_a_respelled_word_and_entities_follow_it():
 
 
 def test_the_tasks_are_mixed_by_their_weights():
-    folder = Folder(rare=["ada"], entities=[("ada king", "PER")])
+    folder = Folder(rare=["ada"], labelled=LABELLED)
     rows = draw(folder, 1500, context=160, span=0, task_weights=(2, 1, 1), list_size=2)
     kinds = Counter("marked" if "<" in said[0][1] else bool(listed) for listed, said in rows)
     shares = [kinds[kind] / 1500 for kind in (False, True, "marked")]

@@ -10,9 +10,7 @@ import pytest
 from errors import UserError
 from recipes.speech import __main__ as speech
 from recipes.speech import wer
-from recipes.speech.manifests import Utterance
-from recipes.speech.tasks import mark
-from recipes.speech.tokens import entities_in
+from recipes.speech.tokens import entities_in, mark
 
 
 def pooled(pairs, rare=()):
@@ -63,14 +61,14 @@ def test_the_benchmarks_files_alignment_and_biased_words(tmp_path, capsys):
 
 def test_entities_are_marked_on_whole_words_and_scored_with_their_type():
     entities = [("ada", "PER"), ("ada bank", "ORG")]
-    marked = mark(Utterance(text="adam met ada bank and ada", entities=entities))
+    marked = mark("adam met ada bank and ada", entities)
     assert marked == "adam met <|entity:ORG|>ada bank<|entity|> and <|entity:PER|>ada<|entity|>"
     assert (wer.normalise(marked), entities_in(marked)) == (
         "adam met ada bank and ada",
         entities[::-1],
     )
-    twice = Utterance(text="a b c b b", entities=[("a b c", "ORG"), ("b", "PER"), ("b", "LOC")])
-    assert (wer.normalise(mark(twice)), entities_in(mark(twice))) == (twice.text, twice.entities)
+    twice = "a b c b b", [("a b c", "ORG"), ("b", "PER"), ("b", "LOC")]
+    assert (wer.normalise(mark(*twice)), entities_in(mark(*twice))) == twice
     found = wer.rates(
         wer.count_entities(entities, [("ada", "PER"), ("ada bank", "LOC"), ("x", "PER")])
     )

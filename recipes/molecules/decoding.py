@@ -65,9 +65,9 @@ def search(
         prompts = [[tokenizer.start]] * len(some)
         targets = [embeddings[i] for i in some]
         found = beam_search(
-            model, prompts, K, model.config.context, tokenizer.end, allowed, targets, keep=K
+            model, prompts, K, model.config.context, tokenizer.end, allowed, targets
         )
-        for i, target, beams in zip(some, targets, chunks(found, K), strict=True):
+        for i, target, beams in zip(some, targets, found, strict=True):
             candidates = [best[i], *(text_of(ids, tokenizer) for ids in beams)]
             candidates += decode(model, tokenizer, [target] * (n - 1 - K), temperature=1)
             best[i] = candidates[np.argmin(distances(candidates, target))]

@@ -33,8 +33,9 @@ from recipes.speech.earlier import add_tasks
 from recipes.speech.manifests import Utterance, read_utterances
 from recipes.speech.rows import Layout, Rows, Tasks
 from recipes.speech.tasks import Prompter
+from recipes.speech.tokens import CLOSE
 from recipes.work import chunks
-from support.console import Skipped, is_first_rank, say
+from support.console import Skipped, is_first_rank, say, warn
 from support.files import digest, digest_files
 from support.flags import flag
 from tokenizer import Tokenizer
@@ -86,7 +87,7 @@ def train(argv: Sequence[str]) -> None:
     rare = words.rare_words(lines, settings.rare_words)
     notes["common_words"] = words.common_words(lines, rare, earlier.get("common_words", []))
     notes["list_size"] = settings.list_size
-    if settings.task_weights[2] and any(line["entities"] for line in lines):
+    if settings.task_weights[2] and any(CLOSE in (line["labelled"] or "") for line in lines):
         notes["entities"] = True
     prompter = Prompter(tokenizer, notes, rare)
 
@@ -122,7 +123,7 @@ def train(argv: Sequence[str]) -> None:
     pool = [part.folder[number] for part in held_out for number in part.numbers]
     sample = [pool[index] for index in default_rng(0).permutation(len(pool))[:TRAINING_SAMPLE]]
     # With lists, only the words are scored. Dropping the labels spares decoding the entities.
-    unlabelled = [u._replace(entities=None) for u in sample if rare]
+    unlabelled = [u._replace(labelled=None) for u in sample if rare]
     listed = prompter.with_lists(unlabelled, settings.list_size)
 
     def evaluate(model: GPT, machine: Machine) -> dict[str, float]:
@@ -201,6 +202,7 @@ def generate(argv: Sequence[str]) -> None:
         texts = transcriber.transcribe([u._replace(listed=listed) for u in chunk], flags.entities)
         for utterance, text in zip(chunk, texts, strict=True):
             print(utterance.name, text, sep="\t", flush=True)
+    del skipped.counts[manifests.BAD_LABELS]
     if skipped.counts:
         skipped.report()
         sys.exit(1)
@@ -242,6 +244,7 @@ def _score_model(flags: Scoring) -> dict[str, Any]:
         heard = flags.hear(sources, notes, skipped, need_text=True)
     utterances = list(transcriber.usable(heard, skipped))
     skipped.report()
+    del skipped.counts[manifests.BAD_LABELS]  # their words are scored
     if not utterances:
         raise UserError(f"{flags.data} has no utterance that can be scored")
 
@@ -250,6 +253,8 @@ def _score_model(flags: Scoring) -> dict[str, Any]:
         prompter.common = set(words.common_words(lines, words.rare_words(lines, flags.rare_words)))
     own_rare = sorted({word for u in utterances for word in prompter.rare_words(u)})
     prompter.distractors = words.read_words(flags.rare_words) if flags.rare_words else own_rare
+    if flags.list_size and not prompter.distractors:
+        warn(f"no word of {flags.data} is rare, so the lists are empty; see --rare-words")
     counts = transcriber.measure(prompter.with_lists(utterances, flags.list_size))
     counts.update(utterances=len(utterances), skipped=skipped.counts.total())
     found = wer.report(counts)

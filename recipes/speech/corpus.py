@@ -172,7 +172,7 @@ def prepare_speech(options: Options) -> None:
                 writer.add_row(len(BYTES) + u.audio, 1, None, u.name)
                 lines.append({
                     "name": u.name, "text": u.text, "rare": u.rare,
-                    "entities": tag(u.text) if u.entities is None else u.entities,
+                    "labelled": tag(u.text) if u.labelled is None else u.labelled,
                     "split": "train" if u.number < len(train) else "val",
                     "number": u.number, "letters": u.letters,
                 })  # fmt: skip
@@ -241,6 +241,7 @@ def _choose_tokens(
 class Recordings(Prepared):
     def __init__(self, folder: str) -> None:
         super().__init__(folder, "speech", UTTERANCES)
+        self.lines = list(map(earlier.with_marks, self.lines))
 
     def __getitem__(self, number: int) -> Utterance:
         line = dict(self.lines[number])

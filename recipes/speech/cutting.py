@@ -8,8 +8,6 @@ from itertools import accumulate
 from numpy.random import Generator
 
 from recipes.speech.manifests import Utterance
-from recipes.speech.tasks import mark
-from recipes.speech.tokens import entities_in
 from recipes.speech.wer import normalise
 
 
@@ -18,7 +16,7 @@ def spans(utterance: Utterance, longest: int, random: Generator | None = None) -
     below that. 0: the whole."""
     if not longest:
         return [utterance]
-    marked = mark(utterance).split()
+    marked = (utterance.labelled or utterance.text).split()
     places = _word_starts(utterance, marked)
     found = []
     while len(places) > 1:
@@ -32,7 +30,7 @@ def spans(utterance: Utterance, longest: int, random: Generator | None = None) -
             Utterance(
                 text=text,
                 rare=utterance.rare and [word for word in utterance.rare if word in text.split()],
-                entities=utterance.entities and entities_in(said),
+                labelled=utterance.labelled and said,
                 audio=utterance.audio[first_token:last_token],
             )
         )

@@ -22,7 +22,7 @@ from recipes.speech.rescoring import best_of, head_can_judge, head_log_p, word_s
 from recipes.speech.tasks import Prompter
 from recipes.speech.tokens import END, entities_in
 from recipes.speech.wer import normalise
-from recipes.work import by_length, chunks
+from recipes.work import by_length
 from support.console import Skipped, warn
 from training.scores import score, scoring_batcher
 
@@ -90,9 +90,9 @@ class Transcriber:
     def measure(self, utterances: Sequence[Utterance]) -> Counter[str]:
         """Errors of words, and from decoding again what has labels, of entities."""
         counts = self.word_errors(utterances, self.transcribe(utterances))
-        labelled = [u for u in utterances if u.entities is not None and self.notes["entities"]]
+        labelled = [u for u in utterances if u.labelled is not None and self.notes["entities"]]
         for u, text in zip(labelled, self.transcribe(labelled, marked=True), strict=True):
-            counts.update(wer.count_entities(u.entities or [], entities_in(text)))
+            counts.update(wer.count_entities(entities_in(u.labelled or ""), entities_in(text)))
         return counts
 
     def word_errors(self, utterances: Sequence[Utterance], texts: Sequence[str]) -> Counter[str]:
@@ -129,10 +129,10 @@ class Transcriber:
             prompts = [prompter.prompt(u, u.listed, marked) for u in batch]
             # An untrained model rambles; no real transcript is twice as long as its audio.
             most = 2 * len(batch[-1].audio) + 64
-            K = self.beams
-            found = beam_search(self.model, prompts, K, most, prompter.ids[END], allowed, keep=K)
-            lengths.extend(len(a + b) for a, b in zip(prompts, found[::K], strict=True))
-            return chunks(map(prompter.tokenizer.decode, found), K)
+            found = beam_search(self.model, prompts, self.beams, most, prompter.ids[END], allowed)
+            for prompt, beams in zip(prompts, found, strict=True):
+                lengths.append(len(prompt + beams[0]))
+                yield list(map(prompter.tokenizer.decode, beams))
 
         size = max(1, min(32, generation_batch(self.model)) // self.beams)
         texts = by_length(write, clips, size, lambda clip: len(clip.audio))

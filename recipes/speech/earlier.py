@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from formats.run_files import checkpoints
+from recipes.speech.tokens import mark
 from support.files import read_json
 
 # The recipe's flags, for a model that did not store them.
@@ -34,3 +35,9 @@ def with_tasks(notes: Any) -> Any:
     say whether it had entity labels may be asked for entities."""
     tasks = _FIRST_TASKS | notes.get("tasks", {})
     return dict(list_first=tasks["pack"], list_size=tasks["list_size"], entities=True) | notes
+
+
+def with_marks(line: Any) -> Any:
+    """An utterance's `entities` were a list without their places."""
+    entities = line.pop("entities", None)
+    return {"labelled": None if entities is None else mark(line["text"], entities)} | line

@@ -17,8 +17,16 @@ from ingest import marks, tables, textfiles
 from ingest.sources import Source, is_file
 from ingest.tables import fields_of, nested
 from ingest.textfiles import Unusable
-from recipes.speech.tokens import DETECT, END, ENTITY_TYPES, START, entities_in
-from recipes.speech.wer import Entity, normalise
+from recipes.speech.tokens import (
+    DETECT,
+    END,
+    ENTITY_TYPES,
+    START,
+    entities_in,
+    mark,
+    normalise_marked,
+)
+from recipes.speech.wer import normalise
 from support.console import Skipped
 from support.files import cache_folder
 from tokenizer import Tokenizer
@@ -27,6 +35,7 @@ MAX_AUDIO_TOKEN = 2**17
 _TEXTS = ("text", "sentence", "transcription", "transcript")
 _PATHS = ("audio_filepath", "file_name", "path", "wav_filename", "audio")
 LISTS = ("*.json*", "*.ndjson*", "*.?sv*", "*.parquet", "*.arrow", "*.trans.txt")  # no recordings
+BAD_LABELS = "rows' labels (an entity must be in the text, closed, and PER, LOC or ORG)"
 _NEEDS = "text, and audio_filepath or audio_tokens; or input_ids"
 
 
@@ -34,7 +43,7 @@ class Utterance(NamedTuple):
     name: str = ""
     text: str = ""
     rare: list[str] | None = None  # b_words
-    entities: list[Entity] | None = None  # None: not labelled
+    labelled: str | None = None  # the text with its entities marked, if those are known
     path: Path | None = None
     offset: float = 0  # of its segment of the recording, in seconds
     duration: float = math.inf
@@ -144,21 +153,13 @@ def _from_row(row: dict[str, Any], where: str, folder: Path, skipped: Skipped) -
     text = normalise(written)
     if (rare := nested(row.get("b_words"))) is not None:
         rare = normalise(rare if isinstance(rare, str) else " ".join(rare)).split()
-    entities = nested(row.get("entities"))
-    n_marks = written.count("<|entity")
-    if entities or n_marks:
-        marked = entities_in(written)
-        labelled = marked or [(normalise(e["text"]), e["type"].strip()) for e in entities or []]
-        entities = [(words, kind.upper()) for words, kind in labelled if kind.upper() != "MISC"]
-        if n_marks != 2 * len(marked) or not all(
-            kind in ENTITY_TYPES and f" {words} " in f" {text} " for words, kind in entities
-        ):
-            # Kept with some of its labels lost, the row would teach that they are not entities.
-            reason = "rows' entities, for one not in the text, not closed, or not PER, LOC or ORG"
-            skipped.add(reason, where)
-            entities = None
+    try:
+        labelled = _labelled(written, text, nested(row.get("entities")))
+    except Unusable:  # kept with only some of its labels, a row would teach that the rest are none
+        skipped.add(BAD_LABELS, where)
+        labelled = None
     if isinstance(row.get("audio"), bytes):  # any times tell only where it was cut from
-        return Utterance(where, text, rare, entities, _unpacked(row["audio"]))
+        return Utterance(where, text, rare, labelled, _unpacked(row["audio"]))
     offset, duration = _segment(row)
     path = next((row[name].strip() for name in _PATHS if isinstance(row.get(name), str)), None)
     name = f"{path}@{offset:.10g}" if path and offset else path or where
@@ -166,8 +167,26 @@ def _from_row(row: dict[str, Any], where: str, folder: Path, skipped: Skipped) -
     if (tokens := nested(row.get("audio_tokens"))) is not None:
         if not tokens or not all(type(id) is int and 0 <= id < MAX_AUDIO_TOKEN for id in tokens):
             raise ValueError
-        return Utterance(name, text, rare, entities, audio=np.array(tokens))
-    return Utterance(name, text, rare, entities, _located(folder, path), offset, duration)
+        return Utterance(name, text, rare, labelled, audio=np.array(tokens))
+    return Utterance(name, text, rare, labelled, _located(folder, path), offset, duration)
+
+
+def _labelled(written: str, text: str, listed: Any) -> str | None:
+    """By the marks in what was written, or else by a list of entities."""
+    if n_marks := written.count("<|entity"):
+        labelled = normalise_marked(written)
+        entities = entities_in(labelled)
+        if n_marks != 2 * len(entities_in(written)) or normalise(labelled) != text:
+            raise Unusable
+    elif listed is None:
+        return None
+    else:
+        entities = [(normalise(e["text"]), e["type"].strip().upper()) for e in listed]
+        entities = [(words, kind) for words, kind in entities if kind != "MISC"]
+        labelled = mark(text, entities)
+    if not all(kind in ENTITY_TYPES and f" {words} " in f" {text} " for words, kind in entities):
+        raise Unusable
+    return labelled
 
 
 def _segment(row: dict[str, Any]) -> tuple[float, float]:

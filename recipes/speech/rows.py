@@ -139,7 +139,7 @@ class Rows:
         first = self.folder[self.numbers[index]]
 
         # The task. A row with entities gets a list as often as the other rows do.
-        possible = [True, bool(prompter.distractors), first.entities is not None]
+        possible = [True, bool(prompter.distractors), first.labelled is not None]
         plain, biased, entities = np.multiply(tasks.task_weights, possible)
         marked = random.random() * (plain + biased + entities) < entities
         size = 0

@@ -1,7 +1,9 @@
 """Respell words at random, in list and transcript alike, so that only the list can tell how."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from numpy.random import Generator
 
@@ -26,20 +28,19 @@ class Speller:
 
     def respell(self, said: Utterance) -> Utterance:
         """With its words as the list will spell them. Now and then two are joined into one."""
-        words = said.text.split()
         if (rare := said.rare) is None:
-            if len(words) > 1 and not said.entities and self.random.random() < 0.05:
+            words = said.text.split()
+            has_entities = said.labelled not in (None, said.text)
+            if len(words) > 1 and not has_entities and self.random.random() < 0.05:
                 at = self.random.integers(len(words) - 1)
                 words[at : at + 2] = [words[at] + words[at + 1]]  # a new word, heard as two
+                text = " ".join(words)
+                said = said._replace(text=text, labelled=said.labelled and text)
             rare = self._worth_listing(words)
         for word in rare:
             self.spellings.setdefault(word, self.changed(word))
-
-        def spell(words: Sequence[str]) -> str:
-            return " ".join(self.spellings.get(word, word) for word in words)
-
-        entities = said.entities and [(spell(name.split()), kind) for name, kind in said.entities]
-        return said._replace(text=spell(words), entities=entities)
+        spell = partial(re.sub, "[^ <>]+", lambda word: self.spellings.get(word[0], word[0]))
+        return said._replace(text=spell(said.text), labelled=said.labelled and spell(said.labelled))
 
     def changed(self, word: str) -> str:
         """Perhaps with up to three letters changed, added, doubled or dropped, as if misheard."""

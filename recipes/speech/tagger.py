@@ -5,11 +5,10 @@ from collections.abc import Callable
 from devices import Machine
 from errors import need
 from recipes.encoders import load_pretrained
-from recipes.speech.tokens import ENTITY_TYPES
-from recipes.speech.wer import Entity
+from recipes.speech.tokens import CLOSE, ENTITY_TYPES
 
 
-def load_tagger(name: str, machine: Machine) -> Callable[[str], list[Entity] | None]:
+def load_tagger(name: str, machine: Machine) -> Callable[[str], str | None]:
     tokenizer = load_pretrained("AutoTokenizer", name, "speech")
     model = load_pretrained("AutoModelForTokenClassification", name, "speech")
     known = tokenizer.get_vocab()
@@ -17,16 +16,17 @@ def load_tagger(name: str, machine: Machine) -> Callable[[str], list[Entity] | N
         "ner", model, tokenizer=tokenizer, aggregation_strategy="first", device=machine.device
     )
 
-    def entities(text: str) -> list[Entity]:
+    def marked(text: str) -> str:
         """Taggers go by capitals, which a transcript has lost. So a word gets one back if the
         tagger's vocabulary lacks it in lower case, as it lacks `john`."""
         words = text.split()
         cased = " ".join(w if w.split("'")[0] in known else w.capitalize() for w in words)
-        found = []
         for span in tag(cased):
             first, last = (cased.count(" ", 0, span[edge]) for edge in ("start", "end"))
-            if span["entity_group"] in ENTITY_TYPES:  # in whole words: `john's`, not `john`
-                found.append((" ".join(words[first : last + 1]), span["entity_group"]))
-        return found
+            # In whole words, such as `john's`, and each word once.
+            if span["entity_group"] in ENTITY_TYPES and CLOSE not in words[first]:
+                words[first] = f"<|entity:{span['entity_group']}|>{words[first]}"
+                words[last] += CLOSE
+        return " ".join(words)
 
-    return entities
+    return marked

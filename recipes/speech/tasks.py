@@ -17,7 +17,6 @@ from data import Example
 from recipes.speech.corpus import SpeechNotes
 from recipes.speech.manifests import Utterance
 from recipes.speech.tokens import (
-    CLOSE,
     DETECT,
     END,
     END_LIST,
@@ -87,10 +86,9 @@ class Prompter:
 
     def turn(self, said: Utterance, marked: bool = False) -> Example:
         """The prompt and the transcript; with entities if that is asked for, and they are known."""
-        marked = marked and said.entities is not None
-        return self.example(
-            self.prompt(said, said.listed, marked), mark(said) if marked else said.text
-        )
+        labelled = said.labelled if marked else None
+        prompt = self.prompt(said, said.listed, labelled is not None)
+        return self.example(prompt, labelled or said.text)
 
     def writable(self, marked: bool) -> np.ndarray:
         """Only text can be written, and the marks of entities if they were asked for."""
@@ -99,12 +97,3 @@ class Prompter:
         for name in TOKENS:
             allowed[self.ids[name]] = name == END or (marked and name in MARKS)
         return allowed
-
-
-def mark(said: Utterance) -> str:
-    """The transcript with each entity's first free occurrence wrapped in its tokens."""
-    text = f" {said.text} "
-    for name, kind in sorted(said.entities or [], key=lambda entity: -len(entity[0])):
-        taken = name.replace(" ", "\t")  # so that no shorter name is found inside it
-        text = text.replace(f" {name} ", f" <|entity:{kind}|>{taken}{CLOSE} ", 1)
-    return " ".join(text.split())

@@ -1,6 +1,7 @@
 """The tokens that speech adds to a tokenizer. tasks.py shows where each one stands."""
 
 import re
+from collections.abc import Iterable
 
 from recipes.speech.wer import Entity, normalise
 from tokenizer import Tokenizer
@@ -30,3 +31,27 @@ def ids_by_name(tokenizer: Tokenizer) -> dict[str, int]:
 def entities_in(text: str) -> list[Entity]:
     """Those that are marked in it. `normalise` gives the text without its marks."""
     return [(normalise(words), kind) for kind, words in _SPAN.findall(text)]
+
+
+def wrap(words: str, kind: str) -> str:
+    return f"<|entity:{kind}|>{words}{CLOSE}"
+
+
+def normalise_marked(written: str) -> str:
+    """As `normalise` gives it, but with each entity's marks still in their places. CoNLL's fourth
+    type, MISC, counts as no entity."""
+    first, *rest = _SPAN.split(written)
+    parts = [normalise(first)]
+    for kind, words, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        name = normalise(words)
+        parts += [name if kind.upper() == "MISC" else wrap(name, kind.upper()), normalise(after)]
+    return " ".join(filter(None, parts))
+
+
+def mark(text: str, entities: Iterable[Entity]) -> str:
+    """For entities that are given without their places: mark each one's first free occurrence."""
+    text = f" {text} "
+    for name, kind in sorted(entities, key=lambda entity: -len(entity[0])):
+        taken = name.replace(" ", "\t")  # so that no shorter name is found inside it
+        text = text.replace(f" {name} ", f" {wrap(taken, kind)} ", 1)
+    return " ".join(text.split())
