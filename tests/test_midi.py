@@ -343,13 +343,20 @@ def test_composing_stops_at_the_last_bar(codec):
 
 
 @pytest.mark.parametrize(
-    "end, may_end, bars, ended",
-    [(200, True, 8, True), (0, True, 12, False), (200, False, 12, False)],
+    "end, may_end, tonic, bars, ended",
+    [
+        (200, True, 60, 8, True),
+        (200, True, 72, 8, True),
+        (200, True, 62, 12, False),  # the model only plays C
+        (0, True, 60, 12, False),
+        (200, False, 60, 12, False),
+    ],
 )
-def test_a_piece_ends_by_itself_or_at_the_limit(end, may_end, bars, ended, codec):
+def test_a_piece_ends_on_its_tonic_or_at_the_limit(end, may_end, tonic, bars, ended, codec):
+    head = [codec.tokenizer.start, codec.ids[f"Pitch_{tonic}"]]
     model, _ = short_bars(codec, end)
     given = [np.zeros((1, 4), np.float32)] * 2, Sampling(temperature=1), 12, may_end
-    for piece in composer.write_bars(model, codec, [[codec.tokenizer.start]] * 2, *given):
+    for piece in composer.write_bars(model, codec, [head] * 2, *given):
         assert (piece == codec.bar).sum() == bars and (piece == codec.end).sum() == ended
         assert codec.kinds[piece[-2]] == "Duration" or not ended
 

@@ -150,7 +150,7 @@ def test_endings_are_reported_beside_the_real_ones(codec, tmp_path):
 
 def test_songs_of_many_tracks_go_from_a_table_to_a_score(encoder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(music, "TRAINING_SAMPLE", 2)
-    # The last bar comes by chance: one in 17 at this temperature, so surely within the 200.
+    # Each bar is the last by a chance of one in 17, so a piece needs the whole limit of 200.
     random, rows = np.random.default_rng(0), []
     for n in range(12):
         bass = [*[43] * 36, *[36] * 4]  # only the last of ten bars is on the tonic

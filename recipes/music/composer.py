@@ -5,11 +5,12 @@
 
 The model writes the header once. Each window opens with it, and with the last whole bars of the
 window before, just as an excerpt does in training. A piece stops at its last bar, or at the end
-token, which the model has learnt to write after a final cadence.
+token, which the model may write after a chord on the tonic.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,8 @@ from recipes.work import chunks, progress
 
 # A window does not show how long its piece is, so without a minimum the first cadence could end it.
 MIN_BARS = 8
+# A quarter of the places where a model would end are on the tonic. They make up for the others.
+ENDING_ODDS = 4
 
 
 class Composer(NamedTuple):
@@ -97,6 +100,7 @@ def write_bars(
         # wanted a note from another would write a rest.
         own = _only(may_play[going], logits[:, programs])
         logits[:, programs] = own.log_softmax(dim=1) + logits[:, programs].logsumexp(1, True)
+        logits[:, codec.end] += np.log(ENDING_ODDS)
         previous = [ids[-1] if ids else codec.bar for ids in written]
         allowed = codec.follows[previous]
         for row, n in enumerate(going):
@@ -106,8 +110,8 @@ def write_bars(
             if bar > bars or previous[row] == codec.end:  # the window stops here
                 allowed[row] = False
                 allowed[row, codec.end] = True
-            elif may_end and bar >= MIN_BARS:
-                allowed[row, codec.end] = codec.kinds[previous[row]] == "Duration"
+            elif may_end and bar >= MIN_BARS and codec.kinds[previous[row]] == "Duration":
+                allowed[row, codec.end] = _is_on_tonic(codec, heads[n], written[row])
         return _only(allowed, logits)
 
     pieces = [[codec.bar] for _ in heads]  # each stops on what comes next: a `Bar`, or the end
@@ -124,6 +128,14 @@ def write_bars(
             pieces[n] += _kept(codec, written, most)
             begun[n] = pieces[n].count(codec.bar)
     return [codec.first_bars(np.array(piece), bars) for piece in pieces]
+
+
+def _is_on_tonic(codec: Codec, head: list[int], written: list[int]) -> bool:
+    """Whether the last chord's lowest note is the header's first, in any octave. A small model
+    learns the rhythm of an ending but not its pitch, so this is a rule. Drums may end anywhere."""
+    chord = takewhile(lambda id: codec.kinds[id] != "Position", reversed(written))
+    pitches = [id for id in chord if codec.kinds[id] == "Pitch"]
+    return not pitches or (min(pitches) - head[1]) % 12 == 0
 
 
 def _kept(codec: Codec, written: list[int], most: int) -> list[int]:
