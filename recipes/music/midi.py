@@ -257,10 +257,8 @@ def draw_piano_roll(score: Any, title: str, path: Path) -> None:
     beat = score.ticks_per_quarter
     for track in score.tracks:
         notes = track.notes.numpy()
-        axes.barh(
-            notes["pitch"], notes["duration"] / beat, left=notes["time"] / beat, height=0.9,
-            edgecolor="white", linewidth=0.5, label=track.name,
-        )  # fmt: skip
+        lengths = 0.9 * notes["duration"] / beat  # a gap parts repeated notes
+        axes.barh(notes["pitch"], lengths, left=notes["time"] / beat, snap=False, label=track.name)
     axes.set(xlabel="quarter notes", ylabel="MIDI pitch")
     axes.locator_params(integer=True)
     axes.set_title(title, fontsize=10, wrap=True, parse_math=False)
