@@ -48,14 +48,14 @@ def beam_search(
     ending = torch.full((V,), -torch.inf, device=device)  # the log_p of a beam that can only end
     ending[end] = 0
     for _ in range(max_tokens):
-        full = done.new_tensor([[len(beam) >= model.config.context] for beam in beams])
+        done |= done.new_tensor([[len(beam) >= model.config.context] for beam in beams])
         log_p = logits[:, :V].masked_fill(~allowed, -torch.inf).log_softmax(dim=1)
-        log_p = torch.where(done | full, ending, log_p)
+        log_p = torch.where(done, ending, log_p)
         # Of every beam with every token, (B, K * V), the best K survive.
         scores, best = (scores.view(-1, 1) + log_p).view(B, K * V).topk(K)
         parents = owners * K + best.flatten() // V
         tokens = best.flatten() % V
-        done = (done | full)[parents] | (tokens == end)[:, None]
+        done = done[parents] | (tokens == end)[:, None]
         survivors = zip(parents.tolist(), tokens.tolist(), done.flatten().tolist(), strict=True)
         beams = [beams[b] if ended else [*beams[b], token] for b, token, ended in survivors]
         if done.all():

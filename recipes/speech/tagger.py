@@ -5,7 +5,7 @@ from collections.abc import Callable
 from devices import Machine
 from errors import need
 from recipes.encoders import load_pretrained
-from recipes.speech.tokens import CLOSE, ENTITY_TYPES
+from recipes.speech.tokens import CLOSE, ENTITY_TYPES, wrap
 
 
 def load_tagger(name: str, machine: Machine) -> Callable[[str], str | None]:
@@ -25,8 +25,8 @@ def load_tagger(name: str, machine: Machine) -> Callable[[str], str | None]:
             first, last = (cased.count(" ", 0, span[edge]) for edge in ("start", "end"))
             # In whole words, such as `john's`, and each word once.
             if span["entity_group"] in ENTITY_TYPES and CLOSE not in words[first]:
-                words[first] = f"<|entity:{span['entity_group']}|>{words[first]}"
-                words[last] += CLOSE
+                name = " ".join(words[first : last + 1])
+                words[first : last + 1] = wrap(name, span["entity_group"]).split()
         return " ".join(words)
 
     return marked
