@@ -35,10 +35,10 @@ class Cache:
         self.length += n_new
         columns = torch.arange(_rounded(self.length), device=self.padding.device)
         new = columns[self.length - n_new : self.length]
-        # Spelled out, because `is_causal` would line the first new token up with column 0.
+        # The causal mask is built here, as `is_causal` would put the first new token at column 0.
         causal = columns <= new[:, None]  # (T, S)
         real = (columns >= self.padding)[:, None, None, :]  # (B, 1, 1, S)
-        itself = columns == new[:, None]  # even padding must see something, or softmax is 0 / 0
+        itself = columns == new[:, None]  # padding attends to itself, or its softmax is 0 / 0
         self._mask = causal & real | itself
         return (new - self.padding).clamp(min=0)
 
