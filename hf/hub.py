@@ -1,19 +1,66 @@
-"""Models on the Hugging Face Hub: their revisions and their files. Code runs only if trusted.
+"""The Hugging Face Hub: a model's revisions and files, a data set's files, and GPT-2's vocabulary.
 
-A model is named OWNER/NAME[@REVISION]. The Hub's client keeps the cache, knows the offline mode,
-and waits when the Hub asks for fewer downloads.
+A model is named OWNER/NAME[@REVISION]. The Hub's client, `huggingface_hub`, keeps the cache, sends
+the user's token and knows the offline mode. `patiently` waits when the Hub is busy or failing.
 """
 
+import hashlib
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import requests  # comes with tiktoken
+
 from errors import UserError, need, summary
 from formats import vocabulary
 from hf.layouts import WEIGHT_FILES, weight_files
 from support.console import warn
+from support.files import cache_folder, lock_for, locked
+from tokenizer import Tokenizer
+
+HUB = "https://huggingface.co"
+TIMEOUT = 30  # seconds without an answer
+# Seconds before each retry. They add up to ten minutes, and a rate limit lasts at most five.
+PAUSES = [1, 2, 4, 8, 15, 30] + [60] * 9
+_BUSY = 429, 500, 502, 503, 504
+# A connection that was made, and then broke. By name, since clients differ in their HTTP library.
+_BROKEN = "ReadError", "ReadTimeout", "RemoteProtocolError", "ChunkedEncodingError"
+GPT2_SHA256 = {
+    "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
+    "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
+}
+
+
+def patiently(call: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Retry while the Hub is busy or failing. With no network at all, this does not wait."""
+    for seconds in PAUSES:
+        try:
+            return call(*args, **options)
+        except Exception as error:
+            if status(error) not in _BUSY and type(error).__name__ not in _BROKEN:
+                raise
+            warn(f"the Hub failed ({status(error) or summary(error)}); retrying in {seconds} s")
+        time.sleep(seconds)
+    return call(*args, **options)
+
+
+def status(error: Exception) -> int | None:
+    """The HTTP status behind an error; None if no answer came."""
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    return getattr(response, "status_code", None)
+
+
+@contextmanager
+def explained(what: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the client's errors share no base class with its transport's
+        raise UserError(f"{what}: {summary(error)}{advice}") from error
 
 
 def parse(name: str) -> tuple[str, str]:
@@ -27,12 +74,13 @@ def revisions(repo: str) -> list[str]:
     with explained(f"cannot list the revisions of {repo} (one can be named, as in {repo}@main)"):
         try:
             listed = patiently(client.list_repo_refs, repo)
-        except Exception:
+        except Exception as error:
             refs = Path(client.constants.HF_HUB_CACHE, f"models/{repo}".replace("/", "--"), "refs")
-            if cached := [ref.name for ref in refs.glob("*") if is_cached(f"{repo}@{ref.name}")]:
-                warn(f"the Hub is out of reach; taking the revisions of {repo} that are cached")
-                return cached
-            raise
+            cached = [ref.name for ref in refs.glob("*") if is_cached(f"{repo}@{ref.name}")]
+            if status(error) or not cached:
+                raise
+            warn(f"the Hub is out of reach; taking the revisions of {repo} that are cached")
+            return cached
     commits = {ref.name: ref.target_commit for ref in listed.tags + listed.branches}
     if (main := commits.pop("main", None)) and commits and main not in commits.values():
         warn(f"{repo}: main is none of its tags and branches; to score it too, give {repo}@main")
@@ -72,19 +120,23 @@ def download_tokenizer(name: str, cache_dir: Path | None = None) -> Path:
     raise UserError(f"{name} has no byte-level BPE: no tokenizer.json, and no merges.txt")
 
 
+def has_any(name: str, files: Iterable[str]) -> bool:
+    return any(_fetch(*parse(name), file, None) for file in files)
+
+
 def _fetch(repo: str, revision: str, file: str, cache_dir: Path | None) -> Path | None:
     """None if the revision has no such file."""
     client = need("huggingface_hub", "hub")
     name = f"{repo}@{revision}"
     with explained(f"{name} is not a folder here, and the Hub did not give it"):
         try:
-            return Path(client.hf_hub_download(repo, file, revision=revision, cache_dir=cache_dir))
+            download = client.hf_hub_download
+            return Path(patiently(download, repo, file, revision=revision, cache_dir=cache_dir))
         except client.errors.EntryNotFoundError as error:
             # The client raises this too when it cannot reach the Hub. Then the file is missing only
             # if that was noted, or if an earlier download of the model did not bring it.
-            response = getattr(error, "response", getattr(error.__cause__, "response", None))
-            if response is not None:
-                missing = response.status_code == 404
+            if status(error):
+                missing = status(error) == 404
             else:
                 noted = client.try_to_load_from_cache(repo, file, cache_dir, revision)
                 missing = noted or is_cached(name, cache_dir)
@@ -113,31 +165,41 @@ def load_pretrained(
         raise UserError(f"`transformers` cannot load {name}: {summary(error)}") from error
 
 
-@contextmanager
-def explained(what: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the client's errors share no base class with its transport's
-        raise UserError(f"{what}: {summary(error)}") from error
+def download_data(repo: str, path: Path) -> None:
+    """The data set's file of that name. Of several ranks one downloads it, and the rest wait."""
+    download = need("huggingface_hub", "hub").hf_hub_download
+    advice = f"; the same command goes on with the files that {path.parent} still lacks"
+    with locked(lock_for(path)), explained(f"cannot download {path.name} of {repo}", advice):
+        if not path.exists():
+            patiently(download, repo, path.name, repo_type="dataset", local_dir=path.parent)
 
 
-def has_any(name: str, files: Iterable[str]) -> bool:
-    return any(_fetch(*parse(name), file, None) for file in files)
+def gpt2_tokenizer() -> Tokenizer:
+    """The one download without the Hub's client, so that training GPT-2 needs no extra."""
+    folder = cache_folder() / "gpt2"
+    folder.mkdir(exist_ok=True)
+    advice = f"; copy it into {folder}, or give --tokenizer bpe:8192, which needs no network"
+    for name, sha256 in GPT2_SHA256.items():
+        path, place = folder / name, f"/openai-community/gpt2/resolve/main/{name}"
+        with locked(lock_for(path)), explained(f"cannot download {HUB}{place}", advice):
+            if not path.exists() or hashlib.sha256(path.read_bytes()).hexdigest() != sha256:
+                content = patiently(_get, place)
+                if hashlib.sha256(content).hexdigest() != sha256:
+                    raise OSError("what came is another file")
+                path.write_bytes(content)  # if this is cut short, its hash shows it the next time
+    return vocabulary.load_tokenizer(folder, "gpt2")
 
 
-def patiently(call: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Retry with exponential backoff. The client does so by itself only for files."""
-    for seconds in 1, 2, 4, 8, 16:
-        try:
-            return call(*args, **options)
-        except OSError as error:
-            if status(error) not in (429, 500, 502, 503, 504):
-                raise
-        time.sleep(seconds)
-    return call(*args, **options)
-
-
-def status(error: BaseException | None) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+def _get(place: str) -> bytes:
+    """A small file from tiktoken's cache, or else from the Hub, by the variables of its client."""
+    tiktokens = os.environ.get("TIKTOKEN_CACHE_DIR")
+    copy = Path(tiktokens or "", hashlib.sha1((HUB + place).encode()).hexdigest())
+    if tiktokens and copy.is_file():
+        return copy.read_bytes()
+    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+        raise OSError("HF_HUB_OFFLINE is set")
+    url, token = os.environ.get("HF_ENDPOINT", HUB).rstrip("/") + place, os.environ.get("HF_TOKEN")
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    response = requests.get(url, headers=headers, timeout=TIMEOUT)
+    response.raise_for_status()
+    return response.content
