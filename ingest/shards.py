@@ -16,7 +16,7 @@ import numpy as np
 from config import Reading
 from data import FileArray, Stream
 from errors import UserError
-from hf.download import download
+from hf import hub
 from ingest import sources, survey
 from ingest.marks import VALIDATION
 from ingest.store import Corpus
@@ -64,7 +64,7 @@ def _fineweb(split: str, tokenizer: Tokenizer, n_shards: int | None) -> dict[str
         if n_bytes > free:
             raise UserError(f"{folder} has {size(free)} free; set FLATGPT_CACHE to another folder")
     for path in missing:
-        download(f"/datasets/{FINEWEB}/resolve/main/{path.name}", path, _is_whole)
+        hub.download_data(FINEWEB, path)
     return {"train": train, "val": val}
 
 
@@ -118,11 +118,6 @@ def _layout(path: Path) -> tuple[np.dtype, int, int]:
     if len(header) == 256 and header[0] in _LLMC_TYPES:
         return np.dtype(_LLMC_TYPES[header[0]]), 1024, int(header[2])
     return np.dtype("<u2"), 0, path.stat().st_size // 2
-
-
-def _is_whole(path: Path) -> bool:
-    dtype, offset, n = _layout(path)
-    return offset > 0 and path.stat().st_size == offset + n * dtype.itemsize
 
 
 def _wider_ids(path: Path) -> int:

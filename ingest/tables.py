@@ -201,7 +201,8 @@ def _find_header(path: Path, encoding: str, usable: Usable, needs: str) -> Heade
         return lone
     # The true header is the first line of the shape that most cells are in.
     alike = max(by_shape.values(), key=len)
-    raise OtherFields(path, alike[0] if alike else [], needs)
+    advice = "if that line is a row, the table has no header, so add one; or else "
+    raise OtherFields(path, alike[0] if alike else [], needs, advice)
 
 
 def _cells(line: str, separator: str) -> list[str]:

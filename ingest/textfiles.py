@@ -59,11 +59,11 @@ class NotText(UserError):
 class OtherFields(UserError):
     """A table lacks the fields that are needed."""
 
-    def __init__(self, where: object, names: Iterable[str], needs: str) -> None:
+    def __init__(self, where: object, names: Iterable[str], needs: str, advice: str = "") -> None:
         names = [name.strip()[:40] for name in names][:20]
         super().__init__(
             f"{where} has the fields {', '.join(names) or '(none)'}, but needs {needs}; "
-            "say which is which with --rename OLD=NEW ..."
+            f"{advice}say which is which with --rename OLD=NEW ..."
         )
 
 
