@@ -89,8 +89,8 @@ class Machine:
 def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machine:
     """One process on one device. Under torchrun, that device is the rank's own."""
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
-    if device_name.lower().startswith(("auto", "cuda")):
-        _check_cuda(counts["cuda"])
+    if device_name.lower().startswith(("auto", "cuda")) and (counts["cuda"] or _has_nvidia_gpu()):
+        _try_cuda(torch.cuda.init)
     if device_name == "auto":
         device_name = next((kind for kind, number in counts.items() if number), "cpu")
     kind, _, number = device_name.lower().partition(":")
@@ -111,20 +111,20 @@ def choose_machine(device_name: str = "auto", precision: str = "auto") -> Machin
             )
     if kind == "cuda":
         torch.cuda.set_device(device)
+        # A GPU that is too old for this build of torch fails only when it runs its first kernel.
+        _try_cuda(lambda: torch.ones(1, device=device).item())
     return Machine(device, _fastest_precision(kind) if precision == "auto" else precision)
 
 
-def _check_cuda(n_seen: int) -> None:
+def _try_cuda(work: Callable[[], object]) -> None:
     """Stop if there is an NVIDIA GPU that torch cannot use, and not train on the CPU in silence."""
-    if not n_seen and not _has_nvidia_gpu():
-        return
     try:
-        torch.cuda.init()
+        work()
     except (AssertionError, RuntimeError) as error:
         cause = summary(error) if torch.version.cuda else "this torch was built for the CPU only"
         raise UserError(
             f"there is an NVIDIA GPU, but torch cannot use it: {cause}. Install the build of torch "
-            "that suits the driver (see docs/install.md, or pytorch.org), or give --device cpu"
+            "that suits the GPU and its driver (see docs/install.md), or give --device cpu"
         ) from error
 
 

@@ -8,9 +8,11 @@ import io
 import json
 import math
 import pickle
+import re
 import shutil
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -24,7 +26,7 @@ import checkpoint
 from config import Settings
 from data import Data
 from devices import Machine
-from errors import Diverged, UserError
+from errors import OUT_OF_MEMORY, Diverged, UserError
 from formats.run_files import LOG, Metrics, checkpoints, read_metrics
 from model import GPT
 from optim import Optimizer
@@ -33,7 +35,6 @@ from support import files
 from support.console import say
 from training import setup, starting
 from training.progress import Progress, announce
-from training.pruning import prune
 from training.sharding import is_sharded, slice_like, whole, whole_model
 from training.signals import StopSignal
 from training.validation import Validation
@@ -64,6 +65,9 @@ class Run:
         self._track: Callable[[Metrics], None] = lambda metrics: None
         self._logged = -1  # the last step in the log
         self._clock = 0.0  # since when training time has not been counted
+        self._is_between_updates = False  # whether the weights are those of the last counted step
+        self._scores: dict[Path, float] = {}  # of the checkpoints, oldest first; lower is better
+        self._resumable: list[Path] = []  # those that may still have their optimizer's state
 
     # Restoring.
 
@@ -76,11 +80,23 @@ class Run:
             self._stored, self.second_warmup = self.machine.from_main(lambda: self._open(held))
             if self._stored:
                 self._restore()
+            held.enter_context(self.optimizer.register_step_pre_hook(self._begin_update))
             self._held = held.pop_all()
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        self._held.__exit__(*error)
+    def _begin_update(self, *_: Any) -> None:
+        self._is_between_updates = False
+
+    def __exit__(self, kind: Any, error: BaseException | None, stack: Any) -> None:
+        """If memory has run out, save the last whole step. Several ranks cannot, since the others
+        are waiting for this one in the middle of a step."""
+        try:
+            can_save = self._is_between_updates and self.machine.world == 1
+            if can_save and re.search(OUT_OF_MEMORY, str(error)):
+                traceback.clear_frames(stack)  # which frees the failed step's tensors
+                self.save()
+        finally:
+            self._held.__exit__(kind, error, stack)
 
     def _open(self, held: ExitStack) -> tuple[dict[str, Any], range]:
         """On the first rank: the state to go on from, and the steps of any second warm-up."""
@@ -94,7 +110,10 @@ class Run:
         described = starting.describe(settings, self.plan, self.data)
         state = starting.find_state(settings, described, type(self.optimizer).__name__)
         step = state["metrics"]["step"] if state else 0
+        starting.check_room(settings, self.plan, self.model, step)
         starting.tidy(folder, described, self.data, step)
+        self._resumable = list(checkpoints(folder).values())
+        self._scores = {saved: checkpoint.score_of(saved) for saved in self._resumable}
         if settings.track != "none":
             from training.trackers import open_tracker
 
@@ -111,7 +130,6 @@ class Run:
         if stored.get("optimizer"):  # a branch may have to do without
             self._restore_optimizer(stored["optimizer"])
         self.metrics = stored["metrics"]
-        self._append_to_log()
 
     def _restore_optimizer(self, stored: dict[str, Any]) -> None:
         """We store its state by the weights' names. torch numbers them, through all the groups."""
@@ -155,9 +173,16 @@ class Run:
         announce(self.settings, self.plan, self.data, self.model, self.optimizer, self.validation)
         self._stored = {}
         self._clock = time.perf_counter()
-        if self.settings.init and not self.metrics["step"]:  # to show what fine-tuning gains
+        plan, step = self.plan, self.metrics["step"]
+        if step:
+            is_due = plan.is_due(plan.eval_every, step) or step == plan.paced_steps
+            if is_due and "val_loss" not in self.metrics:  # memory ran out in this validation
+                self.validate()
+                self.save()
+            self._append_to_log()
+        elif self.settings.init:  # to show what fine-tuning gains
             self.validate()
-        return self.metrics["step"]
+        return step
 
     # Stopping.
 
@@ -184,6 +209,7 @@ class Run:
         tokens = self.metrics["tokens"] + n_tokens
         lr, seconds = self.optimizer.param_groups[-1]["lr"], self.metrics["seconds"]
         self.metrics = {"step": step, "tokens": tokens, **metrics, "lr": lr, "seconds": seconds}
+        self._is_between_updates = True
 
     def validate(self) -> None:
         with self._off_the_clock():
@@ -236,8 +262,7 @@ class Run:
         """Whether this step has been validated, and has beaten every checkpoint so far."""
         if (score := self._score()) is None:
             return False
-        others = map(checkpoint.score_of, checkpoints(self.folder).values())
-        return self.machine.from_main(lambda: score < min(others, default=math.inf))
+        return self.machine.from_main(lambda: score < min(self._scores.values(), default=math.inf))
 
     def _score(self) -> float | None:
         """This step's --best, such that lower is better. On a few rows the best would be luck, so
@@ -281,15 +306,16 @@ class Run:
         settings, step = self.settings, self.metrics["step"]
         folder = self.folder / f"step-{step:06d}"
         draft = folder.with_suffix(".partial")
-        if folder.exists():  # stopped again before any further step
-            return
-        kept_every = settings.keep_state * self.plan.save_every
-        info = {
+        info: dict[str, Any] = {
             "metrics": _finite(self.metrics),
             "badness": self._score(),
             "notes": self.data.notes,
-            "keeps_state": settings.keep_state == 1 or (kept_every > 0 and step % kept_every == 0),
+            "keeps_state": starting.keeps_state(settings, self.plan, step),
         }
+        self._scores[folder] = math.inf if info["badness"] is None else info["badness"]
+        if folder.exists():  # no step has been made since, but it may have been validated
+            path = folder / checkpoint.INFO
+            return files.write_json(path, files.read_json(path) | info)
         try:
             config, vouched = self.model.config, bool(settings.shortcuts)
             checkpoint.save(draft, config, weights, self.data.tokenizer, vouched, **info)
@@ -301,7 +327,24 @@ class Run:
             raise UserError(
                 f"cannot save {folder} ({error}); once there is room, the same command resumes"
             ) from error
-        prune(self.folder, settings.keep, is_finished=step == self.plan.steps)
+        self._resumable.append(folder)
+        self._prune(n_resumable=1 if step == self.plan.steps else 2)
+
+    def _prune(self, n_resumable: int) -> None:
+        """Keep the best checkpoint, the --keep newest (with 0, all) and those of --keep-state.
+        Until the run is finished, the two newest stay whole, so one damaged file cannot lose it."""
+        while len(self._resumable) > n_resumable:
+            folder = self._resumable.pop(0)
+            if not checkpoint.peek(folder, "keeps_state"):
+                (folder / checkpoint.RESUME).unlink(missing_ok=True)
+        if not self.settings.keep:
+            return
+        newest_first = list(self._scores)[::-1]
+        best = min(newest_first, key=lambda folder: self._scores[folder])
+        for folder in set(newest_first[max(self.settings.keep, n_resumable) :]) - {best}:
+            del self._scores[folder]
+            if folder.exists() and not checkpoint.peek(folder, "keeps_state"):
+                files.delete(folder)
 
 
 def _finite(metrics: Metrics) -> Metrics:

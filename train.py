@@ -149,10 +149,14 @@ def join_ranks(settings: Settings) -> Machine:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return machine
     if not dist.is_initialized():
-        # torchrun has put the rank, the world's size and where to meet into the environment. NCCL
-        # carries tensors between GPUs, and gloo between CPUs.
+        # torchrun has put the rank, the world's size and where to meet into the environment. There,
+        # in a key-value store, the ranks find each other's addresses. NCCL then carries tensors
+        # between GPUs, and gloo between CPUs.
         backend = "cpu:gloo,cuda:nccl" if machine.device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(hours=24))  # tokenizing may take long
+        timeout = timedelta(hours=24)  # the others wait while one rank tokenizes
+        store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
+        store = parallel.without_stale_keys(store, rank, world)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
     rank, world = dist.get_rank(), dist.get_world_size()
     return parallel.Ranks(machine.device, machine.precision, rank, world, parallel.training_group())
 
@@ -215,7 +219,7 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
         try:
             build_and_fit(settings, data, evaluation, machine, memory)
             return Path(settings.out)
-        except RuntimeError as error:  # out of memory: resume with micro-batches of half the size
+        except RuntimeError as error:  # out of memory: the run is saved; resume with less at once
             memory.halve_or_raise(error)
 
 

@@ -24,7 +24,7 @@ def say(message: str, any_rank: bool = False) -> None:
 def _write(text: str) -> None:
     try:
         print(text, end="", file=sys.stderr, flush=True)
-    except BrokenPipeError:  # the log's reader has gone, which is no reason to lose a run
+    except OSError:  # the terminal or the log's reader has gone, which is no reason to lose a run
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 

@@ -7,6 +7,7 @@ CPU (by gloo), so that agreeing on them never has to wait for a GPU.
 import atexit
 import functools
 import os
+import secrets
 import sys
 import time
 from collections.abc import Callable
@@ -27,6 +28,22 @@ from optim import newton_schulz
 from training.sharding import slice_like, whole
 
 T = TypeVar("T")
+
+
+def without_stale_keys(store: dist.Store, rank: int, world: int) -> dist.Store:
+    """A part of the store that no earlier attempt has used. torchrun keeps its store when it
+    restarts a job, and the new ranks would find the dead ones' addresses in it. Its count of
+    restarts cannot name the part, since that may differ from node to node."""
+    if rank == 0:  # it makes up a name, and repeats it until all have answered
+        name = secrets.token_hex(8)
+        while store.add(name, 0) < world - 1:
+            store.multi_set([f"attempt/{other}" for other in range(world)], [name] * world)
+            time.sleep(0.05)
+    else:
+        store.delete_key(f"attempt/{rank}")  # so that it waits for a name that is new
+        name = store.get(f"attempt/{rank}").decode()
+        store.add(name, 1)
+    return dist.PrefixStore(name, store)
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from generate import Sampling, next_tokens
 from model import GPT
 from plan import Plan
 from support.console import StatusLine, count, duration, is_first_rank, say, size, warn
+from training.starting import room_needed
 from training.validation import Validation
 
 SAMPLE_SHARE = 0.02  # of the training time, that samples may take
@@ -57,7 +58,7 @@ def announce(
         f"lr       {', '.join(rates)}; {plan.warmup_steps} steps of warm-up, then {plan.schedule}\n"
         f"best     the {'lowest' if validation.lower_is_better else 'highest'} {plan.best}\n"
         f"machine  {', '.join(how)}, micro-batch {validation.batcher.n_sequences(round(length))}\n"
-        f"folder   {settings.out}"
+        f"folder   {settings.out}, up to {size(room_needed(settings, plan, model))} of checkpoints"
     )
     # Four epochs are about as good as new text; 20 tokens a parameter make a good model.
     offered = 4 * len(train) * length / active

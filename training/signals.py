@@ -1,5 +1,6 @@
-"""Ctrl-C and SIGTERM only set a flag, which the loop looks at between micro-batches. So a run stops
-within seconds, never in the middle of an update or a save, and at the same place on every rank."""
+"""Ctrl-C, SIGTERM and a closed terminal's SIGHUP only set a flag, which the loop looks at between
+micro-batches. So a run stops within seconds, never in the middle of an update or a save, and at the
+same place on every rank."""
 
 import signal
 import threading
@@ -15,8 +16,11 @@ class StopSignal:
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> None:
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)  # Windows lacks it, and `nohup` has it ignored
         if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
+            for number in numbers:
                 self._handlers[number] = signal.signal(number, self._set_flag)
 
     def __exit__(self, *error: object) -> None:

@@ -14,11 +14,13 @@ from typing import Any
 import checkpoint
 from config import Settings
 from data import Data
+from devices import parameter_counts
 from errors import Incompatible, UserError
 from formats.run_files import FILES, LOG, RUN_FORMAT, checkpoints, log_lines
+from model import GPT
 from plan import Plan, with_shape
 from support import files
-from support.console import say, warn
+from support.console import say, size, warn
 from training.resuming import check_same_run, stored_run
 from training.snapshot import changed_code, keep_code
 
@@ -76,6 +78,36 @@ def find_state(settings: Settings, now: dict[str, Any], optimizer_class: str) ->
     return state
 
 
+def room_needed(settings: Settings, plan: Plan, model: GPT, step: int = 0) -> int:
+    """The most bytes that the checkpoints will take at once, going on from `step`."""
+    saved = {*checkpoints(Path(settings.out)), plan.steps}
+    for every in filter(None, [plan.save_every, plan.eval_every]):  # each validation may be a best
+        saved.update(range(step - step % every + every, plan.steps, every))
+    spared = sum(keeps_state(settings, plan, number) for number in saved)
+    # Pruning comes after saving, so there is one more than the newest ones and the best.
+    n_models = min(len(saved), max(settings.keep or len(saved), 2) + 2 + spared)
+    n_states = min(len(saved), 3 + spared)
+    # A weight takes four bytes, and the optimizer has up to two numbers for it.
+    return 4 * parameter_counts(model)[0] * (n_models + 2 * n_states)
+
+
+def keeps_state(settings: Settings, plan: Plan, step: int) -> bool:
+    """Whether --keep-state spares this step's checkpoint, with its optimizer's state."""
+    every = settings.keep_state * plan.save_every
+    return settings.keep_state == 1 or (every > 0 and step % every == 0)
+
+
+def check_room(settings: Settings, plan: Plan, model: GPT, step: int) -> None:
+    folder, needed = Path(settings.out), room_needed(settings, plan, model, step)
+    used = sum(path.stat().st_size for path in folder.glob("step-*/*"))
+    room = shutil.disk_usage(folder).free + used
+    if needed > room and step < plan.steps:
+        raise UserError(
+            f"the checkpoints will take up to {size(needed)}, and {folder} has room for "
+            f"{size(room)}; keep fewer with --keep N, or choose an --out on another disk"
+        )
+
+
 def tidy(folder: Path, now: dict[str, Any], data: Data, step: int) -> None:
     """Make the folder ready to go on from `step`. Nothing is deleted until a run is accepted."""
     files.evict_outdated()
@@ -88,9 +120,9 @@ def tidy(folder: Path, now: dict[str, Any], data: Data, step: int) -> None:
     if data.files:
         files.write_json(folder / FILES, data.files)
     # The log may have run ahead of the checkpoint. The checkpoint's own step is logged again.
-    size = max((end for m, end in log_lines(folder / LOG) if m["step"] < step), default=0)
+    n_bytes = max((end for m, end in log_lines(folder / LOG) if m["step"] < step), default=0)
     with (folder / LOG).open("ab") as log:
-        log.truncate(size)
+        log.truncate(n_bytes)
 
 
 def _newest(run: Path, allow_changed_code: bool) -> dict[str, Any]:
