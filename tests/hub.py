@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub on loopback, for its own client and for hf/download.py.
+"""A stand-in for the Hugging Face Hub on loopback. Like the Hub, it redirects every download.
 
 A test file gets the fixture with `pytest_plugins = ["hub"]`.
 """
@@ -8,7 +8,6 @@ import hashlib
 import json
 import re
 import threading
-import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -33,13 +32,14 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.patch = patch
         self.repos = {}
+        self.blobs = {}
         self.requests = []  # as in "GET /owner/model/resolve/main/config.json"
-        self.sent = 0  # bytes
+        self.tokens = set()  # the Authorization headers that came to the Hub itself
         # Faults.
         self.refuse_once = {}  # a status, for the next request whose path ends so
         self.delay = 0  # seconds before each answer
-        self.cut = None  # the connection breaks after so many bytes
-        self.ranges = True  # whether it can send the rest of a file
+        self.breaks = 0  # how many of the next downloads break off
+        self.limited_for = 0  # seconds that a client has to sleep until it gets anything but 429
 
     def commit(self, name, files, ref="main"):
         """Point `ref` at just these files."""
@@ -47,6 +47,14 @@ class Hub(ThreadingHTTPServer):
         repo.refs[ref] = hashlib.sha1(f"{name} {len(repo.commits)}".encode()).hexdigest()
         repo.commits[repo.refs[ref]] = files
         return repo.refs[ref]
+
+    def skip_sleeping(self):
+        """In this process, sleeping takes no time, but it does count towards `limited_for`."""
+
+        def sleep(seconds):
+            self.limited_for -= seconds
+
+        self.patch.setattr("time.sleep", sleep)
 
     def set_offline(self, offline):
         self.patch.setenv("HF_HUB_OFFLINE", str(int(offline)))
@@ -67,9 +75,14 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, self.path.split("?")[0]
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         hub.requests.append(f"{self.command} {path}")
-        time.sleep(hub.delay)
+        threading.Event().wait(hub.delay)
+        if hub.limited_for > 0:
+            return self.answer({}, 429, {"RateLimit": f'"api";r=0;t={hub.limited_for:.0f}'})
         for ending in filter(path.endswith, list(hub.refuse_once)):
             return self.answer({"error": "refused"}, hub.refuse_once.pop(ending))
+        if path.startswith("/cdn/"):
+            return self.send_file(hub.blobs[path.split("/")[2]])
+        hub.tokens.add(self.headers.get("Authorization"))
         if path == "/api/repos/create":
             return self.create(json.loads(body))
         if path == "/api/validate-yaml":
@@ -146,11 +159,19 @@ class Handler(BaseHTTPRequestHandler):
         if name not in repo.files(commit):
             return self.answer({}, 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         content = repo.files(commit)[name]
-        skip = int(re.search(r"\d+", self.headers.get("Range", "0"))[0]) * self.server.ranges
-        headers = {"ETag": blob_id(content), "X-Repo-Commit": commit}
-        self.answer(content[skip:], 206 if skip else 200, headers)
+        self.server.blobs[blob_id(content)] = content
+        headers = {"X-Repo-Commit": commit, "X-Linked-Etag": blob_id(content)}
+        host = f"http://localhost:{self.server.server_port}"  # this server, under another name
+        location = {"Location": f"{host}/cdn/{blob_id(content)}/{name}/content"}
+        self.answer(b"", 302, headers | location | {"X-Linked-Size": len(content)})
 
-    def answer(self, body, status=200, headers=None):
+    def send_file(self, content):
+        skip = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
+        self.server.breaks -= 1
+        cut = -1 if self.server.breaks >= 0 else None
+        self.answer(content[skip:], 206 if skip else 200, cut=cut)
+
+    def answer(self, body, status=200, headers=None, cut=None):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         with suppress(ConnectionError):  # the client has stopped waiting
             self.send_response(status)
@@ -158,8 +179,7 @@ class Handler(BaseHTTPRequestHandler):
                 self.send_header(name, value)
             self.end_headers()
             if self.command != "HEAD":
-                self.server.sent += len(body[: self.server.cut])
-                self.wfile.write(body[: self.server.cut])
+                self.wfile.write(body[:cut])
 
     def log_message(self, *_):
         pass

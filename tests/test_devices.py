@@ -23,15 +23,18 @@ from helpers import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import checkpoint
 import devices
 import moe
 from batches import Batcher
-from data import Example
+from data import Example, Sampler
 from devices import Machine
 from errors import UserError
 from generate import Sampling, generate
 from model import GPT, GPTConfig
+from training import parallel
 from training.memory import bytes_per_token, fitting_tokens
+from training.validation import Validation
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a compiler")
@@ -74,6 +77,34 @@ def test_out_of_memory_halves_a_micro_batch_that_we_chose(corpus, tmp_path, monk
     assert re.findall(r"going on with (\d+) tokens", capsys.readouterr().err) == ["64", "32"]
 
 
+@pytest.mark.parametrize(
+    "owner, method, n_logged, saved",
+    [
+        (Sampler, "examples", 4, [3, 4]),
+        (Validation, "metrics", 2, [3]),
+        (Validation, "metrics", 5, [3, 6]),
+        (parallel, "orthogonalise_together", 4, [3]),  # in the middle of an update
+    ],
+)
+def test_out_of_memory_loses_no_finished_step(owner, method, n_logged, saved, corpus, tmp_path):
+    flags = dict(micro_batch=4, eval_every=3)
+    run, original = tmp_path / "run", getattr(owner, method)
+
+    def short_of_memory(*given):
+        if len(column(run, "step")) == n_logged:
+            torch.empty(2**60, dtype=torch.uint8)
+        return original(*given)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="out of memory"):
+        patch.setattr(owner, method, short_of_memory)
+        run_training(corpus, run, **flags)
+    assert list(checkpoint.checkpoints(run)) == saved
+    whole = run_training(corpus, tmp_path / "whole", **flags)
+    assert_same_run(run_training(corpus, run, **flags), whole)
+    for name in "step-000003", "step-000006":
+        assert checkpoint.score_of(run / name) == checkpoint.score_of(whole / name)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda device")
 def test_a_cuda_card_that_is_mostly_taken_still_trains(corpus, tmp_path, capsys):
     flags = dict(n_embd=256, context=256, batch_size=512, steps=2, device="cuda", compile=False)
@@ -101,14 +132,29 @@ def test_the_memory_estimate_covers_what_the_backward_pass_keeps(checkpointing):
     assert real < bytes_per_token(model, Machine(CPU)) < 2 * real
 
 
+@pytest.fixture
+def one_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(torch, "ones", lambda size, device: torch.zeros(size))
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_stops_the_run(one_gpu, monkeypatch):
+    def kernel(size, device):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch, "ones", kernel)
+    with pytest.raises(UserError, match="no kernel image.*docs/install.md.*--device cpu"):
+        devices.choose_machine()
+
+
 @pytest.mark.parametrize("native, precision", [(True, "bf16"), (False, "fp16")])
-def test_precision_follows_the_gpu(native, precision, monkeypatch):
+def test_precision_follows_the_gpu(native, precision, one_gpu, monkeypatch):
     def supported(including_emulation=True):
         return native or including_emulation
 
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "init", lambda: None)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", supported)
     assert devices.choose_machine() == Machine(torch.device("cuda:0"), precision)
 
@@ -202,10 +248,7 @@ def test_generation_casts_no_experts_weights_again():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_fp32_on_a_card_is_not_tf32(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "init", lambda: None)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+def test_fp32_on_a_card_is_not_tf32(one_gpu):
     assert devices.choose_machine("cuda", "fp32").dtype == torch.float32
     assert torch.get_float32_matmul_precision() == "highest"
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import column, finish, run_training, small_settings, start_training
+from helpers import column, finish, run_training, small_settings, start_training, write
 
 import eval_revisions
 import plan
@@ -26,6 +26,7 @@ def shard(name):
 @pytest.fixture(scope="module")
 def flags(tmp_path_factory):
     """Of a small run whose tokenizer passes for GPT-2's."""
+    pytest.importorskip("huggingface_hub")
     folder = tmp_path_factory.mktemp("tokenizer")
     save_tokenizer(pair_tokenizer(50257), folder)
     return dict(tokenizer=str(folder), steps=1, n_embd=4, batch_size=2, val_tokens=16)
@@ -50,7 +51,8 @@ def test_a_job_gets_the_shards_that_it_needs(flags, shards, tmp_path):
 def test_two_ranks_download_once_and_the_run_goes_on_offline(hub, flags, tmp_path):
     hub.commit(REPO, {name: shard(name) for name in NAMES})
     finish(start_training("fineweb", tmp_path / "run", ranks=2, fineweb_shards=2, **flags))
-    assert hub.requests == [f"GET /{REPO}/resolve/main/{name}" for name in NAMES]
+    assert [request.split("/")[-2] for request in hub.requests if "GET /cdn" in request] == NAMES
+    assert hub.tokens == {"Bearer hf_test"}
     hub.set_offline(True)
     run = run_training("fineweb", tmp_path / "run", **flags | dict(steps=2))
     assert column(run, "step") == [1, 2]
@@ -59,36 +61,39 @@ def test_two_ranks_download_once_and_the_run_goes_on_offline(hub, flags, tmp_pat
         eval_revisions.main([str(run), *words])
 
 
-def test_a_download_outlasts_a_connection_that_keeps_breaking(hub, flags, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf.download.PAUSES", [0])
+def cached_shards(tmp_path):
+    return {path.name: path.read_bytes() for path in tmp_path.glob("cache/fineweb/*.bin")}
+
+
+@pytest.mark.parametrize(
+    "fault, value",
+    [
+        *[("refuse_once", {NAMES[1]: status}) for status in (500, 502, 504)],
+        *[("refuse_once", {f"{NAMES[1]}/content": status}) for status in (429, 500, 503)],
+        ("limited_for", 200),
+        ("breaks", 8),
+    ],
+)
+def test_a_download_outlasts_the_hubs_faults(fault, value, hub, flags, tmp_path):
     hub.commit(REPO, {name: shard(name) for name in NAMES})
-    hub.cut = 70_000
+    hub.skip_sleeping()
+    setattr(hub, fault, value)
     plan.load_data(small_settings("fineweb", tmp_path / "run", **flags))
-    found = {path.name: path.read_bytes() for path in tmp_path.rglob("fineweb_*")}
-    assert found == {name: shard(name) for name in NAMES[:2]}
+    assert cached_shards(tmp_path) == {name: shard(name) for name in NAMES[:2]}
+    assert not hub.refuse_once
 
 
-@pytest.mark.parametrize("ranges", [True, False])
-def test_a_download_goes_on_where_it_broke_off(ranges, hub, flags, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("hf.download.PAUSES", [])
+def test_a_shard_that_is_in_the_cache_is_not_fetched_again(hub, flags, tmp_path, capsys):
     hub.commit(REPO, {name: shard(name) for name in NAMES})
+    write(tmp_path / "cache/fineweb", {NAMES[0]: shard(NAMES[0])})
     settings = small_settings("fineweb", tmp_path / "run", **flags)
-    hub.cut, hub.ranges = 150_000, ranges
-    with pytest.raises(UserError, match="the same command goes on"):
+    hub.refuse_once = {f"{NAMES[1]}/content": 403}
+    with pytest.raises(UserError, match="403.*the same command goes on"):
         plan.load_data(settings)
-    assert "downloading 2 of kjj0/fineweb10B-gpt2's shards, about 400 MB" in capsys.readouterr().err
-    hub.cut, hub.sent = None, 0
+    assert "downloading 1 of kjj0/fineweb10B-gpt2's shards, about 200 MB" in capsys.readouterr().err
     plan.load_data(settings)
-    found = {path.name: path.read_bytes() for path in tmp_path.rglob("fineweb_*")}
-    assert found == {name: shard(name) for name in NAMES[:2]}
-    assert (hub.sent < sum(map(len, found.values())) - 60_000) == ranges
-
-
-def test_what_is_no_shard_is_not_kept(hub, flags, tmp_path):
-    hub.commit(REPO, dict.fromkeys(NAMES, b"<html>Sign in</html>"))
-    with pytest.raises(UserError, match="another file"):
-        run_training("fineweb", tmp_path / "run", **flags)
-    assert not list(tmp_path.rglob("fineweb_*"))
+    assert cached_shards(tmp_path) == {name: shard(name) for name in NAMES[:2]}
+    assert not [request for request in hub.requests if NAMES[0] in request]
 
 
 def test_a_local_path_wins_and_other_tokens_are_refused_first(hub, corpus, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ import eval_revisions
 import sample
 from errors import UserError
 from formats.vocabulary import save_tokenizer
-from hf import download
+from hf import hub as client
 from scoring.results import Results
 
 pytest_plugins = ["hub"]
@@ -25,17 +25,17 @@ def test_gpt2s_vocabulary_is_fetched_once_and_within_a_time(hub, tmp_path, monke
     vocab = json.loads((tmp_path / "tokenizer.json").read_text("utf-8"))["model"]["vocab"]
     files = {"vocab.json": json.dumps(vocab).encode(), "merges.txt": b"#version: 0.2\n"}
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    monkeypatch.setattr(download, "GPT2_SHA256", hashes)
+    monkeypatch.setattr(client, "GPT2_SHA256", hashes)
 
     def refused(reason):
         with pytest.raises(UserError, match=f"{reason}.*--tokenizer bpe"):
-            download.gpt2_tokenizer()
+            client.gpt2_tokenizer()
 
     hub.commit("openai-community/gpt2", {"vocab.json": b"<html>"})
     refused("another file")
     with monkeypatch.context() as patch:
-        patch.setattr(download, "TIMEOUT", 0.1)
-        patch.setattr(download, "PAUSES", [0])
+        patch.setattr(client, "TIMEOUT", 0.1)
+        patch.setattr(client, "PAUSES", [0])
         patch.setattr(hub, "delay", 0.3)
         refused("timed out")
     hub.set_offline(True)
@@ -43,10 +43,12 @@ def test_gpt2s_vocabulary_is_fetched_once_and_within_a_time(hub, tmp_path, monke
 
     hub.set_offline(False)
     hub.commit("openai-community/gpt2", files)
-    hub.refuse_once = {"merges.txt": 429}
-    assert download.gpt2_tokenizer().tokens == BYTES.tokens and not hub.refuse_once
+    hub.skip_sleeping()
+    hub.refuse_once, hub.limited_for, hub.breaks = {"merges.txt/content": 503}, 200, 1
+    assert client.gpt2_tokenizer().tokens == BYTES.tokens and not hub.refuse_once
+    assert hub.tokens == {"Bearer hf_test"}
     hub.set_offline(True)
-    assert download.gpt2_tokenizer().tokens == BYTES.tokens
+    assert client.gpt2_tokenizer().tokens == BYTES.tokens
 
 
 @pytest.fixture
@@ -95,21 +97,29 @@ def test_every_whole_revision_is_scored_once_and_none_is_kept(
     assert "cannot list the revisions of owner/unknown" in said and "404" in said
     assert "cannot score owner/model@9" in said and "using those of owner/model\n" in said
     assert "main is none of its tags" in said
-    assert not [request for request in hub.requests if request.endswith(".py")]
+    assert not [request for request in hub.requests if ".py" in request]
     assert list(tmp_path.rglob(checkpoint.WEIGHTS)) == [tmp_path / "model" / checkpoint.WEIGHTS]
 
     add_revision("2", 6)
     del hub.repos["owner/model"].refs["9"]
     second, said = evaluate("owner/model", "owner/model@mistyped")
     assert [name for name in second if second[name] != first[name]] == ["2"]
-    assert sum(r.startswith("GET") and r.endswith(".bin") for r in hub.requests) == 1
+    assert sum(r.startswith("GET") and r.endswith(".bin/content") for r in hub.requests) == 1
     assert "cannot score owner/model@mistyped" in said
 
 
 def test_a_limit_on_requests_is_waited_out(hub, add_revision, evaluate):
     add_revision("main", 0)
-    hub.refuse_once = dict.fromkeys(["refs", "config.json", checkpoint.WEIGHTS], 429)
+    hub.skip_sleeping()
+    hub.refuse_once = {"refs": 500, "config.json": 429, ".bin/content": 502}
     assert list(evaluate("owner/model")[0]) == ["main"] and not hub.refuse_once
+
+    # Now main is cached, which must not stand in for a listing that is refused.
+    add_revision("1", 1)
+    hub.refuse_once = {"refs": 401}
+    assert "error: cannot list the revisions" in evaluate("owner/model")[1]
+    hub.limited_for = 300
+    assert "1" in evaluate("owner/model")[0]
 
 
 def test_a_downloaded_model_works_offline(hub, add_revision, evaluate, tmp_path):

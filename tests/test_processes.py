@@ -3,17 +3,23 @@
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import (
+    ROOT,
+    arguments,
     assert_same_run,
     column,
     finish,
     interrupted_at,
     run_training,
+    small_flags,
+    start,
     start_training,
     uneven_rows,
     wait_for,
@@ -104,6 +110,45 @@ def test_a_rank_that_dies_ends_the_job_and_loses_nothing(corpus, tmp_path):
     for folder in run, tmp_path / "whole":
         interrupted_at(step, corpus, folder, **flags)
     assert_same_run(run, tmp_path / "whole", 1e-3)
+
+
+DIES_ONCE = """
+import os, signal, data, train
+
+def examples(sampler, step, rank, world, examples=data.Sampler.examples):
+    if (step, rank, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (3, 1, "0"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return examples(sampler, step, rank, world)
+
+data.Sampler.examples = examples
+train.run_command(train.main)
+"""
+
+
+def test_torchrun_restarts_a_job_whose_rank_has_died(corpus, tmp_path):
+    (tmp_path / "dies.py").write_text(DIES_ONCE)
+    words = arguments(small_flags(corpus, tmp_path / "run", save_every=2))
+    _, err = finish(start("--max-restarts=1", tmp_path / "dies.py", *words, ranks=2))
+    assert "at step 2, with its settings" in err
+    assert_same_run(tmp_path / "run", run_training(corpus, tmp_path / "one", save_every=2), 5e-5)
+
+
+@pytest.mark.parametrize("nohup, status", [([], 129), (["nohup"], 143)])
+def test_a_closed_terminal_saves_the_run_and_nohup_goes_on(nohup, status, corpus, tmp_path):
+    terminal, inside = pytest.importorskip("pty").openpty()
+    run = tmp_path / "run"
+    words = arguments(small_flags(corpus, run, steps=10**6, eval_every=0))
+    command = [*nohup, sys.executable, ROOT / "train.py", *words]
+    process = subprocess.Popen(command, preexec_fn=lambda: os.login_tty(inside))
+    os.close(inside)
+    wait_for(lambda: (run / "metrics.jsonl").exists() and len(column(run, "step")) > 2, process)
+    os.close(terminal)
+    if nohup:
+        reached = len(column(run, "step"))
+        wait_for(lambda: len(column(run, "step")) > reached + 5, process)
+        process.terminate()
+    assert process.wait(300) == status
+    assert list(checkpoint.checkpoints(run)) == column(run, "step")[-1:]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

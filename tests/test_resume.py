@@ -5,7 +5,9 @@ import os
 import re
 import shutil
 import signal
+from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,6 +28,7 @@ import train
 from checkpoint import RESUME
 from config import PRESETS
 from errors import UserError
+from support import files
 
 
 @pytest.mark.parametrize("steps_done", [2, 3, 4])
@@ -108,6 +111,44 @@ def test_what_is_saved_and_what_is_kept(corpus, tmp_path, monkeypatch):
     run = train.train(settings, plan.load_data(settings), evaluation)
     assert list(checkpoint.checkpoints(run)) == [2, 4]
     assert checkpoint.load(run).folder.name == "step-000002"
+
+
+@pytest.mark.parametrize("flags", [{}, {"keep": 3}, {"keep": 1, "keep_state": 4}])
+def test_the_plan_knows_how_much_disk_a_run_takes(flags, corpus, tmp_path, monkeypatch, capsys):
+    flags = flags | dict(n_embd=64, steps=12, save_every=1, optimizer="adamw")
+    flush, sizes = files.flush, []
+
+    def measure(draft):
+        sizes.append(sum(path.stat().st_size for path in tmp_path.glob("run/step-*/*")))
+        flush(draft)
+
+    monkeypatch.setattr(files, "flush", measure)
+    run_training(corpus, tmp_path / "run", **flags)
+    planned = float(re.search(r"up to (\S+) MB of checkpoints", capsys.readouterr().err)[1])
+    assert 0.95 < planned * 1e6 / max(sizes) < 1.25
+
+
+def test_a_run_that_the_disk_cannot_hold_stops_at_once(corpus, tmp_path, monkeypatch):
+    def disk_usage(folder):
+        used = sum(path.stat().st_size for path in tmp_path.glob("step-*/*"))
+        return SimpleNamespace(free=6e6 - used)
+
+    flags = dict(n_embd=64, steps=12, save_every=1)
+    monkeypatch.setattr("training.starting.shutil", SimpleNamespace(disk_usage=disk_usage))
+    with pytest.raises(UserError, match="has room for 6 MB.*--keep"):
+        run_training(corpus, tmp_path, **flags)
+    assert not checkpoint.checkpoints(tmp_path)
+    interrupted_at(6, corpus, tmp_path, keep=2, **flags)
+    assert max(checkpoint.checkpoints(run_training(corpus, tmp_path, keep=2, **flags))) == 12
+
+
+def test_a_save_does_not_read_all_earlier_checkpoints(corpus, tmp_path, monkeypatch):
+    opened, open_file = Counter(), Path.open
+    monkeypatch.setattr(
+        Path, "open", lambda p, *a, **k: opened.update([p]) or open_file(p, *a, **k)
+    )
+    run_training(corpus, tmp_path, steps=20, save_every=1, eval_every=1)
+    assert 0 < opened[tmp_path / "step-000001" / checkpoint.INFO] < 3
 
 
 def test_what_may_change_on_resuming(corpus, tmp_path, capsys):
