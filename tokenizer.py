@@ -170,6 +170,18 @@ class Tokenizer:
         pieces = [self.encode_piece(piece).astype(dtype) for piece in self.pieces([text])]
         return np.concatenate([np.empty(0, dtype), *pieces])
 
+    def without_start(self, text: str) -> str:
+        """Some data spells out a model's own start token, which must not come twice."""
+        return text.removeprefix(self._own_name(self.start))
+
+    def without_end(self, text: str) -> str:
+        name = self._own_name(self.end)
+        return text.rstrip().removesuffix(name) if name and text.rstrip().endswith(name) else text
+
+    def _own_name(self, id: int) -> str:
+        """As in "<BOS>". <|endoftext|> is nobody's own: the readers of files look after it."""
+        return self.decode([id]).replace(END_OF_TEXT, "")
+
     @cached_property
     def byte_lengths(self) -> np.ndarray:
         """How much text each id stands for. Control tokens stand for none."""

@@ -37,7 +37,7 @@ from support.console import Skipped
 from support.flags import Flags, flag
 from tokenizer import Tokenizer
 from train import train
-from training import scores
+from training import validation
 from training.tokenizers import make_tokenizer
 
 PROMPT = list(range(16))
@@ -225,9 +225,9 @@ def _our_scoring(job: Job, config: GPTConfig, machine: Machine) -> float:
     model = _our_model(config, machine)
     tokenizer = pair_tokenizer(config.vocab_size)
     windows = Listed(_windows(config, job.batch_size))
-    batcher = scores.scoring_batcher(model, machine)
+    batcher = validation.scoring_batcher(model, machine)
     seconds = median_seconds(
-        lambda: scores.score(model, tokenizer, windows, machine, batcher), machine
+        lambda: validation.validate(model, tokenizer, windows, machine, batcher), machine
     )
     return job.batch_size * config.context / seconds
 

@@ -13,7 +13,7 @@ import tokenizer as tokenizer_module
 from bpe import WORD, learn_merges
 from errors import UserError
 from formats.vocabulary import load_tokenizer, save_tokenizer
-from hf.download import gpt2_tokenizer
+from hf.hub import gpt2_tokenizer
 from tokenizer import Tokenizer
 
 CODE = (ROOT / "model.py").read_text(encoding="utf-8")

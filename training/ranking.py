@@ -9,8 +9,8 @@ from batches import Batcher
 from curriculum import POOLS, STAGES, Curriculum
 from data import Example, Joined, Sampler
 from runs import Run
-from training.scores import rounds
 from training.sharding import whole_model
+from training.validation import rounds
 
 
 def make_sampler(run: Run, batcher: Batcher) -> Sampler:

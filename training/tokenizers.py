@@ -41,7 +41,7 @@ def choose_tokenizer(settings: Settings, parts: Sequence[Part]) -> Tokenizer:
 def make_tokenizer(name: str, parts: Sequence[Part]) -> Tokenizer:
     """The tokenizer that `--tokenizer` names; `bpe:N` is learnt from what is trained on."""
     if name == "gpt2":
-        from hf.download import gpt2_tokenizer
+        from hf.hub import gpt2_tokenizer
 
         return gpt2_tokenizer()
     if name == "bytes":
