@@ -34,7 +34,7 @@ class Hub(ThreadingHTTPServer):
         self.repos = {}
         self.blobs = {}
         self.requests = []  # as in "GET /owner/model/resolve/main/config.json"
-        self.tokens = set()  # the Authorization headers that came to the Hub itself
+        self.tokens = set()  # the Authorization headers that came with requests for files
         # Faults.
         self.refuse_once = {}  # a status, for the next request whose path ends so
         self.delay = 0  # seconds before each answer
@@ -82,7 +82,6 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer({"error": "refused"}, hub.refuse_once.pop(ending))
         if path.startswith("/cdn/"):
             return self.send_file(hub.blobs[path.split("/")[2]])
-        hub.tokens.add(self.headers.get("Authorization"))
         if path == "/api/repos/create":
             return self.create(json.loads(body))
         if path == "/api/validate-yaml":
@@ -152,6 +151,7 @@ class Handler(BaseHTTPRequestHandler):
         self.answer({"commitOid": commit, "commitUrl": url})
 
     def on_resolve(self, repo, rest, body):
+        self.server.tokens.add(self.headers.get("Authorization"))
         revision, name = rest.split("/")
         commit = repo.refs.get(revision, revision)
         if commit not in repo.commits:

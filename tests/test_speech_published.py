@@ -15,6 +15,7 @@ from helpers import (
     save,
     source,
     tiny_wav2vec2,
+    write,
     write_rows,
 )
 
@@ -184,6 +185,23 @@ def test_init_keeps_a_list_after_the_audio_and_one_utterance_a_row(own_rows, tmp
     rows = [data.tokenizer.decode(row.ids) for row in data.train[0].examples(np.arange(20))]
     assert all(row.startswith("<|audio:") and row.count(START) == 1 for row in rows)
     assert any(LIST[2] + START in row for row in rows)
+
+
+@pytest.mark.parametrize("named", ["", "metadata.csv"])
+def test_ljspeechs_layout_is_read_and_another_table_is_asked_for_its_header(named, tmp_path):
+    lines = ['a|"In 1465, he|"In fourteen sixty-five, he', "b|Text", "c|Said so.|", "d|"]
+    write(tmp_path, {"metadata.csv": "\ufeff" + "\r\n".join(lines)})
+    with pytest.raises(UserError, match="no header"):
+        read_utterances(source(tmp_path / "metadata.csv"), Reading(), Skipped())
+
+    write(tmp_path, {f"wavs/{name}.wav": "" for name in "abcd"})
+    found = read_utterances(source(tmp_path / named), Reading(), Skipped())
+    assert [u.text for u in found] == ["in fourteen sixty five he", "text", "said so"]
+    assert [u.path for u in found] == [tmp_path / f"wavs/{name}.wav" for name in "abc"]
+
+    write(tmp_path, {"metadata.csv": "file_name|text|speaker\nwavs/a.wav|Hello|ada\n"})
+    [found] = read_utterances(source(tmp_path / named), Reading(), Skipped())
+    assert found.text == "hello"
 
 
 def test_marks_in_a_transcript_are_its_entities(tmp_path):

@@ -1,5 +1,5 @@
 """Utterances as people list them: NeMo's manifests, Common Voice, audio folders, LibriSpeech,
-or rows that are tokenized already."""
+LJSpeech, or rows that are tokenized already."""
 
 import hashlib
 import math
@@ -110,6 +110,8 @@ def read_utterances(
             for _, line in textfiles.lines(path, "utf-8"):
                 name, _, text = line.strip().partition(" ")
                 yield Utterance(name, normalise(text), path=path.with_name(f"{name}.flac"))
+        elif _is_ljspeech(path):
+            yield from from_table(_ljspeech_rows(path), path)
         elif textfiles.is_table(path) and (is_named or tables.holds(path, reading, usable)):
             rows = marks.in_split(tables.rows(path, reading, usable, _NEEDS), split, skipped)
             yield from from_table(rows, path)
@@ -132,6 +134,20 @@ def read_utterances(
                 f"a WAV or FLAC file; a manifest has a row for each recording, with {_NEEDS}"
             )
     return found
+
+
+def _is_ljspeech(path: Path) -> bool:
+    """A .csv file with no header, whose lines open with `NAME|` for a file wavs/NAME.wav."""
+    opening = textfiles.opening(path, "utf-8") if path.suffix.lower() == ".csv" else ""
+    names = re.findall(r"^(.*?) *\|", opening, re.MULTILINE)
+    return any(os.path.isfile(path.parent / f"wavs/{name}.wav") for name in names)
+
+
+def _ljspeech_rows(path: Path) -> tables.Rows:
+    """Of two texts, the last is the one that has its numbers spelled out. No cell is quoted."""
+    for where, line in textfiles.lines(path, "utf-8"):
+        name, _, texts = line.rstrip("| \n").partition("|")
+        yield where, {"path": f"wavs/{name.strip()}.wav", "text": texts.split("|")[-1]}
 
 
 def _decoded(ids: list[int], tokenizer: Tokenizer | None, where: str) -> dict[str, Any]:
