@@ -11,13 +11,13 @@ the model and the corpus, and gives the training loop a `Plan`.
 from __future__ import annotations
 
 import codecs
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from errors import UserError
-from support.flags import Flags, flag, flag_values, sections
+from support.flags import Flags, flag, flag_name, flag_values, sections
 from training.resuming import ALWAYS, BY_LENGTH, BY_OUTCOME, IN_A_BRANCH, inherited, split_of_init
 
 Presets = Mapping[str, Mapping[str, Any]]
@@ -144,7 +144,11 @@ class Settings(Reading):
     n_layer: int = flag(None, "transformer blocks", group="model", least=1)
     n_head: int = flag(None, "attention heads in a block", least=1)
     n_embd: int = flag(None, "the width of the residual stream", least=1)
-    n_inner: int = flag(None, "the width of the MLP or an expert (default: 4 x --n-embd)", least=1)
+    n_inner: int = flag(
+        None,
+        "the width of the MLP or an expert (default: 4 x --n-embd, or the preset's ratio)",
+        least=1,
+    )
     context: int = flag(None, "tokens that the model sees at once", least=1, common=True)
     experts: int = flag(None, "mixture of experts: MLPs in a block (default: one, and no router)")
     experts_per_token: int = flag(None, "how many experts the router picks (default: 2)", least=1)
@@ -307,6 +311,10 @@ def make_settings(presets: Presets = PRESETS, kind: Any = Settings, **flags: Any
 
     values = {"preset": name, "out": f"runs/{name}", **presets[name]}
     values["preset_tokenizer"] = values.pop("tokenizer", "gpt2")
+    if "tokens_per_parameter" in flags:  # the preset's steps would win over it
+        values["steps"] = None
+    if flags.get("n_embd") and values.keys() >= {"n_embd", "n_inner"}:  # keep the preset's ratio
+        values["n_inner"] = round(values["n_inner"] * flags["n_embd"] / values["n_embd"])
     if flags.get("init"):
         values |= FINE_TUNING | dict.fromkeys(SHAPE) | {"encoder": ""}  # its model decides them
         values |= split_of_init(flags["init"], (values | flags).get("data", Settings.data))
@@ -317,3 +325,20 @@ def make_settings(presets: Presets = PRESETS, kind: Any = Settings, **flags: Any
     values |= flags
     derived = [n for n in BY_LENGTH if values.get(n) is None or n in stored.get("derived", [])]
     return kind(**values | {"derived": [name for name in derived if name not in flags]})
+
+
+def without_effect(given: Collection[str], s: Settings) -> set[str]:
+    """A sentence for each of the given flags that the other settings would leave unused."""
+    cases = {
+        "tokens_per_parameter": ("beside --steps or --epochs", s.steps or s.epochs),
+        "muon_lr": ("without --optimizer muon", s.optimizer != "muon"),
+        "min_lr": ("under --schedule constant", s.schedule == "constant"),
+        "experts_per_token": ("without --experts", s.experts == 0),
+        "difficulty": ("without --curriculum", s.curriculum == "noop"),
+        "positions": ("under --init", s.init),
+    }
+    return {
+        f"{flag_name(name)} has no effect {when}; leave it out"
+        for name, (when, is_unused) in cases.items()
+        if name in given and is_unused
+    }

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import checkpoint
-from config import PRESETS, SHAPE, Presets, Settings, make_settings
+from config import PRESETS, SHAPE, Presets, Settings, make_settings, without_effect
 from data import Data, Joined, sample_lengths
 from devices import Machine, parameter_counts
 from errors import UserError
@@ -22,7 +22,9 @@ from formats.run_files import checkpoints
 from ingest import sources
 from model import GPT, GPTConfig
 from optim import lr_factor
+from support.console import say
 from support.flags import Parser, flag_name, flag_values, given_flags
+from tokenizer import Tokenizer
 from training import reading
 from training.tokenizers import choose_tokenizer
 
@@ -75,7 +77,11 @@ def read_settings(
     """The settings that a command line asks for."""
     parser = Parser(description, usage="%(prog)s [FLAGS]")
     parser.add_flags(kind, presets)
-    return with_shape(make_settings(presets, kind, **given_flags(parser.parse_args(argv), kind)))
+    flags = given_flags(parser.parse_args(argv), kind)
+    settings = with_shape(make_settings(presets, kind, **flags))
+    if unused := without_effect(flags, settings):
+        raise UserError(min(unused))
+    return settings
 
 
 def _unset(settings: Settings, **values: Any) -> dict[str, Any]:
@@ -125,9 +131,11 @@ def _shards_needed(s: Settings, budget: float, step_tokens: int) -> int:
 def model_config(settings: Settings) -> GPTConfig:
     """That of the weights that the run starts from, or else GPT-2's, under the settings."""
     config = GPTConfig(n_inner=4 * (settings.n_embd or GPTConfig.n_embd))
+    asked = {f.name: getattr(settings, f.name, None) for f in fields(GPTConfig)}
     if settings.origin:
         config = checkpoint.config_of(settings.origin)
-    asked = {f.name: getattr(settings, f.name, None) for f in fields(GPTConfig)}
+        # A smaller --context shortens the windows. The model keeps all its positions.
+        asked["context"] = max(config.context, settings.context or 0)
     config = replace(config, **{name: value for name, value in asked.items() if value is not None})
     if config.n_embd % config.n_head:
         raise UserError(f"--n-embd {config.n_embd} must be a multiple of --n-head {config.n_head}")
@@ -153,10 +161,60 @@ def build_model(settings: Settings, data: Data) -> GPT:
     if settings.positions == "sinusoids":
         model.wpe.weight.data = model.wpe.weight.data.std() * _sinusoids(model.config)
     if settings.init and settings.origin == settings.init:
-        from hf.finetune import take_weights
-
-        take_weights(model, data.tokenizer, settings.init, settings.tokenizer)
+        _take_weights(model, data.tokenizer, settings.init, settings.tokenizer)
     return model
+
+
+@torch.no_grad()
+def _take_weights(model: GPT, tokenizer: Tokenizer, init: str, named: str) -> None:
+    """--init: start from another model's predictions, with its weights grown where the new job
+    needs more. The code may have been edited since they were saved."""
+    config, old_weights = checkpoint.read_model(
+        init, lambda folder: checkpoint.read_weights(folder, init), weights=True
+    )
+    _check_shape(model.config, config, init)
+    # A model without tokenizer files is taken to have those that --tokenizer has `named`.
+    is_named = named and checkpoint.find_tokenizer(init, preferred=named) != init
+    old_tokens = (tokenizer if is_named else checkpoint.tokenizer_of(init)).tokens
+    known = min(config.vocab_size, len(old_tokens))
+    if tokenizer.tokens[:known] != old_tokens[:known]:
+        raise UserError(f"{init} has another tokenizer; leave out --tokenizer")
+
+    weights = model.state_dict()
+    for name in weights.keys() & old_weights.keys():
+        new, old = weights[name], old_weights[name]
+        by_token = new.shape[:1] == (len(tokenizer),) and old.shape[:1] == (config.vocab_size,)
+        if by_token and name != "wpe.weight":
+            # A new token gets the mean embedding, and so the mean logit: unlikely. All zeros
+            # would get a logit of 0, far above GPT-2's own, which lie near -100.
+            new.copy_(old[:known].mean(dim=0))
+            new[:known] = old[:known]
+        elif new.shape[new.ndim - old.ndim :] == old.shape:
+            new.copy_(old)  # a dense MLP is broadcast into every expert
+        else:
+            raise UserError(f"{init} has {name} in another shape than this model")
+    if unfilled := sorted(weights.keys() - old_weights.keys()):
+        say(f"{init} has none of these, which start as in a new model: {', '.join(unfilled)}")
+    if unused := sorted(old_weights.keys() - weights.keys()):
+        say(f"this model has no use for these weights of {init}: {', '.join(unused)}")
+
+
+def _check_shape(asked: GPTConfig, has: GPTConfig, init: str) -> None:
+    """A model may gain experts and cross-attention. The rest is as it was."""
+    fixed = ["n_layer", "n_head", "n_embd", "n_inner", "context"]
+    if has.experts:
+        fixed.append("experts")
+    if has.condition_width:
+        fixed.append("slots")
+    for name in fixed:
+        new, old = getattr(asked, name), getattr(has, name)
+        if new != old:
+            raise UserError(f"{flag_name(name)} is {new}, but {init} has {old}; leave it out")
+    if has.condition_width not in (0, asked.condition_width):
+        raise UserError(
+            f"{init} takes conditions of width {has.condition_width}, "
+            f"and the data's is {asked.condition_width}"
+        )
 
 
 def _sinusoids(config: GPTConfig) -> torch.Tensor:
@@ -179,7 +237,8 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> P
         **asked,
         "--precision": machine.precision,
     })  # fmt: skip
-    s, train, context = settings, Joined(data.train), model.config.context
+    s, train = settings, Joined(data.train)
+    context = s.context if s.origin else model.config.context
     lengths = sample_lengths(train)
     if lengths.max() > context:
         raise UserError(f"an example has {lengths.max()} tokens, and --context is {context}")
@@ -199,13 +258,11 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> P
         context=context, batch_size=batch_size, steps=steps, paced_steps=steps - extra_steps
     )
 
-    # The learning rates. AdamW's is the usual 6e-4 at GPT-2's width. Beside Muon it has no hidden
-    # matrices and can go faster. Small steps seldom meet a rare token, and need a longer memory.
-    lr, betas = 6e-4, (0.9, 0.95)
+    # The optimizer. Small steps seldom meet a rare token, so they need a longer memory.
+    betas = 0.9, 0.95
     if s.optimizer == "muon":
-        lr, betas = 4e-3, (0.8, 0.99 if step_tokens < 2**16 else 0.95)
-    narrowness = 768 / max(s.n_embd, 128)
-    values |= _unset(s, lr=lr * narrowness, betas=betas, warmup_steps=steps // 20)
+        betas = 0.8, 0.99 if step_tokens < 2**16 else 0.95
+    values |= _unset(s, lr=default_lr(s), betas=betas, warmup_steps=steps // 20)
     if s.min_lr > values["lr"]:
         raise UserError(f"--min-lr {s.min_lr} is above --lr {values['lr']:g}")
 
@@ -215,6 +272,13 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> P
     values |= _unset(s, eval_every=max(min(steps // 10, 500), affordable, 10))
     values |= _unset(s, save_every=values["eval_every"])
     return machine.from_main(lambda: Plan(**{f.name: values[f.name] for f in fields(Plan)}))
+
+
+def default_lr(s: Settings) -> float:
+    """AdamW's is the usual 6e-4 at GPT-2's width, and more for a narrower model. Beside Muon it has
+    no hidden matrices, and can go faster."""
+    narrowness = 768 / max(s.n_embd, 128)
+    return (4e-3 if s.optimizer == "muon" else 6e-4) * narrowness
 
 
 def _batch_size(s: Settings, budget: float, length: float) -> int:

@@ -8,8 +8,9 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +18,26 @@ import numpy as np
 import torch
 
 import plan
-from config import FREE, PRESETS, Settings, make_settings
+from config import FREE, PRESETS, Settings, make_settings, without_effect
 from curriculum import POOLS
 from data import Data, Dataset, fixed_sample
-from devices import Machine
+from devices import Machine, parameter_counts
 from errors import Diverged, UserError, run_command
 from formats.run_files import checkpoints, read_metrics, read_run
-from scoring import curves
+from scoring import plots
 from support.console import columns, say, warn
 from support.files import FORMAT, delete, digest, read_versioned, write_json, write_text
 from support.flags import Parser, given_flags
 from train import join_ranks, train
 from training.snapshot import changed_code
+from training.validation import LOWER_IS_BETTER
 
 Flags = dict[str, Any]
 Arm = dict[str, Any]  # as sweep.json has it
 
 # Arms are compared by their last validation, so it has to be thorough.
 DEFAULTS: Flags = {"out": "runs/sweep", "val_tokens": 2**18, "save_every": 500}
+ARMS = "arms.json"  # the flags that set each arm apart
 # Student's t at 97.5% for 1 to 10 degrees of freedom.
 _T = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228]
 
@@ -77,18 +80,36 @@ def _choices(text: str) -> list[list[tuple[str, str]]]:
         raise UserError(f"--vary {text} should look like n-head+n-embd=2+64,4+128") from None
 
 
-def make_comparable(arms: Sequence[Settings], varied: set[str]) -> tuple[Flags, str]:
-    """Flags for all arms, so that they run equally long and are scored on the same text; and the
-    score to compare. A bad arm is refused now."""
+def scale_muon(arms: dict[str, Flags], base: Settings) -> None:
+    """--lr is AdamW's rate, and Muon trains the blocks. So where --lr is varied, keep the two in
+    the ratio that they have without --vary."""
+    lr = base.lr or plan.default_lr(replace(plan.with_shape(base), optimizer="muon"))
+    for arm in arms.values():
+        if "lr" in arm and arm.get("optimizer", base.optimizer) == "muon":
+            arm.setdefault("muon_lr", base.muon_lr * (arm["lr"] / lr))
+
+
+def settings_of(flags: Flags, is_earlier: bool) -> Settings:
+    """One run's settings, with what a stored sweep hands down."""
+    settings = make_settings(**flags)
+    if stored := read_run(Path(settings.out)):  # even without weights, it keeps its split
+        settings = replace(settings, migrated=stored["settings"]["migrated"])
+    if is_earlier and not (settings.origin or "n_inner" in flags):  # it did not follow --n-embd
+        settings = replace(settings, n_inner=PRESETS[settings.preset].get("n_inner"))
+    return settings
+
+
+def make_comparable(arms: Sequence[Settings], varied: set[str]) -> tuple[Flags, str, list[int]]:
+    """Flags for all arms, so that they run equally long and are scored on the same text; the score
+    to compare; and each arm's number of parameters. A bad arm is refused now."""
     if varied & {"data", "max_tokens", "include", "skip_documents"} and not arms[0].val:
         raise UserError("arms with different data need the same --val to be compared on")
     loaded = [plan.load_data(settings) for settings in arms]
-    plans = [
-        plan.make_plan(
-            settings, data, plan.build_model(settings, data), Machine(torch.device("cpu"))
-        )
-        for settings, data in zip(arms, loaded, strict=True)
-    ]
+    plans, sizes = [], []
+    for settings, data in zip(arms, loaded, strict=True):
+        model = plan.build_model(settings, data)
+        plans.append(plan.make_plan(settings, data, model, Machine(torch.device("cpu"))))
+        sizes.append(parameter_counts(model)[0])
     flags: Flags = {}
     if "eval_every" in arms[0].derived:  # enough for a curve
         flags["eval_every"] = math.ceil(max(p.paced_steps for p in plans) / 5)
@@ -107,7 +128,7 @@ def make_comparable(arms: Sequence[Settings], varied: set[str]) -> tuple[Flags, 
         flags["val_tokens"] = 2**40  # windows cut it differently, so only all of it is the same
     # Losses per token cannot be compared across tokenizers.
     cuts = {(data.tokenizer.fingerprint, p.context) for data, p in zip(loaded, plans, strict=True)}
-    return flags, "val_bits_per_byte" if len(cuts) > 1 else plans[0].best
+    return flags, "val_bits_per_byte" if len(cuts) > 1 else plans[0].best, sizes
 
 
 def _text(dataset: Dataset, data: Data) -> bytes:
@@ -121,15 +142,12 @@ def _text(dataset: Dataset, data: Data) -> bytes:
     return content.digest()
 
 
-def finish_run(flags: Flags, drop_weights: bool, machine: Machine) -> None:
+def finish_run(settings: Settings, flags: Flags, drop_weights: bool, machine: Machine) -> None:
     """Train or resume one run, unless it has finished before.
 
     Resuming would keep a flag that has since been left out, and a finished run may have no weights
     to resume from. So its flags and data are noted in begun.json, which becomes finished.json.
     """
-    settings = make_settings(**flags)
-    if stored := read_run(Path(settings.out)):  # even without weights, it keeps its split
-        settings = replace(settings, migrated=stored["settings"]["migrated"])
     data = plan.load_data(settings)
     recipe = digest([{k: v for k, v in flags.items() if k not in FREE}, data.fingerprint])
     folder = Path(settings.out)
@@ -162,18 +180,23 @@ def interval(differences: np.ndarray) -> float | None:
     return t * differences.std(ddof=1) / n**0.5
 
 
-def compare(runs: dict[str, list[Path]], metric: str) -> list[Arm]:
+def compare(runs: dict[str, list[Path]], metric: str, sizes: dict[str, int]) -> list[Arm]:
     arms: list[Arm] = []
     for name, folders in runs.items():
         finals = [read_metrics(folder)[-1] for folder in folders]
         values = [final[metric] for final in finals]
         differences = np.subtract(values, arms[0]["values"] if arms else values)
+        settings = read_run(folders[0])["settings"]
         arms.append({
             "name": name,
             "values": values,
             "mean": np.mean(values),
             "difference": differences.mean(),
             "interval": interval(differences),
+            "lr": settings["lr"],
+            "muon_lr": settings["muon_lr"] if settings["optimizer"] == "muon" else None,
+            "parameters": sizes[name],
+            "tokens": finals[0]["tokens"],
             "steps": finals[0]["step"],
             "seconds": np.mean([final["seconds"] for final in finals]),
         })  # fmt: skip
@@ -198,10 +221,41 @@ def table(arms: Sequence[Arm], metric: str) -> str:
             metric: f"{arm['mean']:.4f}",
             "difference (95%)": difference,
             "": verdict,
-            "steps": str(arm["steps"]),
+            "lr": f"{arm['lr']:.3g}",
+            "muon-lr": f"{arm['muon_lr']:.3g}" if arm["muon_lr"] else "",
+            "parameters": f"{arm['parameters']:,}",
+            "tokens": f"{arm['tokens']:,}",
             "seconds": f"{arm['seconds']:.0f}",
         })  # fmt: skip
     return columns(rows)
+
+
+def draw(arms: Sequence[Arm], metric: str, path: Path) -> None:
+    """A gray dot for each seed, and the mean. Where one number is varied, the score against that
+    number. Otherwise each arm's difference from the first, with its interval."""
+    names = [arm["name"] for arm in arms]
+    values = np.array([arm["values"] for arm in arms])  # (arms, seeds)
+    flag = names[0].partition("=")[0]
+    try:
+        x = np.array([float(name.removeprefix(f"{flag}=")) for name in names])
+    except ValueError:
+        [axes] = plots.panels(1, height=1.2 + 0.4 * len(arms))
+        differences, intervals = values - values[0], [arm["interval"] or 0 for arm in arms]
+        axes.plot(differences, names, ".", color="gray")
+        axes.errorbar(differences.mean(axis=1), names, xerr=intervals, fmt="D", capsize=4)
+        axes.axvline(0, color="black", linewidth=0.8)
+        axes.set_ylim(len(arms) - 0.5, -0.5)  # the baseline on top
+        axes.set(xlabel=f"{metric} minus that of {names[0]}, with a 95% interval")
+    else:
+        [axes] = plots.panels(1)
+        axes.plot(x, values, ".", color="gray")
+        axes.plot(np.sort(x), values.mean(axis=1)[x.argsort()], "D-")
+        axes.set(
+            xlabel=flag, ylabel=metric, xscale="log" if 0 < 4 * x.min() <= x.max() else "linear"
+        )
+        axes.set_xticks(x, map("{:g}".format, x))
+        axes.minorticks_off()
+    plots.save(axes, path)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -217,19 +271,32 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.seeds < 1:
         raise UserError("--seeds must be at least 1")
-    common = DEFAULTS | given_flags(args, Settings)
+    given = given_flags(args, Settings)
+    common = DEFAULTS | given
     base = make_settings(**common)
     machine = join_ranks(base)
     out = Path(base.out)
     arms = varied_arms(args.vary, parser) if args.vary else curriculum_arms(base.difficulty)
+    # A sweep that an earlier flatgpt began has no arms.json. Its arms stay what they were.
+    is_earlier = machine.from_main(lambda: any(out.glob("*/seed-*")) and not (out / ARMS).exists())
+    if not is_earlier and "muon_lr" not in given:
+        scale_muon(arms, base)
 
     def flags_of(name: str, seed: int) -> Flags:
-        folder = out / re.sub(r"[^\w=,.+-]", "_", name) / f"seed-{seed}"
+        plain = name if is_earlier else name.replace(",", "+")  # lm_eval splits a path at commas
+        folder = out / re.sub(r"[^\w=,.+-]", "_", plain) / f"seed-{seed}"
         return common | arms[name] | {"seed": seed, "out": str(folder)}
 
-    settings = [make_settings(**flags_of(name, base.seed)) for name in arms]
-    equal, metric = make_comparable(settings, varied=set().union(*arms.values()))
+    varied = set().union(*arms.values())
+    settings = [settings_of(flags_of(name, base.seed), is_earlier) for name in arms]
+    unused = [without_effect({*given, *varied}, plan.with_shape(arm)) for arm in settings]
+    if not is_earlier and (in_every_arm := set.intersection(*unused)):
+        raise UserError(min(in_every_arm))
+    equal, metric, sizes = make_comparable(settings, varied)
     common |= equal
+    if machine.is_main and not is_earlier:
+        out.mkdir(parents=True, exist_ok=True)
+        write_json(out / ARMS, {"format": FORMAT, "arms": arms})
 
     runs: dict[str, list[Path]] = {name: [] for name in arms}
     seeds = list(range(base.seed, base.seed + args.seeds))
@@ -239,32 +306,39 @@ def main(argv: Sequence[str] | None = None) -> None:
             flags = flags_of(name, seed)
             runs[name].append(Path(flags["out"]))
             try:
-                finish_run(flags, args.drop_weights, machine)
+                finish_run(settings_of(flags, is_earlier), flags, args.drop_weights, machine)
             except Diverged:
                 warn(f"{name} diverged with seed {seed}, and is left out")
                 del runs[name]
     if not runs:
         raise UserError("every arm diverged; lower the learning rates")
     if machine.is_main:
-        report(runs, [name for name in arms if name not in runs], seeds, metric, out)
+        compared = compare(runs, metric, dict(zip(arms, sizes, strict=True)))
+        diverged = [name for name in arms if name not in runs]
+        report(compared, diverged, seeds, metric, out, itertools.chain(*runs.values()))
 
 
 def report(
-    runs: dict[str, list[Path]], diverged: list[str], seeds: list[int], metric: str, out: Path
+    arms: list[Arm],
+    diverged: list[str],
+    seeds: list[int],
+    metric: str,
+    out: Path,
+    runs: Iterable[Path],
 ) -> None:
-    arms = compare(runs, metric)
-    found = dict(format=FORMAT, metric=metric, seeds=seeds, arms=arms, diverged=diverged)
+    choose = min if LOWER_IS_BETTER[metric] else max
+    best = choose(arms, key=itemgetter("mean"))["name"]
+    found = dict(format=FORMAT, metric=metric, seeds=seeds, arms=arms, best=best, diverged=diverged)
     write_json(out / "sweep.json", found)
-    text = table(arms, metric)
+    text = f"{table(arms, metric)}\nbest: {best}"
     for name in diverged:
         text += f"\n{name}: diverged"
-    folders = itertools.chain(*runs.values())
-    if files := changed_code([kept for run in folders for kept in read_run(run).get("code", [])]):
+    if files := changed_code([kept for run in runs for kept in read_run(run).get("code", [])]):
         text += f"\nchanged since these runs were trained: {files}"
     write_text(out / "sweep.txt", text + "\n")
     print(text)
     try:
-        curves.sweep(arms, metric, out / "sweep.png")
+        draw(arms, metric, out / "sweep.png")
     except UserError as error:
         warn(f"no plot: {error}; then give the same command again")
 

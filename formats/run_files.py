@@ -30,6 +30,12 @@ def run_around(name: str) -> Path:
     raise UserError(f"{name} is not a run, or a checkpoint in its run's folder")
 
 
+def run_name(run: Path) -> str:
+    """What a legend or a tracker calls a run: its folder's name and, in a sweep, its arm's too."""
+    run = run.absolute()
+    return f"{run.parent.name}/{run.name}" if re.fullmatch(r"seed-\d+", run.name) else run.name
+
+
 def read_run(folder: Path) -> dict[str, Any]:
     """A run's run.json; nothing, where there is none of ours."""
     path = folder / "run.json"

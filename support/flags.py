@@ -3,10 +3,12 @@
 import argparse
 import math
 import operator
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import Field, dataclass, field, fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
@@ -17,6 +19,16 @@ _BOUNDS = {
     "above": ("above", operator.gt),
     "below": ("below", operator.lt),
     "most": ("at most", operator.le),
+}
+# What nanoGPT calls some of our flags. By spelling, --block-size would be taken for --batch-size.
+_NANOGPT = {
+    "--block-size": "--context",
+    "--max-iters": "--steps",
+    "--learning-rate": "--lr",
+    "--eval-interval": "--eval-every",
+    "--eval-iters": "--val-tokens",
+    "--gradient-accumulation-steps": "--micro-batch",
+    "--dtype": "--precision",
 }
 
 
@@ -77,6 +89,20 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """--batch_size is read as --batch-size, and an unknown flag is told the nearest one."""
+        words = [
+            re.sub(r"^--[\w-]+(?==|$)", lambda name: name[0].replace("_", "-"), word)
+            for word in (sys.argv[1:] if args is None else args)
+        ]
+        parsed, unknown = self.parse_known_args(words, namespace)
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            nearest = get_close_matches(_NANOGPT.get(name, name), self._option_string_actions, n=1)
+            hint = f"; did you mean {nearest[0]}?" if nearest else ""
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        return parsed
 
     def add_flags(self, kind: Any, presets: Collection[str] = ()) -> None:
         """A flag for each field of a dataclass. Flags that are not given stay out of the result."""

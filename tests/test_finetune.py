@@ -4,7 +4,17 @@ import shutil
 
 import pytest
 import torch
-from helpers import IDS, initial_model, random_model, run_training, save, saved, write_rows
+from helpers import (
+    IDS,
+    column,
+    initial_model,
+    last_model,
+    random_model,
+    run_training,
+    save,
+    saved,
+    write_rows,
+)
 
 import sample
 from errors import UserError
@@ -43,3 +53,13 @@ def test_a_fine_tuned_model_answers_and_stops(corpus, tmp_path, capsys):
     run_training(tmp_path / "qa.jsonl", run, **flags | dict(steps=82))
     sample.main([str(run), "--prompt", "a<?>", "b<?>", "--temperature", "0"])
     assert capsys.readouterr().out == f"a<?>yes\n{sample.SEPARATOR}\nb<?>no\n"
+
+
+def test_a_shorter_context_shortens_the_windows_and_keeps_the_positions(corpus, tmp_path):
+    base = saved(tmp_path / "base")
+    flags = dict(init=str(tmp_path / "base"), context=4, weight_decay=0.0)
+    run = run_training(corpus, tmp_path / "run", steps=2, **flags)
+    run_training(corpus, run, steps=3, **flags)
+    assert column(run, "tokens")[-1] == 3 * 8 * 4
+    positions = last_model(run).wpe.weight
+    assert positions[4:].equal(base.wpe.weight[4:]) and not positions.equal(base.wpe.weight)

@@ -5,9 +5,13 @@ import os
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
 from helpers import (
+    BYTES,
     CPU,
+    arguments,
     prose,
     run_training,
     saved,
@@ -15,9 +19,11 @@ from helpers import (
 
 import plan
 import train
-from config import Settings, make_settings
-from devices import Machine
+from config import PRESETS, Settings, make_settings
+from data import Data, Stream, Windows
+from devices import Machine, parameter_counts
 from errors import UserError
+from model import GPT
 from support.flags import flag_name, flag_values
 
 
@@ -92,3 +98,55 @@ def test_a_stored_run_that_is_not_named_binds_only_its_own_data(corpus, tmp_path
     assert len(plan.load_data(other).tokenizer) > 257  # the preset's, and not the run's bytes
     with pytest.raises(UserError, match="holds a different run"):
         train.train(other, plan.load_data(other))
+
+
+VALUES = dict(
+    n_layer=1, n_head=1, n_embd=240, n_inner=40, context=24, experts=3, experts_per_token=1,
+    steps=77, epochs=0.01, tokens_per_parameter=0.3, batch_size=5, optimizer="adamw", lr=0.003,
+    muon_lr=0.004, min_lr=1e-5, schedule="constant", warmup_steps=2, betas=[0.5, 0.6], clip=0.7,
+    weight_decay=0.2, dropout=0.3, label_smoothing=0.4, curriculum="hybrid", difficulty="loss",
+    eval_every=9, val_tokens=999, save_every=8, log_every=7, seed=6,
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_flag_that_is_given_holds_or_is_refused(preset, monkeypatch):
+    monkeypatch.setattr("plan.sample_lengths", lambda data: np.array([data.parts[0].context]))
+    tokens, rng, n_held = Stream([np.broadcast_to(0, 10**10)]), np.random.default_rng(0), 0
+    for name in VALUES:
+        flags = {n: VALUES[n] for n in [name, *map(str, rng.choice(list(VALUES), 3))]}
+        flags.setdefault("n_layer", 1)
+        try:
+            settings = plan.read_settings("", ["--preset", preset, *arguments(flags)])
+        except UserError as error:
+            assert any(flag_name(name) in str(error) for name in flags)
+            continue
+        n_held += 1
+        with torch.device("meta"):
+            model = GPT(plan.model_config(settings))
+        windows = Windows(tokens, settings.context)
+        made = plan.make_plan(settings, Data(BYTES, [windows], windows, ""), model, Machine(CPU))
+        if flags.pop("epochs", None):
+            assert made.steps == math.ceil(0.01 * len(windows) / made.batch_size)
+        if flags.pop("tokens_per_parameter", None):
+            step_tokens = made.batch_size * made.context
+            assert made.steps == math.ceil(0.3 * parameter_counts(model)[1] / step_tokens)
+        if "n_inner" not in flags:
+            ratio = {"shakespeare": 2, "gpt2_94m": 4.2}.get(preset, 4)
+            assert model.config.n_inner == round(ratio * model.config.n_embd)
+        found = vars(model.config) | vars(made) | {"betas": list(made.betas)}
+        assert {name: found[name] for name in flags} == flags
+        assert "muon_lr" not in flags or made.optimizer == "muon"
+        assert "experts_per_token" not in flags or model.config.experts
+        assert "difficulty" not in flags or made.curriculum != "noop"
+        assert "min_lr" not in flags or made.schedule != "constant"
+    assert n_held > 10
+
+
+def test_nanogpts_spellings_are_read_or_answered(capsys):
+    settings = plan.read_settings("", ["--batch_size=3", "--n_layer", "5", "--out=a_b"])
+    assert (settings.batch_size, settings.n_layer, settings.out) == (3, 5, "a_b")
+    for wrong, right in ("--n_embed", "--n-embd"), ("--block_size=8", "--context"):
+        with pytest.raises(SystemExit, match="2"):
+            plan.read_settings("", [wrong])
+        assert f"did you mean {right}?" in capsys.readouterr().err

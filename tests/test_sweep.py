@@ -1,17 +1,18 @@
 """sweep.py trains each arm once for each seed, and pairs them."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 import torch._dynamo
-from helpers import arguments, column, run_training, small_flags, stop_at, write_rows
+from helpers import arguments, column, last_model, run_training, small_flags, stop_at, write_rows
 
 import eval_revisions
 import sweep
 from errors import UserError
-from formats.run_files import read_run
+from formats.run_files import read_run, run_name
 from scoring.results import Results
 
 
@@ -99,22 +100,18 @@ def test_a_flag_that_is_dropped_halfway_is_refused(corpus, tmp_path):
 
 
 def test_arms_are_scored_on_the_same_text_or_refused(corpus, tmp_path):
-    def swept(data, out, varied):
-        flags = small_flags(data, tmp_path / out, steps=1, val_tokens=60)
-        sweep.main([*arguments(flags), "--seeds", "1", "--vary", varied])
-        return json.loads((tmp_path / out / "sweep.json").read_text())
-
-    assert swept(corpus, "text", "context=32,16")["metric"] == "val_bits_per_byte"
+    found = swept(corpus, tmp_path / "text", "--vary", "context=32,16", val_tokens=60)
+    assert found["metric"] == "val_bits_per_byte"
     for run in (tmp_path / "text").glob("*/seed-0"):
         eval_revisions.main([str(run), "--out", str(run / "all.json")])
         [(_, _, curve)] = Results(run / "all.json").curves()
-        assert column(run, "val_loss")[-1] == pytest.approx(curve["1"]["loss"])
+        assert column(run, "val_loss")[-1] == pytest.approx(curve["2"]["loss"])
     rows = [{"prompt": f"{n:20}", "completion": "a", "title": f"b{n} c"} for n in range(30)]
     rows += [{"prompt": str(n), "completion": "a", "title": "d"} for n in range(30)]
     table = write_rows(tmp_path / "rows.jsonl", rows)
     for varied in "context=32,16", "text-field=title,prompt":
         with pytest.raises(UserError, match="scored on different text"):
-            swept(table, "rows", varied)
+            swept(table, tmp_path / "rows", "--vary", varied, val_tokens=60)
 
 
 def test_a_sweep_of_branches(corpus, tmp_path):
@@ -142,3 +139,56 @@ def test_every_shape_of_a_sweep_is_compiled(corpus, tmp_path, monkeypatch):
     sweep.main([*arguments(flags), "--seeds", "1", "--vary", "n-embd=8,12"])
     torch.compiler.reset()
     assert widths == {8, 12}
+
+
+def swept(corpus, out, *words, **flags):
+    sweep.main([*arguments(small_flags(corpus, out, steps=2, **flags)), "--seeds", "1", *words])
+    return json.loads((out / "sweep.json").read_text())
+
+
+def test_muons_rate_follows_a_varied_lr_unless_it_is_given(corpus, tmp_path, capsys):
+    def rates(out, **flags):
+        swept(corpus, tmp_path / out, "--vary", "lr=0.003,0.012", **flags)
+        runs = sorted((tmp_path / out).glob("*/seed-0"))
+        return [read_run(run)["settings"]["muon_lr"] for run in runs]
+
+    plain = read_run(run_training(corpus, tmp_path / "plain", steps=1))["settings"]
+    ratio = plain["muon_lr"] / plain["lr"]
+    assert rates("default") == pytest.approx([0.003 * ratio, 0.012 * ratio])
+    assert f"0.012  {0.012 * ratio:7.3g}" in capsys.readouterr().out
+    assert rates("base", lr=0.002) == pytest.approx([0.03, 0.12])
+    assert rates("given", muon_lr=0.5) == [0.5, 0.5]
+    with pytest.raises(UserError, match="--muon-lr has no effect"):
+        swept(corpus, tmp_path / "adamw", "--vary", "muon-lr=0.1,0.2", optimizer="adamw")
+
+
+@pytest.mark.parametrize("best, choose", [("val_loss", np.argmin), ("val_top5", np.argmax)])
+def test_the_best_arm_is_named_and_one_number_is_an_axis(
+    best, choose, corpus, tmp_path, monkeypatch
+):
+    pytest.importorskip("matplotlib")
+    drawn = []
+    monkeypatch.setattr("scoring.plots.save", lambda axes, path: drawn.append(axes))
+    found = swept(corpus, tmp_path, "--vary", "n-embd=32,8,16", best=best)
+    runs = [tmp_path / f"n-embd={width}" / "seed-0" for width in (8, 16, 32)]
+    scores = [column(run, best)[-1] for run in runs]
+    assert drawn[-1].lines[-1].get_xydata().T.tolist() == [[8, 16, 32], scores]
+    assert run_name(runs[choose(scores)]) == f"{found['best']}/seed-0"
+    text, size = (tmp_path / "sweep.txt").read_text(), last_model(runs[0]).parameters()
+    assert f"best: {found['best']}" in text
+    assert [f"{sum(map(torch.numel, size)):,}", "256"] == text.splitlines()[2].split()[-3:-1]
+
+
+def test_a_stored_sweep_keeps_its_arms_and_a_new_one_has_no_commas(corpus, tmp_path):
+    words = ["--vary", "lr+n-embd=0.01+16,0.02+8"]
+    new, old = tmp_path / "new", tmp_path / "old"
+    swept(corpus, new, *words, preset="shakespeare")
+    assert [run.parent.name.count(",") for run in new.glob("*/seed-0")] == [0, 0]
+
+    (old / "lr=0.01,n-embd=16" / "seed-0").mkdir(parents=True)  # as the last release began it
+    swept(corpus, old, *words, preset="shakespeare")
+    shutil.rmtree(old / "lr=0.02,n-embd=8")
+    swept(corpus, old, *words, preset="shakespeare")
+    for name in "lr=0.01,n-embd=16", "lr=0.02,n-embd=8":
+        settings = read_run(old / name / "seed-0")["settings"]
+        assert (settings["muon_lr"], settings["n_inner"]) == (0.045, 192)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from errors import UserError, need, summary
+from formats.run_files import run_name
 
 
 @contextmanager
@@ -25,9 +26,9 @@ def open_tracker(
 
             yield write
     else:
-        wandb = need("wandb", "wandb")
+        wandb, name = need("wandb", "wandb"), run_name(folder)
         try:
-            run = wandb.init(project="flatgpt", name=folder.name, id=id, resume="allow", dir=folder)
+            run = wandb.init(project="flatgpt", name=name, id=id, resume="allow", dir=folder)
         except wandb.Error as error:
             raise UserError(f"--track wandb: {summary(error)}") from error
         try:  # `with run` would print a traceback for Ctrl-C
