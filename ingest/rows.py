@@ -70,8 +70,10 @@ class Completion(Row):
         return sum(map(len, self.content))
 
     def encode(self, tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
-        prompt = tokenizer.reading_ends.encode_after("", self.content[0])
-        completion = tokenizer.reading_ends.encode_after(*self.content)
+        asked, answer = self.content
+        asked, answer = tokenizer.without_start(asked), tokenizer.without_end(answer)
+        prompt = tokenizer.reading_ends.encode_after("", asked)
+        completion = tokenizer.reading_ends.encode_after(asked, answer)
         start, end = np.array([[tokenizer.start], [tokenizer.end]], completion.dtype)
         return np.concatenate([start, prompt, completion, end]), 1 + len(prompt)
 

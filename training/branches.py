@@ -47,7 +47,7 @@ def begin(settings: Settings, now: dict[str, Any]) -> dict[str, Any]:
 
 def _check(settings: Settings, parent: dict[str, Any], now: dict[str, Any], step: int) -> None:
     found = differences(settings, parent, now, [ALWAYS, BY_OUTCOME, IN_A_BRANCH])
-    if parent["data"]["tokenizer"] != now["data"]["tokenizer"]:
+    if checkpoint.tokenizer_of(settings.origin).fingerprint != now["data"]["tokenizer"]:
         found.append("the tokenizer differs")
     if found:
         raise UserError(

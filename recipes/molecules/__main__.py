@@ -33,7 +33,7 @@ from recipes.molecules.decoding import SCORES, decode, judge, search, text_of
 from support.console import Skipped, warn
 from support.flags import flag
 from tokenizer import Tokenizer
-from training import scores
+from training.validation import scoring_batcher, validate
 
 PRESETS: Presets = {
     "cpu": dict(
@@ -185,10 +185,8 @@ def score(argv: Sequence[str]) -> None:
         for smiles, embedding in zip(wanted, embeddings, strict=True)
     ]
     machine = Machine(model.head.device)
-    totals = scores.score(
-        model, tokenizer, Listed(examples), machine, scores.scoring_batcher(model, machine)
-    )
-    found["token_accuracy"] = totals.means(machine)["top1"]
+    batcher = scoring_batcher(model, machine)
+    found["token_accuracy"] = validate(model, tokenizer, Listed(examples), machine, batcher)["top1"]
     common.print_scores({"molecules": len(wanted), **found})
 
 
