@@ -114,10 +114,10 @@ def download_weights(name: str, folder: Path, cache_dir: Path | None = None) -> 
 
 def download_tokenizer(name: str, cache_dir: Path | None = None) -> Path:
     """A folder with a revision's tokenizer."""
-    for path in [_fetch(*parse(name), file, cache_dir) for file in vocabulary.FILES]:
+    for path in [_fetch(*parse(name), f, cache_dir) for f in [*vocabulary.FILES, "config.json"]]:
         if path and vocabulary.has_tokenizer(path.parent):
             return path.parent
-    raise UserError(f"{name} has no byte-level BPE: no tokenizer.json, and no merges.txt")
+    raise UserError(f"{name} has no tokenizer files")
 
 
 def has_any(name: str, files: Iterable[str]) -> bool:

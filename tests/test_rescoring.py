@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import BYTES, random_model
 
-from recipes.speech import decoding, rescoring
+from recipes.speech import decoding
 from recipes.speech.decoding import Transcriber
 from recipes.speech.listening import BLANK
 from recipes.speech.manifests import Utterance
@@ -38,10 +38,10 @@ def transcriber(monkeypatch):
         model = random_model(vocab_size=len(prompter.tokenizer), context=96)
         model.wte.weight.data *= 0.2
         found = list(map(prompter.tokenizer.encode, beams))
-        monkeypatch.setattr(rescoring, "alphabet", lambda encoder: ALPHABET)
+        monkeypatch.setattr(decoding, "alphabet", lambda encoder: ALPHABET)
         monkeypatch.setattr(decoding, "beam_search", lambda _, p, *__: [found] * len(p))
         options = dict(favours=True, ctc_weight=0.7) | options
-        return Transcriber(model, prompter, notes, len(beams), **options)
+        return Transcriber(model, prompter, len(beams), **options)
 
     return make
 
@@ -49,7 +49,7 @@ def transcriber(monkeypatch):
 def test_the_heads_score_is_the_sum_over_every_alignment(monkeypatch):
     alphabet, logits = f"a{BLANK}e ", np.random.default_rng(0).normal(size=(5, 4))
     p = torch.tensor(logits).softmax(dim=1).numpy()
-    monkeypatch.setattr(rescoring, "alphabet", lambda encoder: alphabet)
+    monkeypatch.setattr(decoding, "alphabet", lambda encoder: alphabet)
     totals = {}
     for path in itertools.product(range(4), repeat=5):
         text = "".join(alphabet[id] for id, _ in itertools.groupby(path)).replace(BLANK, "")
@@ -59,7 +59,7 @@ def test_the_heads_score_is_the_sum_over_every_alignment(monkeypatch):
         ("a ", ["a", "e a"], ["a ", "e a "]),
     ]:
         clip = Utterance(letters=letters, logits=[logits[:2], logits[2:]])
-        found = np.exp(rescoring.head_log_p(clip, "a head", texts))
+        found = np.exp(decoding.head_log_p(clip, "a head", texts))
         assert found == pytest.approx([totals.get(text, 0) for text in spelled])
 
 
@@ -76,7 +76,7 @@ def test_where_the_head_is_in_doubt_the_model_decides(transcriber, other):
     clip = heard("the cat sat", sure=900.0, or_else=other)
 
     def loss(text):
-        ids = [*own.prompter.prompt(clip, [], False), *text.encode(), own.prompter.ids[END]]
+        ids = [*own.prompter.prompt(clip, False), *text.encode(), own.prompter.ids[END]]
         logits = own.model(torch.tensor([ids[:-1]]))[0]
         return torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="sum")
 
@@ -136,7 +136,7 @@ def test_without_a_head_the_list_still_counts(transcriber):
 
 def test_respelling_keeps_the_marks_of_entities():
     marked = "to <|entity:LOC|>{}<|entity|> now".format
-    found = set(rescoring.respellings(marked("new yorc"), ["newark", "entity"]))
+    found = set(decoding.respellings(marked("new yorc"), ["newark", "entity"]))
     assert found == {marked("newark yorc"), marked("newark")}
 
 

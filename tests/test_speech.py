@@ -27,13 +27,11 @@ from config import Reading
 from devices import Machine
 from errors import UserError
 from recipes.speech import __main__ as speech
-from recipes.speech import corpus, decoding, listening, voices, words
-from recipes.speech.cutting import pieces
-from recipes.speech.decoding import Transcriber
+from recipes.speech import corpus, decoding, listening, voices
+from recipes.speech.decoding import Transcriber, pieces
 from recipes.speech.manifests import Utterance, read_utterances
-from recipes.speech.tagger import load_tagger
-from recipes.speech.tasks import Prompter
-from recipes.speech.tokens import entities_in
+from recipes.speech.tasks import Prompter, rare_and_common, read_words
+from recipes.speech.tokens import entities_in, load_tagger
 from support.console import Skipped
 
 TINY = dict(n_layer=1, n_head=2, n_embd=32, context=48, batch_size=8, device="cpu", eval_every=0)
@@ -64,7 +62,7 @@ def transcriber_of(context=16, favours=False, **notes):
     )
     prompter = Prompter(BYTES, notes)
     model = random_model(vocab_size=len(prompter.tokenizer), context=context)
-    return Transcriber(model, prompter, notes, favours=favours)
+    return Transcriber(model, prompter, favours=favours)
 
 
 def test_the_three_tasks_are_spelled_as_documented():
@@ -133,16 +131,16 @@ def test_a_long_list_loses_the_words_least_like_the_draft(asked, context, notes,
 
 def test_words_and_files_of_them_mix(tmp_path):
     (tmp_path / "a.txt").write_text("Ada,Bob\n")
-    assert words.given_words(["Cyd", str(tmp_path / "a.txt"), "ada"]) == ["cyd", "ada", "bob"]
+    assert read_words("Cyd", str(tmp_path / "a.txt"), "ada") == ["cyd", "ada", "bob"]
     with pytest.raises(FileNotFoundError):
-        words.given_words(["ada", "mistyped.txt"])
+        read_words("ada", "mistyped.txt")
 
 
 def test_without_labels_all_but_the_commonest_words_are_rare():
     often = " ".join(f"w{n}" for n in range(5000))
-    lines = [dict(text=text, rare=None) for text in ("zed", often, often, "ada")]
-    assert words.rare_words(lines, "") == ["ada", "zed"]
-    assert words.rare_words([*lines, dict(text="bo cy", rare=["bo"])], "") == ["bo"]
+    said = [Utterance(text=text) for text in ("zed", often, often, "ada")]
+    assert rare_and_common(said, "")[0] == ["ada", "zed"]
+    assert rare_and_common([*said, Utterance(text="bo cy", rare=["bo"])], "")[0] == ["bo"]
 
 
 def test_an_interrupted_prepare_goes_on_to_the_same_folder(tmp_path, monkeypatch, capsys):
@@ -202,6 +200,17 @@ def test_a_long_clip_is_listed_and_a_changed_one_noticed(tmp_path):
         speech.prepare([*argv, str(tmp_path / "data")])
 
 
+def test_a_tested_recording_is_not_trained_on_under_another_name(tmp_path):
+    rows = [{"audio_filepath": f"{n}.wav", "text": "low"} for n in range(8)]
+    for number in range(8):
+        write_tones(tmp_path / f"in/{number}.wav", ["low"], seed=number % 7)  # 7 is a copy of 0
+    for name, own in dict(train=rows[:4], dev=rows[4:6], test=rows[6:], all=rows).items():
+        write_rows(tmp_path / f"in/{name}.jsonl", own)
+    speech.prepare([str(tmp_path / "in"), "--out", str(tmp_path / "data"), "--clusters", "4"])
+    lines = corpus.Recordings(str(tmp_path / "data")).lines
+    assert sorted(u["name"][0] for u in lines if u["split"] == "train") == ["1", "2", "3"]
+
+
 def test_from_recordings_to_transcripts_in_two_stages(tmp_path, capsys):
     rng, chapter, lines = random.Random(0), tmp_path / "libri speech" / "1" / "2", []
     for number in range(60):
@@ -232,7 +241,8 @@ def test_from_recordings_to_transcripts_in_two_stages(tmp_path, capsys):
     assert capsys.readouterr().out == f"{clip}\t\n"
     speech.score([run, "--data", source])
     found = json.loads(capsys.readouterr().out)
-    assert (found["wer"], found["words"], found["b_wer"]) == (0, 60, None)
+    n_held_out = len(corpus.Recordings(data).numbers("val"))  # the rest were trained on
+    assert (found["wer"], found["words"], found["b_wer"]) == (0, n_held_out, None)
 
     speech.prepare([source, "--out", data + "-other", "--clusters", "9"])
     speech.prepare([source, "--out", data + "-alike", "--audio-like", run])

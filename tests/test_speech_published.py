@@ -231,7 +231,7 @@ def test_a_list_takes_the_room_that_the_draft_leaves(asked, capsys):
     listed = [f"word{n}" for n in range(25)]
     for n_audio, fits in (1400, True), (2000, False):
         said = Utterance(audio=np.zeros(n_audio, int), listed=listed)
-        Transcriber(model, prompter, notes).transcribe([said])
+        Transcriber(model, prompter).transcribe([said])
         assert (prompter.tokenizer.decode(asked[-1]).count("word") == 25) == fits
         assert ("listed words" in capsys.readouterr().err) != fits
 

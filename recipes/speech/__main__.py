@@ -26,13 +26,13 @@ from ingest.sources import Source, is_prepared
 from ingest.survey import find
 from model import GPT
 from recipes import common
-from recipes.speech import corpus, manifests, voices, wer, words
+from recipes.speech import corpus, manifests, voices, wer
 from recipes.speech.corpus import UTTERANCES, Options, Recordings
 from recipes.speech.decoding import Transcriber
 from recipes.speech.earlier import add_tasks
 from recipes.speech.manifests import Utterance, read_utterances
 from recipes.speech.rows import Layout, Rows, Tasks
-from recipes.speech.tasks import Prompter
+from recipes.speech.tasks import Prompter, rare_and_common, read_words
 from recipes.speech.tokens import CLOSE
 from recipes.work import chunks
 from support.console import Skipped, is_first_rank, say, warn
@@ -74,8 +74,13 @@ def train(argv: Sequence[str]) -> None:
     refused = "encoder", "max_tokens", "skip_documents"
     settings = common.parse_training(train, argv, PRESETS, "speech", refused, SpeechSettings)
     folders = {name: Recordings(name) for name in settings.data + settings.val}
-    lines = [line for n in settings.data for line in folders[n].lines if line["split"] == "train"]
-    tokenizer = _text_tokenizer(settings, lines)
+    said = [
+        Utterance(text=line["text"], rare=line["rare"], labelled=line["labelled"])
+        for name in settings.data
+        for line in folders[name].lines
+        if line["split"] == "train"
+    ]
+    tokenizer = _text_tokenizer(settings, said)
     earlier: Any = {}
     if settings.init:
         earlier = corpus.speech_notes(checkpoint.notes_of(settings.origin), tokenizer)
@@ -84,10 +89,10 @@ def train(argv: Sequence[str]) -> None:
     audio = corpus.shared_audio([earlier, *(folder.notes for folder in folders.values())])
     usual = dict(list_first=True, start_token=True, entities=False)
     notes = settings.applied_to(usual | earlier | audio, uses_lists=True)
-    rare = words.rare_words(lines, settings.rare_words)
-    notes["common_words"] = words.common_words(lines, rare, earlier.get("common_words", []))
+    known = earlier.get("common_words", [])
+    rare, notes["common_words"] = rare_and_common(said, settings.rare_words, known)
     notes["list_size"] = settings.list_size
-    if settings.task_weights[2] and any(CLOSE in (line["labelled"] or "") for line in lines):
+    if settings.task_weights[2] and any(CLOSE in (u.labelled or "") for u in said):
         notes["entities"] = True
     prompter = Prompter(tokenizer, notes, rare)
 
@@ -129,7 +134,7 @@ def train(argv: Sequence[str]) -> None:
     def evaluate(model: GPT, machine: Machine) -> dict[str, float]:
         def rates_of(utterances: list[Utterance]) -> dict[str, Any]:
             own = utterances[machine.rank :: machine.world]
-            counts = Transcriber(model, prompter, notes).measure(own)
+            counts = Transcriber(model, prompter).measure(own)
             totals = machine.sum([counts[name] for name in wer.COUNTS]).tolist()
             return wer.rates(dict(zip(wer.COUNTS, totals, strict=True)))
 
@@ -140,10 +145,10 @@ def train(argv: Sequence[str]) -> None:
     loop.train(settings, data, loop.Evaluation(SCORES, evaluate, lower_is_better=is_error_rate))
 
 
-def _text_tokenizer(settings: Settings, lines: Sequence[Any]) -> Tokenizer:
+def _text_tokenizer(settings: Settings, said: Sequence[Utterance]) -> Tokenizer:
     """As train.py would choose it for the transcripts. The folders' own has only audio."""
     if settings.origin == settings.init and str(settings.tokenizer).startswith("bpe:"):
-        merges = learn_merges((line["text"] for line in lines), merges_wanted(settings.tokenizer))
+        merges = learn_merges((u.text for u in said), merges_wanted(settings.tokenizer))
         return Tokenizer.from_merges(merges).with_tokens(settings.add_tokens)
     return choose_tokenizer(replace(settings, data=(), weights=()), [])
 
@@ -165,17 +170,19 @@ class Decoding(Layout, common.Tables, common.Using):
         if uses_lists and not notes["list_size"]:
             raise UserError(f"{self.model} has no tokens for a list; give it none")
         prompter = Prompter(loaded.tokenizer, notes)
-        return Transcriber(loaded.model, prompter, notes, self.beams, self.favour, self.ctc_weight)
+        return Transcriber(loaded.model, prompter, self.beams, self.favour, self.ctc_weight)
 
     def hear(
         self,
         sources: Sequence[Source],
         notes: corpus.SpeechNotes,
         skipped: Skipped,
-        need_text: bool,
+        is_scored: bool,
     ) -> Iterator[Utterance]:
         tokenizer = checkpoint.tokenizer_of(self.tokenizer or self.model)
-        named = read_utterances(sources, self.reading, skipped, tokenizer, need_text)
+        named = read_utterances(sources, self.reading, skipped, tokenizer, is_scored)
+        if is_scored:
+            named = corpus.unheard(named, self.model, skipped)
         return corpus.with_audio(named, notes, choose_machine(self.device), skipped)
 
 
@@ -191,13 +198,13 @@ def generate(argv: Sequence[str]) -> None:
     parser = common.model_parser(generate)
     parser.add_argument("audio", nargs="+", help="WAV or FLAC files, or what `prepare` takes")
     flags = common.parse(parser, argv, Generating)
-    listed = words.given_words(flags.words)
+    listed = read_words(*flags.words)
     transcriber = flags.transcriber(uses_lists=bool(listed))
     if flags.entities and not transcriber.notes["entities"]:
         raise UserError(f"{flags.model} was not trained on entity labels; leave out --entities")
     skipped = Skipped()
     found = [find(name, flags.reading, skipped) for name in flags.audio]
-    heard = flags.hear(found, transcriber.notes, skipped, need_text=False)
+    heard = flags.hear(found, transcriber.notes, skipped, is_scored=False)
     for chunk in chunks(transcriber.usable(heard, skipped), 256):
         texts = transcriber.transcribe([u._replace(listed=listed) for u in chunk], flags.entities)
         for utterance, text in zip(chunk, texts, strict=True):
@@ -241,7 +248,7 @@ def _score_model(flags: Scoring) -> dict[str, Any]:
         heard = map(folder.__getitem__, folder.numbers("val"))
     else:
         sources = to_score([flags.data], flags.reading, skipped)
-        heard = flags.hear(sources, notes, skipped, need_text=True)
+        heard = flags.hear(sources, notes, skipped, is_scored=True)
     utterances = list(transcriber.usable(heard, skipped))
     skipped.report()
     del skipped.counts[manifests.BAD_LABELS]  # their words are scored
@@ -249,10 +256,9 @@ def _score_model(flags: Scoring) -> dict[str, Any]:
         raise UserError(f"{flags.data} has no utterance that can be scored")
 
     if not prompter.common:  # a model from elsewhere does not say which words are rare
-        lines = [u._asdict() for u in utterances]
-        prompter.common = set(words.common_words(lines, words.rare_words(lines, flags.rare_words)))
+        prompter.common = set(rare_and_common(utterances, flags.rare_words)[1])
     own_rare = sorted({word for u in utterances for word in prompter.rare_words(u)})
-    prompter.distractors = words.read_words(flags.rare_words) if flags.rare_words else own_rare
+    prompter.distractors = read_words(flags.rare_words) if flags.rare_words else own_rare
     if flags.list_size and not prompter.distractors:
         warn(f"no word of {flags.data} is rare, so the lists are empty; see --rare-words")
     counts = transcriber.measure(prompter.with_lists(utterances, flags.list_size))

@@ -3,11 +3,10 @@
 The folder has a row of audio tokens for each utterance, and a line for it in utterances.jsonl.
 """
 
-import functools
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import chain, compress
 from pathlib import Path
@@ -20,20 +19,27 @@ from config import Reading
 from data import Notes, permute
 from devices import Machine, choose_machine
 from errors import UserError
+from formats.run_files import read_run, run_around
 from ingest import sources, survey
 from ingest.folders import make_folder
 from ingest.splitting import held_out
 from ingest.store import Writer
-from ingest.textfiles import hash_of
 from recipes.common import Prepared, Preparing, Rejects, encoder_name, write_lines
 from recipes.speech import earlier
 from recipes.speech.audio import MFCC, Codebook
 from recipes.speech.listening import choose_features, listen
-from recipes.speech.manifests import LISTS, MAX_AUDIO_TOKEN, Utterance, read_utterances
-from recipes.speech.tagger import load_tagger
-from recipes.speech.tokens import DETECT, END, START, START_LIST, audio_names, ids_by_name
+from recipes.speech.manifests import LISTS, MAX_AUDIO_TOKEN, Utterance, read_utterances, with_sounds
+from recipes.speech.tokens import (
+    DETECT,
+    END,
+    START,
+    START_LIST,
+    audio_names,
+    ids_by_name,
+    load_tagger,
+)
 from support.console import Skipped, say
-from support.files import digest_files, read_json, write_json
+from support.files import read_json, write_json
 from support.flags import flag
 from tokenizer import Tokenizer
 
@@ -150,7 +156,12 @@ def prepare_speech(options: Options) -> None:
     def write(folder: Path, key: str) -> None:
         """Goes on from whatever an interrupted call has left in `folder`."""
         skipped = Rejects(folder)
-        train, held = _split(*read(skipped))
+        test = []
+        for source in part.test:
+            with suppress(UserError):  # a test set need not have a manifest
+                test += read_utterances([source], part.reading, Skipped(), tokenizer, False)
+        train, held = read(skipped)
+        train, held = _split(train, held, test)
         utterances = [u._replace(number=number) for number, u in enumerate(train + held)]
         tag = load_tagger(options.tagger, machine) if options.tagger else lambda text: None
         chosen = folder / "tokens.json"
@@ -174,7 +185,7 @@ def prepare_speech(options: Options) -> None:
                     "name": u.name, "text": u.text, "rare": u.rare,
                     "labelled": tag(u.text) if u.labelled is None else u.labelled,
                     "split": "train" if u.number < len(train) else "val",
-                    "number": u.number, "letters": u.letters,
+                    "number": u.number, "letters": u.letters, "sound": u.sound,
                 })  # fmt: skip
                 if len(lines) >= len(ready) and time.monotonic() > committed + COMMIT_SECONDS:
                     writer.commit(lines)
@@ -197,16 +208,17 @@ def prepare_speech(options: Options) -> None:
     make_folder(options.out, [files, list(map(sources.stamp, recordings))], options, write)
 
 
-def _split(train: list[Utterance], held: list[Utterance]) -> tuple[list[Utterance], ...]:
-    """Unless some are held out already, those with the lowest hashes are. A hash is of the sound,
-    since a corpus of commands has only a few texts."""
+def _split(
+    train: Iterable[Utterance], held: Iterable[Utterance], test: Iterable[Utterance]
+) -> tuple[list[Utterance], ...]:
+    """Unless some are held out already, those with the lowest hashes are. No sound that is
+    validated or tested on is trained on."""
+    train, held = list(with_sounds(train)), list(with_sounds(held))
     if not held:
-        of_file = functools.cache(lambda p: digest_files([p]) if p and p.is_file() else p or "")
-        sounds = (f"{of_file(u.path)} {u.offset} {u.audio.tolist()}" for u in train)
-        hashes = np.array([hash_of(sound.encode()) for sound in sounds], np.uint64)
+        hashes = np.array([u.sound for u in train], np.uint64)
         held = list(compress(train, held_out(hashes, np.ones(len(train)))))
-    taken = {u.recording for u in held}
-    train = [u for u in train if u.recording not in taken]
+    taken = {u.sound for u in [*held, *with_sounds(test)]}
+    train = [u for u in train if u.sound not in taken]
     if not train or not held:
         raise UserError("found too few different utterances to train and validate on")
     return train, held
@@ -247,3 +259,19 @@ class Recordings(Prepared):
         line = dict(self.lines[number])
         del line["split"]
         return Utterance(**line, audio=self.ids(number) - len(BYTES))
+
+
+def unheard(utterances: list[Utterance], model: str, skipped: Skipped) -> list[Utterance]:
+    """Without those that the model's run was trained on, as far as its folders are still there."""
+    trained = set()
+    with suppress(UserError):  # it is no run
+        for name in filter(sources.is_prepared, read_run(run_around(model))["settings"]["data"]):
+            lines = Recordings(name).lines
+            trained |= {line.get("sound") for line in lines if line["split"] == "train"}
+    found = []
+    for u in with_sounds(utterances):
+        if u.sound in trained:
+            skipped.add("utterances that the model was trained on", u.name)
+        else:
+            found.append(u)
+    return found

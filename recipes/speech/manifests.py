@@ -1,11 +1,12 @@
 """Utterances as people list them: NeMo's manifests, Common Voice, audio folders, LibriSpeech,
 LJSpeech, or rows that are tokenized already."""
 
+import functools
 import hashlib
 import math
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,13 +29,14 @@ from recipes.speech.tokens import (
 )
 from recipes.speech.wer import normalise
 from support.console import Skipped
-from support.files import cache_folder
+from support.files import cache_folder, digest_files
 from tokenizer import Tokenizer
 
 MAX_AUDIO_TOKEN = 2**17
 _TEXTS = ("text", "sentence", "transcription", "transcript")
 _PATHS = ("audio_filepath", "file_name", "path", "wav_filename", "audio")
 LISTS = ("*.json*", "*.ndjson*", "*.?sv*", "*.parquet", "*.arrow", "*.trans.txt")  # no recordings
+_BESIDE_SPLITS = ("validated.tsv", "invalidated.tsv", "other.tsv")
 BAD_LABELS = "rows' labels (an entity must be in the text, closed, and PER, LOC or ORG)"
 _NEEDS = "text, and audio_filepath or audio_tokens; or input_ids"
 
@@ -54,11 +56,7 @@ class Utterance(NamedTuple):
     logits: Sequence[np.ndarray] = ()  # a prepared folder does not keep them
     listed: Sequence[str] = ()  # the words that the model is told to expect
     number: int = 0  # its place among those that are being prepared
-
-    @property
-    def recording(self) -> tuple[object, float]:
-        """The same for every row that means this sound."""
-        return os.path.abspath(self.path) if self.path else self.name, self.offset
+    sound: int = 0  # a hash of its recording's bytes and its offset, or of its codec's tokens
 
 
 def read_utterances(
@@ -110,6 +108,8 @@ def read_utterances(
             for _, line in textfiles.lines(path, "utf-8"):
                 name, _, text = line.strip().partition(" ")
                 yield Utterance(name, normalise(text), path=path.with_name(f"{name}.flac"))
+        elif path.name in _BESIDE_SPLITS and not is_named:
+            skipped.add("Common Voice's lists of clips outside its splits", path)
         elif _is_ljspeech(path):
             yield from from_table(_ljspeech_rows(path), path)
         elif textfiles.is_table(path) and (is_named or tables.holds(path, reading, usable)):
@@ -123,7 +123,8 @@ def read_utterances(
         listed_in: dict[Any, Path] = {}  # a folder's manifests may overlap
         for path, split in files.items():
             for u in read(path, split, is_file(source)):
-                if listed_in.setdefault(u.recording, path) == path:
+                recording = os.path.abspath(u.path) if u.path else u.name, u.offset
+                if listed_in.setdefault(recording, path) == path:
                     found.append(u)
                 else:
                     skipped.add("recordings that an earlier manifest has", u.name)
@@ -134,6 +135,14 @@ def read_utterances(
                 f"a WAV or FLAC file; a manifest has a row for each recording, with {_NEEDS}"
             )
     return found
+
+
+def with_sounds(utterances: Iterable[Utterance]) -> Iterator[Utterance]:
+    """The sound tells which utterances are the same, since a corpus of commands has few texts."""
+    of_file = functools.cache(lambda p: digest_files([p]) if p and p.is_file() else p or "")
+    for u in utterances:
+        described = f"{of_file(u.path)} {u.offset} {u.audio.tolist()}"
+        yield u._replace(sound=textfiles.hash_of(described.encode()))
 
 
 def _is_ljspeech(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """The rows that a model trains on, drawn afresh each time that an utterance is seen.
 
 A model that is merely shown lists ignores them: it is easier to learn the training words by heart.
-So listed words are respelled (spelling.py). And a run opens with a drill, which rewards copying at
+So listed words are respelled. And a run opens with a drill, which rewards copying at
 nearly every token, until the induction heads that do it have formed (Olsson et al. 2022).
 
 A list is long and settles only a word or two, so one list serves a whole row of utterances:
@@ -11,8 +11,12 @@ A list is long and settles only a word or two, so one list serves a whole row of
 A user's longer list pushes the transcript further along, and such rows train every position.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -23,13 +27,14 @@ from errors import UserError
 from recipes.common import pick
 from recipes.speech.audio import Codebook
 from recipes.speech.corpus import Recordings, SpeechNotes
-from recipes.speech.cutting import spans
 from recipes.speech.manifests import Utterance
-from recipes.speech.spelling import Speller
 from recipes.speech.tasks import Prompter
+from recipes.speech.wer import normalise
 from support.files import absolute
 from support.flags import Flags, flag, flag_values
 from training.resuming import BY_OUTCOME, IN_A_BRANCH
+
+VOWELS = "aeiouy"
 
 
 @dataclass(frozen=True)
@@ -109,17 +114,17 @@ class Rows:
         self.span = tasks.span if described and self.codebook.features.ctc else 0
         self.numbers = []
         self.too_long = []
-        self.longest = 0  # audio in one turn
+        lengths = []
         for number in folder.numbers(split):
             parts = spans(folder[number], self.span)
             if all(len(prompter.turn(part, marked=True).ids) <= self.room for part in parts):
                 self.numbers.append(number)
-                self.longest = max(self.longest, *(len(part.audio) for part in parts))
+                lengths += [len(part.audio) for part in parts]
             else:
                 self.too_long.append(folder[number].name)
         if not self.numbers:
             raise UserError(f"no utterance of the {split} split fits in --context {context}")
-        self.longest = min(self.longest, self.span or self.longest)
+        self.longest = min(max(lengths), self.span or context)  # audio in one turn
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -192,3 +197,97 @@ class Rows:
         n = len(said.audio)
         alike = neighbours[said.audio, random.integers(1, neighbours.shape[1], n)]
         return said._replace(audio=np.where(random.random(n) < self.tasks.blur, alike, said.audio))
+
+
+@dataclass
+class Speller:
+    """Respells words for one row, in list and transcript alike, so that only the list tells how."""
+
+    prompter: Prompter
+    share: float  # of the words, that are respelled
+    random: Generator
+    spellings: dict[str, str] = field(default_factory=dict)  # the words that the list must hold
+
+    def distractors(self, n: int) -> list[str]:
+        return list(map(self.changed, self.prompter.draw_list(n, self.random, Utterance())))
+
+    def respell(self, said: Utterance) -> Utterance:
+        """With its words as the list will spell them. Now and then two are joined into one."""
+        if (rare := said.rare) is None:
+            words = said.text.split()
+            has_entities = said.labelled not in (None, said.text)
+            if len(words) > 1 and not has_entities and self.random.random() < 0.05:
+                at = self.random.integers(len(words) - 1)
+                words[at : at + 2] = [words[at] + words[at + 1]]  # a new word, heard as two
+                text = " ".join(words)
+                said = said._replace(text=text, labelled=said.labelled and text)
+            rare = self._worth_listing(words)
+        for word in rare:
+            self.spellings.setdefault(word, self.changed(word))
+        spell = partial(re.sub, "[^ <>]+", lambda word: self.spellings.get(word[0], word[0]))
+        return said._replace(text=spell(said.text), labelled=said.labelled and spell(said.labelled))
+
+    def changed(self, word: str) -> str:
+        """Perhaps with up to three letters changed, added, doubled or dropped, as if misheard."""
+        random = self.random
+        if random.random() >= self.share:
+            return word
+        for _ in range(random.integers(1, 2 + min(2, len(word) // 4))):
+            at = random.integers(len(word))
+            old = word[at]
+            other = pick(pick(self.prompter.distractors, random), random)
+            alike = pick(VOWELS, random) if old in VOWELS else other
+            new = pick([alike, alike, old + other, old + old, ""], random)
+            word = word[:at] + new + word[at + 1 :] or word
+        return word
+
+    def _worth_listing(self, words: Sequence[str]) -> list[str]:
+        """Truly rare words are too few to learn from, so longer ones often count too. And there are
+        decoys, which only begin like a spoken word: without them, a model takes whatever does."""
+        random = self.random
+        common = self.prompter.common
+        found = [w for w in words if w not in common or random.random() < (len(w) - 3) / 10]
+        for word in words:
+            if random.random() < (len(word) - 2) / 10:
+                start = word[: random.integers(1, len(word) // 2 + 2)]
+                found.append(start + pick(self.prompter.distractors, random)[-5:])
+        return found
+
+
+def spans(utterance: Utterance, longest: int, random: Generator | None = None) -> list[Utterance]:
+    """An utterance cut between words, each part with its text. Where there is a place to cut, they
+    have up to `longest` audio tokens, or random lengths below that. With 0, it stays whole."""
+    if not longest:
+        return [utterance]
+    marked = (utterance.labelled or utterance.text).split()
+    places = _word_starts(utterance, marked)
+    found = []
+    while len(places) > 1:
+        first_token, first_word = places[0]
+        most = random.integers(longest // 4, longest + 1) if random else longest
+        del places[: max(1, sum(token <= first_token + most for token, _ in places) - 1)]
+        last_token, last_word = places[0]
+        said = " ".join(marked[first_word:last_word])
+        text = normalise(said)
+        found.append(
+            Utterance(
+                text=text,
+                rare=utterance.rare and [word for word in utterance.rare if word in text.split()],
+                labelled=utterance.labelled and said,
+                audio=utterance.audio[first_token:last_token],
+            )
+        )
+    return found
+
+
+def _word_starts(utterance: Utterance, marked: Sequence[str]) -> list[tuple[int, int]]:
+    """Places to cut, as (audio token, word), with both ends: before each word that the CTC head
+    heard rightly, and not inside an entity."""
+    heard = utterance.letters.split(" ")
+    words = utterance.text.split()
+    tokens = [0, *accumulate(len(word) + 1 for word in heard)]
+    marks = [0, *accumulate(word.count("<|entity") for word in marked)]
+    matches = difflib.SequenceMatcher(None, heard, words, autojunk=False).get_matching_blocks()
+    pairs = [(i + k, j + k) for i, j, size in matches for k in range(size)]
+    inner = [(tokens[i], j) for i, j in pairs if i and j and marks[j] % 2 == 0]
+    return [(0, 0), *inner, (len(utterance.audio), len(words))]

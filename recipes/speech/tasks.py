@@ -1,4 +1,4 @@
-"""Tasks for one model, told apart by the tokens around the audio.
+"""Tasks for one model, told apart by the tokens around the audio, and the words for their lists.
 
 plain     audio <|startoftranscript|> text <|endoftranscript|>
 biased    <|startofprompt|> word <|sepofprompt|> word <|endofprompt|>, then as plain
@@ -7,13 +7,18 @@ entities  perhaps a list, audio, <|detectentities|>, and text like <|entity:PER|
 With --no-list-first, the list follows the audio, and the task of entities has none.
 """
 
-from collections.abc import Sequence
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 from numpy.random import Generator, default_rng
 
 from data import Example
+from ingest import textfiles
 from recipes.speech.corpus import SpeechNotes
 from recipes.speech.manifests import Utterance
 from recipes.speech.tokens import (
@@ -28,7 +33,10 @@ from recipes.speech.tokens import (
     audio_names,
     ids_by_name,
 )
+from recipes.speech.wer import normalise
 from tokenizer import Tokenizer
+
+_FILE_NAME = re.compile(r"\.(txt|csv|tsv)$", re.IGNORECASE)
 
 
 class Prompter:
@@ -44,6 +52,7 @@ class Prompter:
         self.audio_ids = np.array([self.ids[name] for name in audio])
         self.common = set(notes["common_words"])
         self.list_first = notes["list_first"]
+        self.notes = notes
         self.opening = [tokenizer.start] * notes.get("start_token", True)
         self.distractors = distractors
 
@@ -74,9 +83,9 @@ class Prompter:
         ends = accumulate(1 + len(self.tokenizer.encode(word)) for word in words)
         return [word for word, end in zip(words, ends, strict=True) if end < room]
 
-    def prompt(self, said: Utterance, words: Sequence[str], marked: bool) -> list[int]:
+    def prompt(self, said: Utterance, marked: bool) -> list[int]:
         heard = self.audio_ids[said.audio].tolist()
-        listed = self.listed(words)
+        listed = self.listed(said.listed)
         both = listed + heard if self.list_first else heard + listed
         task = [self.ids[DETECT]] if marked else []
         return self.opening + both + task + [self.ids[START]]
@@ -87,8 +96,7 @@ class Prompter:
     def turn(self, said: Utterance, marked: bool = False) -> Example:
         """The prompt and the transcript; with entities if that is asked for, and they are known."""
         labelled = said.labelled if marked else None
-        prompt = self.prompt(said, said.listed, labelled is not None)
-        return self.example(prompt, labelled or said.text)
+        return self.example(self.prompt(said, labelled is not None), labelled or said.text)
 
     def writable(self, marked: bool) -> np.ndarray:
         """Only text can be written, and the marks of entities if they were asked for."""
@@ -97,3 +105,26 @@ class Prompter:
         for name in TOKENS:
             allowed[self.ids[name]] = name == END or (marked and name in MARKS)
         return allowed
+
+
+def rare_and_common(
+    said: Sequence[Utterance], file: str | Path | None, known: Iterable[str] = ()
+) -> tuple[list[str], list[str]]:
+    """The rare words are those of a file; else the b_words; else all but the 5,000 commonest, as in
+    the benchmark. The other words that are spoken, or `known` from earlier training, are common."""
+    counts = Counter(word for u in said for word in u.text.split())
+    rare = {word for word, _ in counts.most_common()[5000:]}
+    if file:
+        rare = set(read_words(Path(file)))
+    elif labelled := [u.rare for u in said if u.rare is not None]:
+        rare = set().union(*labelled)
+    return sorted(rare), sorted({*counts, *known} - rare)
+
+
+def read_words(*given: str | Path) -> list[str]:
+    """Distinct words from words and files of them. What looks like a file's name must be one."""
+    texts = []
+    for item in given:
+        is_file = os.path.isfile(item) or isinstance(item, Path) or _FILE_NAME.search(item)
+        texts.append("".join(textfiles.blocks(Path(item), "utf-8")) if is_file else str(item))
+    return list(dict.fromkeys(normalise(re.sub("[,;]", " ", " ".join(texts))).split()))
