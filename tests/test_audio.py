@@ -59,17 +59,17 @@ def test_a_long_recording_is_cut_where_it_is_quiet_and_loses_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("stable", [False, True])
-def test_a_batch_gives_each_clip_the_librarys_own_layer_and_stops_there(stable, tmp_path, device):
+def test_a_clip_gets_the_librarys_own_layer_and_stops_there(stable, tmp_path, device):
     model = tiny_wav2vec2(tmp_path, do_stable_layer_norm=stable)
     features = listening.choose_features(str(tmp_path), 1, 25)
     encoder = listening.Encoder(features, Machine(device))
     encoder.model.encoder.layers[1].forward = None
     clips = [np.random.default_rng(n).normal(size=n).astype(np.float32) for n in (9000, 4000, 6500)]
-    for clip, (vectors, *_) in zip(clips, encoder.hear_at_once(clips), strict=True):
+    for clip in clips:
+        vectors, letters, _ = encoder.hear(clip)
         wave = torch.tensor((clip - clip.mean()) / clip.std())[None]
         alone = model(wave, output_hidden_states=True).hidden_states[1][0, ::2].detach()
         np.testing.assert_allclose(vectors, alone, atol=1e-4)
-    for clip, (vectors, letters, _) in zip(clips, encoder.hear(clips), strict=True):
         assert len(vectors) == len(letters) == pytest.approx(len(clip) / 640, abs=1)
     with pytest.raises(UserError, match="--layer 3 is beyond the 2"):
         listening.choose_features(str(tmp_path), 3, 25)
@@ -81,7 +81,7 @@ def test_a_ctc_head_keeps_one_vector_for_each_letter_that_the_library_decodes(tm
     assert (features.ctc, features.layer) == (True, 2)
     clips = [np.random.default_rng(n).normal(size=n).astype(np.float32) for n in (19000, 9000)]
     tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
-    found = listening.Encoder(features, Machine(device)).hear_at_once(clips)
+    found = map(listening.Encoder(features, Machine(device)).hear, clips)
     for clip, (vectors, letters, logits) in zip(clips, found, strict=True):
         whole = model(torch.tensor((clip - clip.mean()) / clip.std())[None]).logits[0].detach()
         np.testing.assert_allclose(np.concatenate(logits), whole, atol=2e-3)

@@ -155,11 +155,11 @@ def test_an_interrupted_prepare_goes_on_to_the_same_folder(tmp_path, monkeypatch
     speech.prepare([*argv, str(tmp_path / "whole")])
     hear, heard = listening.Encoder.hear, []
 
-    def hear_until_ctrl_c(encoder, clips):
-        heard.extend(clips)
-        if clips and len(heard) == 21:
+    def hear_until_ctrl_c(encoder, clip):
+        heard.append(clip)
+        if len(heard) == 21:
             raise KeyboardInterrupt
-        return hear(encoder, clips)
+        return hear(encoder, clip)
 
     monkeypatch.setattr(listening.Encoder, "hear", hear_until_ctrl_c)
     with pytest.raises(KeyboardInterrupt):

@@ -263,7 +263,7 @@ def test_a_ctc_head_at_another_rate_than_the_hidden_states_is_refused(kind, tmp_
         transformers.SEWForCTC(config).save_pretrained(tmp_path)
     encoder = listening.Encoder(listening.choose_features(str(tmp_path), None, 50), Machine(CPU))
     with pytest.raises(UserError, match="another --encoder"):
-        encoder.hear([np.random.default_rng(0).normal(size=16000).astype(np.float32)])
+        encoder.hear(np.random.default_rng(0).normal(size=16000).astype(np.float32))
 
 
 @pytest.mark.parametrize("has_header", [True, False])

@@ -9,20 +9,18 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from devices import Machine
 from errors import UserError
 from recipes.encoders import load_pretrained
 from recipes.speech.audio import MFCC, RATE, Features, cepstra, read_parts
 from recipes.speech.manifests import Utterance
-from recipes.work import by_length, chunks, in_workers, progress
+from recipes.work import in_workers, progress
 from support.console import Skipped
 
 BLANK = "∅"
@@ -53,15 +51,11 @@ def listen(
     by_hub = features.encoder != MFCC
     read = partial(_read, features, max_seconds)
     listed = progress(utterances, len(utterances), "listened to")
-    readable = in_workers(read, listed, 8 if by_hub else 256, skipped)
-    together = 64 if machine.device.type == "cuda" else 1  # for the encoder to sort by length
-    for group in chunks(readable, together):
-        flat = [part for _, parts in group for part in parts]
-        heard = iter(_encoder(features, machine).hear(flat) if by_hub else flat)
-        for utterance, parts in group:
-            vectors, letters, logits = zip(*islice(heard, len(parts)), strict=True)
-            whole = utterance._replace(letters="".join(letters), logits=sum(logits, []))
-            yield whole, np.concatenate(vectors)
+    for utterance, parts in in_workers(read, listed, 8 if by_hub else 256, skipped):
+        heard = map(_encoder(features, machine).hear, parts) if by_hub else parts
+        vectors, letters, logits = zip(*heard, strict=True)
+        whole = utterance._replace(letters="".join(letters), logits=sum(logits, []))
+        yield whole, np.concatenate(vectors)
 
 
 def _read(features: Features, max_seconds: float, utterance: Utterance) -> list[Any]:
@@ -112,46 +106,29 @@ class Encoder:
         if not features.ctc and features.layer < len(layers):  # a head needs every layer
             layers[features.layer].register_forward_pre_hook(_stop)
 
-    def hear(self, clips: Sequence[np.ndarray]) -> list[Heard]:
-        """A CPU is no faster for batches, and would compute their padding."""
-        return by_length(self.hear_at_once, clips, 16 if self.machine.device.type == "cuda" else 1)
-
-    def hear_at_once(self, clips: Sequence[np.ndarray]) -> list[Heard]:
-        padding = "max_length" if hasattr(self.extractor, "n_samples") else "longest"  # Whisper's
+    def hear(self, samples: np.ndarray) -> Heard:
+        """One clip at a time, since padding would change what wav2vec 2.0 makes of a short one."""
         inputs = self.extractor(
-            clips, sampling_rate=RATE, padding=padding, return_attention_mask=True
-        ).convert_to_tensors("pt")
-        frames = [math.ceil(50 * len(clip) / RATE) for clip in clips]  # the rest is padding
-        convolutions = getattr(self.model.base_model, "feature_extractor", None)
-        if convolutions:
-            # wav2vec 2.0's normalise over time, where padding would count. So each clip goes alone.
-            def one_by_one(waves: Tensor) -> Tensor:
-                each = [wave[None, : len(clip)] for wave, clip in zip(waves, clips, strict=True)]
-                found = [type(convolutions).forward(convolutions, wave)[0].T for wave in each]
-                frames[:] = map(len, found)
-                return pad_sequence(found, batch_first=True).mT
-
-            convolutions.forward = one_by_one
+            samples, sampling_rate=RATE, return_attention_mask=True, return_tensors="pt"
+        )
         try:
             with torch.no_grad(), self.machine.autocast():
                 output = self.model(**inputs.to(self.machine.device), output_hidden_states=True)
             hidden = output.hidden_states[self.features.layer]
         except _Reached as reached:
             [hidden] = reached.args
-        vectors = [own[:n] for own, n in zip(hidden.float().cpu().numpy(), frames, strict=True)]
+        vectors = hidden[0].float().cpu().numpy()
         if self.features.ctc:
-            logits = output.logits.float().cpu().numpy()
-            if logits.shape[1] != hidden.shape[1]:
-                raise UserError(
-                    f"the CTC head of {self.features.encoder} has another frame rate than its "
-                    "hidden states, so they cannot be paired; choose another --encoder"
-                )
-            return list(map(self._at_letters, vectors, logits))
-        every = 50 // self.features.per_second
-        return [_with_pauses(own[::every], clip) for own, clip in zip(vectors, clips, strict=True)]
+            return self._at_letters(vectors, output.logits[0].float().cpu().numpy())
+        n_frames = math.ceil(50 * len(samples) / RATE)  # Whisper pads every clip to 30 seconds
+        return _with_pauses(vectors[: n_frames : 50 // self.features.per_second], samples)
 
     def _at_letters(self, vectors: np.ndarray, logits: np.ndarray) -> Heard:
-        logits = logits[: len(vectors)]
+        if len(logits) != len(vectors):
+            raise UserError(
+                f"the CTC head of {self.features.encoder} has another frame rate than its "
+                "hidden states, so they cannot be paired; choose another --encoder"
+            )
         ids = logits.argmax(axis=1)
         letters = np.array(list(alphabet(self.features.encoder)))[ids]
         [begins] = np.nonzero((letters != BLANK) & (np.diff(ids, prepend=-1) != 0))
