@@ -6,13 +6,14 @@ A curriculum has three parts:
     the pools                 say which part of that ranking each stage may sample from
     the pacing                says which stage a step is in: here ten stages of equal length
 
-Within its pool, a stage shuffles as any run does. docs/studies.md has what we measured: so far, no
-curriculum has beaten a plain shuffle.
+So a stage sorts the examples, slices its pool out of that ranking, and samples from the pool with
+the shuffle of data.py. In the studies of docs/studies.md, no curriculum has beaten a plain shuffle.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ import torch
 import torch.nn.functional as F
 
 from batches import Batcher, predictions
-from data import Example, Sampler, endless_shuffle
+from data import Example, Mixture, Sampler, endless_shuffle
 from model import GPT
 
 # The measures of difficulty. They leave out an example's first token, which is never predicted.
@@ -64,9 +65,16 @@ POOLS = {
 }
 
 
+def pool_of(ranking: np.ndarray, low: int, high: int) -> np.ndarray:
+    """The slice from `low` to `high` percent of a ranking. It is never empty."""
+    start = len(ranking) * low // 100
+    stop = len(ranking) * high // 100
+    return ranking[start : max(stop, start + 1)]
+
+
 @dataclass(kw_only=True)
 class Curriculum(Sampler):
-    """A sampler that paces the steps through the pools. Each source of data has its own ranking."""
+    """A sampler that sorts the examples, slices out a stage's pool, and samples from that."""
 
     pools: Sequence[tuple[int, int]]  # one of POOLS
     paced_steps: int  # how long the stages take together; later steps sample from everything
@@ -75,49 +83,43 @@ class Curriculum(Sampler):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.ranking = np.empty(0, np.int64)  # indices from easy to hard, one source after another
+        self.ranking = np.empty(0, np.int64)  # examples' indices, from easy to hard
         self.ranked_stage = -1
         # Ranking a whole large corpus would take longer than training on a part of it. So a stage
         # ranks only five times the examples that it needs: enough for a pool of one fifth.
-        needed = math.ceil(self.paced_steps / STAGES) * self.batch_size
-        enough = 5 * needed * self.mix.turns // self.mix.turns.sum()  # shared by mixing weight
-        self.n_ranked = enough.clip(1, list(map(len, self.ranges)))
+        self.enough = 5 * math.ceil(self.paced_steps / STAGES) * self.batch_size
+        self.n_ranked = min(self.enough, len(self.dataset))
 
     def indices(self, step: int) -> np.ndarray:
-        """The examples of a step."""
-        if step >= self.paced_steps:
-            return self.sample(self.ranges, step, first_step=self.paced_steps)
-        stage = step * STAGES // self.paced_steps  # the pacing
-        if self._is_stale(stage):
-            self._rank(stage)
+        stage = min(step * STAGES // self.paced_steps, STAGES)  # the pacing
+        if stage < STAGES and self._is_stale(stage):
+            self.ranking = self.sort(stage)
+            self.ranked_stage = stage
+        first_step = math.ceil(stage * self.paced_steps / STAGES)  # each stage shuffles anew
+        return self.sample(stage, self.places(step - first_step), [self.seed, first_step])
 
-        low, high = self.pools[stage]
-        pools = []  # for each source, a range of places in the ranking
-        for start, n in zip(self.n_ranked.cumsum() - self.n_ranked, self.n_ranked, strict=True):
-            first = n * low // 100
-            stop = max(n * high // 100, first + 1)  # a pool is never empty
-            pools.append(range(start + first, start + stop))
-        first_step = math.ceil(stage * self.paced_steps / STAGES)
-        return self.ranking[self.sample(pools, step, first_step)]  # from places to their examples
+    def sort(self, stage: int) -> np.ndarray:
+        """This stage's candidates, from easy to hard."""
+        indices = self.candidates(stage, self.n_ranked, range(len(self.dataset)))
+        return indices[np.argsort(self.difficulty(indices), kind="stable")]
 
-    def _rank(self, stage: int) -> None:
-        """Sort this stage's candidates from easy to hard. They are the next examples of a shuffle,
-        so on a large corpus no two stages have one in common."""
-        candidates = []
-        for source, n in zip(self.ranges, self.n_ranked, strict=True):
-            places = stage * n + np.arange(n)
-            chosen = endless_shuffle(places, len(source), [self.seed, source.start])
-            candidates.append(source.start + np.sort(chosen))
-        indices = np.concatenate(candidates)
-        sources = np.repeat(np.arange(len(candidates)), self.n_ranked)
-        self.ranking = indices[np.lexsort((self.difficulty(indices), sources))]  # by source first
-        self.ranked_stage = stage
+    def sample(self, stage: int, places: np.ndarray, seed: list[int]) -> np.ndarray:
+        """The examples at these places in a shuffle of the stage's pool."""
+        if stage == STAGES:  # the curriculum is over
+            return endless_shuffle(places, len(self.dataset), [*seed, 0])
+        pool = pool_of(self.ranking, *self.pools[stage])
+        return pool[endless_shuffle(places, len(pool), [*seed, 0])]
+
+    def candidates(self, stage: int, n: int, among: range) -> np.ndarray:
+        """The next n examples of a shuffle, so on a large corpus no two stages share one."""
+        chosen = endless_shuffle(stage * n + np.arange(n), len(among), [self.seed, among.start])
+        return among.start + np.sort(chosen)
 
     def _is_stale(self, stage: int) -> bool:
         """One ranking serves all stages if it has every example, and the measure is a fixed one."""
-        if len(self.ranking) != self.n_ranked.sum():
+        if len(self.ranking) != self.n_ranked:
             return True
-        is_whole = len(self.ranking) == len(self.dataset)
+        is_whole = self.n_ranked == len(self.dataset)
         return stage != self.ranked_stage and (self.ranks_again or not is_whole)
 
     # A ranking by loss came from weights that have moved on since, so a checkpoint has to keep it.
@@ -128,3 +130,32 @@ class Curriculum(Sampler):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.ranking = state["ranking"].numpy()
         self.ranked_stage = state["ranked_stage"]
+
+
+# That was a curriculum. The rest is for sources that are mixed by weight.
+
+
+@dataclass(kw_only=True)
+class MixedCurriculum(Curriculum):
+    """Each source has its own part of the ranking, and its own pool, so that the mix stays."""
+
+    weights: Sequence[float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.mix = Mixture(self.sources, self.batch_size, weights=self.weights)
+        shares = self.enough * self.mix.turns // self.mix.turns.sum()
+        self.sizes = shares.clip(1, list(map(len, self.sources)))  # of the parts
+        self.n_ranked = self.sizes.sum()
+
+    def sort(self, stage: int) -> np.ndarray:
+        parts = map(partial(self.candidates, stage), self.sizes, self.mix.ranges)
+        indices = np.concatenate(list(parts))
+        owners = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        return indices[np.lexsort((self.difficulty(indices), owners))]  # by source first
+
+    def sample(self, stage: int, places: np.ndarray, seed: list[int]) -> np.ndarray:
+        if stage == STAGES:
+            return self.mix.sample(self.mix.ranges, places, seed)
+        parts = np.split(self.ranking, self.sizes.cumsum()[:-1])
+        return self.mix.sample([pool_of(part, *self.pools[stage]) for part in parts], places, seed)

@@ -24,7 +24,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from io import BufferedReader
-from itertools import islice, pairwise
+from itertools import islice, pairwise, starmap
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol, TypedDict
 
@@ -190,35 +190,47 @@ class Windows:
         return Example.of(ids, first_target=1 + overlap)
 
 
-# 3. Windows to a shuffled batch.
+# 3. Windows to a shuffled batch. Each epoch takes all n examples in a new order. Write those orders
+# one after another, and a step's batch is the next slice. With 5 examples and a batch size of 2:
+#
+#     place      0 1   2 3   4 5   6 7   8 9
+#     epoch      0 0   0 0   0 1   1 1   1 1
+#     example    3 0   4 1   2 1   4 2   0 3
+#     step        0     1     2     3     4
 
 
 def endless_shuffle(places: np.ndarray, n: int, seed: Sequence[int]) -> np.ndarray:
-    """The entries at `places` of an endless sequence: range(n), shuffled anew for each epoch."""
-    epochs, places = np.divmod(places, n)
+    """Which of n examples stands at each of these places."""
+    epochs, within = np.divmod(places, n)
     indices = np.empty_like(places)
-    for epoch in np.unique(epochs):
-        indices[epochs == epoch] = permute(places[epochs == epoch], n, [*seed, epoch])
+    for epoch in np.unique(epochs):  # a batch may end one epoch and begin the next
+        own = epochs == epoch
+        # This could be np.random.default_rng([*seed, epoch]).permutation(n)[within[own]].
+        # `permute`, below, does that job without holding a list of all n.
+        indices[own] = permute(within[own], n, [*seed, epoch])
     return indices
 
 
 @dataclass
 class Sampler:
-    """Which examples each step trains on. With one source and a batch size of 8, step 0 takes the
-    first 8 entries of the endless shuffle, step 1 the next 8, and so on."""
+    """Which examples each step trains on. The sources are shuffled together, as one dataset."""
 
     sources: Sequence[Dataset]
     batch_size: int
     seed: int = 0
-    weights: Sequence[float] = ()  # each source's share of the examples; else it goes by size
     opening: Sequence[Example] = ()  # examples that the first steps take instead
 
     def __post_init__(self) -> None:
         self.dataset = Joined(self.sources)
-        # Each source's indices. Without weights, all the sources are shuffled together as one.
-        edges = self.dataset.starts.tolist() if self.weights else [0, len(self.dataset)]
-        self.ranges = [range(start, stop) for start, stop in pairwise(edges)]
-        self.mix = Mix(self.weights or [1.0])
+
+    def places(self, step: int) -> np.ndarray:
+        """With a batch size of 8: 0 to 7 for step 0, 8 to 15 for step 1, and so on."""
+        return step * self.batch_size + np.arange(self.batch_size)
+
+    def indices(self, step: int) -> np.ndarray:
+        """Where a step's examples are in the dataset. The zeros in the seed say that this shuffle
+        began at step 0, and is of source 0: curricula and mixtures have several shuffles."""
+        return endless_shuffle(self.places(step), len(self.dataset), [self.seed, 0, 0])
 
     def examples(self, step: int, rank: int = 0, world: int = 1) -> list[Example]:
         """A step's batch. Of `world` processes, the one numbered `rank` gets every `world`th."""
@@ -228,24 +240,9 @@ class Sampler:
         seeds = np.random.SeedSequence([self.seed, step]).generate_state(len(indices))
         return self.dataset.examples(indices[rank::world], seeds[rank::world])
 
-    def indices(self, step: int) -> np.ndarray:
-        """Where the step's examples are in `self.dataset`. curriculum.py overrides this."""
-        return self.sample(self.ranges, step)
 
-    def sample(self, pools: Sequence[range], step: int, first_step: int = 0) -> np.ndarray:
-        """A batch from each source's pool, which is the range of indices that it may give.
-
-        The examples since `first_step` are numbered 0, 1, 2, ... Each number is assigned a source
-        and a place in that source's endless shuffle. The entry at that place is the index.
-        """
-        numbers = (step - first_step) * self.batch_size + np.arange(self.batch_size)
-        sources, places = self.mix.assign(numbers)  # with one source: zeros, and the same numbers
-        indices = np.empty(self.batch_size, np.int64)
-        for source in np.unique(sources):
-            pool, own = pools[source], sources == source
-            seed = [self.seed, first_step, source]
-            indices[own] = pool.start + endless_shuffle(places[own], len(pool), seed)
-        return indices
+# That was the way from text to a batch. The rest is for large corpora, sources that are mixed by
+# weight, and other kinds of data.
 
 
 def permute(places: np.ndarray, n: int, seed: Sequence[int]) -> np.ndarray:
@@ -274,27 +271,39 @@ def _scramble(x: np.ndarray) -> np.ndarray:
     return (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
 
 
-# That was the way from text to a batch. The rest is for several sources, and for other data.
+@dataclass(kw_only=True)
+class Mixture(Sampler):
+    """Mixes sources by weight, each from a shuffle of its own. The places are dealt out in cycles
+    of about 10,000 turns. A source has its weight's share of the turns, spread evenly through the
+    cycle, so that every batch has about the right mix."""
 
+    weights: Sequence[float]
 
-class Mix:
-    """Mixes sources by weight, with no state to keep. Examples are taken in cycles of about 10,000
-    turns. Each source has its weight's share of the turns, spread evenly through the cycle, so that
-    every batch has about the right mix."""
-
-    def __init__(self, weights: Sequence[float]) -> None:
-        self.turns = np.ceil(10_000 * np.array(weights) / sum(weights)).astype(np.int64)
-        sources = np.repeat(np.arange(len(weights)), self.turns)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.ranges = list(starmap(range, pairwise(self.dataset.starts)))  # each source's indices
+        self.turns = np.ceil(10_000 * np.array(self.weights) / sum(self.weights)).astype(np.int64)
+        owners = np.repeat(np.arange(len(self.weights)), self.turns)
         earlier = np.concatenate([np.arange(turns) for turns in self.turns])
-        by_time = np.argsort((earlier + 0.5) / self.turns[sources], kind="stable")
-        self.sources = sources[by_time]  # whose each turn of the cycle is
+        by_time = np.argsort((earlier + 0.5) / self.turns[owners], kind="stable")
+        self.owners = owners[by_time]  # whose each turn of the cycle is
         self.earlier = earlier[by_time]  # and how many turns that source has had before it
 
-    def assign(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For the run's nth example: its source, and how many that source has given before."""
-        cycles, turns = np.divmod(numbers, len(self.sources))
-        sources = self.sources[turns]
-        return sources, cycles * self.turns[sources] + self.earlier[turns]
+    def indices(self, step: int) -> np.ndarray:
+        return self.sample(self.ranges, self.places(step), [self.seed, 0])
+
+    def sample(self, pools: Sequence[Any], places: np.ndarray, seed: list[int]) -> np.ndarray:
+        """For each place, the next entry in the shuffled pool of the source whose turn it is. A
+        pool is a range or an array of indices."""
+        cycles, turns = np.divmod(places, len(self.owners))
+        owners = self.owners[turns]
+        given = cycles * self.turns[owners] + self.earlier[turns]  # by that source, so far
+        indices = np.empty_like(places)
+        for source, pool in enumerate(pools):
+            own = owners == source
+            chosen = endless_shuffle(given[own], len(pool), [*seed, source])
+            indices[own] = [pool[i] for i in chosen]
+        return indices
 
 
 class Listed:

@@ -2,6 +2,7 @@ import math
 import signal
 import statistics
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,8 +18,8 @@ from helpers import (
 
 import checkpoint
 import plan
-from curriculum import POOLS, Curriculum, entropy, rarity
-from data import Data, Example, Listed, Sampler
+from curriculum import POOLS, Curriculum, MixedCurriculum, entropy, rarity
+from data import Data, Example, Listed, Mixture, Sampler
 from model import GPT
 from tokenizer import Tokenizer
 from train import train
@@ -103,17 +104,18 @@ def test_the_loss_ranking_is_the_models_own_and_is_renewed_each_stage(tmp_path):
 
 
 def test_ctrl_c_ends_a_ranking_and_loses_nothing(tmp_path, monkeypatch):
-    rows, sort = uneven_rows(tmp_path / "a.jsonl"), Curriculum._rank
+    rows, sort = uneven_rows(tmp_path / "a.jsonl"), Curriculum.sort
     flags = dict(curriculum="hybrid", difficulty="loss", steps=10)
 
     def interrupted(sampler, step):
         if step == 4:
             signal.raise_signal(signal.SIGINT)
-        sort(sampler, step)
+        ranking = sort(sampler, step)
         assert step < 4
+        return ranking
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(Curriculum, "_rank", interrupted)
+        patch.setattr(Curriculum, "sort", interrupted)
         run_training(rows, tmp_path / "broken", **flags)
     run_training(rows, tmp_path / "broken", **flags)
     assert_same_run(tmp_path / "broken", run_training(rows, tmp_path / "whole", **flags))
@@ -130,7 +132,8 @@ def test_resuming_a_loss_curriculum_is_exact(steps_done, tmp_path):
 
 @pytest.mark.parametrize("weights, from_first", [((), 30), ((3.0, 1.0), 225)])
 def test_sources_mix_by_size_or_by_weight(weights, from_first):
-    order = Sampler([Listed([None] * 10), Listed([None] * 90)], batch_size=20, weights=weights)
+    kind = partial(Mixture, weights=weights) if weights else Sampler
+    order = kind([Listed([None] * 10), Listed([None] * 90)], batch_size=20)
     counts = np.bincount(np.concatenate([order.indices(step) for step in range(15)]), minlength=100)
     assert counts[:10].sum() == from_first
     assert np.ptp(counts[:10]) <= 1 and np.ptp(counts[10:]) <= 1
@@ -140,9 +143,8 @@ def test_sources_mix_by_size_or_by_weight(weights, from_first):
 @pytest.mark.parametrize("weights", [(), (3.0, 1.0)])
 def test_on_a_large_corpus_no_example_is_drawn_twice(curriculum, weights):
     sources = [Listed([None] * 3000)] * 2  # an example's index is its difficulty
-    order = Curriculum(
-        sources, 20, 1, weights, pools=POOLS[curriculum], paced_steps=40, difficulty=abs
-    )
+    kind = partial(MixedCurriculum, weights=weights) if weights else Curriculum
+    order = kind(sources, 20, 1, pools=POOLS[curriculum], paced_steps=40, difficulty=abs)
     drawn = []
     for step in range(40):
         drawn += order.indices(step).tolist()

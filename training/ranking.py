@@ -1,13 +1,14 @@
 """Build a run's sampler. For a curriculum, the ranks measure the examples' difficulty together."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 import curriculum
 from batches import Batcher
-from curriculum import POOLS, STAGES, Curriculum
-from data import Example, Joined, Sampler
+from curriculum import POOLS, STAGES, Curriculum, MixedCurriculum
+from data import Example, Joined, Mixture, Sampler
 from runs import Run
 from training.sharding import whole_model
 from training.validation import rounds
@@ -15,10 +16,11 @@ from training.validation import rounds
 
 def make_sampler(run: Run, batcher: Batcher) -> Sampler:
     plan, data = run.plan, run.data
-    shuffle = data.train, plan.batch_size, plan.seed, plan.weights, data.opening
+    shuffle = data.train, plan.batch_size, plan.seed, data.opening
     if plan.curriculum == "noop":
-        return Sampler(*shuffle)
-    sampler = Curriculum(
+        return Mixture(*shuffle, weights=plan.weights) if plan.weights else Sampler(*shuffle)
+    kind = partial(MixedCurriculum, weights=plan.weights) if plan.weights else Curriculum
+    sampler = kind(
         *shuffle,
         pools=POOLS[plan.curriculum],
         paced_steps=plan.paced_steps,
