@@ -125,6 +125,9 @@ class Settings(Reading):
     val: tuple[str, ...] = flag(
         (), "validation sources (default: part of --data)", common=True, free=BY_OUTCOME
     )
+    keep_copies: bool = flag(
+        False, "train on text even if it is also held out, as to test overfitting", free=BY_OUTCOME
+    )
     weights: tuple[float, ...] = flag(
         (), "each source's share of the examples (default: by size)", above=0, free=IN_A_BRANCH
     )

@@ -93,7 +93,8 @@ def settings_of(flags: Flags, is_earlier: bool) -> Settings:
     """One run's settings, with what a stored sweep hands down."""
     settings = make_settings(**flags)
     if stored := read_run(Path(settings.out)):  # even without weights, it keeps its split
-        settings = replace(settings, migrated=stored["settings"]["migrated"])
+        kept = {name: stored["settings"][name] for name in ("migrated", "keep_copies")}
+        settings = replace(settings, **kept)
     if is_earlier and not (settings.origin or "n_inner" in flags):  # it did not follow --n-embd
         settings = replace(settings, n_inner=PRESETS[settings.preset].get("n_inner"))
     return settings

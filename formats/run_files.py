@@ -43,6 +43,7 @@ def read_run(folder: Path) -> dict[str, Any]:
     described = read_json(path, advice) if path.is_file() else {}
     if "settings" not in described:
         return {}
+    described["settings"].setdefault("keep_copies", True)  # it began before copies were cut
     if described.get("format") == 1:
         from formats import migrate
 

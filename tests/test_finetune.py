@@ -46,7 +46,7 @@ def test_init_refuses_what_its_weights_cannot_do(flags, message, corpus, tmp_pat
 def test_a_fine_tuned_model_answers_and_stops(corpus, tmp_path, capsys):
     base = run_training(corpus, tmp_path / "base", n_embd=32)
     pairs = [{"prompt": f"{q}<?>", "completion": a} for q, a in [("a", "yes"), ("b", "no")] * 10]
-    flags = dict(init=str(base), add_tokens=["<?>"], steps=80, lr=0.01)
+    flags = dict(init=str(base), add_tokens=["<?>"], steps=80, lr=0.01, keep_copies=True)
     flags["val"] = [str(write_rows(tmp_path / "again.jsonl", pairs))]
     run = run_training(write_rows(tmp_path / "qa.jsonl", pairs), tmp_path / "qa", **flags)
     shutil.rmtree(base)  # the run no longer needs it
