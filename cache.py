@@ -17,24 +17,24 @@ from loss import round_up
 KeysAndValues = tuple[Tensor, Tensor]
 
 
-def _rounded(n: int) -> int:
-    return round_up(n, 64)  # fewer shapes mean fewer kernels to compile
-
-
 class Cache:
-    def __init__(self, capacity: int, padding: Tensor) -> None:
-        """Room for `capacity` columns, of which sequence b's first `padding[b]` are not tokens."""
-        self.capacity = capacity
+    def __init__(self, capacity: int, padding: Tensor, fixed_shape: bool = False) -> None:
+        """Room for `capacity` columns, of which sequence b's first `padding[b]` are not tokens.
+        With `fixed_shape`, attention is always given all columns, as a CUDA graph needs."""
+        self.capacity = round_up(capacity, 64)  # fewer shapes mean fewer kernels to choose
         self.padding = padding[:, None]
+        self.fixed_shape = fixed_shape
         self.length = 0
         self.layers: dict[nn.Module, KeysAndValues] = {}
-        self._mask = torch.empty(0)
+        self._next = padding.new_zeros(())  # `length` again, on the device, where a graph sees it
 
     def advance(self, n_new: int) -> Tensor:
         """Begin a forward pass over `n_new` columns, and return their positions (B, T)."""
         self.length += n_new
-        columns = torch.arange(_rounded(self.length), device=self.padding.device)
-        new = columns[self.length - n_new : self.length]
+        S = self.capacity if self.fixed_shape else round_up(self.length, 64)
+        columns = torch.arange(S, device=self.padding.device)
+        self._new = new = self._next + columns[:n_new]
+        self._next += n_new
         # The causal mask is built here, as `is_causal` would put the first new token at column 0.
         causal = columns <= new[:, None]  # (T, S)
         real = (columns >= self.padding)[:, None, None, :]  # (B, 1, 1, S)
@@ -44,14 +44,15 @@ class Cache:
 
     def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Add a layer's new keys and values (B, H, T, D); return all S, and the attention mask."""
-        B, H, T, D = k.shape
         if layer not in self.layers:
-            shape = (B, H, _rounded(self.capacity), D)
+            B, H, _, D = k.shape
+            shape = (B, H, self.capacity, D)
             self.layers[layer] = k.new_zeros(shape), v.new_zeros(shape)
-        keys, values = (kept[:, :, : _rounded(self.length)] for kept in self.layers[layer])
-        new = slice(self.length - T, self.length)
-        keys[:, :, new], values[:, :, new] = k, v
-        return keys, values, self._mask
+        keys, values = self.layers[layer]
+        keys.index_copy_(2, self._new, k)
+        values.index_copy_(2, self._new, v)
+        S = self._mask.shape[3]
+        return keys[:, :, :S], values[:, :, :S], self._mask
 
     def once(self, layer: nn.Module, compute: Callable[[], KeysAndValues]) -> KeysAndValues:
         """For cross-attention, whose keys and values do not grow: computed at the first call."""

@@ -6,7 +6,7 @@ Wherever a model is named, the name is a checkpoint, a run (its best checkpoint)
 import math
 import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-import shortcuts
 from data import Notes
 from errors import Incompatible, UserError, summary
-from formats import fingerprint
+from formats import carried, checks, fingerprint
 from formats.run_files import checkpoints
 from formats.vocabulary import has_tokenizer, load_tokenizer, save_tokenizer
+from generate import checked_length
 from model import GPT, GPTConfig
 from support.console import say
 from support.files import FORMAT, read_json, read_versioned, write_json
@@ -29,7 +29,7 @@ WEIGHTS = "pytorch_model.bin"
 RESUME = "resume.pt"  # in a run: what is needed besides the weights, to go on training
 GENERATION = "generation_config.json"
 INFO = "flatgpt.json"  # the step's metrics, how to use the model, and its code's fingerprint
-# `transformers` does not know this type, so it refuses such a model instead of loading half of it.
+# The type of a model that is not GPT-2. `transformers` loads it only by the code that it carries.
 OUR_TYPE = "flatgpt"
 # The fields of GPTConfig that GPT-2 has, under `transformers`' names; and those that it lacks.
 _GPT2_NAMES = dict(
@@ -49,22 +49,23 @@ class Checkpoint:
 
 
 def save(
-    folder: Path,
-    config: GPTConfig,
-    weights: Mapping[str, Tensor],
-    tokenizer: Tokenizer,
-    vouched: bool = False,  # the user's word that an edit of the code leaves the model GPT-2
-    **info: Any,
+    folder: Path, model: GPT, tokenizer: Tokenizer, measured: checks.Measured, **info: Any
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
+    config = model.config
     described = _describe(config, tokenizer)
-    if _has_gpt2s_layers(config) and (vouched or shortcuts.makes_gpt2s_logits()):
+    if measured.is_gpt2:
         described |= {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+    elif measured.is_carried:
+        described |= {"auto_map": carried.AUTO_MAP, "network": asdict(config), "use_cache": False}
+        carried.write(folder)
     write_json(folder / "config.json", described)
     save_generation_config(folder, described)
-    save_tensors({f"transformer.{name}": t for name, t in weights.items()}, folder / WEIGHTS)
+    weights = {f"transformer.{name}": tensor.cpu() for name, tensor in model.state_dict().items()}
+    save_tensors(weights, folder / WEIGHTS)
     save_tokenizer(tokenizer, folder, info.get("notes"), config.context)
-    write_json(folder / INFO, {"format": FORMAT, **info, "answer": fingerprint.of_code(config)})
+    of_code = {"answer": fingerprint.of_code(config), "measured": measured._asdict()}
+    write_json(folder / INFO, {"format": FORMAT, **info, **of_code})
 
 
 def save_generation_config(folder: Path, described: dict[str, Any]) -> None:
@@ -79,7 +80,10 @@ def _describe(config: GPTConfig, tokenizer: Tokenizer) -> dict[str, Any]:
     return {
         **{_GPT2_NAMES.get(name, name): value for name, value in asdict(config).items()},
         "model_type": OUR_TYPE,
-        "added_fields": _added_fields(config),  # a GPTConfig without them cannot load this model
+        # A GPTConfig without these cannot load the model.
+        "added_fields": [
+            name for name in asdict(config) if name not in [*_GPT2_NAMES, *_OUR_FIELDS]
+        ],
         "n_ctx": config.context,  # for llama.cpp's converter
         "add_cross_attention": config.condition_width > 0,
         "activation_function": "gelu_new",
@@ -90,15 +94,6 @@ def _describe(config: GPTConfig, tokenizer: Tokenizer) -> dict[str, Any]:
         "bos_token_id": tokenizer.start,
         "eos_token_id": tokenizer.end,
     }
-
-
-def _added_fields(config: GPTConfig) -> list[str]:
-    return [name for name in asdict(config) if name not in [*_GPT2_NAMES, *_OUR_FIELDS]]
-
-
-def _has_gpt2s_layers(config: GPTConfig) -> bool:
-    is_changed = any(getattr(config, n) != getattr(GPTConfig(), n) for n in _added_fields(config))
-    return not (config.experts or config.projects_condition or is_changed)
 
 
 def read_config(folder: Path, name: str) -> GPTConfig:
@@ -141,37 +136,41 @@ def load(
         shown = str(name if is_hub_id(str(name)) else folder)
         info = read_info(folder)
         config, weights = read_weights(folder, shown)
-        model = GPT(config).eval()
+        with checks.Unfilled():
+            model = GPT(config).eval()
         _fill(model, weights, shown)
-        fingerprint.check_forward(config)
-        if not allow_changed_code and not is_same_code(model, info, folder):
-            raise Incompatible(
-                f"{shown} was trained by other code than today's model.py, which would give other "
-                "results with its weights. Undo the edit (a run keeps its code in code-*.zip), "
-                "train on with --init, or give --allow-changed-code"
-            )
         tokens = tokenizer_of(tokenizer or shown, cache)
         if len(tokens) > config.vocab_size:
             from hf import layouts
 
             tokens = layouts.without_padding(tokens, config.vocab_size, shown)
+        text = checks.filler(model, tokens.end)
+        checks.check_forward(model, text)
+        if is_same_code(model, info, text):
+            if "measured" in info:
+                checked_length[model] = config.context if info["measured"]["cache_agrees"] else -1
+        elif not allow_changed_code:
+            raise Incompatible(
+                f"{shown} was trained by other code than today's model.py, which would give other "
+                "results with its weights. Undo the edit (a run keeps its code in code-*.zip), "
+                "train on with --init, or give --allow-changed-code"
+            )
         return Checkpoint(model, tokens, info.get("notes", {}), folder)
 
     return read_model(str(name), read, cache, weights=True)
 
 
-def is_same_code(model: GPT, info: dict[str, Any], folder: Path) -> bool:
+def is_same_code(model: GPT, info: dict[str, Any], text: checks.Text) -> bool:
     """Whether the code computes what it did when these weights were saved."""
-    is_our_type = read_json(folder / "config.json").get("model_type") == OUR_TYPE
-    if is_our_type and _has_gpt2s_layers(model.config) and shortcuts.makes_gpt2s_logits():
-        return False  # only an edit can have given them that type, and it has been undone
+    if info.get("measured", {}).get("is_edited") and checks.computes_gpt2(model, text):
+        return False  # the fingerprint cannot see that edit, and it has been undone
     if "answer" in info:
         return fingerprint.agree(info["answer"], fingerprint.of_code(model.config))
     if "probe" in info:
         from formats import migrate
 
         return migrate.probe_agrees(model, info["probe"])
-    return fingerprint.fits_gpt2(model.config.condition_width > 0)
+    return fingerprint.is_gpt2s(model.config)
 
 
 def read_weights(folder: Path, name: str) -> tuple[GPTConfig, dict[str, Tensor]]:

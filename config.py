@@ -103,10 +103,10 @@ class Settings(Reading):
         common=True,
         free=IN_A_BRANCH,
     )
-    shortcuts: bool | None = flag(
-        None,
-        "use the chunked loss, the KV cache and the fast experts (default: unless the model has "
-        "been edited); --shortcuts also vouches that an edited model is still GPT-2",
+    shortcuts: bool = flag(
+        True,
+        "use the chunked loss, the KV cache and the experts' grouped kernel; "
+        "--no-shortcuts runs only the plain code",
         free=ALWAYS,
     )
     positions: str = flag(
@@ -264,7 +264,14 @@ class Settings(Reading):
     micro_batch: int = flag(
         0, "sequences that a rank computes at once (0: as many as fit)", free=ALWAYS
     )
-    compile: bool | None = flag(None, "use torch.compile (default: on CUDA)", free=ALWAYS)
+    compile: bool | None = flag(
+        None, "use torch.compile (default: for a long job of whole windows, on CUDA)", free=ALWAYS
+    )
+    cuda_graphs: bool = flag(
+        False,
+        "for small steps: compile the whole model, and replay it as a CUDA graph",
+        free=ALWAYS,
+    )
     shard: bool = flag(False, "FSDP: spread weights and optimizer over the ranks", free=ALWAYS)
     activation_checkpointing: bool = flag(
         False, "save memory by computing each block twice", free=ALWAYS

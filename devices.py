@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 from errors import UserError, summary
-from model import GPT
+from model import GPT, GPTConfig
 from moe import ExpertLinear
 from support.console import say
 
@@ -164,6 +164,13 @@ def can_compile(machine: Machine) -> bool:
         say(f"compiling does not work here, so this goes on without it: {summary(error)}")
         return False
     return True
+
+
+def has_grouped_kernel(config: GPTConfig, machine: Machine) -> bool:
+    """For experts: Hopper and Blackwell GPUs have one, in bfloat16, for sizes that 8 divides."""
+    fits = config.experts > 0 and config.n_embd % 8 == config.n_inner % 8 == 0
+    in_bf16 = (machine.device.type, machine.precision) == ("cuda", "bf16")
+    return fits and in_bf16 and torch.cuda.get_device_capability()[0] in (9, 10)
 
 
 def peak_memory(machine: Machine) -> int:

@@ -3,18 +3,20 @@
 Shapes: B sequences, T tokens in each, V tokens in the vocabulary.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-import shortcuts
 from batches import pad_conditions, padded
 from cache import Cache
-from model import GPT
+from model import GPT, Condition
 from tokenizer import Tokenizer
 
 # Changes the logits (B, V) before each choice, given what each sequence has written so far.
@@ -76,38 +78,68 @@ def next_logits(
     return torch.cat(found)
 
 
+def cached_logits(model: GPT, new: Tensor, condition: Condition | None, cache: Cache) -> Tensor:
+    """The quick way: read only the `new` tokens (B, T), since the cache holds all before them."""
+    return model.exact_logits(model.transform(new, condition, cache)[:, -1])
+
+
 class Predictor:
-    """The same logits, call after call as the prompts grow by a token, from a KV cache."""
+    """The logits for the next token, call after call as the prompts grow by one."""
 
     def __init__(
         self,
         model: GPT,
         prompts: Sequence[Sequence[int]],
         max_tokens: int,
+        end: int,
         conditions: Sequence[np.ndarray],
     ) -> None:
         self.model = model
+        self.end = end
         self.conditions = conditions
         self.condition = pad_conditions(conditions, model.head.device)
-        self.may_cache = shortcuts.allowed(model)
         self.T = padded(max(map(len, prompts)))
         room = min(max_tokens, model.config.context + 1 - min(map(len, prompts)))
         padding = torch.tensor([self.T - len(ids) for ids in prompts], device=model.head.device)
-        self.cache = Cache(self.T + room, padding)
+        self.cache = Cache(self.T + room, padding, fixed_shape=model.cuda_graphs)
+        self.may_cache = model.shortcuts is not False and not is_patched(model)
+        self._step: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, sequences: Sequence[list[int]]) -> Tensor:
-        model = self.model
-        context = model.config.context
+        model, cache, context = self.model, self.cache, self.model.config.context
+        longest = max(sequences, key=len)
         # The cache serves until the context is full. From then on the window moves with each token,
         # so all positions change, and with them every key and value.
-        if not self.may_cache or max(map(len, sequences)) > context:
+        self.may_cache = self.may_cache and len(longest) <= context and self._is_checked(longest)
+        if not self.may_cache:
             return next_logits(model, [ids[-context:] for ids in sequences], self.conditions)
-        if self.cache.length:
-            new = [ids[-1:] for ids in sequences]  # the cache holds all before these
-        else:
-            new = [[0] * (self.T - len(ids)) + ids for ids in sequences]  # padded on the left
-        x = model.transform(torch.tensor(new, device=model.head.device), self.condition, self.cache)
-        return model.exact_logits(x[:, -1])
+
+        def step(new: Tensor) -> Tensor:
+            return cached_logits(model, new, self.condition, cache)
+
+        if not cache.length:
+            prompts = [[0] * (self.T - len(ids)) + ids for ids in sequences]  # padded on the left
+            return step(torch.tensor(prompts, device=model.head.device))
+        new = torch.tensor([ids[-1:] for ids in sequences], device=model.head.device)
+        self._step = self._step or (as_cuda_graph(step, new) if model.cuda_graphs else step)
+        return self._step(new)
+
+    def _is_checked(self, ids: list[int]) -> bool:
+        """Compare the cache with the plain way, before it serves a longer sequence than it has been
+        compared on. A new generation always begins with a short check, in case of a new edit."""
+        known = checked_length.get(self.model, 0)
+        if known >= 0 and (len(ids) > known or not self.cache.length):
+            length = max(16, 4 * len(ids)) if len(ids) > known else 8
+            text = probe_text(self.model, ids, self.end, length)
+            condition = pad_conditions(self.conditions[:1], self.model.head.device)
+            known = max(known, length) if cache_agrees(self.model, text, condition) else -1
+            checked_length[self.model] = known
+            if known < 0:
+                print(
+                    "the KV cache gives other logits for this model; sampling without it",
+                    file=sys.stderr,
+                )
+        return known > 0
 
 
 @torch.no_grad()
@@ -120,7 +152,7 @@ def next_tokens(
     steer: Steer | None = None,
 ) -> Iterator[list[int]]:
     """One more token for every prompt, up to `max_tokens` times. The caller decides the end."""
-    predict = Predictor(model, prompts, sampling.max_tokens, conditions)
+    predict = Predictor(model, prompts, sampling.max_tokens, tokenizer.end, conditions)
     random = torch.Generator().manual_seed(sampling.seed)
     sequences = [list(prompt) for prompt in prompts]
     written: list[list[int]] = [[] for _ in prompts]
@@ -159,3 +191,91 @@ def generate(
 def generation_batch(model: GPT) -> int:
     """How many sequences to generate at once, so that their KV caches stay small."""
     return max(1, min(256, 2**15 // model.config.context))
+
+
+# That was generation. The cache assumes that tokens meet only in attention, under its mask, and an
+# edit of the model may break that. So the rest of this file measures whether it still holds.
+
+# For each model, the length up to which the cache has given the plain logits; -1 if it has failed.
+checked_length: WeakKeyDictionary[GPT, int] = WeakKeyDictionary()
+
+
+def cache_agrees(model: GPT, ids: Tensor, condition: Condition | None) -> bool:
+    """Whether ids (1, T), padded on the left and fed in two parts, end in the plain logits."""
+    cache = Cache(3 + ids.shape[1], ids.new_tensor([3]))
+    parts = nn.functional.pad(ids, (3, 0)).tensor_split([-1], dim=1)
+    with probing(model):
+        plain = model(ids, condition=condition)[:, -1]
+        try:
+            cached = [cached_logits(model, part, condition, cache) for part in parts]
+        except Exception:  # an edit that was written with no thought of a cache can fail in any way
+            return False
+    return agree(plain, cached[-1])
+
+
+def agree(one: Tensor, other: Tensor) -> bool:
+    """Whether they differ by no more than rounding in fp32: a ten-thousandth of a usual value."""
+    parts = zip(
+        one.flatten().split(2**20), other.flatten().split(2**20), strict=True
+    )  # to save memory
+    usual = one.flatten()[-4096:].abs().nanmedian().item()
+    return one.shape == other.shape and all(a.allclose(b, 1e-4, 1e-4 * usual) for a, b in parts)
+
+
+def probe_text(model: GPT, ids: Sequence[int], end: int, length: int) -> Tensor:
+    """These ids as a batch (1, T), cut or filled up with other tokens, with an end token midway."""
+    T = min(length, model.config.context)
+    filler = [(11 + 37 * n) % model.config.vocab_size for n in range(T)]
+    text = [*ids, *filler][:T]
+    text[T // 2] = end
+    return torch.tensor([text], device=model.head.device)
+
+
+@contextmanager
+def probing(model: GPT) -> Iterator[None]:
+    """Meanwhile the model computes in true fp32, without dropout or compiling. A weight that is
+    still zero would hide the layer that it is in, so it is random instead."""
+    random, device = torch.Generator().manual_seed(0), model.head.device
+    weights = {weight: weight.data for weight in model.parameters()}
+    training, precision = model.training, torch.backends.cuda.matmul.fp32_precision
+    eager = torch.compiler.set_stance("force_eager") if model.compiled else nullcontext()
+    try:
+        for weight, data in weights.items():
+            if data.flatten()[:1000].any():
+                weight.data = data.float()
+            else:
+                weight.data = 0.05 * torch.randn(data.shape, generator=random).to(data.device)
+        model.eval()
+        torch.backends.cuda.matmul.fp32_precision = "ieee"
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), eager:
+            yield
+    finally:
+        model.train(training)
+        torch.backends.cuda.matmul.fp32_precision = precision
+        for weight, data in weights.items():
+            weight.data = data
+
+
+def is_patched(model: GPT) -> bool:
+    """A hook, or a method that was replaced in one layer, may expect to see whole sequences."""
+    hooks = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+    for layer in model.modules():
+        hooks += [layer._forward_hooks, layer._forward_pre_hooks]
+        if any(callable(getattr(type(layer), name, None)) for name in vars(layer)):
+            return True
+    return any(hooks)
+
+
+def as_cuda_graph(step: Callable[[Tensor], Tensor], new: Tensor) -> Callable[[Tensor], Tensor]:
+    """One token's kernels take a GPU less time to run than Python takes to launch them. So record
+    them once, and replay them with one launch. They read and write the same memory each time."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        logits = step(new)
+
+    def replay(tokens: Tensor) -> Tensor:
+        new.copy_(tokens)
+        graph.replay()
+        return logits.clone()
+
+    return replay

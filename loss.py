@@ -1,23 +1,24 @@
-"""The targets of a batch, and a cross-entropy that never holds all the logits.
+"""The targets of a batch, and a way to compute their loss that never holds all the logits.
 
 For GPT-2 the logits of a token are 65 times the size of its hidden vector, and autograd would keep
-several copies. But the gradient of cross-entropy is known in closed form, softmax minus one-hot,
-so each chunk of logits can be made, turned into its gradient and dropped before the next.
+several copies of them until the backward pass. So the targets are cut into chunks, and each chunk's
+logits are made, turned into gradients and dropped before the next.
 
-That is a shortcut (see shortcuts.py). The loss is defined by `GPT.cross_entropy` in model.py, so
-edit it there.
+The loss itself is `GPT.cross_entropy` in model.py. This file only calls it, so edit it there.
 
 Shapes: B sequences, T tokens in each, M targets, C the model's width, V the vocabulary's size.
 """
 
-import functools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_compile = functools.cache(torch.compile)
+# Each chunk's mean loss is multiplied by this before autograd sees it. In float16, much less would
+# round small gradients to 0, and more would overflow on GPT-2's activations, which reach 200.
+CHUNK_SCALE = 256
 
 
 class Targets(NamedTuple):
@@ -46,93 +47,97 @@ class Losses(NamedTuple):
     n_targets: int
 
 
-def round_up(n: int, multiple: int) -> int:
-    return n + -n % multiple
+def in_chunks(model: Any, x: Tensor, y: Tensor, smoothing: float) -> Tensor:
+    """`model.cross_entropy(x, y, smoothing)`, for vectors x (M, C) and their targets y (M,)."""
+    mean_loss = torch.compile(model.cross_entropy) if model.compiled else model.cross_entropy
+    size = chunk_size(len(model.head), x.device) if model.chunked_loss else len(y)
+    # A hook on a weight's gradient would run once for each chunk, so it rules chunks out.
+    if len(y) <= size or any(weight._backward_hooks for weight in model.parameters()):
+        return mean_loss(x, y, smoothing)
+    return _accumulate(lambda x, y: mean_loss(x, y, smoothing), x, y, model.parameters(), size)
+
+
+def _accumulate(
+    mean_loss: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    y: Tensor,
+    weights: Iterable[Tensor],
+    size: int,
+) -> Tensor:
+    """Gradient accumulation, as in train.py: each chunk counts by its share of the targets."""
+    weights = [weight for weight in weights if weight.requires_grad]
+    loss = torch.zeros((), device=x.device)
+    x_gradients = []
+    gradients: dict[Tensor, Tensor] = {}  # of the weights that the loss uses, such as the head
+    for chunk, targets in zip(x.detach().split(size), y.split(size), strict=True):
+        share = len(targets) / max(1, len(y))
+        mean = mean_loss(chunk.requires_grad_(), targets)
+        loss += share * mean.detach()
+        if not mean.requires_grad:  # under torch.no_grad
+            continue
+        of_chunk, *of_weights = torch.autograd.grad(
+            CHUNK_SCALE * mean, [chunk, *weights], allow_unused=True
+        )
+        x_gradients.append(share * of_chunk)
+        for weight, gradient in zip(weights, of_weights, strict=True):
+            if weight in gradients and gradient is not None:
+                gradients[weight].add_(gradient, alpha=share)
+            elif gradient is not None:
+                gradients[weight] = share * gradient
+        del of_weights  # free them before the next chunk's logits are made
+    if not x_gradients:
+        return loss
+    return _Attach.apply(loss, [torch.cat(x_gradients), *gradients.values()], x, *gradients)
+
+
+class _Attach(torch.autograd.Function):
+    """Tell autograd that `loss` depends on the `inputs`, by gradients that are known already."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        scale = incoming / CHUNK_SCALE
+        return None, None, *(scale * gradient for gradient in ctx.saved_tensors)
 
 
 def chunk_size(vocab_size: int, device: torch.device) -> int:
     """How many targets get their logits at once: many keep a GPU busy, and few suit a CPU."""
-    elements = 2**28 if device.type == "cuda" else 2**20
-    return min(max(512, elements // vocab_size // 512 * 512), 8192)
+    n_logits = 2**20
+    if device.type == "cuda":  # a logit takes up to 14 bytes, so this is a seventh of the memory
+        n_logits = torch.cuda.get_device_properties(device).total_memory // 100
+    return max(512, n_logits // vocab_size // 512 * 512)
+
+
+def round_up(n: int, multiple: int) -> int:
+    return n + -n % multiple
+
+
+def dot_products(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T. In 16 bits a GPU is several times faster on a multiple of 64 rows, which
+    GPT-2's 50,257 is not, so there the product is made with a few more rows of zeros."""
+    if not (x.is_cuda and torch.is_autocast_enabled("cuda")):
+        return x @ weight.T
+    V = len(weight)
+    return (x @ F.pad(weight, (0, 0, 0, round_up(V, 64) - V)).T)[..., :V]
 
 
 def cross_entropy(
     x: Tensor, weight: Tensor, ids: Tensor, smoothing: float = 0.0, compiled: bool = False
 ) -> Tensor:
-    """F.cross_entropy(x @ weight.T, ids, reduction="sum", label_smoothing=smoothing), in chunks.
-    A negative id is no target."""
-    device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-    loss_and_gradient = _compile(_loss_and_gradient) if compiled else _loss_and_gradient
-    n_pad = round_up(len(x), 32) - len(x)  # fewer shapes mean fewer kernels to compile
-    ids = F.pad(ids, (0, n_pad), value=-1)
-    x = F.pad(x, (0, 0, 0, n_pad)) * (ids >= 0)[:, None]  # rows without a target get no gradient
-    with torch.autocast(device, enabled=False):
-        return _Chunked.apply(x, weight, ids, smoothing, dtype, loss_and_gradient)
+    """For a model of your own: the sum of the cross-entropies of x @ weight.T, in chunks. A
+    negative id is no target."""
 
+    def mean_loss(x: Tensor, y: Tensor) -> Tensor:
+        logits = dot_products(x, weight).float()
+        total = F.cross_entropy(
+            logits, y, ignore_index=-1, reduction="sum", label_smoothing=smoothing
+        )
+        return total / max(1, len(y))
 
-def _loss_and_gradient(
-    logits: Tensor, ids: Tensor, vocab_size: int, smoothing: float
-) -> tuple[Tensor, Tensor]:
-    """Each target's loss, and the gradient of their sum, which overwrites the logits."""
-    log_p = logits.float()
-    log_p[:, vocab_size:] = -torch.inf  # columns that were added for speed
-    torch.log_softmax(log_p, dim=1, out=log_p)
-    # Smoothing moves a share of the right token's weight evenly onto all tokens.
-    losses = -(1 - smoothing) * log_p.gather(1, ids[:, None])[:, 0]
-    if smoothing:
-        losses -= smoothing * log_p[:, :vocab_size].mean(dim=1)
-    gradient = log_p.exp_()  # the softmax, from which 1 is subtracted at the right token
-    if torch.compiler.is_compiling():  # this form fuses, so that `log_p` is never stored
-        columns = torch.arange(logits.shape[1], device=ids.device)
-        gradient -= (1 - smoothing) * (columns == ids[:, None])
-    else:
-        gradient.scatter_add_(1, ids[:, None], torch.full_like(gradient[:, :1], smoothing - 1))
-    if smoothing:
-        gradient -= smoothing / vocab_size
-    return losses, logits.copy_(gradient)
-
-
-class _Chunked(torch.autograd.Function):
-    """`forward` computes the gradients along with the loss, and `backward` only scales them."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        ids: Tensor,
-        smoothing: float,
-        dtype: torch.dtype,
-        loss_and_gradient: Any,
-    ) -> Tensor:
-        V = len(weight)
-        loss = torch.zeros((), device=x.device)
-        weight = weight.to(dtype)
-        if not x.is_cpu:  # a GPU's kernels are much faster on multiples of 64
-            weight = F.pad(weight, (0, 0, 0, round_up(V, 64) - V))
-        grad_x = torch.empty_like(x)
-        grad_weight = torch.zeros_like(weight, dtype=x.dtype if dtype == torch.float16 else dtype)
-        size = chunk_size(V, x.device)
-        for start in range(0, len(x), size):
-            part = slice(start, start + size)
-            chunk = x[part].to(dtype)
-            logits = chunk @ weight.T
-            losses, grad_logits = loss_and_gradient(logits, ids[part].clamp(min=0), V, smoothing)
-            loss += (losses * (ids[part] >= 0)).sum()
-            grad_x[part] = grad_logits @ weight
-            if dtype == grad_weight.dtype:
-                grad_weight.addmm_(grad_logits.T, chunk)
-            else:  # a sum over targets can overflow float16, and a mean cannot
-                grad_weight.add_(grad_logits.T @ (chunk / len(chunk)), alpha=len(chunk))
-            del logits, grad_logits  # free them before the next chunk's are made
-        ctx.save_for_backward(grad_x, grad_weight[:V])
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        # `scale` is the incoming gradient, such as 1 / the number of targets. Applied before the
-        # products above, it would flush small float16 gradients to zero.
-        grad_x, grad_weight = ctx.saved_tensors
-        grad_weight = grad_weight.to(grad_x.dtype)
-        return grad_x * scale, grad_weight * scale, None, None, None, None
+    function = torch.compile(mean_loss) if compiled else mean_loss
+    size = chunk_size(len(weight), x.device)
+    return len(ids) * _accumulate(function, x, ids.clamp(min=-1), [weight], size)

@@ -30,8 +30,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moe
 from cache import Cache
-from loss import Losses, Targets
-from loss import cross_entropy as chunked_cross_entropy
+from loss import Losses, Targets, dot_products, in_chunks
 
 
 @dataclass(frozen=True)
@@ -151,11 +150,12 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    # Other ways to the same numbers, in less time or memory. train.py switches them on.
+    # Other ways to the same numbers, in less time or memory. The commands switch them on.
     chunked_loss = False
     activation_checkpointing = False
     compiled = False
-    shortcuts: bool | None = None  # may loss.py and cache.py serve? None: unless this is edited
+    cuda_graphs = False
+    shortcuts = True  # whether generation may use the KV cache
 
     def __init__(self, config: GPTConfig, seed: int = 0) -> None:
         super().__init__()
@@ -211,7 +211,7 @@ class GPT(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:
         """From vectors (..., C) to a score for each token of the vocabulary, (..., V)."""
-        return x @ self.head.T
+        return dot_products(x, self.head)  # x @ self.head.T
 
     def exact_logits(self, x: Tensor) -> Tensor:
         """The same in 32 bits, for scoring and sampling. The released GPT-2's logits lie near -100,
@@ -221,7 +221,7 @@ class GPT(nn.Module):
 
     def cross_entropy(self, x: Tensor, y: Tensor, smoothing: float) -> Tensor:
         """The mean of -log(the probability that the vectors x (M, C) give the tokens y (M,))."""
-        return F.cross_entropy(self.logits(x), y, label_smoothing=smoothing)
+        return F.cross_entropy(self.logits(x).float(), y, label_smoothing=smoothing)
 
     def losses(
         self, ids: Tensor, targets: Targets, condition: Condition | None, smoothing: float
@@ -232,14 +232,8 @@ class GPT(nn.Module):
             x = self.transform(ids, condition)
         x = targets.select(x)  # (B, T, C) -> (M, C): padding and prompts have no target
         y = targets.ids
-
-        # The three branches give the same number. The last is the definition.
-        if self.chunked_loss:
-            loss = chunked_cross_entropy(x, self.head, y, smoothing, self.compiled) / max(1, len(y))
-        elif self.compiled:
-            loss = torch.compile(self.cross_entropy)(x, y, smoothing)
-        else:
-            loss = self.cross_entropy(x, y, smoothing)
+        # This is self.cross_entropy(x, y, smoothing), called on a part of the targets at a time.
+        loss = in_chunks(self, x, y, smoothing)
 
         logged = {"loss": loss}
         if router_logits:

@@ -12,9 +12,8 @@ Shapes: B sequences, T tokens in each, N = B * T, C the model's width, E experts
 token, L layers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -44,7 +43,7 @@ def expert_mlp(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Ten
 
 
 class MixtureOfExperts(nn.Module):
-    fast = False  # whether `mix_fast` may stand in for `mix`; train.py switches it on
+    grouped = False  # whether `mix_grouped` has been found to agree with `mix`, and so may serve
 
     def __init__(self, config: Any) -> None:
         """`config` is model.py's GPTConfig."""
@@ -65,22 +64,42 @@ class MixtureOfExperts(nn.Module):
         # chosen experts and sum to 1. A single gate divided by itself would be a constant; with the
         # divisor detached it is still 1, but has a gradient.
         gates = top / (top.sum(dim=1, keepdim=True) if self.per_token > 1 else top.detach())
-        # This calls `mix`, below, and records the router's logits for `routing_losses`.
-        return _run_experts(self, x, gates, chosen, router_logits)
-
-    def experts(self) -> Iterator[tuple[Tensor, ...]]:
-        """Each expert's weights and biases."""
-        fc, proj = self.c_fc, self.c_proj
-        return zip(fc.weight, fc.bias, proj.weight, proj.bias, strict=True)
+        uncompiled(record)(router_logits)  # for `routing_losses`
+        mix = self.mix_grouped if self.grouped else self.mix
+        return uncompiled(mix)(x.flatten(0, 1), gates, chosen).view_as(x)
 
     def mix(self, x: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
         """Run each expert on the tokens (N, C) that chose it, and add up the gated outputs."""
-        y = torch.zeros_like(x)
-        for e, weights in enumerate(self.experts()):
-            tokens, k = torch.where(chosen == e)  # the tokens whose kth choice is this expert
-            output = expert_mlp(x[tokens], *weights)
-            y.index_add_(0, tokens, gates[tokens, k, None] * output)
-        return y
+        # There is a row for each token and each of its choices. Sort those rows by expert.
+        experts, order = chosen.flatten().sort(stable=True)  # (N * K,)
+        rows = x.index_select(0, order // self.per_token)
+        groups = rows.split(experts.bincount(minlength=len(self.c_fc.weight)).tolist())
+        fc, proj = self.c_fc, self.c_proj
+        outputs = []
+        for group, *weights in zip(groups, fc.weight, fc.bias, proj.weight, proj.bias, strict=True):
+            outputs.append(expert_mlp(padded_in_16_bits(group), *weights)[: len(group)])
+        return gated_sum(torch.cat(outputs), order, gates)
+
+    def mix_grouped(self, x: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
+        """`mix` with no loop, for the GPUs that have a kernel for a grouped matrix product. The
+        groups' sizes stay on the GPU, which saves a CPU-GPU sync."""
+        experts, order = chosen.flatten().sort(stable=True)
+        rows = x.index_select(0, order // self.per_token)
+        one_hot = experts[:, None] == torch.arange(len(self.c_fc.weight), device=x.device)
+        ends = one_hot.sum(dim=0).cumsum(dim=0).int()
+
+        def linear(rows: Tensor, layer: ExpertLinear) -> Tensor:
+            bias = one_hot.to(layer.bias.dtype) @ layer.bias  # each row's own, in autocast's type
+            return F.grouped_mm(rows.to(bias.dtype), layer.weight.to(bias.dtype), offs=ends) + bias
+
+        hidden = F.gelu(linear(rows, self.c_fc), approximate="tanh")
+        return gated_sum(linear(hidden, self.c_proj), order, gates)
+
+
+def gated_sum(outputs: Tensor, order: Tensor, gates: Tensor) -> Tensor:
+    """Put the experts' outputs (N * K, C) back in the tokens' order, and sum each token's K."""
+    outputs = outputs.index_select(0, order.argsort()).unflatten(0, gates.shape)  # (N, K, C)
+    return (outputs * gates[:, :, None].to(outputs.dtype)).sum(dim=1)
 
 
 def routing_losses(
@@ -115,68 +134,34 @@ def routing_losses(
     }
 
 
-# That was the whole idea. The rest hands the routers' logits to the loss, and makes `mix` faster.
+# That was the whole idea. The rest hands the routers' logits to the loss, and spares `mix` the cost
+# of its groups' sizes, which are new at every call.
 
-_recorded: ContextVar[list[Tensor]] = ContextVar("router_logits")
+_recordings: list[list[Tensor]] = []
 
 
 @contextmanager
 def record_routing() -> Iterator[list[Tensor]]:
     """A list, to which each layer of experts that runs meanwhile adds its router's logits."""
-    before = _recorded.set([])
+    _recordings.append([])
     try:
-        yield _recorded.get()
+        yield _recordings[-1]
     finally:
-        _recorded.reset(before)
+        _recordings.pop()
 
 
-def _run_experts(
-    layer: MixtureOfExperts, x: Tensor, gates: Tensor, chosen: Tensor, router_logits: Tensor
-) -> Tensor:
-    if torch.compiler.is_compiling():  # an expert's number of tokens changes at every call
-        return torch.compiler.disable(_run_experts)(layer, x, gates, chosen, router_logits)
-    _recorded.get([]).append(router_logits)
-    if layer.fast:
-        return mix_fast(layer, x.flatten(0, 1), gates, chosen).view_as(x)
-    return layer.mix(x.flatten(0, 1), gates, chosen).view_as(x)
+def record(router_logits: Tensor) -> None:
+    if _recordings:
+        _recordings[-1].append(router_logits)
 
 
-def mix_fast(layer: MixtureOfExperts, x: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
-    """`mix`, with one gather in place of E. Sorted by expert, each expert's tokens lie together."""
-    experts, order = chosen.flatten().sort(stable=True)  # (N * K,)
-    x = x.index_select(0, order // layer.per_token)
-    run = _in_one_kernel if _has_grouped_kernel(layer, x) else _one_after_another
-    outputs = run(layer, x, experts).index_select(0, order.argsort())  # back in the tokens' order
-    outputs = outputs.unflatten(0, gates.shape)  # (N, K, C)
-    return (outputs * gates[:, :, None].to(outputs.dtype)).sum(dim=1)
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled block would be compiled anew for each size, so it calls this part as it is."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
-def _one_after_another(layer: MixtureOfExperts, x: Tensor, experts: Tensor) -> Tensor:
-    sizes = experts.bincount(minlength=layer.router.out_features).tolist()
-    outputs = []
-    for group, weights in zip(x.split(sizes), layer.experts(), strict=True):
-        n = len(group)
-        if torch.is_autocast_enabled(x.device.type):  # in 16 bits, each new size needs a new kernel
-            group = F.pad(group, (0, 0, 0, round_up(n, 32) - n))
-        outputs.append(expert_mlp(group, *weights)[:n])
-    return torch.cat(outputs)
-
-
-def _in_one_kernel(layer: MixtureOfExperts, x: Tensor, experts: Tensor) -> Tensor:
-    """A grouped matrix product. The groups' sizes stay on the GPU, which saves a CPU-GPU sync."""
-    fc, proj = layer.c_fc, layer.c_proj
-    one_hot = experts[:, None] == torch.arange(len(fc.weight), device=x.device)
-    ends = one_hot.sum(dim=0).cumsum(dim=0).int()
-    one_hot = one_hot.bfloat16()  # multiplied by the biases, it picks each row's own
-    hidden = F.grouped_mm(x.bfloat16(), fc.weight.bfloat16(), offs=ends) + one_hot @ fc.bias
-    hidden = F.gelu(hidden, approximate="tanh")
-    return F.grouped_mm(hidden, proj.weight.bfloat16(), offs=ends) + one_hot @ proj.bias
-
-
-def _has_grouped_kernel(layer: MixtureOfExperts, x: Tensor) -> bool:
-    """torch has one for Hopper and Blackwell GPUs, in bfloat16, for sizes that 8 divides."""
-    if not x.is_cuda or torch.cuda.get_device_capability()[0] not in (9, 10):
-        return False
-    _, C, inner = layer.c_fc.weight.shape
-    in_bf16 = torch.get_autocast_dtype("cuda") == torch.bfloat16
-    return torch.is_autocast_enabled("cuda") and in_bf16 and C % 8 == inner % 8 == 0
+def padded_in_16_bits(rows: Tensor) -> Tensor:
+    """In 16 bits, each new size needs a new kernel. So add rows of zeros, to one of a few sizes."""
+    if len(rows) < 32 or not torch.is_autocast_enabled(rows.device.type):
+        return rows
+    return F.pad(rows, (0, 0, 0, round_up(len(rows), 32) - len(rows)))

@@ -8,6 +8,7 @@ strong directions. Muon keeps the directions but sets their strengths, the singu
 Muon takes the matrices inside the blocks. Embeddings, routers, biases and norms go to AdamW.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from model import Linear
 from moe import ExpertLinear
 
 MUON_MOMENTUM = 0.9
+POLYNOMIAL = 3.4445, -4.7750, 2.0315  # a, b and c of `newton_schulz`
 
 
 def muon(
@@ -32,16 +34,15 @@ def muon(
     orthogonalise: Callable[[Tensor], Tensor],  # `newton_schulz`, perhaps split among the ranks
 ) -> None:
     """One step of Muon: momentum, then orthogonalisation, then the update."""
-    directions = []
-    for weight, momentum in zip(weights, momenta, strict=True):
-        momentum.lerp_(weight.grad, 1 - MUON_MOMENTUM)  # a moving average of the gradient
-        directions.append(momentum.lerp(weight.grad, 1 - MUON_MOMENTUM))  # Nesterov: look ahead
+    # A `_foreach` function does the same to each tensor of a list: on a GPU, in one kernel.
+    grads = [weight.grad for weight in weights]
+    torch._foreach_lerp_(momenta, grads, 1 - MUON_MOMENTUM)  # a moving average of the gradient
+    directions = torch._foreach_lerp(momenta, grads, 1 - MUON_MOMENTUM)  # Nesterov: look ahead
     updates = orthogonalise(torch.stack(directions))  # stacked, they share each matrix product
     # With more outputs than inputs, an orthogonal update is spread thinner. Make up for that.
     step_size = lr * max(1, aspect_ratio) ** 0.5
-    for weight, update in zip(weights, updates, strict=True):
-        weight.mul_(1 - lr * weight_decay)
-        weight.sub_(update, alpha=step_size)
+    torch._foreach_mul_(weights, 1 - lr * weight_decay)
+    torch._foreach_add_(weights, updates.contiguous().unbind(), alpha=-step_size)
 
 
 def newton_schulz(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -52,14 +53,30 @@ def newton_schulz(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tenso
     """
     if matrices.shape[-2] > matrices.shape[-1]:  # the Gram matrix of the short side is smaller
         return newton_schulz(matrices.mT, dtype).mT
-    a, b, c = 3.4445, -4.7750, 2.0315
+    a, b, c = POLYNOMIAL
     x = matrices.to(dtype).flatten(0, -3)  # (matrices, rows, columns), also for a stack of experts
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)  # now every s is at most 1
+    if dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1]:
+        return (_five_factors(x @ x.mT) @ x).reshape(matrices.shape)
     for _ in range(5):
         gram = x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b gram + c gram @ gram
         x = torch.baddbmm(x, polynomial, x, beta=a)  # a x + polynomial @ x
     return x.reshape(matrices.shape).float()
+
+
+def _five_factors(gram: Tensor) -> Tensor:
+    """The same iterations in less time, for a wide x. Each multiplies x by a factor that depends
+    only on its small Gram matrix, so find the product of all five first, and touch x once. The Gram
+    matrix holds the squares of the singular values, for which 16 bits are too few."""
+    a, b, c = POLYNOMIAL
+    factors: list[Tensor] = []
+    for _ in range(5):
+        if factors:
+            gram = factors[-1] @ gram @ factors[-1]  # that of the last factor times x
+        factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+        factors[-1].diagonal(dim1=1, dim2=2).add_(a)
+    return functools.reduce(torch.matmul, factors)
 
 
 def lr_factor(step: int, steps: int, warmup: int, schedule: str, floor: float = 0.0) -> float:

@@ -17,7 +17,6 @@ from config import PRESETS, SHAPE, Presets, Settings, make_settings, without_eff
 from data import Data, Joined, sample_lengths
 from devices import Machine, parameter_counts
 from errors import UserError
-from formats.fingerprint import check_forward
 from formats.run_files import checkpoints
 from ingest import sources
 from model import GPT, GPTConfig
@@ -157,7 +156,6 @@ def build_model(settings: Settings, data: Data) -> GPT:
     if settings.max_context and data.context:
         sizes["context"] = data.context
     model = GPT(replace(model_config(settings), **sizes), settings.seed)
-    check_forward(model.config)
     if settings.positions == "sinusoids":
         model.wpe.weight.data = model.wpe.weight.data.std() * _sinusoids(model.config)
     if settings.init and settings.origin == settings.init:

@@ -2,7 +2,7 @@
 
 Each checkpoint is one commit on `main`, with the model card. It is made on the parent that was
 seen, so that nobody else's commit is lost. Its tag comes after it; if that broke off, the next call
-makes it.
+makes it. A model that is not GPT-2 is uploaded with its source: model.py, and what that imports.
 """
 
 import re
@@ -32,11 +32,15 @@ _REMEDIES: dict[int | None, str] = {
 
 def export(saved: Path, folder: Path, run_id: str) -> None:
     """A checkpoint as others want it: safetensors, no optimizer state and no local path."""
-    weights = {name: tensor.contiguous() for name, tensor in load_tensors(saved / WEIGHTS).items()}
+    weights = {
+        name: tensor.contiguous().clone() for name, tensor in load_tensors(saved / WEIGHTS).items()
+    }
     safetensors = need("safetensors.torch", "hub")
     safetensors.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     for name in "config.json", "tokenizer.json", "tokenizer_config.json":
         shutil.copy(saved / name, folder)
+    for source in saved.glob("*.py"):
+        shutil.copy(source, folder)
     save_generation_config(folder, read_json(saved / "config.json"))
     write_json(folder / INFO, card.without_paths(read_versioned(saved / INFO)) | {"run": run_id})
 
@@ -93,6 +97,8 @@ def publish(run: Path, repo: str, public: bool, results: Results) -> None:
     api = need("huggingface_hub", "hub").HfApi()
     parent, published, names, readme = open_repository(api, repo, run, public)
     tags = {tag.name for tag in patiently(api.list_repo_refs, repo).tags}
+    if sources := sorted({path.name for path in run.glob("step-*/*.py")}):
+        say(f"this model is not GPT-2, so its source is uploaded too: {', '.join(sources)}")
     # An older step than main's would take it back in time.
     saved = {step: folder for step, folder in checkpoints(run).items() if step >= published}
     if taken := [step for step in saved if step > published and str(step) in tags]:

@@ -27,7 +27,9 @@ from config import Settings
 from data import Data
 from devices import Machine
 from errors import OUT_OF_MEMORY, Diverged, UserError
+from formats import checks
 from formats.run_files import LOG, Metrics, checkpoints, read_metrics
+from generate import checked_length
 from model import GPT
 from optim import Optimizer
 from plan import Plan
@@ -35,7 +37,7 @@ from support import files
 from support.console import say
 from training import setup, starting
 from training.progress import Progress, announce
-from training.sharding import is_sharded, slice_like, whole, whole_model
+from training.sharding import slice_like, whole, whole_model
 from training.signals import StopSignal
 from training.validation import Validation
 
@@ -124,7 +126,7 @@ class Run:
         stored = self._stored
         weights = stored.get("trained_weights") or stored["weights"]
         if weights.keys() != self.model.state_dict().keys():
-            setup.check_loadable(self.model, weights_only=True)  # which says what has changed
+            raise UserError(setup.NOT_LOADABLE)
         for name, weight in self.model.state_dict().items():
             weight.copy_(slice_like(weights[name], weight))
         if stored.get("optimizer"):  # a branch may have to do without
@@ -161,16 +163,21 @@ class Run:
             state.load_state_dict(self._stored[name])
         self._kept[name] = state
         if validate:
-            setup.check_loadable(state)
+            self._check(state)
             self._validated = state
         return state
 
     def first_step(self) -> int:
         """The step to go on with. By now the model is final, so this checks it a last time."""
-        setup.check_loadable(self.model, weights_only=is_sharded(self.model.head))
-        if not is_sharded(self.model.head):  # FSDP's own hooks would count as edits
-            setup.choose_shortcuts(self.model)
+        measured = self._check(self.model)
         announce(self.settings, self.plan, self.data, self.model, self.optimizer, self.validation)
+        if not measured.is_gpt2:
+            how = (
+                "its checkpoints carry its code"
+                if measured.is_carried
+                else "only this program can load it"
+            )
+            say(f"this model is not GPT-2, so {how}")
         self._stored = {}
         self._clock = time.perf_counter()
         plan, step = self.plan, self.metrics["step"]
@@ -183,6 +190,20 @@ class Run:
         elif self.settings.init:  # to show what fine-tuning gains
             self.validate()
         return step
+
+    def _check(self, model: GPT) -> checks.Measured:
+        """Stop now if a checkpoint of this model could not be loaded again."""
+        model = whole_model(model)
+        measured = self.machine.from_main(lambda: self._measure(model))
+        if not measured.loads:
+            raise UserError(setup.NOT_LOADABLE)
+        checks.check_forward(model, checks.held_out(model, self.data))
+        return measured
+
+    def _measure(self, model: GPT) -> checks.Measured:
+        measured = checks.measure(model, checks.held_out(model, self.data), self.data.tokenizer.end)
+        checked_length[model] = model.config.context if measured.cache_agrees else -1
+        return measured
 
     # Stopping.
 
@@ -275,7 +296,7 @@ class Run:
     def save(self) -> None:
         with self._off_the_clock():
             self._append_to_log()  # every checkpoint has its line in the log
-            weights = self._fetch(self._validated.state_dict())
+            model = whole_model(self._validated)
             of_optimizer = {
                 f"{name}.{key}": value
                 for name, weight in self.model.named_parameters()
@@ -288,10 +309,10 @@ class Run:
             }
             if self._validated is not self.model:
                 state["trained_weights"] = self._fetch(self.model.state_dict())
-            is_finite = all(weight.isfinite().all() for weight in weights.values())
+            is_finite = all(weight.isfinite().all() for weight in model.state_dict().values())
             if not self.machine.from_main(lambda: is_finite):
                 raise Diverged(self.metrics["step"])
-            self.machine.from_main(lambda: self._write(weights, state))
+            self.machine.from_main(lambda: self._write(model, state))
 
     def _fetch(self, values: dict[str, Any]) -> dict[str, Any]:
         """Whole, and on the first rank's CPU; one at a time, so that no device holds them all."""
@@ -302,7 +323,7 @@ class Run:
                 fetched[name] = value.cpu() if torch.is_tensor(value) else value
         return fetched
 
-    def _write(self, weights: dict[str, Any], state: dict[str, Any]) -> None:
+    def _write(self, model: GPT, state: dict[str, Any]) -> None:
         settings, step = self.settings, self.metrics["step"]
         folder = self.folder / f"step-{step:06d}"
         draft = folder.with_suffix(".partial")
@@ -316,9 +337,9 @@ class Run:
         if folder.exists():  # no step has been made since, but it may have been validated
             path = folder / checkpoint.INFO
             return files.write_json(path, files.read_json(path) | info)
+        measured = self._measure(model)
         try:
-            config, vouched = self.model.config, bool(settings.shortcuts)
-            checkpoint.save(draft, config, weights, self.data.tokenizer, vouched, **info)
+            checkpoint.save(draft, model, self.data.tokenizer, measured, **info)
             checkpoint.save_tensors(state, draft / checkpoint.RESUME)
             files.flush(draft)
             draft.rename(folder)
@@ -327,6 +348,8 @@ class Run:
             raise UserError(
                 f"cannot save {folder} ({error}); once there is room, the same command resumes"
             ) from error
+        if not measured.loads:
+            raise UserError(f"{setup.NOT_LOADABLE}. Its weights are in {folder}")
         self._resumable.append(folder)
         self._prune(n_resumable=1 if step == self.plan.steps else 2)
 

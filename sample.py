@@ -59,7 +59,8 @@ class Asking(Flags, Sampling):
     allow_changed_code: bool = flag(
         False, "use the weights although the model's code has changed", group="model"
     )
-    shortcuts: bool | None = flag(None, "use the KV cache (default: unless the model is edited)")
+    shortcuts: bool = flag(True, "use the KV cache, if it gives this model's logits")
+    cuda_graphs: bool = flag(False, "on CUDA, replay each token's kernels as one graph")
     device: str = flag("auto", "cuda, mps or cpu")
     precision: str = flag("fp32", "16 bits are faster and less exact", choices=list(PRECISIONS))
 
@@ -244,7 +245,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     machine = choose_machine(asking.device, asking.precision)
     loaded = checkpoint.load(args.model, allow_changed_code=asking.allow_changed_code)
-    loaded.model.shortcuts = asking.shortcuts
+    if asking.cuda_graphs and (machine.device.type != "cuda" or loaded.model.config.experts):
+        raise UserError("--cuda-graphs needs a CUDA GPU and a model without experts; leave it out")
+    loaded.model.shortcuts, loaded.model.cuda_graphs = asking.shortcuts, asking.cuda_graphs
     say(f"using {loaded.folder}")
     conditions = read_conditions(asking.condition, loaded)
     if len(conditions) > 1 and (converses or asking.prompts):

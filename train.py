@@ -114,7 +114,9 @@ def fit(
         if plan.is_due(plan.log_every, step + 1):
             run.log()
         if plan.is_due(plan.save_every, step + 1) or run.is_best():
-            run.save()  # the weights, the optimizer's state, and all that is kept
+            # A checkpoint holds model.state_dict(), the optimizer's moving averages, the scaler and
+            # the step's number. No more is needed, since batches and dropout follow from the step.
+            run.save()
 
 
 def seed_dropout(seed: int, step: int, rank: int) -> None:
@@ -163,15 +165,16 @@ def join_ranks(settings: Settings) -> Machine:
 
 def distribute(model: GPT, settings: Settings, machine: Machine) -> torch.nn.Module:
     """Wrap the model, so that its backward pass also averages the gradients over the ranks."""
+    runner = setup.as_one_graph(model) if settings.cuda_graphs else model
     if machine.world == 1:
-        return model
+        return runner
     if settings.shard:  # FSDP, for a model that is too large for DDP
         sharding.shard(model, machine)
         return model
     has_unused = parallel.has_unused_weights(model, machine)
     # DDP hooks into the backward pass. It all-reduces the gradients in buckets, each as soon as it
     # is ready, so that communication overlaps with computing the earlier layers' gradients.
-    wrapped = DDP(model, process_group=machine.group, find_unused_parameters=has_unused)
+    wrapped = DDP(runner, process_group=machine.group, find_unused_parameters=has_unused)
     # It rearranges its buckets after its first backward pass, which changes how sums round. Get
     # that over with now, or the first step after resuming would differ from an unbroken run's.
     parallel.warm_up(wrapped, parallel.empty_batch(model, machine))
@@ -195,14 +198,15 @@ def build_and_fit(
 ) -> None:
     model = build_model(settings, data)
     plan = make_plan(settings, data, model, machine)  # derives what the user has left unset
-    setup.speed_up(model, settings, data, machine)  # such as torch.compile, on a GPU
+    setup.speed_up(model, settings, plan, data, machine)  # such as torch.compile, on a GPU
     batcher = memory.make_batcher(model, plan.batch_size)
     model.to(machine.device)
     wrapped = distribute(model, settings, machine)
     optimizer = make_optimizer(model, plan, machine)
     validation = Validation(data, plan, machine, batcher, evaluation)
 
-    # If the folder has a checkpoint, the run puts its state into the model and the optimizer.
+    # Entering the run is what resumes it. If its folder has a checkpoint, the weights are copied
+    # into `model`, the moving averages into `optimizer`, and `run.first_step()` is the next step.
     with Run(settings, plan, data, machine, model, optimizer, validation) as run:
         sampler = make_sampler(run, batcher)  # a shuffle (data.py), or a curriculum (curriculum.py)
         schedule = make_schedule(plan, run.second_warmup)  # a warm-up, and then a decay

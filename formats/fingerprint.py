@@ -17,11 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from errors import Incompatible
 from model import GPT, Condition, GPTConfig
 
 TOLERANCE = 5e-6  # of the largest number: 20 times the rounding, and less than exact GELU changes
-# How GPT-2's fingerprint begins, in the shape of `fits_gpt2`: without and with cross-attention.
+# How GPT-2's fingerprint begins, in the shape of `is_gpt2s`: without and with cross-attention.
 _OF_GPT2 = [
     [-57.91319, 27.90287, -0.88118, 10.46172, -19.02831, 18.83119, 4.06757, -52.42163],
     [-64.0587, 16.92619, 5.56551, -19.76051, -30.93559, 32.5841, -3.20077, -54.57755],
@@ -44,7 +43,7 @@ def of_code(config: GPTConfig) -> list[float]:
     """A few logits that tell this code, in this shape, from any that computes something else.
     Checkpoints store them, so the copy and its input can never change."""
     try:
-        copy, ids, condition = _small_copy(config, config.context)
+        copy, ids, condition = _small_copy(config)
         x = copy.transform(ids, condition)[0, -1:]
         logits = copy.logits(30 * x)[0]
     except Exception:  # an edit that has a size written into it cannot be made narrow
@@ -52,30 +51,16 @@ def of_code(config: GPTConfig) -> list[float]:
     return [round(logit, 5) for logit in logits.nan_to_num().tolist()]
 
 
-@torch.no_grad()
-@torch.autocast("cpu", enabled=False)
-def check_forward(config: GPTConfig) -> None:
-    """Scoring and sampling call the two halves of `forward`, so it must be no more than those."""
-    try:
-        copy, ids, condition = _small_copy(config, min(8, config.context))
-        whole = copy(ids, condition=condition)
-        in_halves = copy.logits(copy.transform(ids, condition))
-    except Exception:  # as in `of_code`
-        return
-    if not agree(whole, in_halves):
-        raise Incompatible(
-            "GPT.forward changes the logits, but scoring and sampling call only GPT.transform and "
-            "GPT.logits; move the edit into one of those two"
-        )
+def is_gpt2s(config: GPTConfig) -> bool:
+    """Whether the code has GPT-2's fingerprint, with this config's value of any added field."""
+    if config.experts or config.projects_condition:
+        return False
+    has_condition = config.condition_width > 0
+    sizes = dict(context=1024, n_layer=4, n_head=2, n_embd=768, condition_width=768 * has_condition)
+    return agree(_OF_GPT2[has_condition], of_code(replace(config, **sizes))[:8])
 
 
-def fits_gpt2(cross_attention: bool) -> bool:
-    """Whether the code, with its config's defaults, has the fingerprint of GPT-2."""
-    config = GPTConfig(n_layer=4, n_head=2, condition_width=768 * cross_attention)
-    return agree(_OF_GPT2[cross_attention], of_code(config)[:8])
-
-
-def _small_copy(config: GPTConfig, length: int) -> tuple[GPT, Tensor, Condition | None]:
+def _small_copy(config: GPTConfig) -> tuple[GPT, Tensor, Condition | None]:
     """A model with the same layers, heads and context but little width, and an input for it."""
     C = 8 * config.n_head
     width = 5 if config.projects_condition else C * bool(config.condition_width)
@@ -84,7 +69,7 @@ def _small_copy(config: GPTConfig, length: int) -> tuple[GPT, Tensor, Condition 
     copy = GPT(replace(narrow, experts_per_token=config.experts)).eval()
     for name, weight in copy.named_parameters():
         weight.copy_(_random(name, weight.shape) * (C**-0.5 if weight.ndim > 1 else 1))
-    ids = _random("ids", (1, length)).abs().mul(100).long() % 32
+    ids = _random("ids", (1, config.context)).abs().mul(100).long() % 32
     condition = Condition(_random("condition", (1, 2, width)), torch.ones(1, 2, dtype=torch.bool))
     return copy, ids, condition if width else None
 

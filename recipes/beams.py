@@ -32,7 +32,7 @@ def beam_search(
     B = len(prompts)
     V = len(allowed)
     owners = torch.arange(B, device=device).repeat_interleave(K)
-    predict = Predictor(model, prompts, max_tokens, conditions)
+    predict = Predictor(model, prompts, max_tokens, end, conditions)
     logits = predict(prompts)[owners]
 
     # A prompt is read once, and copied for its beams. At first only one of them counts.

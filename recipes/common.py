@@ -126,7 +126,7 @@ class Using(Flags):
     model: str
     device: str = flag("auto", "cuda, mps or cpu", group="using the model")
     allow_changed_code: bool = flag(False, "use the weights although the model's code has changed")
-    shortcuts: bool | None = flag(None, "use the KV cache (default: unless the model is edited)")
+    shortcuts: bool = flag(True, "use the KV cache, if it gives this model's logits")
 
     def load(self) -> Checkpoint:
         loaded = checkpoint.load(self.model, allow_changed_code=self.allow_changed_code)

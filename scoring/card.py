@@ -42,13 +42,15 @@ def write(folder: Path, last: Path, repo: str, results: Results, readme: str) ->
     metrics = checkpoint.peek(last, "metrics")
     header = curve = ""
     usage = f"flatgpt loads it by the name `{repo}`."
-    if read_json(last / "config.json")["model_type"] == "gpt2":
+    described = read_json(last / "config.json")
+    trust = ", trust_remote_code=True" * ("auto_map" in described)
+    if trust or described["model_type"] == "gpt2":
         header = "library_name: transformers\npipeline_tag: text-generation\n"
         if not loaded.model.config.condition_width and "recipe" not in loaded.notes:
             prompt = [{"role": "user", "content": "Hello!"}] if loaded.notes.get("chat") else "Once"
             usage = (
                 "```python\nfrom transformers import pipeline\n\n"
-                f"print(pipeline('text-generation', {repo!r})({prompt!r}))\n```"
+                f"print(pipeline('text-generation', {repo!r}{trust})({prompt!r}))\n```"
             )
     if find_spec("matplotlib"):
         plots.draw_run(run, folder / "curve.png")

@@ -19,6 +19,7 @@ import checkpoint
 import plan
 from config import Reading, make_settings
 from data import Sampler
+from formats import checks
 from ingest import corpora, dividing, folders, survey
 from model import GPT, Condition, GPTConfig
 from runs import read_metrics
@@ -199,7 +200,8 @@ def interrupted_at(steps_done, data, out, **flags):
 
 
 def save(folder, model, tokenizer=BYTES):
-    checkpoint.save(folder, model.config, model.state_dict(), tokenizer)
+    measured = checks.measure(model, checks.filler(model, tokenizer.end), tokenizer.end)
+    checkpoint.save(folder, model, tokenizer, measured)
     return model
 
 

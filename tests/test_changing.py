@@ -1,6 +1,5 @@
 """Editing the model and the loop as a researcher does: an ordinary edit gives the right result."""
 
-import copy
 import json
 import re
 import shlex
@@ -9,6 +8,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -38,16 +38,16 @@ from helpers import (
 from torch import nn
 
 import checkpoint
+import eval_revisions
 import loss
 import model
 import moe
 import plan
-import shortcuts
 import train
 from batches import collate
 from data import Sampler
 from errors import UserError
-from formats import fingerprint
+from formats import checks, fingerprint
 from generate import Sampling, generate, next_tokens
 from model import GPT, GPTConfig
 from optim import Optimizer
@@ -133,7 +133,7 @@ train.main(["--out", out + "-again"])
 print("greedy")
 sample.main([out + "/step-000006", "--prompt", "the", "--temperature", "0", "--max-tokens", "9"])
 sample.main([out + "/step-000006", "--prompt", "the", "--temperature", "0", "--max-tokens", "9",
-    "--shortcuts"])
+    "--no-shortcuts"])
 """
 
 
@@ -143,8 +143,9 @@ def test_the_pages_five_edits_give_plain_torchs_numbers(edited, tmp_path):
     flags["keep_state"] = 1
     del flags["out"]
     words = [*arguments(flags), "--swiglu"]
-    out, err = edited("-c", SCRIPT, json.dumps(words), run)
-    assert "lr       SGD 0.3;" in err and "the plain code runs" in err
+    in_chunks = "import loss; loss.chunk_size = lambda *_: 5"
+    out, err = edited("-c", in_chunks + SCRIPT, json.dumps(words), run)
+    assert "lr       SGD 0.3;" in err and "carry its code" in err and "KV cache" not in err
     again = tmp_path / "run-again"
     last = stored_weights(run / "step-000006")
     torch.testing.assert_close(stored_weights(again / "step-000006"), last, rtol=0, atol=0)
@@ -174,8 +175,9 @@ def test_the_pages_five_edits_give_plain_torchs_numbers(edited, tmp_path):
     edited(*torchrun, "train.py", "--out", again, "--micro-batch", 1)
     torch.testing.assert_close(stored_weights(again / "step-000006"), w, atol=1e-5, rtol=1e-4)
     for folder in run, again:
-        assert column(folder, "loss")[-1] == pytest.approx(cross_entropy.item(), rel=1e-5)
-        assert column(folder, "logit_z")[-1] == pytest.approx(z.item(), rel=1e-5)
+        assert column(folder, "loss")[-1] == pytest.approx(
+            (cross_entropy + 1e-2 * z).item(), rel=1e-5
+        )
         assert column(folder, "norms")[-1] == pytest.approx(norms, rel=1e-4)
 
     ids = [256, *b"the"]
@@ -203,7 +205,7 @@ def test_the_pages_average_is_validated_saved_and_resumed(corpus, tmp_path):
     flags = small_flags(corpus, "", save_every=1, keep_state=1, val_tokens=10**6)
     del flags["out"]
     out, err = edited("-c", SCRIPT, json.dumps(arguments(flags)), run := tmp_path / "run")
-    assert "plain code" not in err
+    assert "not GPT-2" not in err
 
     plain = run_training(corpus, tmp_path / "plain", save_every=1)
     average = initial_model(corpus)
@@ -240,28 +242,122 @@ def test_a_parametrization_is_trained_or_told_where_it_belongs(corpus, tmp_path,
         model.initialise(initial_model(corpus), 0)
 
 
-def test_comments_layout_and_line_ends_are_no_edit(tmp_path):
-    edits = [
-        ("# mixes the heads' results", "# another comment\n\n"),
-        ("GELU is a smooth max(x, 0).", "Another docstring."),
-        ("return x @ self.head.T", "return (\n  x@self.head . T\n)"),
+def test_a_renamed_variable_leaves_gpt2_and_its_cache(corpus, tmp_path):
+    text = (ROOT / "model.py").read_text("utf-8")
+    edited = edited_copy(tmp_path, [(text, re.sub(r"\bcausal\b(?= =|\))", "is_plain", text))])
+    assert "is_causal=is_plain" in (edited.checkout / "model.py").read_text("utf-8")
+    edited("train.py", *arguments(small_flags(corpus, tmp_path / "run")))
+    loaded = checkpoint.load(tmp_path / "run")  # with the name restored
+    assert described(loaded.folder)["model_type"] == "gpt2"
+    assert checkpoint.read_info(loaded.folder)["measured"]["cache_agrees"]
+
+
+@pytest.mark.parametrize("name", ["renamed", "rotary"])
+def test_an_edited_run_of_format_4_goes_on_under_its_edit(name, tmp_path):
+    rotary = [edit for edit in pages_edits(False) if re.search("rotate|wpe", "".join(edit))]
+    edited = edited_copy(tmp_path, rotary if name == "rotary" else [])
+    stored = ROOT / "tests/format-4"
+    shutil.copytree(stored / "notes", edited.checkout / "notes")
+    run = shutil.copytree(stored / name, tmp_path / name, ignore=shutil.ignore_patterns("*-000004"))
+    edited("train.py", "--out", run)
+    for key in "loss", "val_loss":
+        assert column(run, key) == pytest.approx(column(stored / name, key), rel=1e-4)
+    assert ("auto_map" in described(run / "step-000004")) == (name == "rotary")
+    with pytest.raises(UserError, match="other code") if name == "rotary" else nullcontext():
+        checkpoint.load(stored / name)
+
+
+def assert_transformers_gives(folder, logits_of):
+    """Through its own interface: labels, padding on either side, `generate` and `pipeline`."""
+    transformers = pytest.importorskip("transformers")
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, trust_remote_code=True, output_loading_info=True
+    )
+    assert not any(report.values())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    tokenizer.pad_token, texts = tokenizer.eos_token, ["the cat sat", "a dog"]
+    rows = [torch.tensor(list(text.encode())) for text in texts]
+    expected = [logits_of(ids) for ids in rows]
+    mean = F.cross_entropy(torch.cat([x[:-1] for x in expected]), torch.cat([y[1:] for y in rows]))
+    for side in "right", "left":
+        batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
+        found = theirs(**batch, labels=batch.input_ids)
+        torch.testing.assert_close(found.logits[batch.attention_mask.bool()], torch.cat(expected))
+        torch.testing.assert_close(found.loss, mean)
+    for ids, written in zip(rows, theirs.generate(**batch, max_new_tokens=4)[:, -4:], strict=True):
+        for token in written:
+            assert token == logits_of(ids)[-1].argmax() or ids[-1] == BYTES.end
+            ids = torch.cat([ids, token[None]])
+    pipeline = transformers.pipeline("text-generation", str(folder), trust_remote_code=True)
+    [written] = pipeline("a dog", do_sample=False, max_new_tokens=4)
+    assert written["generated_text"] == BYTES.decode(ids.tolist()).partition("<|")[0]
+
+
+def test_two_edited_checkouts_are_scored_side_by_side_by_the_code_that_they_carry(
+    edited, corpus, tmp_path
+):
+    edited("train.py", *arguments(small_flags(corpus, tmp_path / "a", swiglu=True, lr=0.3)))
+    weights = stored_weights(tmp_path / "a/step-000006")
+    assert_transformers_gives(tmp_path / "a/step-000006", lambda ids: plain_logits(weights, ids))
+
+    # A file of the user's own, with a table that no checkpoint holds.
+    norm = "self.ln_f = nn.LayerNorm(config.n_embd)"
+    own = [
+        ("import moe\n", "import moe\nimport norms\n"),
+        (norm, "self.ln_f = norms.Norm(config.n_embd)"),
     ]
-    edited = edited_copy(tmp_path, edits)
-    for path in edited.checkout.glob("*.py"):
-        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
-    script = """
-import model, shortcuts
-open("model.py", "w").write("an edit that was made after the program had started")
-print(shortcuts.allowed(model.GPT(model.GPTConfig(9, 9, 1, 1, 8, 8))))
+    other = edited_copy(tmp_path, own)
+    (other.checkout / "norms.py").write_text(NORMS)
+    other("train.py", *arguments(small_flags(corpus, tmp_path / "b")))
+
+    runs = [str(tmp_path / "a"), str(tmp_path / "b")]
+    with pytest.raises(SystemExit):
+        eval_revisions.main([*runs, "--device", "cpu"])
+    eval_revisions.main([*runs, "--device", "cpu", "--trust-remote-code"])
+    results = json.loads(Path("results.json").read_text())
+    for run, checkout in zip(runs, [edited, other], strict=True):
+        checkout("eval_revisions.py", run, "--device", "cpu", "--out", tmp_path / "own.json")
+        [ours] = json.loads((tmp_path / "own.json").read_text())[run]["validation"].values()
+        [theirs] = results[run]["validation"].values()
+        assert theirs["loss"] == pytest.approx(ours["loss"], rel=1e-5)
+
+
+NORMS = """
+import torch
+
+class Norm(torch.nn.RMSNorm):
+    def __init__(self, width):
+        super().__init__(width)
+        self.register_buffer("scale", torch.linspace(1, 2, width), persistent=False)
+
+    def forward(self, x):
+        return self.scale * super().forward(x)
 """
-    assert edited("-c", script) == ("True\n", "")
 
 
-def test_the_checksums_are_those_of_this_code():
-    """After a change of model.py or of a shortcut, put the new numbers into shortcuts.py. First be
-    sure that the shortcuts still equal the plain code, and the model GPT-2."""
-    assert shortcuts.logits_checksum() == shortcuts.SHIPPED_LOGITS
-    assert shortcuts.rest_checksum() == shortcuts.SHIPPED_REST
+def test_experts_load_in_transformers(tmp_path):
+    experts = save(tmp_path, random_model(experts=3))
+    assert_transformers_gives(tmp_path, lambda ids: experts(ids[None])[0])
+
+
+def test_a_projected_condition_loads_in_transformers(tmp_path):
+    ours = save(tmp_path, random_model(condition_width=3, slots=2))
+    auto = pytest.importorskip("transformers").AutoModelForCausalLM
+    vectors, mask = torch.randn(1, 4, 3), torch.tensor([[1, 1, 1, 0]])
+    found = auto.from_pretrained(tmp_path, trust_remote_code=True)(
+        IDS, encoder_hidden_states=vectors, encoder_attention_mask=mask
+    )
+    torch.testing.assert_close(
+        found.logits, ours(IDS, condition=model.Condition(vectors, mask > 0))
+    )
+
+
+def test_a_flag_that_is_off_leaves_gpt2(corpus, tmp_path):
+    edited = edited_copy(tmp_path, [e for e in pages_edits(False) if "swiglu" in e[1].lower()])
+    edited("train.py", *arguments(small_flags(corpus, tmp_path / "run")))
+    assert described(checkpoint.load(tmp_path / "run").folder)["model_type"] == "gpt2"
 
 
 def ignored_target(patch):
@@ -349,20 +445,18 @@ def exact_gelu(patch):
     patch.setattr(model.MLP, "forward", lambda self, x: self.c_proj(F.gelu(self.c_fc(x))))
 
 
-def wrong_shortcut(patch):
-    chunk = loss._loss_and_gradient
-    patch.setattr(loss, "_loss_and_gradient", lambda z, *a: chunk(30 * (z / 30).tanh(), *a))
+def gradient_hook(patch):
+    after_init(patch, lambda self: self.wte.weight.register_hook(lambda gradient: gradient / 10))
 
 
-LOSS_EDITS = [ignored_target, class_weights, wrong_shortcut]
+LOSS_EDITS = [ignored_target, class_weights, gradient_hook]
 MODEL_EDITS = [soft_cap, untied_head, shared_layer, sliding_window, token_shift, document_mask]
 
 
 @pytest.mark.parametrize("edit", [*LOSS_EDITS, *MODEL_EDITS, built_in_hook, patched_torch_layer])
-def test_an_edit_trains_resumes_and_samples_as_it_is_written(
-    edit, corpus, tmp_path, monkeypatch, capsys
-):
+def test_an_edit_trains_resumes_and_samples_as_it_is_written(edit, corpus, tmp_path, monkeypatch):
     edit(monkeypatch)
+    monkeypatch.setattr(loss, "chunk_size", lambda *_: 20)
     start = save(tmp_path / "start", random_model())
     monkeypatch.setattr(train, "make_optimizer", lambda m, p, _: torch.optim.SGD(m.parameters(), 1))
     flags = dict(
@@ -388,9 +482,12 @@ def test_an_edit_trains_resumes_and_samples_as_it_is_written(
         for tokens in written:
             ids = [*ids, trained(torch.tensor([ids]))[0, -1].argmax().item()]
             assert tokens[row] == ids[-1]
-    assert capsys.readouterr().err.count("so the plain code runs") == 3  # once for each model
-    model_type = described(tmp_path / "run/step-000002")["model_type"]
-    assert model_type == ("gpt2" if edit in LOSS_EDITS else "flatgpt")
+    config = described(tmp_path / "run/step-000002")
+    assert config["model_type"] == ("gpt2" if edit in LOSS_EDITS else "flatgpt")
+    # No file defines a patched model, so code is carried only where it gives the same logits.
+    assert ("auto_map" in config) == (edit in [patched_torch_layer, shared_layer])
+    measured = checkpoint.read_info(tmp_path / "run/step-000002")["measured"]
+    assert measured["cache_agrees"] == (edit in [*LOSS_EDITS, soft_cap, untied_head])
 
 
 def test_an_edit_that_was_undone_is_noticed_though_the_fingerprint_is_the_same(
@@ -416,7 +513,7 @@ def test_an_edit_of_the_plain_experts_is_trained(corpus, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_the_unedited_model_keeps_its_shortcuts_and_its_fingerprint(seed):
+def test_the_unedited_model_measures_as_what_it_is_and_is_left_as_it_was(seed):
     random = np.random.default_rng(seed)
     heads, experts = int(random.integers(1, 5)), int(random.choice([0, 0, 2, 8]))
     config = GPTConfig(
@@ -426,7 +523,10 @@ def test_the_unedited_model_keeps_its_shortcuts_and_its_fingerprint(seed):
         n_inner=7, dropout=0.5, experts=experts, condition_width=int(random.choice([0, 0, 3])),
     )  # fmt: skip
     new, state = GPT(config, seed), torch.get_rng_state()
-    assert shortcuts.allowed(new) and shortcuts.allowed(copy.deepcopy(new))
+    measured = checks.measure(new, checks.filler(new, 1), 1)
+    is_gpt2 = not (config.experts or config.condition_width)
+    assert measured == (True, True, is_gpt2, not is_gpt2, False)
+    torch.testing.assert_close(new.state_dict(), GPT(config, seed).state_dict(), rtol=0, atol=0)
     assert fingerprint.of_code(config) == fingerprint.of_code(replace(config, dropout=0.0)) != []
     assert torch.equal(state, torch.get_rng_state()) and new.training
 
@@ -483,10 +583,8 @@ def test_a_change_after_generating_is_sampled_as_it_is_written(change):
         ids = [*ids, token]
 
 
-def test_the_flag_vouches_for_a_harmless_edit_once(corpus, tmp_path, monkeypatch, capsys):
-    usual = run_training(corpus, tmp_path / "usual")
-    forward, build = model.MLP.forward, train.build_model
-    monkeypatch.setattr(model.MLP, "forward", lambda self, x: forward(self, 1 * x))
+def test_a_hook_that_only_watches_changes_nothing(corpus, tmp_path, monkeypatch):
+    usual, build = run_training(corpus, tmp_path / "usual"), train.build_model
 
     def with_a_hook(*inputs):
         built = build(*inputs)
@@ -494,12 +592,62 @@ def test_the_flag_vouches_for_a_harmless_edit_once(corpus, tmp_path, monkeypatch
         return built
 
     monkeypatch.setattr(train, "build_model", with_a_hook)
-    run = run_training(corpus, tmp_path / "run", shortcuts=True)
-    assert_same_run(run, usual)  # bit for bit, so the loss was chunked
+    run = run_training(corpus, tmp_path / "run")
+    assert_same_run(run, usual)
     assert described(run / "step-000006")["model_type"] == "gpt2"
-    assert "plain code" not in capsys.readouterr().err
-    with pytest.raises(UserError, match="give --shortcuts"):
-        run_training(corpus, run, steps=7)
+
+
+def test_a_hook_sees_whole_sequences_and_an_unedited_model_single_tokens(monkeypatch):
+    plain, lengths, transform = random_model(), [], GPT.transform
+    monkeypatch.setattr(
+        GPT, "transform", lambda m, x, *a: lengths.append(x.shape[1]) or transform(m, x, *a)
+    )
+    list(next_tokens(plain, BYTES, [[5, 4, 3]], Sampling(4)))
+    assert lengths[-3:] == [1, 1, 1]
+    plain.ln_f.register_forward_hook(lambda *_: None)
+    list(next_tokens(plain, BYTES, [[5, 4, 3]], Sampling(4)))
+    assert lengths[-3:] == [4, 5, 6]
+
+
+def test_an_edit_that_shows_only_in_long_texts_is_found_in_time(monkeypatch, capsys):
+    attention = model.attention
+
+    def windowed(q, k, v, mask, dropout):  # the window is forgotten where the cache gives a mask
+        near = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).tril().triu(-30)
+        return attention(q, k, v, near if mask is None else mask, dropout)
+
+    monkeypatch.setattr(model, "attention", windowed)
+    long, ids = random_model(context=64), [5]
+    for _ in next_tokens(
+        long,
+        BYTES,
+        [ids],
+        Sampling(50, 0),
+        steer=lambda x, written: (
+            torch.testing.assert_close(x, long(torch.tensor([ids + written[0]]))[:, -1]) or x
+        ),
+    ):
+        pass
+    assert capsys.readouterr().err.count("sampling without it") == 1
+
+
+def test_a_record_does_not_vouch_for_a_later_edit_that_only_breaks_the_cache(tmp_path, monkeypatch):
+    before = saved(tmp_path)
+    expected = generate(before, BYTES, [[5, 4, 3]], Sampling(9, 0))
+    attention = model.attention
+    monkeypatch.setattr(model, "attention", lambda q, k, v, mask, p: attention(q, k, v, None, p))
+    assert generate(checkpoint.load(tmp_path).model, BYTES, [[5, 4, 3]], Sampling(9, 0)) == expected
+
+
+def test_a_change_during_training_stops_the_run_once_its_weights_are_saved(
+    corpus, tmp_path, monkeypatch
+):
+    zero_grad = GPT.zero_grad
+    monkeypatch.setattr(GPT, "zero_grad", lambda m: LATER["attribute"](m) or zero_grad(m))
+    with pytest.raises(UserError, match="changed after the model was built.*step-000002"):
+        run_training(corpus, tmp_path, save_every=2)
+    assert list(checkpoint.checkpoints(tmp_path)) == [2]
+    assert described(tmp_path / "step-000002")["model_type"] == "flatgpt"
 
 
 def test_state_that_could_not_be_loaded_again_stops_before_the_first_step(
@@ -527,7 +675,8 @@ def test_cross_attention_is_never_skipped():
         random_model(condition_width=16)(IDS)
 
 
-def test_a_second_backward_pass_adds_the_same_gradient():
+def test_a_second_backward_pass_adds_the_same_gradient(monkeypatch):
+    monkeypatch.setattr(loss, "chunk_size", lambda *_: 5)
     chunked = random_model()
     chunked.chunked_loss = True
     half = chunked(IDS, IDS + 1).mean / 2

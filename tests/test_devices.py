@@ -18,14 +18,16 @@ from helpers import (
     random_model,
     run_training,
     small_flags,
+    small_settings,
     start,
+    uneven_rows,
     write,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import checkpoint
 import devices
-import moe
+import plan
 from batches import Batcher
 from data import Example, Sampler
 from devices import Machine
@@ -34,6 +36,7 @@ from generate import Sampling, generate
 from model import GPT, GPTConfig
 from training import parallel
 from training.memory import bytes_per_token, fitting_tokens
+from training.setup import speed_up
 from training.validation import Validation
 
 
@@ -188,22 +191,65 @@ def test_logits_far_from_zero_are_sampled_and_scored_exactly_in_16_bits(device):
         assert (found.log_softmax(-1) - expected.log_softmax(-1)).abs().mean() < 0.05
 
 
-def test_the_blocks_and_the_loss_compile_whole_and_once(corpus, tmp_path, monkeypatch):
+@pytest.mark.parametrize("flag, n_graphs", [("compile", 2), ("cuda_graphs", 1)])
+def test_the_blocks_and_the_loss_compile_whole_and_once(
+    flag, n_graphs, corpus, tmp_path, monkeypatch
+):
     graphs, compile = [], torch.compile
 
     def backend(graph, inputs):
         graphs.append(graph)
         return graph
 
-    def tracing(function, **options):
+    def tracing(function, mode=None, **options):
         return compile(function, backend=backend, fullgraph=True, **options)
 
+    flags = dict(micro_batch=4, n_layer=3, eval_every=2, dropout=0.1)
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", tracing)
-    monkeypatch.setattr("loss._compile", tracing)
-    run_training(corpus, tmp_path, compile=True, micro_batch=4, n_layer=3, eval_every=2)
+    compiled = run_training(corpus, tmp_path / "compiled", **flags, **{flag: True})
     torch.compiler.reset()
-    assert len(graphs) == 2
+    assert len(graphs) == n_graphs
+    assert_same_run(compiled, run_training(corpus, tmp_path / "plain", **flags), 1e-5)
+
+
+def test_accumulation_survives_a_graph_that_reuses_its_memory(corpus, tmp_path, monkeypatch):
+    """As a CUDA graph does, each call here spoils the gradients that the last one gave out."""
+    plain = run_training(corpus, tmp_path / "plain", micro_batch=2)
+    given_out, is_first = {}, {}
+
+    class Replayed(torch.nn.Sequential):
+        def forward(self, *inputs, **named):
+            for gradient in given_out.values():
+                gradient.fill_(torch.nan)
+            return self[0](*inputs, **named)
+
+    def compile(model, **options):
+        if not isinstance(model, GPT):
+            return model
+        for weight in model.parameters():  # the first gradient of a step is taken, not copied
+            weight.register_hook(lambda _, w=weight: is_first.update({w: w.grad is None}))
+            weight.register_post_accumulate_grad_hook(
+                lambda w: given_out.update({w: w.grad} if is_first[w] else {})
+            )
+        return Replayed(model)
+
+    monkeypatch.setattr(torch, "compile", compile)
+    assert_same_run(plain, run_training(corpus, tmp_path / "run", micro_batch=2, cuda_graphs=True))
+
+
+@pytest.mark.parametrize(
+    "rows, steps, compiles", [(False, 6, False), (False, 10**12, True), (True, 10**12, False)]
+)
+def test_only_a_long_job_of_whole_windows_is_compiled_unasked(
+    rows, steps, compiles, corpus, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("training.setup.can_compile", lambda machine: True)
+    settings = small_settings(uneven_rows(tmp_path / "rows.jsonl") if rows else corpus, steps=steps)
+    data, machine = plan.load_data(settings), Machine(CPU)
+    model = plan.build_model(settings, data)
+    speed_up(model, settings, plan.make_plan(settings, data, model, machine), data, machine)
+    assert model.compiled == compiles
 
 
 def test_a_compiler_that_nobody_asked_for_may_fail(monkeypatch, capsys):
@@ -258,10 +304,8 @@ def test_fp32_on_a_card_is_not_tf32(one_gpu):
 )
 def test_experts_are_one_kernel_only_where_the_card_has_it(card, has, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: card)
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: True)
-    monkeypatch.setattr(torch, "get_autocast_dtype", lambda device: torch.bfloat16)
-    layer = random_model(experts=2).h[0].mlp
-    assert moe._has_grouped_kernel(layer, SimpleNamespace(is_cuda=True)) == has
+    machine = Machine(torch.device("cuda"), "bf16")
+    assert devices.has_grouped_kernel(GPTConfig(experts=2), machine) == has
 
 
 @pytest.mark.skipif(torch.cuda.is_available() or sys.platform == "win32", reason="pretends a GPU")

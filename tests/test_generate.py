@@ -2,9 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from helpers import BYTES, random_model, save
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import model as model_py
 import sample
@@ -109,3 +112,37 @@ def test_weights_of_other_code_are_used_only_when_asked(model, tmp_path, monkeyp
     sample.main([*words, "--allow-changed-code"])
     [ids] = generate(model, BYTES, [list(b"hi")], Sampling(5, 0))
     assert capsys.readouterr().out == f"hi{BYTES.decode(ids)}\n"
+
+
+class Graph(TorchDispatchMode):
+    """A CUDA graph for a CPU: it records operations with their memory, and replays no Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        assert "local_scalar" not in str(operation), "a graph cannot hold a CPU-GPU sync"
+        # Recording changes no state.
+        result = args[0] if operation._schema.is_mutable else operation(*args, **kwargs or {})
+        self.operations.append((operation, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        for operation, args, kwargs, results in self.operations:
+            found = operation(*args, **kwargs)
+            for old, new in zip(tree_leaves(results), tree_leaves(found), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+@pytest.mark.parametrize("width", [0, 3])
+def test_a_replayed_step_gives_the_same_tokens(width, device, monkeypatch):
+    if device.type != "cuda":
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+        monkeypatch.setattr(torch.cuda, "graph", lambda graph: graph)
+    model = random_model(context=80, condition_width=width).to(device)
+    asked = BYTES, [[1], [2, 3, 4]], Sampling(85, temperature=1), [np.eye(2, 3)] * 2 * bool(width)
+    expected = list(next_tokens(model, *asked))
+    model.cuda_graphs = True
+    assert list(next_tokens(model, *asked)) == expected

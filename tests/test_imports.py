@@ -11,7 +11,6 @@ from helpers import ROOT, SOURCES, arguments, finish, small_flags, start
 
 NETWORK = ["loss", "cache", "moe", "model"]
 LESSON = [*NETWORK, "bpe", "tokenizer", "data", "batches", "curriculum", "optim", "generate"]
-LESSON += ["shortcuts"]
 ADD_ONS = ["hf", "scoring", "benchmarks", "recipes", "examples"]
 COMMANDS = ["sample", "bench", "sweep", "eval_revisions", "publish"]
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}

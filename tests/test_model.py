@@ -15,7 +15,8 @@ from tokenizer import Tokenizer
 
 
 @pytest.mark.parametrize("chunked", [False, True])
-def test_logits_and_gradients_equal_transformers(chunked, tmp_path, device):
+def test_logits_and_gradients_equal_transformers(chunked, tmp_path, device, monkeypatch):
+    monkeypatch.setattr(loss, "chunk_size", lambda *_: 7)
     transformers = pytest.importorskip("transformers")
     ours = random_model()
     save(tmp_path, ours)
@@ -147,7 +148,8 @@ def test_the_fp16_loss_does_not_overflow_on_gpt2s_large_activations(device):
 
 
 @pytest.mark.parametrize("chunked", [False, True])
-def test_a_plain_tensor_of_targets_gives_torchs_mean(chunked):
+def test_a_plain_tensor_of_targets_gives_torchs_mean(chunked, monkeypatch):
+    monkeypatch.setattr(loss, "chunk_size", lambda *_: 7)
     model = random_model()
     model.chunked_loss = chunked
     x, y = torch.randint(257, (2, 3, 9), generator=torch.Generator().manual_seed(0))

@@ -1,9 +1,19 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, IDS, column, initial_model, random_model, run_training, saved
+from helpers import (
+    CPU,
+    IDS,
+    assert_same_run,
+    column,
+    initial_model,
+    random_model,
+    run_training,
+    saved,
+)
 
-import checkpoint
 import moe
 from batches import collate
 from data import Example
@@ -26,11 +36,11 @@ def one_token_at_a_time(layer, x):
     return torch.stack(outputs).view_as(x)
 
 
-@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize("experts, per_token", [(4, 1), (4, 2), (3, 3), (40, 2)])
-def test_the_layer_equals_a_loop_over_tokens(experts, per_token, fast, device):
+def test_the_layer_equals_a_loop_over_tokens(experts, per_token, grouped, device):
     layer = random_model(experts=experts, experts_per_token=per_token).h[0].mlp.to(device)
-    layer.fast = fast
+    layer.grouped = grouped
     torch.manual_seed(0)
     x = torch.randn(2, 15, 16, device=device, requires_grad=True)
     upstream = torch.randn_like(x)
@@ -51,15 +61,14 @@ def test_a_single_gate_still_teaches_the_router():
 
 
 @pytest.mark.parametrize("grouped", [False, True])
-def test_the_fast_paths_equal_the_plain_loop_in_16_bits(grouped, device, monkeypatch):
+def test_16_bits_give_nearly_the_same(grouped, device):
     if device.type == "mps" or (grouped and device.type == "cuda" and not HAS_KERNEL):
         pytest.skip("no grouped kernel")
-    monkeypatch.setattr(moe, "_has_grouped_kernel", lambda layer, x: grouped)
     layer = random_model(experts=40).h[0].mlp.to(device)  # so that some experts get no token
     x, upstream = torch.randn(2, 2, 15, 16, generator=torch.Generator().manual_seed(0)).to(device)
     found = []
     for fast in False, True:
-        layer.fast = fast
+        layer.grouped = grouped and fast
         with torch.autocast(device.type, torch.bfloat16, enabled=fast):
             y = layer(x.requires_grad_()).float()
         found.append([y, *torch.autograd.grad(y, [x, *layer.parameters()], upstream)])
@@ -105,10 +114,27 @@ def test_experts_copied_from_a_dense_model_start_as_it(per_token, corpus, tmp_pa
     assert parameter_counts(sparse) == (size + 3 * mlps, size + (per_token - 1) * mlps)
 
 
-def test_a_run_keeps_every_expert_in_use_and_transformers_refuses_it(corpus, tmp_path):
+def test_a_run_keeps_every_expert_in_use(corpus, tmp_path):
     run = run_training(corpus, tmp_path, experts=4, steps=60, precision="bf16")
     assert torch.tensor(column(run, "expert_load")[-10:]).mean(dim=0).min() > 0.1
     assert 0.9 < column(run, "balance_loss")[-1] < 1.5 and column(run, "z_loss")[-1] > 0
-    transformers = pytest.importorskip("transformers")
-    with pytest.raises(ValueError, match="flatgpt"):
-        transformers.AutoModelForCausalLM.from_pretrained(checkpoint.load(run).folder)
+
+
+EDITS = {
+    "none": lambda mlp, x, *weights: mlp(x, *weights),
+    "another GELU": lambda mlp, x, w1, b1, w2, b2: F.gelu(x @ w1 + b1) @ w2 + b2,
+    "a stopped gradient": lambda mlp, x, *weights: mlp(x.detach(), *weights),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_the_grouped_kernel_serves_only_if_it_agrees_with_mix(edit, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(moe, "expert_mlp", partial(EDITS[edit], moe.expert_mlp))
+    plain = run_training(corpus, tmp_path / "plain", experts=3)
+    calls, grouped_mm = [], F.grouped_mm
+    monkeypatch.setattr(
+        F, "grouped_mm", lambda x, *a, **k: calls.append(len(x)) or grouped_mm(x, *a, **k)
+    )
+    monkeypatch.setattr("training.setup.has_grouped_kernel", lambda *_: True)
+    assert_same_run(plain, run_training(corpus, tmp_path / "run", experts=3), 5e-5)
+    assert (8 * 16 * 2 in calls) == (edit == "none")  # a whole step's rows

@@ -51,7 +51,7 @@ def test_muon_moves_as_torchs_does():
         assert (moved - expected).norm() < 0.05 * expected.norm()  # torch's iterates in bfloat16
 
 
-@pytest.mark.parametrize("shape", [(3, 8, 20), (3, 20, 8)])
+@pytest.mark.parametrize("shape", [(3, 8, 20), (3, 20, 8), (3, 8, 12)])
 def test_newton_schulz_keeps_directions_and_levels_their_sizes(shape):
     matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     u, _, vt = torch.linalg.svd(matrices, full_matrices=False)
@@ -71,3 +71,13 @@ def test_schedules(schedule, at_35, at_100):
     assert factors == pytest.approx([0.1, 1, 1, at_35, at_100], abs=1e-4)
     for warmup in 0, 5, 9:
         assert all(0 < lr_factor(step, 5, warmup, schedule) <= 1 for step in range(5))
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (32, 128), (128, 32)])
+def test_newton_schulz_applies_its_polynomial_to_a_gradient_of_few_directions(shape):
+    torch.manual_seed(0)
+    matrix = torch.randn(shape[0], 3) @ torch.randn(3, shape[1]) + 0.003 * torch.randn(shape)
+    u, s, vt = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    assert (newton_schulz(matrix[None])[0] - u * s @ vt).norm() < 1e-3 * s.norm()

@@ -61,9 +61,9 @@ def fitting_tokens(model: GPT, machine: Machine, shards: int = 1) -> int:
         return max(config.context, int(min(4096, 2e8 * machine.dtype.itemsize / per_token)))
     # Weights, gradients and AdamW's two means, 4 bytes each; then 16-bit copies and DDP's buckets.
     fixed = 22 * parameter_counts(model)[0] / shards
-    # A chunk's logits as they are made, and in 32 bits; and a byte each to spare.
-    per_logit = machine.dtype.itemsize + 5
-    loss_chunk = per_logit * chunk_size(config.vocab_size, device) * config.vocab_size
+    # A chunk's logits as they are made; then in 32 bits their log-softmax, and two gradients. The
+    # head's copies and gradients take as much for each weight.
+    loss_chunk = 14 * (chunk_size(config.vocab_size, device) + config.n_embd) * config.vocab_size
     free = 0.8 * torch.cuda.get_device_properties(device).total_memory - fixed - loss_chunk
     return max(config.context, int(free / per_token))
 

@@ -54,8 +54,7 @@ def inherited(run: Path, flags: dict[str, Any], kind: Any) -> dict[str, Any]:
         stored |= dict.fromkeys(again) | {"resumed_steps": 0, "epochs": 0.0}
     if len(data) != len(stored["data"]):
         stored["weights"] = ()
-    if stored.get("shortcuts"):  # it vouched for the edits of that day, not for later ones
-        stored["shortcuts"] = None
+    stored["shortcuts"] = stored.get("shortcuts") is not False  # format 3 may have None
     out = str(flags.get("out", run))
     return stored | {"out": out, "resumed": resumed, "allow_changed_code": False, "max_context": 0}
 

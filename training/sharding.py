@@ -12,7 +12,6 @@ import numpy as np
 
 from devices import Machine
 from model import GPT
-from training.setup import check_loadable
 
 _unsharded: WeakKeyDictionary[GPT, GPT] = WeakKeyDictionary()  # copies on the CPU
 
@@ -21,7 +20,6 @@ def shard(model: GPT, machine: Machine) -> None:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
 
-    check_loadable(model)  # now, before FSDP adds hooks of its own
     _unsharded[model] = copy.deepcopy(model).cpu()
     mesh = DeviceMesh.from_group(machine.group, machine.device.type)
     # A block is one unit. FSDP's hooks on its layers would cut its compiled graph into pieces.
