@@ -83,12 +83,13 @@ def room_needed(settings: Settings, plan: Plan, model: GPT, step: int = 0) -> in
     saved = {*checkpoints(Path(settings.out)), plan.steps}
     for every in filter(None, [plan.save_every, plan.eval_every]):  # each validation may be a best
         saved.update(range(step - step % every + every, plan.steps, every))
-    spared = sum(keeps_state(settings, plan, number) for number in saved)
+    spared = sum(keeps_state(settings, plan, number) for number in saved - {plan.steps})
     # Pruning comes after saving, so there is one more than the newest ones and the best.
     n_models = min(len(saved), max(settings.keep or len(saved), 2) + 2 + spared)
     n_states = min(len(saved), 3 + spared)
-    # A weight takes four bytes, and the optimizer has up to two numbers for it.
-    return 4 * parameter_counts(model)[0] * (n_models + 2 * n_states)
+    weights = 4 * parameter_counts(model)[0]  # the optimizer has up to two numbers for each
+    tokenizer = 100 * model.config.vocab_size
+    return n_models * (weights + tokenizer) + n_states * 2 * weights
 
 
 def keeps_state(settings: Settings, plan: Plan, step: int) -> bool:
