@@ -2,8 +2,6 @@
 meets a file of theirs. tests/format-* has samples of each.
 """
 
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +9,10 @@ import numpy as np
 import torch
 
 from data import permute
-from errors import UserError
 from formats.fingerprint import agree
 from model import GPT, Condition
 from moe import record_routing
-from support.files import digest, read_json
+from support.files import digest
 
 
 def run(described: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -23,7 +20,8 @@ def run(described: dict[str, Any], folder: Path) -> dict[str, Any]:
     settings, flags = described["settings"], described["flags"]
     settings["preset_tokenizer"] = settings["tokenizer"]
     left_open: dict[str, Any] = dict(tokenizer=None, compile=None, micro_batch=0)
-    if settings["text_field"] == "text":
+    is_first = described.get("rules", 1) == 1  # a row's text then won over its conversation
+    if settings["text_field"] == "text" and not is_first:
         left_open["text_field"] = ""
     settings |= {name: value for name, value in left_open.items() if name not in flags}
     settings["branch"] = settings.get("branch", "")
@@ -35,9 +33,8 @@ def run(described: dict[str, Any], folder: Path) -> dict[str, Any]:
     settings["derived"] = [name for name in by_rule if name not in flags and settings.get(name)]
 
     migrated = settings["migrated"] = {"by_position": True}
-    if described.get("rules", 1) == 1:
-        # Token files were hashed past --max-tokens, and a row's text won over its conversation.
-        migrated |= {"whole_shards": True, "text_wins": True}
+    if is_first:
+        migrated["whole_shards"] = True  # token files were hashed past --max-tokens
     return described
 
 
@@ -77,17 +74,6 @@ def _as_first_hashed(flags: dict[str, Any]) -> dict[str, Any]:
     if flags.get("layer", 0) is None:
         hashed["layer"] = 6
     return hashed
-
-
-def folder_key(states: list[Any], flags: dict[str, Any]) -> str:
-    """What a prepared folder recorded of the files and the flags that it was made from."""
-    flags = _as_first_hashed(flags)
-    if "text_field" not in flags:  # a recipe's
-        return digest([*states, flags])
-    *parts, tokenizer = states
-    if any("#" in name for name, *_ in parts[1]):  # a source's own split, which was not recorded
-        parts[1] = []
-    return digest([digest([1, part, flags, tokenizer]) for part in parts])
 
 
 def text_fingerprint(contents: list[Any], flags: dict[str, Any], names: list[str]) -> str:
@@ -130,36 +116,15 @@ def _by_hash(hashes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.isin(groups, held)
 
 
-def split(corpus: Any, by_position: bool) -> tuple[np.ndarray, np.ndarray, str]:
+def split(corpus: Any, by_position: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, str]:
     """The split of folders without passages, and of the runs that began before there were any: the
-    numbers of the held-out documents, a mask of the held-out rows, and the fingerprint."""
-    sizes, ones = np.asarray(corpus.documents)[1:, 1], np.ones(len(corpus.rows), np.int8)
+    documents' ends, the numbers of those held out, a mask of such rows, and the fingerprint."""
+    ends, ones = np.asarray(corpus.documents)[:, 0], np.ones(len(corpus.rows), np.int8)
+    sizes = np.asarray(corpus.documents)[1:, 1]
     if by_position or not corpus.hashes:
         is_held_row = np.isin(np.arange(len(ones)), _drawn(ones))
-        return np.array(sorted(_drawn(sizes)), int), is_held_row, corpus.fingerprint
-    of_documents, of_rows = map(np.asarray, corpus.hashes)
-    held = np.flatnonzero(_by_hash(of_documents[: len(sizes)], sizes))
-    is_held_row = _by_hash(of_rows[corpus.rows.numbers], ones)
+        return ends, np.array(sorted(_drawn(sizes)), int), is_held_row, corpus.fingerprint
+    held = np.flatnonzero(_by_hash(np.asarray(corpus.hashes[0])[: len(sizes)], sizes))
+    is_held_row = _by_hash(corpus.row_hashes(), ones)
     chosen = [held.tolist(), np.flatnonzero(is_held_row).tolist()]
-    return held, is_held_row, digest([corpus.fingerprint, *chosen])
-
-
-def check_folder(
-    out: Path, states: list[Any], flags: dict[str, Any], write: Callable[[Path, str], None]
-) -> None:
-    """An earlier flatgpt may have made it from the same files. It must have read them alike."""
-
-    def content(folder: Path) -> dict[Path, str]:
-        found = folder.rglob("prepared.json")
-        return {path.relative_to(folder): read_json(path)["fingerprint"] for path in found}
-
-    earlier = folder_key(states, flags), digest([3, *states, flags])
-    if read_json(out / "prepared.json").get("key") not in earlier:
-        raise UserError(f"{out} holds other data; delete it, or choose another --out")
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as draft:
-        write(Path(draft), "")
-        if content(Path(draft)) != content(out):
-            raise UserError(
-                f"an earlier flatgpt read these sources in another way to make {out}; "
-                "it still opens, but to read them as today, delete it or choose another --out"
-            )
+    return ends, held, is_held_row, digest([corpus.fingerprint, *chosen])

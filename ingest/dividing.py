@@ -8,9 +8,9 @@ from pathlib import Path
 
 from config import Reading
 from errors import UserError
-from ingest.marks import UNMARKED, VALIDATION, word_in
+from ingest.marks import UNMARKED, VALIDATION
 from ingest.sources import Part, Source, describe, is_file, is_prepared, is_tokenized
-from ingest.survey import DISPLACED, Survey, find
+from ingest.survey import Survey, find
 from ingest.walking import why_not_data
 from support.console import Skipped, say
 from support.files import parse_source as parse
@@ -37,8 +37,8 @@ def divide(
     chosen = [find(name, reading, Skipped()) for name in data if parse(name)[1]]
     claimed = {Path(os.path.abspath(path)) for source in asked + chosen for path in source.files}
     survey = Survey(_worth_reading(data, reading, skipped), reading, skipped, claimed)
-    if not reading.migrated:  # a stored run keeps the split that it had
-        _refuse_guesses(survey)
+    survey.check_share()
+    survey.set_scraps_aside()
 
     train, test = survey.sources(["train"]), survey.sources(["test"])
     # All share --val, or else the sources that are marked whole. Failing both, each has its own.
@@ -46,7 +46,9 @@ def divide(
     shared = asked or marked
     own = {} if shared else {name: survey.first(name, VALIDATION) for name, _ in train}
     validated = shared or list(chain(*own.values()))
-    survey.count_unused([*train, *validated], skipped)
+    unused = survey.unused([*train, *validated], skipped)
+    for name in filter(os.path.exists, (parse(name)[0] for name, _ in chosen)):  # as in NAME#train
+        unused += Survey([name], reading, Skipped()).unused([*train, *validated], Skipped())
     if not train:
         skipped.report()
         raise UserError("found no text to train on: every source is held out, skipped or empty")
@@ -56,27 +58,10 @@ def divide(
         say(f"validating on {describe(validated)}")
 
     # Each data set is validated on its own text. Loose files are validated together, as a folder.
-    has_loose = any(is_file(name) and not own[name] for name in own) and not reading.migrated
+    has_loose = any(is_file(name) and not own[name] for name in own)
     if weighted or (any(own.values()) and not has_loose):
-        return [Part([s], shared or own[s.name], reading, test) for s in train]
-    return [Part(train, validated, reading, test)]
-
-
-def _refuse_guesses(survey: Survey) -> None:
-    if (share := survey.set_scraps_aside()) > 1 / 3:
-        held = os.path.commonpath(survey.guesses)
-        if not word_in(Path(held).name):
-            held = str(max(survey.guesses, key=os.path.getsize))
-        raise UserError(
-            f"names such as {held} would keep {share:.0%} of the data out of training. To validate "
-            f"on it, give --val {held}; to train on it, name it in --data as '{held}#train'"
-        )
-    for name, splits in survey.splits.items():
-        if Path(name) in splits.get(DISPLACED, []):
-            raise UserError(
-                f"{name} lies beside a training table, and so may repeat held-out rows; "
-                f"leave it out or, to train on it, name it as '{name}#train'"
-            )
+        return [Part([s], shared or own[s.name], reading, test, unused) for s in train]
+    return [Part(train, validated, reading, test, unused)]
 
 
 def joined(parts: Sequence[Part]) -> Part:
@@ -97,7 +82,7 @@ def to_score(data: Sequence[str], reading: Reading, skipped: Skipped) -> list[So
     if [source.name for source in found] != list(data):
         say(f"there are several splits; scoring {describe(found)}")
     else:
-        survey.count_unused(found, skipped)
+        survey.unused(found, skipped)
     return found or [Source(data[0])]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from errors import UserError
 from ingest import sources
+from ingest.corpora import reading_unused
 from ingest.prepare import write_corpus
 from ingest.sources import Part
 from ingest.store import FORMAT, META, discard, fill_folder, read_meta, report_skipped
@@ -25,9 +26,7 @@ def make_folder(
     with locked(lock_for(out)):
         if (out / META).exists():
             if read_meta(out).get("key") != key:
-                from formats import migrate
-
-                migrate.check_folder(out, states, flag_values(options), write)
+                raise UserError(f"{out} holds other data; delete it, or choose another --out")
             say(f"{out} is prepared from these sources already; delete it to prepare it again")
             return
         draft = out.with_name(f".{out.name}-{key}.partial")
@@ -46,7 +45,7 @@ def make_folder(
 
 def prepare(part: Part, out: Path, tokenizer: Tokenizer, skipped: Skipped) -> None:
     """`skipped` is what the survey has skipped, which the folder will remember."""
-    train, val, reading, _ = part
+    train, val, reading = part[:3]
     if tokenized := [s.name for s in [*train, *val] if sources.is_tokenized(s.name)]:
         raise UserError(f"{tokenized[0]} is tokenized already; train on it as it is")
 
@@ -55,7 +54,10 @@ def prepare(part: Part, out: Path, tokenizer: Tokenizer, skipped: Skipped) -> No
             write_corpus(train, draft, tokenizer, reading, skipped, key=key, has_val=bool(val))
         if val:
             write_corpus(val, draft / "val", tokenizer, reading.for_validation(), Skipped())
+        if unused := [source for source in part.unused if not sources.is_tokenized(source.name)]:
+            with reading_unused(unused, reading) as whole:  # so that a run can cut their copies
+                write_corpus(unused, draft / "test", tokenizer, whole, Skipped())
 
-    states = [[source.identity() for source in side] for side in (train, val)]
+    states = [[source.identity() for source in side] for side in (train, [*val, *part.unused])]
     make_folder(out, [*states, tokenizer.fingerprint], reading, write)
     report_skipped(out)

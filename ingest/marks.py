@@ -34,25 +34,27 @@ def word_in(text: str) -> str:
     return ["", *_WORD.findall(text.lower())][-1]
 
 
-def marks_among(paths: Collection[Path], in_any_table: bool = False) -> dict[Path, Mark]:
-    """The marks of files and folders that lie side by side. For stored runs, a word marked a table
-    wherever it stood in its name."""
+def marks_among(paths: Collection[Path]) -> dict[Path, Mark]:
+    """The marks of files and folders that lie side by side."""
     bare = {path: re.sub(r"\d", "", path.name.lower()) for path in paths}
     present = set(bare.values())
     names = {path: name for path, name in bare.items() if _ANY.search(name) and not is_code(path)}
     words = {path: word_in(path.name) for path in names}
     tables = {path for path in names if words[path] and (is_table(path) or suffix(path) in _KINDS)}
     openings = {_WORD.split(names[path])[0] for path in tables if words[path] == "train"} - {""}
+    opens_with_train = any(re.match(r"train[\W_]", name) for name in names.values())
     marks, has_training = {}, False
     for path, name in names.items():
         word, full = words[path], path.name.lower()
         as_training = {_WORD.sub("train", name), name.replace("test", "train")} - {name}
         is_paired = as_training & present or (path in tables and _WORD.split(name)[0] in openings)
+        if opens_with_train and word != "train" and _WORD.match(name):  # train_big, test_tiny
+            is_paired = True
         without_word = {re.sub(f"[._-]{_WORD.pattern}", "", name)} - {name}
         has_twin = word != "train" and bool(is_paired or without_word & present)
         is_plain = bool(_LAST.match(full))
         at_an_edge = _WORD.match(full) or _LAST.search(full)
-        if is_plain or has_twin or (path in tables and (at_an_edge or in_any_table)):
+        if is_plain or has_twin or (path in tables and at_an_edge):
             marks[path] = Mark(word or "test", is_plain, has_twin)
             # A training.md is somebody's notes, and no data set.
             has_training |= bool(is_paired) if word != "train" else suffix(path) != ".md"

@@ -25,7 +25,7 @@ from devices import cores
 from errors import UserError
 from ingest import textfiles
 from ingest.sources import Source, describe, is_file
-from ingest.store import Entry, Writer
+from ingest.store import CUT_SHORT, Entry, Writer
 from ingest.textfiles import Bookmark, NotText, OtherFields, Text, Unusable, hash_of
 from support.console import Skipped, StatusLine, count, say
 from tokenizer import END_OF_TEXT, Tokenizer
@@ -57,12 +57,15 @@ def _read_files(
 ) -> Iterator[Any]:
     named = is_file(source.name)  # what is named must be read; a folder may hold junk
     for path, split in source.files.items():
+        is_begun = False  # then it is too late to skip it
         try:
-            yield from _read_file(path, split, reading, named, skipped, seen)
+            for document in _read_file(path, split, reading, named, skipped, seen):
+                is_begun = True
+                yield document
         except Unusable as reason:
             skipped.add(str(reason), path)
         except UserError as error:
-            if named:
+            if named or is_begun:
                 raise
             is_json = textfiles.suffix(path) == ".json"
             if isinstance(error, NotText) and textfiles.is_binary(path):
@@ -240,7 +243,7 @@ def _write(
         ends = [end for end in ends if end[0] < room]
         last = room - (ends[-1][0] if ends else 0)
         ids = np.append(text[: room - 1], writer.tokenizer.end)
-        writer.add_text(ids, [*ends, (room, last, 2**64 - 1)])
+        writer.add_text(ids, [*ends, (room, last, CUT_SHORT)])
         return False
     if len(text):
         writer.add_text(text, ends)

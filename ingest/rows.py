@@ -4,18 +4,17 @@ import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, pairwise
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from config import Reading
 from errors import UserError, need, summary
 from hf import chat
 from hf.chat import Turn
-from ingest import conversations, marks, sources, survey, tables
+from ingest import conversations, marks, sources, tables
 from ingest.conversations import NULL, as_text, is_conversation, turns_of, without_end
 from ingest.tables import fields_of, lowered, nested
 from ingest.textfiles import Bookmark, OtherFields, Text, Unusable, hash_of
@@ -100,8 +99,7 @@ def has_our_rows(path: Path, reading: Reading) -> bool:
 
 def read_table(path: Path, split: str, reading: Reading, skipped: Skipped) -> Iterator[Any]:
     usable = partial(has_our_fields, reading)
-    at_once = None if reading.text_field else _from_columns
-    rows = tables.rows(path, reading, usable, _needs(reading), at_once=at_once)
+    rows = tables.rows(path, reading, usable, _needs(reading))
     return _documents(rows, split, reading, skipped)
 
 
@@ -113,13 +111,11 @@ def read_hub(source: str, reading: Reading, skipped: Skipped, bookmark: Any) -> 
 
 
 def _documents(rows: tables.Rows, split: str, reading: Reading, skipped: Skipped) -> Iterator[Any]:
-    for number, (where, row) in enumerate(marks.in_split(rows, split, skipped)):
+    for where, row in marks.in_split(rows, split, skipped):
         try:
-            yield row if isinstance(row, (Bookmark, Row)) else from_row(row, where, reading)
+            yield row if isinstance(row, Bookmark) else from_row(row, where, reading)
         except Unusable as reason:
             skipped.add(str(reason), where)
-        except OtherFields as error:  # only its first row can show that a table is none of ours
-            raise UserError(str(error)) if number else error from None
 
 
 def _hub_rows(source: str, bookmark: Any) -> Iterator[Any]:
@@ -130,7 +126,7 @@ def _hub_rows(source: str, bookmark: Any) -> Iterator[Any]:
     datasets = need("datasets", "data")
     try:
         splits = datasets.load_dataset("/".join(parts[:2]), *parts[2:], streaming=True)
-        stream = survey.choose_split(name, splits, split)
+        stream = sources.choose_split(name, splits, split)
         if bookmark:
             stream.load_state_dict(bookmark)
         for number, row in enumerate(stream, 1):
@@ -174,7 +170,7 @@ def from_row(row: Any, where: str, reading: Reading) -> Text | Row:
         if nested(given.get("input_ids")) is not None:
             return Row(where, condition, _ids(given, where))
         # Alpaca also has each row spelled out as text, which is taken only if it is named.
-        as_spelled = field in given and (reading.text_field or reading.migrated.get("text_wins"))
+        as_spelled = field in given and reading.text_field
         if {"prompt", "completion"} <= given.keys() or (is_conversation(given) and not as_spelled):
             return _answered(given, where, condition)
     if field not in given:
@@ -182,49 +178,6 @@ def from_row(row: Any, where: str, reading: Reading) -> Text | Row:
     if not (text := without_end(as_text(given[field], f"{where}: {field}"))):
         raise Unusable(_EMPTY)
     return Text.of(text) if condition is None else Completion(where, condition, ["", text])
-
-
-def _from_columns(columns: dict[str, Any], places: list[str]) -> list[Row]:
-    """What `from_row` gives for an Arrow batch of ids with conditions, without making a Python
-    object of each number. Any other batch gives nothing, and is left to `from_row` and its errors.
-    """
-    if not columns.keys().isdisjoint([*_MASKS, "labels", "split"]):
-        return []
-    try:
-        ids, [lengths] = _flattened(columns["input_ids"])
-        vectors, sizes = _flattened(columns["encoder_hidden_states"])
-        shape = [np.unique(size).item() for size in sizes]  # all conditions must have one shape
-        n_vectors, width = [1, *shape] if len(shape) == 1 else shape
-        if vectors.dtype == np.float32:  # torch rounds as NumPy does, and many times faster
-            vectors = torch.tensor(vectors).half().numpy()
-        conditions = as_condition(vectors, "").reshape(len(places), n_vectors, width)
-        stops = lengths.cumsum()
-        if "attention_mask" in columns:
-            shown, [mask_lengths] = _flattened(columns["attention_mask"])
-            if (mask_lengths != lengths).any() or (shown != (shown == 1)).any():
-                return []
-            ids = ids[shown == 1]
-            stops = np.append(0, shown.cumsum(dtype=int))[stops]
-        ids = ids.astype(np.int64, casting="safe")
-    except (KeyError, ValueError, TypeError, NotImplementedError, UserError):
-        return []
-    edges = [0, *stops.tolist()]
-    if np.diff(edges).min() < 2 or (ids >> 32).any():  # a negative id has those bits too
-        return []
-    rows = zip(places, conditions, pairwise(edges), strict=True)
-    return [Row(where, condition, (ids[a:b], 1)) for where, condition, (a, b) in rows]
-
-
-def _flattened(column: Any) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The numbers in an Arrow column of lists, and the lists' lengths at each depth. Arrow raises
-    a ValueError for a null, or for anything but numbers."""
-    column = column.combine_chunks() if hasattr(column, "chunks") else column
-    column = getattr(column, "storage", column)  # as of `datasets`' Array2D
-    lengths = []
-    while hasattr(column.type, "value_field"):
-        lengths.append(need("pyarrow.compute", "data").list_value_length(column).to_numpy())
-        column = column.flatten()
-    return column.to_numpy(), lengths
 
 
 def _answered(given: dict[str, Any], where: str, condition: np.ndarray | None) -> Row:
@@ -252,7 +205,9 @@ def as_condition(value: Any, where: str) -> np.ndarray:
     """A vector or a matrix, as the float16 matrix (n, width) that is stored."""
     try:
         with np.errstate(over="ignore"):
-            condition = np.atleast_2d(np.asarray(value, np.float16))
+            # Arrow gives a matrix as an array of arrays.
+            is_nested = getattr(value, "dtype", None) == "O"
+            condition = np.atleast_2d(np.asarray([*value] if is_nested else value, np.float16))
     except (TypeError, ValueError):
         condition = np.empty(0, np.float16)
     if condition.ndim != 2 or not condition.size or np.isscalar(value):
@@ -279,18 +234,18 @@ def _ids(given: dict[str, Any], where: str) -> tuple[np.ndarray, np.ndarray]:
     def mask(name: str) -> np.ndarray:
         if (marks := nested(given.get(name))) is None:
             return np.ones(len(ids), bool)
-        if (
-            not isinstance(marks, list)
-            or len(marks) != len(ids)
-            or any(m not in (0, 1) for m in marks)
-        ):
+        if not isinstance(marks, list) or not len(ids) == len(marks) == marks.count(
+            0
+        ) + marks.count(1):
             raise UserError(f"{where}: {name} should hold a 0 or a 1 for each of the input_ids")
         return np.array(marks, bool)
 
     if isinstance(labels, str) and labels.lstrip().startswith("["):
         raise UserError(f"{where}: labels should be a list in JSON, with commas")
     shown = mask("attention_mask")
-    is_target = np.all([mask(name) for name in _MASKS], axis=0)[shown]
+    is_target = shown[shown]
+    for name in given.keys() & _MASKS:
+        is_target &= mask(name)[shown]
     if isinstance(labels, list):  # a single label is a classifier's
         pairs = zip(compress(ids, shown), compress(labels, shown), strict=True)
         if len(labels) != len(ids) or any(label not in (id, -100) for id, label in pairs):

@@ -6,6 +6,7 @@ tokens, downloaded into the cache folder as far as a job needs them.
 
 import hashlib
 import shutil
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +18,9 @@ from config import Reading
 from data import FileArray, Stream
 from errors import UserError
 from hf import hub
-from ingest import sources, survey
+from ingest import sources
 from ingest.marks import VALIDATION
+from ingest.sources import Source
 from ingest.store import Corpus
 from support.console import say, size
 from support.files import cache_folder, digest, remembered
@@ -30,17 +32,18 @@ SHARD_TOKENS = 10**8
 _LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # the first of a header's 256 int32s
 
 
-def open_source(source: str, tokenizer: Tokenizer, reading: Reading) -> Corpus:
-    name, split = sources.parse(source)
-    if sources.is_fineweb(source):
+def open_source(source: Source, tokenizer: Tokenizer, reading: Reading) -> Corpus:
+    name, split = sources.parse(source.name)
+    splits = defaultdict[str, list[Path]](list)
+    if sources.is_fineweb(name):
         split = "val" if split in VALIDATION else split.removeprefix("train")
-        splits: dict[str, Any] = _fineweb(split, tokenizer, reading.n_shards)
-    else:
-        splits = sources.token_files(source)
-    limit = 0 if reading.migrated.get("whole_shards") else reading.max_tokens
-    paths = survey.choose_split(name, splits, split or "train")
-    paths = [path for path in paths if str(path.resolve()) not in reading.without]
-    corpus = _open(name, paths, tokenizer, limit)
+        splits |= _fineweb(split, tokenizer, reading.n_shards)
+    remembers = any(map(Path.is_file, source.files))  # a stored run reads no new shards
+    for path, word in sources.token_files(name).items():
+        if (path in source.files or not remembers) and str(path.resolve()) not in reading.without:
+            splits[word].append(path)
+    limit = 0 if "whole_shards" in reading.migrated else reading.max_tokens
+    corpus = _open(name, sources.choose_split(name, splits, split or "train"), tokenizer, limit)
     if not split and (val := [splits[word] for word in VALIDATION if word in splits]):
         return replace(corpus, val=_open(name, val[0], tokenizer))
     return corpus
@@ -82,7 +85,7 @@ def _open(name: str, paths: Sequence[Path], tokenizer: Tokenizer, max_tokens: in
                 "tokens; give the --tokenizer that made it"
             )
         hashes.append(sha256)
-    return Corpus(name, digest(hashes), Stream(shards))
+    return Corpus(name, digest(hashes), Stream(shards), is_bin=True)
 
 
 def _scan(shard: FileArray) -> tuple[str, int]:

@@ -6,18 +6,19 @@ source that is tokenized already, or is on the Hub, is opened by its name.
 """
 
 import os
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from config import Reading
-from ingest.marks import marks_among
-from ingest.walking import PREPARED
+from errors import UserError
+from ingest.store import META
 from support.files import absolute
 from support.files import parse_source as parse
 
 Files = dict[Path, str]  # each with the split that its rows must be in, for `in_split`
+# This stands where a split's name would.
+SCRAPS = "files that are named like a held-out split, but are tiny or lie among code"
 
 
 class Source(NamedTuple):
@@ -40,6 +41,9 @@ class Part(NamedTuple):
     val: Sequence[Source]
     reading: Reading
     test: Sequence[Source] = ()
+    unused: Sequence[Source] = ()  # all that is marked as held out and is not `val`, as `test` is
+    keep_copies: bool = False
+    held: Mapping[str, list[int] | None] = {}  # what a stored run held out, by corpus
 
 
 def inside(unit: Path) -> list[Path]:
@@ -56,7 +60,7 @@ def is_file(source: str) -> bool:
 
 
 def is_prepared(source: str) -> bool:
-    return os.path.isfile(os.path.join(parse(source)[0], PREPARED))
+    return os.path.isfile(os.path.join(parse(source)[0], META))
 
 
 def is_fineweb(source: str) -> bool:
@@ -68,18 +72,34 @@ def is_tokenized(source: str) -> bool:
     return is_prepared(source) or is_fineweb(source) or bool(token_files(source))
 
 
-def token_files(source: str) -> dict[str, Files]:
-    """A source's token files by split; nothing if it is another kind of source."""
+def token_files(source: str) -> Files:
+    """A source's token files, each with its split; nothing if it is another kind of source. In a
+    folder, only a README and scraps may lie beside them, unless their names mark a data set."""
     root = Path(parse(source)[0])
     if not root.is_dir() or is_prepared(source):
-        return {"train": {root: ""}} if root.suffix.lower() == ".bin" and root.is_file() else {}
-    names = sorted(name for name in os.listdir(root) if not name.startswith("."))
-    paths = [root / name for name in names if name.lower().endswith(".bin")]
-    marks, splits = marks_among(paths), defaultdict[str, Files](dict)
-    if len(paths) == len(names) or any(mark.is_believed for mark in marks.values()):
-        for path in paths:
-            splits[marks[path].split if path in marks else "train"][path] = ""
-    return dict(splits)
+        return {root: "train"} if root.suffix.lower() == ".bin" and root.is_file() else {}
+    if not (paths := sorted(root.glob("[!.]*.[bB][iI][nN]"))):
+        return {}
+    from ingest.marks import marks_among
+
+    marks = marks_among(paths)
+    others = [p for p in {*root.glob("[!.]*")} - {*paths} if p.stem.lower() != "readme"]
+    are_scraps = 100 * sum(map(os.path.getsize, others)) <= sum(map(os.path.getsize, paths))
+    is_data_set = any(mark.is_believed for mark in marks.values())
+    if is_data_set or (are_scraps and all(map(Path.is_file, others))):
+        return {path: marks[path].split if path in marks else "train" for path in paths}
+    return {}
+
+
+def choose_split(name: str, splits: dict[str, Any], split: str) -> Any:
+    if split in splits:
+        return splits[split]
+    if not split and len(splits) == 1:
+        return next(iter(splits.values()))
+    if names := [known for known in splits if known not in ("train", SCRAPS)]:
+        listed = ", ".join(["train"] * ("train" in splits) + names)
+        raise UserError(f"{name} has the splits {listed}; name one, as in '{name}#{names[0]}'")
+    raise UserError(f"{name} has no splits; leave out #{split}")
 
 
 def stamp(path: Path) -> list[Any]:

@@ -5,13 +5,13 @@ most of it is trained on. Where the cuts fall, and which passages are held out, 
 text alone. So copies stay on one side, an edit moves little else, and no seed or tokenizer matters.
 """
 
+import hashlib
 import math
 import re
 import zlib
 
 import numpy as np
 
-from ingest.textfiles import hash_of
 from tokenizer import Tokenizer
 
 # Validation takes a tenth of a corpus, but no more than is of use.
@@ -20,6 +20,11 @@ VAL_TOKENS = 5_000_000  # text counts four characters for each
 LOW_HASH = 2**64 // 10
 # Where a passage may end, the best kind first: at a line's end, a word's, or a character's.
 _ENDS = [re.compile(end) for end in (rb"\S(?=\n)", rb"\S(?= )", rb"(?s).(?![\x80-\xbf])")]
+
+
+def hash_of(content: bytes) -> int:
+    """64 bits. They decide which documents are held out."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
 def held_out(hashes: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ import signal
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,14 +40,14 @@ from data import (
 )
 from errors import UserError
 from formats.vocabulary import load_tokenizer, save_tokenizer
-from ingest.splitting import VAL_TOKENS, held_out, passages
-from ingest.textfiles import hash_of
-from ingest.walking import PREPARED as META
+from ingest.splitting import VAL_TOKENS, hash_of, held_out, passages
 from support.console import Skipped, warn
 from support.files import check_format, digest, digest_files, flush, read_json, write_json
 from tokenizer import Tokenizer
 
 FORMAT = 4
+META = "prepared.json"
+CUT_SHORT = 2**64 - 1  # stands for the hash of a document that --max-tokens ends
 _CONTENT = ["tokens", "documents", "row_tokens", "rows", "conditions", "gaps"]
 ARRAYS = [*_CONTENT, "document_hashes", "row_hashes"]
 _ENDING_SIGNALS = [signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)]  # Windows has one
@@ -271,10 +272,15 @@ class Corpus:
     rows: Rows = field(default_factory=Rows)
     shared_end: bool = True  # a document's end token is also the next one's start
     all_completions: bool = False
+    has_ids: bool = False  # whether some rows were given as ids
     notes: Notes = field(default_factory=Notes)  # what made it, for the checkpoints
     val: Corpus | None = None  # validation data that came with it
+    test: Corpus | None = None  # and whatever else its sources held out
     hashes: tuple[np.ndarray, np.ndarray] | None = None  # of all its documents, and all its rows
-    passages: np.ndarray | None = None
+    passages: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.uint64))
+    has_passages: bool = False  # an early folder has none, and formats/migrate.py splits it
+    is_bin: bool = False  # token files from elsewhere, which know no documents
+    held: list[int] | None = None  # of a validation part: the hashes that `split` made it of
 
     @staticmethod
     def open(folder: Path, tokenizer: Tokenizer, name: str = "") -> Corpus:
@@ -295,14 +301,18 @@ class Corpus:
             return FileArray.open(path, dtype, shape)
 
         damaged = UserError(f"{folder} is damaged or not whole; delete it and prepare it again")
-        has_val = (folder / "val" / META).is_file()
-        if meta.get("has_val", has_val) != has_val:
-            raise UserError(f"{folder} has lost its val/; restore that, or prepare it again")
         if _fingerprint(folder, meta["counts"]) != meta["fingerprint"]:
             raise damaged
-        hashes = None
-        if meta["format"] >= 3:
-            hashes = array("document_hashes", "<u8"), array("row_hashes", "<u8")
+        optional: dict[str, Any] = {}
+        if "row_hashes" in meta["counts"]:
+            optional["hashes"] = array("document_hashes", "<u8"), array("row_hashes", "<u8")
+        if "passages" in meta["counts"]:
+            optional |= {"passages": array("passages", "<u8", 3), "has_passages": True}
+        for side in "val", "test":
+            if (folder / side / META).is_file():
+                optional[side] = Corpus.open(folder / side, tokenizer)
+        if meta.get("has_val") and "val" not in optional:
+            raise UserError(f"{folder} has lost its val/; restore that, or prepare it again")
         index = np.asarray(array("rows", "<i8", 3))
         conditions = array("conditions", "<f2", meta["condition_width"])
         gaps = np.asarray(array("gaps", "<i8") if "gaps" in meta["counts"] else [], np.int64)
@@ -315,10 +325,9 @@ class Corpus:
             Rows(tokens, index, conditions, numbers, gaps),
             shared_end=tokenizer.start == tokenizer.end,
             all_completions=meta["completions"] == len(index) - 1 and not meta["counts"]["tokens"],
+            has_ids=meta["completions"] < len(index) - 1,
             notes=meta.get("notes", {}),
-            val=Corpus.open(folder / "val", tokenizer) if has_val else None,
-            hashes=hashes,
-            passages=array("passages", "<u8", 3) if "passages" in meta["counts"] else None,
+            **optional,
         )
 
     def dataset(self, context: int, stride: int = 0, tail: bool = False) -> Dataset:
@@ -347,38 +356,58 @@ class Corpus:
             rows=self.rows.where(self.rows.lengths().cumsum() <= max_tokens - len(text)),
         )
 
-    def split(self, migrated: Collection[str] = ()) -> tuple[Corpus, Corpus]:
-        """Training and validation parts. They follow from the corpus alone, never from a seed."""
+    def n_tokens(self) -> int:
+        return len(self.text) + int(self.rows.lengths().sum())
+
+    def row_hashes(self) -> np.ndarray:
+        """They are all 0 in a folder that has none."""
+        if not self.hashes:
+            return np.zeros(len(self.rows), np.uint64)
+        return np.asarray(self.hashes[1])[self.rows.numbers]
+
+    def whole_passages(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ends, sizes and hashes of those that --max-tokens has left."""
+        found = np.asarray(self.passages)
+        ends, sizes, hashes = found[found[:, 0] <= len(self.text)].T
+        return ends.astype(int), sizes.astype(int), hashes
+
+    def split(
+        self, migrated: Collection[str] = (), held: list[int] | None = None
+    ) -> tuple[Corpus, Corpus]:
+        """Training and validation parts. They follow from the corpus alone, never from a seed,
+        unless the hashes of the passages and rows to be `held` out are given."""
         if self.val:
             return self, self.val
-        ends, fingerprint = np.asarray(self.documents)[:, 0], self.fingerprint
-        held, is_held_row = np.empty(0, int), np.empty(0, bool)  # a .bin file knows no documents
-        if self.hashes and self.passages is not None and not migrated:
-            found = np.asarray(self.passages)
-            stops, sizes, hashes = found[found[:, 0] <= len(self.text)].T
-            ends = np.append(0, stops.astype(int))
-            held = np.flatnonzero(held_out(hashes, sizes.astype(int)))
-            of_rows = np.asarray(self.hashes[1])[self.rows.numbers]
-            is_held_row = held_out(of_rows, np.ones(len(of_rows)))
-            fingerprint = digest([fingerprint, ends[held].tolist(), is_held_row.sum().item()])
-        elif len(ends) > 1 or len(self.rows):
+        stops, sizes, hashes = self.whole_passages()
+        ends, of_rows = np.append(0, stops), self.row_hashes()
+        if held is None:
+            is_held, is_held_row = held_out(hashes, sizes), held_out(of_rows, np.ones(len(of_rows)))
+        else:
+            is_held, is_held_row = (np.isin(h, np.array(held, "<u8")) for h in (hashes, of_rows))
+        numbers = np.flatnonzero(is_held)
+        fingerprint = digest([self.fingerprint, ends[numbers].tolist(), is_held_row.sum().item()])
+        if held is None and self.is_bin:
+            fingerprint = self.fingerprint
+        elif held is None and (migrated or not self.has_passages):
             from formats import migrate
 
-            held, is_held_row, fingerprint = migrate.split(self, "by_position" in migrated)
+            ends, numbers, is_held_row, fingerprint = migrate.split(self, "by_position" in migrated)
+        elif len(numbers) or not len(self.text):
+            held = np.union1d(hashes[is_held], of_rows[is_held_row]).tolist()
 
-        if len(held):
-            edges = np.stack([ends[held], ends[held + 1]], axis=1).flatten()
+        if len(numbers) or held is not None:
+            edges = np.stack([ends[numbers], ends[numbers + 1]], axis=1).flatten()
             edges = np.maximum([0, *edges, len(self.text)], int(self.shared_end))
-            spans = [self.text.slice(a, b) for a, b in zip(edges, edges[1:], strict=False)]
+            spans = [self.text.slice(a, b) for a, b in pairwise(edges)]
             opening = self.text.slice(0, int(self.shared_end))
             train, val = (sum(spans[first::2], opening) for first in (0, 1))
-        else:
+        else:  # the last tenth
             cut = len(self.text) - min(len(self.text) // 10, VAL_TOKENS)
             train, val = self.text.slice(0, cut), self.text.slice(max(0, cut - 1), len(self.text))
         whole = replace(self, fingerprint=fingerprint)
         return (
             replace(whole, text=Stream(train), rows=self.rows.where(~is_held_row)),
-            replace(whole, text=Stream(val), rows=self.rows.where(is_held_row)),
+            replace(whole, text=Stream(val), rows=self.rows.where(is_held_row), held=held),
         )
 
 

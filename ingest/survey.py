@@ -4,18 +4,19 @@ import fnmatch
 import functools
 import os
 import sysconfig
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, repeat
 from pathlib import Path
-from typing import Any
 
 from config import Reading
 from errors import UserError
 from ingest.marks import HELD_OUT, UNMARKED, VALIDATION, Mark, marks_among, word_in
 from ingest.sources import (
+    SCRAPS,
     Files,
     Source,
+    choose_split,
     inside,
     is_fineweb,
     is_prepared,
@@ -28,10 +29,6 @@ from support.console import Skipped
 from support.files import parse_source as parse
 
 _STDLIB_TESTS = ("test", "tests", "idle_test", "dist-packages", "lib-dynload")
-DISPLACED = "tables beside a training table"
-_AMONG_CODE = "files among code that are named like a held-out split"
-_SCRAPS = "files that are named like a held-out split, and are too small to be one"
-_UNUSED = DISPLACED, _AMONG_CODE, _SCRAPS  # these stand where a split's name would
 
 
 class Survey:
@@ -46,14 +43,15 @@ class Survey:
         claimed: Collection[Path] = (),
     ) -> None:
         self.splits: dict[str, dict[str, Files]] = {name: defaultdict(dict) for name in names}
-        self.guesses: dict[Path, str] = {}  # what is held out by a name, beside no training mark
+        self.marks: dict[Path, Mark] = {}  # of the files that a name holds out
+        self.named_train: list[Path] = []
         self.reading = reading
         listed = {name: _list(name, reading, skipped) for name in names if _is_surveyed(name)}
         self._sort_by_name(listed, has_others=len(listed) < len(names), claimed=claimed)
-        self._displace()
         self._sort_by_column()
-        for name in self.splits.keys() - listed.keys():
-            self.splits[name]["train"] = find(name, reading, skipped).files
+        for name, splits in self.splits.items():
+            if name not in listed or ("train" in splits and token_files(name)):
+                splits["train"] = find(name, reading, skipped).files
 
     def _sort_by_name(
         self, listed: dict[str, list[Path]], has_others: bool, claimed: Collection[Path]
@@ -64,7 +62,7 @@ class Survey:
         @functools.cache
         def marks_in(folder: Path) -> dict[Path, Mark]:
             others = named_for_training if folder in parents else []
-            return marks_among({*folder.iterdir(), *others}, bool(self.reading.migrated))
+            return marks_among({*folder.iterdir(), *others})
 
         def innermost(path: Path, depth: int, floor: int) -> Mark | None:
             """The mark of a file, or else of the nearest folder around it. Above `depth`, where the
@@ -94,30 +92,14 @@ class Survey:
                     mark = innermost(target := path.resolve(), 0, len(target.parts) - 1)
                 if not mark or (is_code(path) and not mark.has_twin):  # a repository's dev/ is code
                     self.splits[name]["train"][path] = UNMARKED
+                    if "train" in "/".join(whole.parts[floor:]).lower():
+                        self.named_train.append(path)
                 elif whole not in claimed:
-                    is_data = mark.has_twin or (mark.is_believed and is_table(path))
-                    is_config = among_code and mark.split in VALIDATION and not is_data
-                    split = _AMONG_CODE if is_config else mark.split  # as requirements/dev.txt is
+                    is_sure = mark.has_twin or mark.is_believed
+                    is_config = among_code and mark.split in VALIDATION and not is_sure
+                    split = SCRAPS if is_config else mark.split  # as requirements/dev.txt is
                     self.splits[name][split][path] = ""
-                    if not mark.is_believed:
-                        self.guesses[path] = split
-
-    def _displace(self) -> None:
-        """A training table displaces its folder's other tables, which may repeat the test rows, as
-        Common Voice's validated.tsv does."""
-        by_folder = defaultdict(list)
-        for path in self.files():
-            if word_in(path.name) and is_table(path):
-                by_folder[path.parent].append(path)
-        displacing = set()
-        for folder, paths in by_folder.items():
-            is_sure = any(mark.is_plain or mark.has_twin for mark in marks_among(paths).values())
-            if is_sure and any(word_in(path.name) == "train" for path in paths):
-                displacing.add(folder)
-        for splits in self.splits.values():
-            for path in [*splits.get("train", [])]:
-                if path.parent in displacing and word_in(path.name) != "train" and is_table(path):
-                    splits[DISPLACED][path] = splits["train"].pop(path)
+                    self.marks[path] = mark
 
     def _sort_by_column(self) -> None:
         if not (paths := [p for p in self.files("train") if is_table(p, self.reading.encoding)]):
@@ -156,30 +138,52 @@ class Survey:
         found = ([s for name in self.splits for s in self.first(name, [word])] for word in words)
         return next(filter(None, found), [])
 
-    def set_scraps_aside(self) -> float:
-        """A guessed split of under a hundredth of the bytes, and under 100 kB, is no split. Returns
-        the share of the bytes that all the guesses keep out of training."""
-        if not self.guesses:
-            return 0.0
-        sizes = {path: sum(p.stat().st_size for p in inside(path)) for path in self.files()}
-        is_vast = any(name.startswith("hf:") or is_fineweb(name) for name in self.splits)
-        total = sum(sizes.values()) + 10**9 * is_vast
-        guessed: Counter[str] = Counter()
-        for path, split in self.guesses.items():
-            guessed[split] += sizes[path]
-        for splits in self.splits.values():
-            for split in guessed.keys() & splits.keys() - {_AMONG_CODE}:
-                if guessed[split] < min(total / 100, 100_000):
-                    for path in splits[split].keys() & self.guesses.keys():
-                        splits[_SCRAPS][path] = splits[split].pop(path)
-        return guessed.total() / max(1, total)
+    def size(self, paths: Iterable[Path]) -> int:
+        return sum(file.stat().st_size for path in paths for file in inside(path))
 
-    def count_unused(self, used: Iterable[Source], skipped: Skipped) -> None:
-        paths = {path for source in used for path in source.files}
-        for splits in self.splits.values():
-            for word, files in splits.items():
-                for path in (path for path in files if path not in paths):
-                    skipped.add(word if word in _UNUSED else f"files of the split #{word}", path)
+    def set_scraps_aside(self) -> None:
+        """Outside a data set, under a hundredth of the bytes and under 100 kB is no split."""
+        guessed = {path for path, mark in self.marks.items() if not mark.is_believed}
+        for split in {self.marks[path].split for path in guessed}:
+            paths = guessed.intersection(self.files(split))
+            if self.size(paths) < min(self.total() / 100, 100_000):
+                for splits in self.splits.values():
+                    for path in paths.intersection(splits.get(split, [])):
+                        splits[SCRAPS][path] = splits[split].pop(path)
+
+    def total(self) -> int:
+        """In bytes. A source that is downloaded counts as a billion."""
+        is_vast = any(name.startswith("hf:") or is_fineweb(name) for name in self.splits)
+        return self.size(set(self.files())) + 10**9 * is_vast
+
+    def check_share(self) -> None:
+        """Names may not hold out over a third of the bytes, unless they mark a data set: one in
+        which most of the training text is named as such."""
+        if not self.marks:
+            return
+        share = self.size(self.marks) / max(1, self.total())
+        if share > 1 / 3 and 2 * self.size(self.named_train) <= self.size(self.files("train")):
+            held = os.path.commonpath(self.marks)
+            if not word_in(Path(held).name):
+                held = str(max(self.marks, key=os.path.getsize))
+            raise UserError(
+                f"names such as {held} would keep {share:.0%} of the data out of training. To "
+                f"validate on it, give --val {held}; to train on it, name it in --data as "
+                f"'{held}#train'"
+            )
+
+    def unused(self, used: Iterable[Source], skipped: Skipped) -> list[Source]:
+        """The held-out splits, less the files that are `used`."""
+        taken = {file for source in used for file in source.files.items()}
+        found = []
+        for name, splits in self.splits.items():
+            for word in sorted(splits.keys() - {"train"}):
+                files = dict(file for file in splits[word].items() if file not in taken)
+                for path in (path for path in files if not files[path]):  # rows count themselves
+                    skipped.add(word if word == SCRAPS else f"files of the split #{word}", path)
+                if files:
+                    found.append(Source(name if is_tokenized(name) else f"{name}#{word}", files))
+        return found
 
 
 def find(source: str, reading: Reading, skipped: Skipped, words: Sequence[str] = ()) -> Source:
@@ -192,9 +196,11 @@ def find(source: str, reading: Reading, skipped: Skipped, words: Sequence[str] =
     if source.startswith("hf:") or is_fineweb(source):
         return Source(source)
     if is_tokenized(source):
-        known = token_files(name) or dict.fromkeys(["val"] * is_prepared(f"{name}/val"), {})
+        shards = token_files(name)
+        known = [*shards.values(), *["val"] * is_prepared(f"{name}/val")]
         split = split or next((word for word in words if word in known), "")
-        return Source(f"{name}#{split}" if split else name, known.get(split or "train", {}))
+        files = {path: word for path, word in shards.items() if split in ("", word)}
+        return Source(f"{name}#{split}" if split else name, files)
     if split and is_dataset(Path(name, split)):  # `datasets` allows a split any name
         return Source(source, {Path(name, split): ""})
     if not os.path.exists(name):
@@ -209,17 +215,6 @@ def find(source: str, reading: Reading, skipped: Skipped, words: Sequence[str] =
     if split == "train" or is_own_name:
         return Source(source, splits["train"])
     return Source(source, choose_split(name, splits, split))
-
-
-def choose_split(name: str, splits: dict[str, Any], split: str) -> Any:
-    if split in splits:
-        return splits[split]
-    if not split and len(splits) == 1:
-        return next(iter(splits.values()))
-    if names := [known for known in splits if known not in ("train", *_UNUSED)]:
-        listed = ", ".join(["train"] * ("train" in splits) + names)
-        raise UserError(f"{name} has the splits {listed}; name one, as in '{name}#{names[0]}'")
-    raise UserError(f"{name} has no splits; leave out #{split}")
 
 
 def _is_surveyed(name: str) -> bool:

@@ -7,7 +7,6 @@ file's header is a line that has those, under the separator that yields them.
 import csv
 import json
 import re
-from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count, islice
@@ -19,12 +18,13 @@ from errors import UserError, need, summary
 from ingest import textfiles
 from ingest.marks import split_of_value
 from ingest.textfiles import CSV_SUFFIXES, WRAPPERS, OtherFields, suffix
+from support.files import remembered
 
 Usable = Callable[[Collection[str]], bool]  # given a row's field names, in lower case
 Rows = Iterator[tuple[str, Any]]  # each after its place, in the words that an error would use
-AtOnce = Callable[[dict[str, Any], list[str]], list[Any]]  # given columns, and the rows' places
 
 _JSON = re.compile(r"\s*([\[{\d]|(null|false)?\s*$)")
+_SPLIT_KEY = re.compile(r'"split"\s*:', re.IGNORECASE)
 BATCH_BYTES = 2**21  # of a `datasets` folder, whose rows may be a few ids or whole recordings
 MAX_JSON = 2**30  # characters in a file that is one JSON value, and so is read whole
 
@@ -37,7 +37,8 @@ def lowered(row: Any) -> dict[str, Any]:
 
 def fields_of(row: Any) -> dict[str, Any]:
     """The fields that it really has: pandas writes NaN for a missing one."""
-    return {name: v for name, v in lowered(row).items() if v is not None and v == v}
+    fields = lowered(row).items()
+    return {n: v for n, v in fields if v is not None and not (isinstance(v, float) and v != v)}
 
 
 def renamed(row: Any, reading: Reading) -> Any:
@@ -69,17 +70,15 @@ def rows(
     usable: Usable = bool,
     needs: str = "",
     ragged: bool = False,
-    at_once: AtOnce | None = None,
 ) -> Rows:
     """A table whose first row is not `usable` raises OtherFields, which says what it `needs`.
-    A `ragged` CSV file may have any name, and rows with more cells than its header. `at_once` is
-    offered each batch of an Arrow table first, and the rows that it returns are given instead."""
+    A `ragged` CSV file may have any name, and rows with more cells than its header."""
 
     def is_usable(names: Collection[str]) -> bool:
         return usable(lowered(renamed(dict.fromkeys(names), reading)))
 
     if is_arrow(path):
-        found = _arrow_rows(path, reading, at_once)
+        found = _arrow_rows(path)
     elif suffix(path) in CSV_SUFFIXES or ragged:
         found = _csv_rows(path, reading.encoding, is_usable, needs, ragged)
     else:
@@ -103,9 +102,20 @@ def holds(path: Path, reading: Reading, usable: Usable) -> bool:
 
 def splits_in(path: Path, reading: Reading) -> set[str]:
     """What a `split` column names, if there is one. What is wrong is said on reading the table."""
+
+    def mentions_split(encoding: str) -> bool:
+        return any(map(_SPLIT_KEY.search, textfiles.blocks(path, encoding, by_line=True)))
+
+    def usable(names: Collection[str]) -> bool:
+        return "split" in names or (in_any_row and not {*names} & {*WRAPPERS})
+
     values = set()
     with suppress(UserError):
-        for _, row in rows(path, reading, lambda names: "split" in names):
+        # A JSON row may lack a field that later ones have.
+        is_json = not is_arrow(path) and suffix(path) not in CSV_SUFFIXES
+        size = path.stat().st_size
+        in_any_row = is_json and remembered(path, size, mentions_split, reading.encoding)
+        for _, row in rows(path, reading, usable):
             values.add(split_of_value(lowered(row).get("split")))
     return values
 
@@ -178,31 +188,26 @@ def _find_header(path: Path, encoding: str, usable: Usable, needs: str) -> Heade
     cells than the header below it, but a header has as many as its rows, whatever those say."""
     opening = next(textfiles.blocks(path, encoding), "").split("\n", 30)[:30]
     marks = ",;\t|" if suffix(path) == ".csv" else "\t,;|"
-    widest: Counter[tuple[str, bool]] = Counter()  # under each separator, the most cells so far
-    by_shape, lone = defaultdict[object, list[list[str]]](list), None
+    above: list[Header] = []
+    lone = None
     for number, line in enumerate(opening, 1):
         cuts = [
             Header(_cells(line[:10_000], m), number, m, line.count(m) == line.count(f"{m} ") > 0)
             for m in marks
         ]
-        cuts = (
-            sorted((cut for cut in cuts if cut.width > 1), key=lambda cut: -cut.width) or cuts[:1]
-        )
-        if all(cut.width > widest[cut.separator, cut.spaced] for cut in cuts):
+        wide = sorted((cut for cut in cuts if cut.width > 1), key=lambda cut: -cut.width)
+        cuts = wide or cuts[:1]
+        if not any(a[2:] == cut[2:] and a.width >= cut.width for a in above for cut in cuts):
             for cut in (cut for cut in cuts if usable(cut.names)):
-                if cut.width > 1 or " " not in line.strip():
+                if wide or " " not in line.strip():
                     return cut
                 lone = cut  # a title such as "My SMILES" gives way to a header below it
-        for cut in cuts:
-            widest |= Counter({(cut.separator, cut.spaced): cut.width})
-            width = min(cut.width, 1) if cut.spaced else cut.width  # prose has such commas too
-            by_shape[width > 1 and cut.separator, width] += [cut.names] * width
+        above += cuts
     if lone:
         return lone
-    # The true header is the first line of the shape that most cells are in.
-    alike = max(by_shape.values(), key=len)
+    first = next((cut for cut in above if cut.width > 1 and not cut.spaced), above[0])
     advice = "if that line is a row, the table has no header, so add one; or else "
-    raise OtherFields(path, alike[0] if alike else [], needs, advice)
+    raise OtherFields(path, first.names, needs, advice)
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -260,12 +265,16 @@ def open_arrow(path: Path) -> Iterator[tuple[int, Iterator[Any]]]:
         raise UserError(f"cannot read {path}: {summary(error)}") from error
 
 
-def _arrow_rows(path: Path, reading: Reading, at_once: AtOnce | None) -> Rows:
-    name = str(path)
-    places = (f"{name} row {number}" for number in count(1))
+def _arrow_rows(path: Path) -> Rows:
+    places = (f"{path} row {number}" for number in count(1))
     with open_arrow(path) as (_, batches):
         for batch in batches:
-            own = list(islice(places, len(batch)))
-            columns = dict(zip(batch.column_names, batch.columns, strict=True))
-            converted = at_once and at_once(lowered(renamed(columns, reading)), own)
-            yield from zip(own, converted or batch.to_pylist(), strict=True)
+            for cells in zip(*map(_cells_of, batch.column_names, batch.columns), strict=True):
+                yield next(places), dict(zip(batch.column_names, cells, strict=True))
+
+
+def _cells_of(name: str, column: Any) -> Any:
+    """Embeddings stay arrays, since making a Python object of each number would take longest."""
+    if name == "encoder_hidden_states" and "list<" in str(column.type):
+        return column.to_numpy(zero_copy_only=False)
+    return column.to_pylist()

@@ -1,6 +1,5 @@
 """A file's text, in blocks or in lines, whatever compresses it and whichever system saved it."""
 
-import hashlib
 import importlib
 import os
 import re
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from errors import UserError, need, summary
+from ingest.splitting import hash_of
 
 TABLES = (".jsonl", ".ndjson", ".parquet")
 CSV_SUFFIXES = (".csv", ".tsv")
@@ -35,11 +35,6 @@ class Text(NamedTuple):
     @staticmethod
     def of(text: str, is_code: bool = False) -> "Text":
         return Text([text], hash_of(text.strip().encode()), len(text), is_code)
-
-
-def hash_of(content: bytes) -> int:
-    """64 bits. They decide which documents are held out."""
-    return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
 class Bookmark(NamedTuple):

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from errors import UserError, summary
+from ingest.store import META
 from ingest.textfiles import is_dataset
 from support.console import Skipped
 
-PREPARED = "prepared.json"
 _PRIVATE = re.compile(
     r"id_(rsa|dsa|ecdsa|ed25519).*|_netrc|htpasswd|kubeconfig|wp-config\.php"
     r"|.*\.(pem|key|ppk|p8|p12|pfx|jks|keystore|kdbx|ovpn|env|tfvars|tfstate)(\..*)?"
@@ -84,5 +84,5 @@ def _holds(folder: Path, *names: str) -> bool:
 
 def _is_output(folder: Path) -> bool:
     """Ours. Read as text, it would change the data of the very run that it belongs to."""
-    is_described = folder.is_dir() and _holds(folder, "run.json", PREPARED, "sweep.json")
+    is_described = folder.is_dir() and _holds(folder, "run.json", META, "sweep.json")
     return is_described and _holds(folder, "metrics.jsonl", "tokens.bin", "sweep.txt")

@@ -106,7 +106,9 @@ def test_cross_attention_added_to_a_trained_model_starts_as_a_no_op(tmp_path):
 def test_train_and_sample_take_conditions_with_no_recipe(tmp_path, capsys):
     rows = word_rows(tmp_path / "a.jsonl")
     val = [str(word_rows(tmp_path / "b.jsonl"))]
-    run = run_training(rows, tmp_path / "run", slots=2, steps=80, encoder="one-hot", val=val)
+    run = run_training(
+        rows, tmp_path / "run", slots=2, steps=80, encoder="one-hot", val=val, keep_copies=True
+    )
     loaded = checkpoint.load(run)
     assert loaded.notes["encoder"] == "one-hot"
     assert json.loads((loaded.folder / "config.json").read_text())["model_type"] != "gpt2"

@@ -9,13 +9,24 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BYTES, arguments, column, finish, flat, opened, start, wait_for, write_rows
+from helpers import (
+    BYTES,
+    arguments,
+    column,
+    finish,
+    flat,
+    opened,
+    start,
+    wait_for,
+    write,
+    write_rows,
+)
 
 import plan
 from config import make_settings
 from errors import UserError
 from formats.vocabulary import load_tokenizer, save_tokenizer
-from ingest import rows, store
+from ingest import store
 from recipes.molecules import __main__ as molecules
 from recipes.molecules import chemistry
 from tokenizer import Tokenizer
@@ -71,11 +82,12 @@ def test_shards_go_from_prepare_to_a_score(tmp_path, capsys):
     prepare(*shards, "--tokenizer", "bytes")
     assert stored() == expected(FEW[::2] + FEW[1::2])
     flags = dict(data="data", val=["data", "data"], out="run", steps=120, eval_every=60)
-    molecules.train(arguments(TINY | flags))
+    molecules.train([*arguments(TINY | flags), "--keep-copies"])
     exact = column(Path("run"), "exact")
     assert len(exact) == 2 and exact[-1] == 1
     perfect = {"validity": 1, "exact": 1, "tanimoto": 1}
     assert scores(capsys, "run/step-000120", "data").items() >= (perfect | {"molecules": 8}).items()
+    shutil.rmtree("data")  # or these molecules would be known as trained on
     found = scores(capsys, "run/step-000120", shards[0], "--limit", "3")
     assert found == perfect | {"molecules": 3, "token_accuracy": 1}
 
@@ -104,7 +116,11 @@ def test_a_table_of_smiles_keeps_its_embeddings(tmp_path, capsys):
     prepare(path)
     assert stored() == [(chemistry.canonical(text), vector(text)) for text in smiles]
     molecules.train(arguments(TINY | dict(data="data", out="run", steps=2)))
-    assert scores(capsys, "run", path)["molecules"] == 30
+    assert scores(capsys, "run", path) == scores(capsys, "run", "data")  # the three held out
+    others = write_rows(
+        tmp_path / "others.jsonl", map(with_smiles, [*smiles, *("C" * n for n in range(1, 41))])
+    )
+    assert scores(capsys, "run", others)["molecules"] == 3 + 40
     with pytest.raises(UserError, match="does not say how to embed"):
         molecules.generate(["run", "--smiles", "CCO"])
 
@@ -176,6 +192,12 @@ def test_a_molecule_on_both_sides_stays_held_out(row, tmp_path):
     assert Path("data/skipped.tsv").read_text().count("also in the validation") == 2
 
 
+def test_a_test_molecule_is_not_trained_on_from_another_file(tmp_path):
+    files = {"train.csv": "CCO\nCCN", "all.csv": "CCO\nCCN\nCCC\nCCCl", "test.csv": "ClCC"}
+    prepare(write(tmp_path, {name: f"smiles\n{text}" for name, text in files.items()}))
+    assert [text for text, _ in stored()] == ["CCO", "CCN", "CCC"]
+
+
 def test_validation_files_cannot_take_every_molecule(tmp_path):
     for name in "train", "val":
         (tmp_path / f"{name}.smi").write_text("CCO\nCCN")
@@ -205,12 +227,10 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_arrow_batches_give_the_bytes_that_single_rows_give(layout, tmp_path, monkeypatch):
+def test_arrow_tables_give_the_bytes_that_json_gives(layout, tmp_path):
     table = [LAYOUTS[layout](n, with_ids("C" * (n + 1))) for n in range(150)]
     slow = opened(write_rows(tmp_path / "a.jsonl", table))
     datasets.Dataset.from_list(table).to_parquet(tmp_path / "a.parquet")
-    if layout in ("vectors", "matrices", "padded"):
-        monkeypatch.setattr(rows, "from_row", None)
     for path in shard(tmp_path / "a.hf", table), tmp_path / "a.parquet":
         fast = opened(path)
         assert fast.fingerprint == slow.fingerprint

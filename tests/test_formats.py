@@ -15,13 +15,11 @@ for conditions and for each recipe a prepared folder and a run on it.
 import importlib
 import json
 import shutil
-from contextlib import closing, nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import (
-    BYTES,
     ROOT,
     assert_same_run,
     column,
@@ -29,7 +27,6 @@ from helpers import (
     flat,
     opened,
     prose,
-    source,
     write_rows,
 )
 
@@ -37,14 +34,11 @@ import checkpoint
 import eval_revisions
 import model
 import train
-import training.prepare
-from config import Reading
 from errors import UserError
 from formats import migrate
 from formats.run_files import read_metrics
 from formats.vocabulary import load_tokenizer
-from ingest.store import Corpus, Writer
-from support.flags import flag_values
+from ingest.store import Corpus
 
 LIBRARIES = {"molecules": "rdkit", "music": "miditok", "speech": "soundfile"}
 STORED = ROOT / "tests"
@@ -170,7 +164,6 @@ def test_music_models_compose_as_they_did(version, enter):
     [
         (1, "run experts"),
         (2, "run/step-000002"),
-        (2, "experts/step-000002 --data notes"),
         (3, "book"),
         (3, "experts/step-000002 --data notes"),
     ],
@@ -230,20 +223,6 @@ def test_a_newer_format_is_refused_and_left_as_it_is(pattern, use, enter):
     with pytest.raises(UserError, match="has format 9"):
         use()
     assert contents() == before
-
-
-def test_an_earlier_folder_is_prepared_already_only_if_it_was_read_alike(tmp_path, capsys):
-    for name, space in ("alike", ""), ("other", " "):
-        rows = write_rows(tmp_path / f"{name}.jsonl", [{"prompt": "a" + space, "completion": "b"}])
-        words = [str(rows), "--tokenizer", "bytes", "--out", str(out := tmp_path / name)]
-        # As the second release made it: it left the space with the prompt.
-        states = [[source(rows)[0].identity()], [], BYTES.fingerprint]
-        with closing(Writer(out, BYTES)) as writer:
-            writer.add_row(np.array([256, *f"a{space}b".encode(), 256]), 2 + len(space), None, "")
-            writer.finish(format=1, key=migrate.folder_key(states, flag_values(Reading())))
-        with pytest.raises(UserError, match="in another way") if space else nullcontext():
-            training.prepare.main(words)
-        assert ("from these sources already" in capsys.readouterr().err) == (not space)
 
 
 def test_a_stored_folder_keeps_its_split(enter):

@@ -59,7 +59,7 @@ LAYOUTS = [
     "+Stories-train.txt ?Stories-valid.txt",
     "+train/a.txt ?validation/a.txt -test/a.txt",
     "+train-clean-100/1/a.txt ?dev-clean/1/a.txt -test-other/1/a.txt",
-    "+train.tsv ?dev.tsv -test.tsv -validated.tsv -other.tsv +notes.txt +more/rows.csv",
+    "+train.tsv ?dev.tsv -test.tsv +validated.tsv +other.tsv +notes.txt +more/rows.csv",
     "+train-00000-of-00001.jsonl -test-00000-of-00001.jsonl",
     "+train/a.py ?val/a.py -test/a.py",
     "+night-train.txt +driving-test.txt +test-drive.txt +contest.txt",
@@ -75,6 +75,8 @@ LAYOUTS = [
     "+SquadTrain.jsonl -SquadTest.jsonl",
     "+train.jsonl ?dev_v2.jsonl +prepare.py",
     "+training.md +blood-test-2024.md +the-train.txt +the-test-of-time.txt",
+    "+train_big.txt -test_tiny.txt +driving.txt",
+    "+training-log.txt +dev-diary.txt",
     "+train/pos/a.txt +train/neg/b.txt -test/pos/c.txt",
 ]
 
@@ -88,10 +90,6 @@ def test_names_mark_what_is_held_out(layout, how, tmp_path):
     deep = len({name.count("/") for name in roles}) == 1
     listed = [folder / name for name in roles] if deep else sorted(folder.iterdir())
     data = {"folder": folder, "glob": listed}.get(how)
-    if how == "glob" and "validated" in layout:  # which a user might also have meant
-        with pytest.raises(UserError, match="other.tsv#train"):
-            sides(data)
-        data = [path for path in listed if path.stem not in ("other", "validated")]
     trained, val = sides(data or prepare(folder, tmp_path / "prepared"))
     for name, role in roles.items():
         is_trained, is_val = f"({name})" in trained, f"({name})" in val
@@ -113,6 +111,12 @@ def test_a_split_column_marks_rows(name, tmp_path):
         assert {*trained.split()} >= {"(train)", "()"} and "(Valid)" in val
         assert "test" not in trained + val and "Valid" not in trained and "train" not in val
         assert "(test_scaffolds)" in sides(f"{source}#test", val=[f"{source}#valid"])[0]
+
+
+def test_a_split_column_may_be_missing_from_the_first_rows(tmp_path):
+    rows = [{"text": words(9, n)} for n in range(50)] + [{"text": "(val)", "Split": "validation"}]
+    trained, val = sides(write_rows(tmp_path / "a.jsonl", rows))
+    assert val == "(val)<|endoftext|>" and "(val)" not in trained
 
 
 def test_what_is_named_alone_is_used_as_asked(tmp_path):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, SOURCES, arguments, finish, small_flags, start
+from helpers import ROOT, SOURCES, arguments, finish, prepare, small_flags, start
 
 NETWORK = ["loss", "cache", "moe", "model"]
 LESSON = [*NETWORK, "bpe", "tokenizer", "data", "batches", "curriculum", "optim", "generate"]
@@ -54,6 +54,15 @@ def test_a_plain_run_loads_no_add_on(corpus, tmp_path):
     assert not {name.partition(".")[2] for name in loaded} & {
         "tables", "rows", "conversations", "shards", "trackers", "migrate", "branches"
     }  # fmt: skip
+
+
+def test_a_run_on_a_prepared_folder_loads_no_reader_of_files(corpus, tmp_path):
+    script = "import sys; sys.modules['matplotlib'] = None; import train; train.main(sys.argv[1:])"
+    words = arguments(small_flags(prepare(corpus, tmp_path / "data"), tmp_path / "run"))
+    out, _ = finish(start("-c", script + "; print(*sys.modules)", *words))
+    loaded = {name.partition(".")[2] for name in {*out.splitlines()[-1].split()} & MODULES.keys()}
+    assert "store" in loaded
+    assert not loaded & {"dividing", "survey", "marks", "walking", "textfiles", "prepare"}
 
 
 @pytest.mark.parametrize("module", [*LESSON, "examples.plain"])

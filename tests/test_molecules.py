@@ -45,7 +45,7 @@ def trained(tmp_path_factory):
     data = prepared(folder)
     val = [data, data]  # under ten rows would choose no best
     flags = dict(data=data, val=val, out=folder / "run", steps=120, eval_every=60, best="exact")
-    molecules.train(arguments(TINY | flags))
+    molecules.train([*arguments(TINY | flags), "--keep-copies"])
     return folder
 
 
@@ -115,7 +115,7 @@ def test_scores_are_logged_and_choose_the_checkpoint(trained, capsys):
     assert checkpoint.score_of(best.folder) == -1 and best.notes["encoder"] == "morgan"
     molecules.score([str(trained / "run" / "step-000120"), "--data", str(trained / "in.smi")])
     perfect = {"validity": 1, "exact": 1, "tanimoto": 1, "token_accuracy": 1}
-    assert json.loads(capsys.readouterr().out) == {"molecules": 8, **perfect}
+    assert json.loads(capsys.readouterr().out) == {"molecules": 2 * 8, **perfect}  # its --val
     molecules.score([str(trained / "run"), "--data", str(trained / "data")])
     assert "trained on all of" in capsys.readouterr().err
 
@@ -161,8 +161,9 @@ def test_a_search_comes_nearer_and_does_not_depend_on_the_batch(generated, monke
 
 
 def test_two_ranks_log_the_scores_of_one_and_score_takes_the_held_out(trained, tmp_path, capsys):
-    data = shutil.copytree(trained / "data", tmp_path / "data")  # other data gets its own split
-    words = arguments(TINY | dict(data=data, init=trained / "run", steps=2))
+    data = trained / "data"
+    model = shutil.copytree(trained / "run/step-000120", tmp_path / "model")  # its run saw them all
+    words = arguments(TINY | dict(data=data, init=model, steps=2))
     two = start("-m", "recipes.molecules", "train", *words, "--out", tmp_path / "two", ranks=2)
     molecules.train([*words, "--out", str(tmp_path / "one")])
     finish(two)

@@ -107,6 +107,12 @@ def test_a_folder_passes_over_junk_and_counts_it(tmp_path, capsys):
         assert f"1 {reason}" in err
 
 
+def test_a_table_that_goes_bad_is_not_read_in_part(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(b'{"text": "a whole row"}\n' * 700 + b'{"text": "\xe9"}')
+    with pytest.raises(UserError, match="a.jsonl is not utf-8"):
+        opened(tmp_path)
+
+
 def test_a_folder_ignores_our_outputs(corpus, tmp_path):
     folder = shutil.copytree(corpus, tmp_path / "code")
     before = opened(folder)

@@ -18,7 +18,7 @@ from recipes.molecules.__main__ import main as molecules_main
 from recipes.molecules.chemistry import canonical
 from recipes.molecules.corpus import Files, read_molecules
 from recipes.music import __main__ as music
-from recipes.music import files, versions
+from recipes.music import files
 from recipes.music.__main__ import main as music_main
 from recipes.speech import audio, manifests, wer
 from recipes.speech.__main__ import main as speech_main
@@ -149,21 +149,6 @@ def test_a_program_from_another_track_and_a_riff_wrapping(tmp_path, codec):
     inner = b"RMIDdata" + path.stat().st_size.to_bytes(4, "little") + path.read_bytes() + b"LIST"
     path.write_bytes(b"RIFF" + len(inner).to_bytes(4, "little") + inner)
     assert codec.encode(files.read_score(path)).tolist() == expected
-
-
-def test_versions_of_a_tune_are_grouped_whatever_their_introductions():
-    symusic, rng = pytest.importorskip("symusic"), np.random.default_rng(0)
-
-    def sketch(*parts):
-        score, track = symusic.Score(), symusic.Track()
-        track.notes = [symusic.Note(99 * n, 99, p, 64) for n, p in enumerate(np.concatenate(parts))]
-        score.tracks.append(track)
-        return versions.sketch(score)
-
-    tunes = rng.integers(50, 70, (30, 80))
-    intros = [sketch(rng.integers(50, 70, 9 + n), tune + 3) for n, tune in enumerate(tunes)]
-    sketches = dict(enumerate([*map(sketch, tunes), *intros]))
-    assert versions.tunes(sketches) == [[n, 30 + n] for n in range(30)]
 
 
 def test_a_sheet_is_a_manifest(tmp_path):

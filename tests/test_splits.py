@@ -1,4 +1,4 @@
-"""No guess drops the user's text or picks their validation set: the four rules of docs/data.md."""
+"""No guess drops the user's text or picks their validation set."""
 
 import json
 import random
@@ -53,13 +53,12 @@ def test_beside_a_training_mark_a_word_anywhere_marks_a_file_of_any_size(seed, t
     forms = ["{}_small.txt", "my-{}-part.txt", "wmt{}2014.en", "x.{}.y.en"]
     test, val = (rng.choice(forms).format(word) for word in ("test", "dev"))
     names = mark, test, val, "festival.txt", "test_it.py"
-    write(tmp_path, {name: words(rng.choice([1, 30, 3000]), seed) for name in names})
+    sizes = {name: rng.choice([1, 30, 3000]) for name in (mark, test, val)}
+    write(tmp_path, {name: "x" * 9 * sizes.get(name, 0) + "." for name in names})
     for data in tmp_path, sorted(tmp_path.iterdir()):
         trained, validated = divided(data)
         assert trained == {Path(mark).name, "festival.txt", "test_it.py"}
-        assert not validated  # among code, a lone dev file is as likely to be a configuration
-    (tmp_path / "test_it.py").unlink()
-    assert divided(tmp_path)[1] == {val}
+        assert validated == {val}
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -79,12 +78,18 @@ def test_where_a_row_says_train_no_other_value_is_trained_on(seed, tmp_path):
     assert len(read(without)) == 5
 
 
-def test_a_named_table_beside_a_training_table_is_never_dropped(tmp_path):
-    names = "train.jsonl", "more_examples.jsonl", "val.jsonl"
+def test_a_table_beside_a_training_table_is_trained_on(tmp_path):
+    names = "train.jsonl", "more.jsonl", "val.jsonl"
     train, more, val = (write_rows(tmp_path / name, [{"text": name}]) for name in names)
-    with pytest.raises(UserError, match="'.*more_examples.jsonl#train'"):
-        divided([train, more, val])
-    assert divided([train, f"{more}#train", val]) == [{train.name, more.name}, {val.name}]
+    for data in tmp_path, [train, more, val]:
+        assert divided(data) == [{train.name, more.name}, {val.name}]
+
+
+def test_a_small_training_folder_makes_no_data_set_of_notes(tmp_path):
+    write(tmp_path, {"training/a.md": "x" * 50, "b.md": "x" * 150, "dev/c.md": "x" * 800})
+    with pytest.raises(UserError, match="would keep 80% of the data out"):
+        divided(tmp_path)
+    assert divided(write(tmp_path, {"training/a.md": "x" * 200}))[1] == {"c.md"}
 
 
 # 2. Without a training mark, a name decides little.

@@ -1,7 +1,7 @@
 """From the settings to the `Data` of a run.
 
-A run remembers which files it read, and on which side, in its folder's files.json. So a new file in
-a folder stops neither resuming nor scoring. The data's fingerprint still refuses a file that has
+A run remembers which files it read, and what it held out, in its folder's files.json. So a new file
+in a folder stops neither resuming nor scoring. The data's fingerprint still refuses a file that has
 been edited or removed. Paths can be private, so no checkpoint holds this list.
 """
 
@@ -12,23 +12,35 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from config import Settings
-from data import Data, Joined
+from data import Data, Joined, Stream
 from errors import UserError
-from formats.run_files import FILES
-from ingest import dividing
-from ingest.corpora import open_sources
-from ingest.sources import Part, Source
+from formats.copies import kept_spans
+from formats.run_files import FILES, read_run, run_around
+from ingest.corpora import open_sources, reading_unused
+from ingest.sources import Part, Source, describe, is_prepared
 from ingest.store import Corpus
-from ingest.survey import Survey
-from support.console import Skipped, say, warn
-from support.files import FORMAT, absolute, digest, read_versioned
+from support.console import Skipped, count, say, warn
+from support.files import (
+    FORMAT,
+    absolute,
+    cache_folder,
+    digest,
+    lock_for,
+    locked,
+    read_json,
+    read_versioned,
+    write_json,
+)
 from tokenizer import Tokenizer
 
 
 def open_data(settings: Settings, parts: Sequence[Part], tokenizer: Tokenizer) -> Data:
     """The parts as datasets, checked, with what the checkpoints should say about them."""
-    train, val = open_splits(parts, tokenizer)
+    parent = _parent(settings)
+    train, val, held = _open(parts, tokenizer, parent)
     longest = max(int(corpus.rows.lengths().max(initial=1)) - 1 for corpus in train)
     context = settings.context
     if context < min(longest, settings.max_context):
@@ -64,23 +76,105 @@ def open_data(settings: Settings, parts: Sequence[Part], tokenizer: Tokenizer) -
     if named:
         notes["encoder"] = named[0]
     whole = fingerprint(train, val)
-    files = _record(settings, parts)
+    inherited = parent.seen if parent else _stored(settings).get("inherited", {})
+    files = _record(settings, parts) | {"held": held, "inherited": inherited}
     return Data(tokenizer, train_sets, val_set, whole, widths.pop(), notes, (), context, files)
 
 
 def open_splits(parts: Sequence[Part], tokenizer: Tokenizer) -> tuple[list[Corpus], list[Corpus]]:
     """The corpora to train on, and those to validate on."""
-    train, val = [], []
+    return _open(parts, tokenizer)[:2]
+
+
+def _open(
+    parts: Sequence[Part], tokenizer: Tokenizer, parent: Any = None
+) -> tuple[list[Corpus], list[Corpus], dict[str, Any]]:
+    """The same, and what each corpus that was split holds out."""
+    owners, train, val, held = [], [], [], {}
+    is_restricted = False
     for number, part in enumerate(parts):
-        corpora = open_sources(part.train, tokenizer, part.reading)
-        if not part.val:
-            halves = [corpus.split(part.reading.migrated) for corpus in corpora]
-            corpora = [half for half, _ in halves]
-            val += [half for _, half in halves]
-        elif not number or part.val != parts[0].val:  # all parts may share one --val
+        for corpus in open_sources(part.train, tokenizer, part.reading):
+            if not part.val:
+                key = "+".join([corpus.fingerprint, *sorted(part.reading.migrated)])
+                hashes = (parent or part).held.get(key)
+                if parent and key not in parent.held and not corpus.val:
+                    hashes = parent.unseen(corpus, part)
+                    is_restricted |= hashes is not None
+                corpus, half = corpus.split(part.reading.migrated, hashes)
+                val.append(half)
+                held[key] = half.held
+            owners.append(part)
+            train.append(corpus)
+        if not number or part.val != parts[0].val:  # all parts may share one --val
             val += open_sources(part.val, tokenizer, part.reading.for_validation())
-        train += corpora
-    return train, val
+            if parent and not part.keep_copies:
+                parent.check_unseen(part.val)
+
+    if is_restricted:
+        if parent.fingerprint:  # it did not record its split: on the same data, it is the usual one
+            usual = _open(parts, tokenizer)
+            if fingerprint(*usual[:2]) == parent.fingerprint:
+                return usual
+        n_train, n_val = (sum(corpus.n_tokens() for corpus in side) for side in (train, val))
+        if n_val < min(n_train / 100, 10_000) or n_val <= len(val):
+            raise UserError(
+                f"{parent.run} has been trained on nearly all of this data, so too little is left "
+                "to validate on; give other text as --val"
+            )
+    if not parts[0].keep_copies and not all(corpus.is_bin for corpus in train):
+        others = [*val, *(other for c in train for other in (c.val, c.test) if other)]
+        with reading_unused(parts[0].unused, parts[0].reading) as reading:
+            others += open_sources(parts[0].unused, tokenizer, reading)
+        train = [_cut(*pair, others, tokenizer) for pair in zip(train, owners, strict=True)]
+    return train, val, held
+
+
+def _cut(corpus: Corpus, part: Part, held: Sequence[Corpus], tokenizer: Tokenizer) -> Corpus:
+    """The corpus without its copies of what is `held` out. A row is a copy only as a whole."""
+    if corpus.is_bin:  # it is trained on as it is, so that published figures stay comparable
+        return corpus
+    held_rows = np.concatenate([other.row_hashes() for other in held])
+    rows = corpus.rows.where(~np.isin(corpus.row_hashes(), held_rows[held_rows > 0]))
+
+    key = digest([(each.fingerprint, len(each.text)) for each in (corpus, *held)])
+    record = cache_folder() / f"copies-{key}.json"
+    with locked(lock_for(record)):
+        if not record.exists():
+            held_text = Stream([piece for other in held for piece in other.text.parts])
+            write_json(record, {"kept": kept_spans(corpus.text, held_text, tokenizer)})
+    kept = read_json(record)["kept"]
+    text = Stream([piece for span in kept for piece in corpus.text.slice(*span)])
+
+    left = replace(corpus, text=text, rows=rows)
+    before, after = corpus.n_tokens(), left.n_tokens()
+    if after == before:
+        return corpus
+    if after < before / 10:
+        raise UserError(
+            f"nearly all the training text in {_files(part.train)} is a copy of held-out text in "
+            f"{_files([*part.val, *part.unused] or part.train)}; give other text as --val or, to "
+            "train on it all the same, --keep-copies"
+        )
+    amount = f"{count(before - after)} tokens of {corpus.name} ({1 - after / before:.1%})"
+    say(f"skipped {amount} that are copies of held-out text")
+    return replace(left, fingerprint=digest([corpus.fingerprint, kept, after]))
+
+
+def _files(sources: Sequence[Source]) -> str:
+    return describe([Source(str(path)) for name, files in sources for path in files or [name]])
+
+
+def _parent(settings: Settings) -> Any:
+    """The run whose weights a new run starts from, if there is one."""
+    if settings.resumed or not settings.origin:
+        return None
+    try:
+        run = run_around(settings.origin)
+    except UserError:
+        return None
+    from training.lineage import Parent
+
+    return Parent.of(run) if read_run(run) else None
 
 
 def fingerprint(train: Sequence[Corpus], val: Sequence[Corpus]) -> str:
@@ -89,15 +183,26 @@ def fingerprint(train: Sequence[Corpus], val: Sequence[Corpus]) -> str:
 
 def parts_of(settings: Settings) -> list[Part]:
     """What to train and to validate on: what a stored run did, or else what the sources hold."""
+    stored, [first, *others] = _stored(settings), settings.data + settings.val
+    if not others and is_prepared(first):  # there are no files to look for
+        parts = [Part([Source(first)], [], settings.reading)]
+    elif stored and _still_holds(stored, settings):
+        parts = _remembered(stored, settings)
+    else:
+        from ingest.dividing import divide
+
+        skipped = Skipped()
+        parts = divide(
+            settings.data, settings.val, settings.reading, skipped, bool(settings.weights)
+        )
+        skipped.report()
+    held = stored.get("held", {})
+    return [part._replace(keep_copies=settings.keep_copies, held=held) for part in parts]
+
+
+def _stored(settings: Settings) -> dict[str, Any]:
     path = Path(settings.out, FILES)
-    stored = read_versioned(path) if settings.resumed and path.exists() else None
-    if stored and _still_holds(stored, settings):
-        return _remembered(stored, settings)
-    skipped = Skipped()
-    weighted = bool(settings.weights)
-    parts = dividing.divide(settings.data, settings.val, settings.reading, skipped, weighted)
-    skipped.report()
-    return parts
+    return read_versioned(path) if settings.resumed and path.exists() else {}
 
 
 def _record(settings: Settings, parts: Sequence[Part]) -> dict[str, Any]:
@@ -114,6 +219,7 @@ def _record(settings: Settings, parts: Sequence[Part]) -> dict[str, Any]:
         "data": list(map(absolute, settings.data)),
         "val": list(map(absolute, settings.val)),
         "without": parts[0].reading.without,
+        "unused": listed(parts[0].unused),
         "parts": [{"train": listed(part.train), "val": listed(part.val)} for part in parts],
     }
 
@@ -127,6 +233,8 @@ def _still_holds(stored: dict[str, Any], settings: Settings) -> bool:
 
 
 def _remembered(stored: dict[str, Any], settings: Settings) -> list[Part]:
+    from ingest.survey import Survey
+
     reading = replace(settings.reading, without=tuple(stored["without"]))
 
     def side(listed: list[Any]) -> list[Source]:
@@ -137,10 +245,11 @@ def _remembered(stored: dict[str, Any], settings: Settings) -> list[Part]:
             for name, files in listed
         ]
 
-    parts = [Part(side(part["train"]), side(part["val"]), reading) for part in stored["parts"]]
+    unused = [source for source in side(stored.get("unused", [])) if source.files]
+    parts = [Part(side(p["train"]), side(p["val"]), reading, (), unused) for p in stored["parts"]]
     known = {path for part in parts for source in [*part.train, *part.val] for path in source.files}
     now = Survey(list(map(absolute, settings.data)), reading, Skipped()).files("train")
-    if new := [path for path in now if path not in known]:
+    if new := [path for path in now if path not in known and not is_prepared(str(path))]:
         say(
             f"{settings.out} does not read {len(new):,} new files, such as {new[0]}; "
             f"to train on them too, give --branch {settings.out} and a new --out"

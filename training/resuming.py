@@ -68,7 +68,8 @@ def split_of_init(init: str, data: Sequence[str]) -> dict[str, Any]:
         return {}
     if not {*map(absolute, data)} >= {*map(absolute, stored.get("data", [""]))}:
         return {}
-    return {"val": stored["val"], "migrated": stored["migrated"]}
+    names = ["val", "migrated", *["keep_copies"] * (len(data) == len(stored["data"]))]
+    return {name: stored[name] for name in names}
 
 
 def differences(

@@ -1,7 +1,8 @@
 """Which tokenizer a run gets: that of a model, of prepared data, or a new one."""
 
-import shutil
+import io
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stderr
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -14,12 +15,12 @@ from config import Settings
 from data import shuffled
 from errors import UserError
 from formats.vocabulary import load_tokenizer, save_tokenizer
-from ingest import prepare, sources
+from ingest import sources
 from ingest.corpora import cached
 from ingest.sources import Part, describe, is_prepared, is_tokenized
-from ingest.store import Corpus, read_meta
-from support.console import Skipped, say, warn
+from support.console import say, warn
 from tokenizer import Tokenizer
+from training.reading import open_splits
 
 BPE_SAMPLE = 20_000_000  # characters that a tokenizer learns from
 
@@ -63,14 +64,15 @@ def learn_tokenizer(name: str, parts: Sequence[Part]) -> Tokenizer:
         say(f"learning the tokenizer {name} from {describe(train)}")
         size = sum(path.stat().st_size for source in train for path in source.paths())
         share = BPE_SAMPLE if size <= BPE_SAMPLE else BPE_SAMPLE // len(train)
-        texts = (text for part in parts for text in _sample(part, share, folder / "sample"))
-        tokenizer = Tokenizer.from_merges(learn_merges(texts, n_merges))
+        tokenizer = Tokenizer.from_merges(learn_merges(_sample(parts, share), n_merges))
         if 0 < len(tokenizer.merges) < n_merges:
             warn(f"the text has only enough repeated pairs for {len(tokenizer)} tokens")
+        folder.mkdir(parents=True, exist_ok=True)
         save_tokenizer(tokenizer, folder)
 
-    division = [(len(part.train), bool(part.val)) for part in parts]
-    return load_tokenizer(cached(train, parts[0].reading, [name, division], learn))
+    held = [source for part in parts for source in (*part.val, *part.unused)]
+    how = [name, [(len(part.train), len(part.val), part.keep_copies) for part in parts]]
+    return load_tokenizer(cached([*train, *held], parts[0].reading, how, learn))
 
 
 def merges_wanted(name: str) -> int:
@@ -80,19 +82,18 @@ def merges_wanted(name: str) -> int:
     return int(size) - 257
 
 
-def _sample(part: Part, share: int, folder: Path) -> Iterator[str]:
-    """The first `share` bytes of each source, less what is held out. The split is the same for
-    every tokenizer, so this makes it in one that has only the bytes."""
-    raw, reading = Tokenizer.from_merges(), part.reading
+def _sample(parts: Sequence[Part], share: int) -> Iterator[str]:
+    """The first `share` bytes of each source, less what is held out and its copies. The split is
+    the same for every tokenizer, so this makes it in one that has only the bytes."""
+    raw, reading = Tokenizer.from_merges(), parts[0].reading
     reading = replace(reading, max_tokens=min(share, 2 * reading.max_tokens or share))
-    prepare.write_corpus(part.train, folder, raw, reading, Skipped())
-    corpus = Corpus.open(folder, raw)
-    if len(corpus.rows) > read_meta(folder)["completions"]:
-        raise UserError("the data holds input_ids; give the --tokenizer that made them")
-    corpus = corpus if part.val else corpus.split()[0]
-    rows = (row.ids for row in shuffled(corpus.rows))
-    for ids in chain(map(np.asarray, corpus.text.parts), rows):
-        for document in np.split(ids, np.flatnonzero(ids == raw.end)):
-            text = document[document != raw.end].astype(np.uint8).tobytes()
-            yield from raw.pieces([text.decode(errors="ignore")])
-    shutil.rmtree(folder, ignore_errors=True)
+    with redirect_stderr(io.StringIO()):  # what is skipped is said when the run reads it
+        corpora, _ = open_splits([part._replace(reading=reading) for part in parts], raw)
+    for corpus in corpora:
+        if corpus.has_ids:
+            raise UserError("the data holds input_ids; give the --tokenizer that made them")
+        rows = (row.ids for row in shuffled(corpus.rows))
+        for ids in chain(map(np.asarray, corpus.text.parts), rows):
+            for document in np.split(ids, np.flatnonzero(ids == raw.end)):
+                text = document[document != raw.end].astype(np.uint8).tobytes()
+                yield from raw.pieces([text.decode(errors="ignore")])

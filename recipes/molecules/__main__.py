@@ -5,6 +5,7 @@ this recipe adds only the chemistry that tells whether a generated molecule is t
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -16,10 +17,11 @@ import numpy as np
 import plan
 import train as loop
 from checkpoint import Checkpoint
-from config import Presets
-from data import Example, Listed, shuffled
+from config import Presets, make_settings
+from data import Dataset, Example, Joined, Listed, shuffled
 from devices import Machine
 from errors import UserError, need, run_command
+from formats.run_files import run_around
 from formats.vocabulary import load_tokenizer
 from ingest.dividing import to_score
 from ingest.rows import as_condition
@@ -30,9 +32,10 @@ from model import GPT
 from recipes import common
 from recipes.molecules import chemistry, corpus
 from recipes.molecules.decoding import SCORES, decode, judge, search, text_of
-from support.console import Skipped, warn
+from support.console import Skipped, say, warn
 from support.flags import flag
 from tokenizer import Tokenizer
+from training.reading import open_splits, parts_of
 from training.validation import scoring_batcher, validate
 
 PRESETS: Presets = {
@@ -171,12 +174,7 @@ def score(argv: Sequence[str]) -> None:
     if is_prepared(str(flags.data)):
         wanted, embeddings = _held_out(flags, loaded.notes)
     else:
-        sources = to_score([str(flags.data)], flags.reading, skipped := Skipped())
-        wanted, lazily = corpus.read_molecules(
-            sources, flags, embed, skipped, flags.limit, flags.seed, tokenizer
-        )
-        skipped.report()
-        embeddings = list(lazily)
+        wanted, embeddings = _unseen(flags, embed, tokenizer)
 
     judged = list(map(judge, search(model, tokenizer, embeddings, embed, flags.search), wanted))
     found = {name: common.mean([item[name] for item in judged]) for name in SCORES}
@@ -188,6 +186,31 @@ def score(argv: Sequence[str]) -> None:
     batcher = scoring_batcher(model, machine)
     found["token_accuracy"] = validate(model, tokenizer, Listed(examples), machine, batcher)["top1"]
     common.print_scores({"molecules": len(wanted), **found})
+
+
+def _unseen(
+    flags: Scoring, embed: chemistry.Embed, tokenizer: Tokenizer
+) -> tuple[list[str], list[Any]]:
+    """The molecules of a file that the model was not trained on. If it was trained on most, this
+    is the file that its data was prepared from, and those that the run held out are taken."""
+    train: list[Corpus] = []
+    with suppress(UserError):  # it may be no run, or its prepared folders may be gone
+        settings = make_settings(out=str(run_around(flags.model)))
+        train, val = open_splits(parts_of(settings), tokenizer)
+    trained = {hashed for part in train for hashed in part.row_hashes().tolist()}
+    sources = to_score([str(flags.data)], flags.reading, skipped := Skipped())
+    wanted, embeddings = corpus.read_molecules(
+        sources, flags, embed, skipped, flags.limit, flags.seed, tokenizer, trained
+    )
+    if skipped.counts[corpus.TRAINED] > len(wanted):
+        say(f"the model was trained on most of {flags.data}; scoring what its run held out")
+        return _sample(Joined([part.rows for part in val]), flags, tokenizer)
+    skipped.report()
+    return wanted, list(embeddings)
+
+
+def _sample(rows: Dataset, flags: Scoring, tokenizer: Tokenizer) -> tuple[list[str], list[Any]]:
+    return _unpack(list(islice(shuffled(rows, flags.seed), flags.limit or None)), tokenizer)
 
 
 def _held_out(flags: Scoring, notes: Any) -> tuple[list[str], list[np.ndarray]]:
@@ -203,7 +226,7 @@ def _held_out(flags: Scoring, notes: Any) -> tuple[list[str], list[np.ndarray]]:
         warn(f"the model was trained on all of {flags.data}, so these scores flatter it")
     if trained_on == "part":
         _, folder = folder.split()
-    return _unpack(list(islice(shuffled(folder.rows, flags.seed), flags.limit or None)), tokenizer)
+    return _sample(folder.rows, flags, tokenizer)
 
 
 def demo(argv: Sequence[str]) -> None:

@@ -4,8 +4,8 @@ SMILES are canonicalised, deduplicated and tokenized. Rows that have both ids an
 by the ten million, which would take RDKit hours, so those are copied as they are spelled.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
@@ -24,9 +24,8 @@ from ingest.folders import make_folder
 from ingest.marks import UNMARKED
 from ingest.rows import as_condition, load_array
 from ingest.sources import Part, Source
-from ingest.splitting import held_out
+from ingest.splitting import hash_of, held_out
 from ingest.store import Entry, Writer
-from ingest.textfiles import hash_of
 from recipes.common import Preparing, Rejects, Tables, encoder_name
 from recipes.molecules import chemistry
 from recipes.molecules.files import HIDDEN, Found, Row, read_ids, read_smiles
@@ -35,6 +34,8 @@ from support.console import Skipped, say, size
 from support.flags import flag
 from tokenizer import Tokenizer
 from training.tokenizers import choose_tokenizer, make_tokenizer
+
+TRAINED = "molecules that the model was trained on"
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ def read_molecules(
     limit: int = 0,
     seed: int = 0,
     tokenizer: Tokenizer | None = None,  # it says what any input_ids mean
+    trained: Collection[int] = (),  # the hashes of molecules to leave out
 ) -> tuple[list[str], Iterator[np.ndarray]]:
     """The distinct molecules among `limit` rows, and their embeddings as they are asked for."""
     rows = partial(files.rows, given, tokenizer)
@@ -104,9 +106,11 @@ def read_molecules(
     chosen = (Row(row.where, row.text) for row in sample)  # the embeddings might not fit in memory
     first_rows: dict[str, str] = {}
     for row, smiles in in_workers(_canonical, chosen, 2000, skipped):
-        if first_rows.setdefault(smiles, row.where) != row.where:
+        if trained and any(hash_of(text.encode()) in trained for text in (smiles, row.text)):
+            skipped.add(TRAINED, row.name)
+        elif first_rows.setdefault(smiles, row.where) != row.where:
             skipped.add("duplicates", row.name)
-    if not first_rows:
+    if not first_rows and not skipped.counts[TRAINED]:
         skipped.report()
         raise UserError(f"found no valid molecule in {sources.describe(given)}")
     if files.vectors:
@@ -149,7 +153,7 @@ def prepare_molecules(options: Options) -> None:
         raise UserError("give --vectors or --encoder, not both")
     part = options.survey(options.reading)
     given = [*part.train, *part.val]
-    paths = [path for source in given for path in source.paths()]
+    paths = [path for source in [*given, *part.unused] for path in source.paths()]
     paths += [Path(options.vectors)] if options.vectors else []
     states: list[Any] = [list(map(sources.stamp, dict.fromkeys(paths)))]
     if options.has_embeddings(given):
@@ -184,7 +188,7 @@ def with_prepared(settings: Settings) -> Settings:
     )
     how = ["molecules", len(part.train), options.encoder, tokenizer and tokenizer.fingerprint]
     write: Any = partial(_write, options, part, tokenizer)
-    folder = cached([*part.train, *part.val], options.reading, how, write)
+    folder = cached([*part.train, *part.val, *part.unused], options.reading, how, write)
     return replace(settings, data=(str(folder),), val=(), encoder=encoder)
 
 
@@ -202,10 +206,12 @@ def _write(options: Options, part: Part, tokenizer: Any, folder: Path, key: str 
         encoder = chemistry.USER_VECTORS
     embed = partial(chemistry.embed, encoder, options.device)
     skipped = Rejects(folder)
-    held: set[str] = set()  # the validation files' molecules, as RDKit and as the files spell them
-    if val:
-        held.update(read_molecules(val, options, embed, Skipped(), tokenizer=tokenizer)[0])
-        held.update(row.text for row in options.rows(val, tokenizer, Skipped()))
+    held: set[str] = set()  # the held-out files' molecules, as the files and as RDKit spell them
+    for source in *val, *part.unused:
+        with suppress(UserError):  # test files need not be readable, and `val` is read again
+            held.update(row.text for row in options.rows([source], tokenizer, Skipped()))
+    rows = (Row("", text) for text in held)
+    held |= {smiles for _, smiles in in_workers(_canonical, rows, 2000, Skipped())}
 
     def read(given: Sequence[Source]) -> tuple[Iterable[Row], int]:
         nonlocal tokenizer
@@ -214,7 +220,7 @@ def _write(options: Options, part: Part, tokenizer: Any, folder: Path, key: str 
             rows = _sample(options.rows(given, tokenizer, skipped), n_rows, options.limit)
             return rows, min(n_rows, options.limit or n_rows)
         molecules, embeddings = read_molecules(given, options, embed, skipped, options.limit)
-        tokenizer = tokenizer or learn_tokenizer(molecules, held, options.fragments)
+        tokenizer = tokenizer or learn_tokenizer(molecules, held, not val, options.fragments)
         ids = (spell(smiles, tokenizer) for smiles in molecules)
         return map(Row, molecules, molecules, embeddings, ids), len(molecules)
 
@@ -227,7 +233,9 @@ def _write(options: Options, part: Part, tokenizer: Any, folder: Path, key: str 
                 entries = []
                 for where, text, embedding, ids in chunk:
                     if text in held:
-                        skipped.add("molecules that are also in the validation files", where)
+                        skipped.add(
+                            "molecules that are also in the validation or test files", where
+                        )
                     else:
                         entries.append(Entry(ids, 1, embedding, where, hash_of(text.encode())))
                 writer.add_rows(entries)
@@ -275,14 +283,17 @@ def spell(smiles: str, tokenizer: Tokenizer) -> np.ndarray:
     return np.array([tokenizer.start, *tokenizer.encode(smiles), tokenizer.end])
 
 
-def learn_tokenizer(molecules: Sequence[str], held: set[str], n_fragments: int) -> Tokenizer:
+def learn_tokenizer(
+    molecules: Sequence[str], held: set[str], splits: bool, n_fragments: int
+) -> Tokenizer:
     """Bytes, and fragments such as c1ccccc1, which make a molecule a third as long.
 
     BPE for text never merges a letter with a digit or a bracket. So here the merges are learnt over
-    whole SMILES, and their results become added tokens.
+    whole SMILES, and their results become added tokens. It sees none that is `held` out, and none
+    that the automatic split takes, if that `splits` them.
     """
     hashes = np.array([hash_of(smiles.encode()) for smiles in molecules], np.uint64)
-    is_held = held_out(hashes, np.ones(len(hashes))) & (not held)
+    is_held = held_out(hashes, np.ones(len(hashes))) & splits
     trained = [smiles for smiles in compress(molecules, ~is_held) if smiles not in held]
     merges = learn_merges(trained[:: 1 + len(trained) // 20_000], n_fragments, pattern=".+")
     return Tokenizer.from_merges().with_tokens((left + right).decode() for left, right in merges)

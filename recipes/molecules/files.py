@@ -46,22 +46,15 @@ def read_ids(
     if not textfiles.is_table(path, reading.encoding):
         skipped.add("files without input_ids", path)
         return
-    # Tables that an array of ids indexes at once, which is faster than `Tokenizer.decode`.
-    marks = [tokenizer.start, tokenizer.end, dict(tokenizer.roles).get("pad", -1)]
-    is_text = ~np.isin(np.arange(len(tokenizer)), marks)
-    tokens = np.array(tokenizer.tokens, object)
-    start, end = np.array([[tokenizer.start], [tokenizer.end]])
+    marks = {tokenizer.start, tokenizer.end, dict(tokenizer.roles).get("pad")}
     space = " " * tokenizer.prefix_space
     for row in read_table(path, split, reading, skipped):
         if isinstance(row, textfiles.Text) or row.has_text or row.condition is None:
             raise UserError(f"{getattr(row, 'where', path)} needs both input_ids and {HIDDEN}")
-        ids = row.content[0]
-        try:
-            ids = ids[is_text[ids]]
-        except IndexError:
-            check_ids(ids, tokenizer, row.where)
-        text = b"".join(tokens[ids].tolist()).decode(errors="replace").removeprefix(space)
-        yield Row(row.where, text, row.condition, np.concatenate([start, ids, end]))
+        check_ids(row.content[0], tokenizer, row.where)
+        ids = [id for id in row.content[0].tolist() if id not in marks]
+        whole = np.array([tokenizer.start, *ids, tokenizer.end])
+        yield Row(row.where, tokenizer.decode(ids).removeprefix(space), row.condition, whole)
 
 
 def read_smiles(path: Path, split: str, column: str, reading: Reading, skipped: Skipped) -> Found:
