@@ -189,7 +189,7 @@ def test_init_keeps_a_list_after_the_audio_and_one_utterance_a_row(own_rows, tmp
 
 @pytest.mark.parametrize("named", ["", "metadata.csv"])
 def test_ljspeechs_layout_is_read_and_another_table_is_asked_for_its_header(named, tmp_path):
-    lines = ['a|"In 1465, he|"In fourteen sixty-five, he', "b|Text", "c|Said so.|", "d|"]
+    lines = ['a|"In 1465, he|"In fourteen sixty-five, he|a remark', "b|Text", "c|Said so.|", "d|"]
     write(tmp_path, {"metadata.csv": "\ufeff" + "\r\n".join(lines)})
     with pytest.raises(UserError, match="no header"):
         read_utterances(source(tmp_path / "metadata.csv"), Reading(), Skipped())

@@ -153,10 +153,10 @@ def _is_ljspeech(path: Path) -> bool:
 
 
 def _ljspeech_rows(path: Path) -> tables.Rows:
-    """Of two texts, the last is the one that has its numbers spelled out. No cell is quoted."""
+    """Of two texts, the second is the one that has its numbers spelled out. No cell is quoted."""
     for where, line in textfiles.lines(path, "utf-8"):
         name, _, texts = line.rstrip("| \n").partition("|")
-        yield where, {"path": f"wavs/{name.strip()}.wav", "text": texts.split("|")[-1]}
+        yield where, {"path": f"wavs/{name.strip()}.wav", "text": texts.split("|")[:2][-1]}
 
 
 def _decoded(ids: list[int], tokenizer: Tokenizer | None, where: str) -> dict[str, Any]:
