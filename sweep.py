@@ -5,11 +5,11 @@ what the seed alone causes cancels. Every flag of train.py applies to all arms.
 """
 
 import hashlib
-import itertools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain, product
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,7 @@ def curriculum_arms(fixed: str) -> dict[str, Flags]:
     if fixed == "loss":
         raise UserError("the study has arms by loss already; --difficulty picks its other score")
     arms = {"noop": {"curriculum": "noop"}}
-    for difficulty, name in itertools.product([fixed, "loss"], POOLS):
+    for difficulty, name in product([fixed, "loss"], POOLS):
         arms[f"{name}-{difficulty}"] = {"curriculum": name, "difficulty": difficulty}
     return arms
 
@@ -55,8 +55,8 @@ def curriculum_arms(fixed: str) -> dict[str, Flags]:
 def varied_arms(varied: Sequence[str], parser: Parser) -> dict[str, Flags]:
     """An arm for each combination of the values. Flags joined by + change together."""
     arms = {}
-    for combination in itertools.product(*map(_choices, varied)):
-        pairs = list(itertools.chain(*combination))
+    for combination in product(*map(_choices, varied)):
+        pairs = list(chain(*combination))
         words = []
         for name, value in pairs:
             switch = {"true": [f"--{name}"], "false": [f"--no-{name}"]}
@@ -100,27 +100,32 @@ def settings_of(flags: Flags, is_earlier: bool) -> Settings:
     return settings
 
 
-def make_comparable(arms: Sequence[Settings], varied: set[str]) -> tuple[Flags, str, list[int]]:
+def make_comparable(
+    arms: dict[str, Settings], varied: set[str]
+) -> tuple[Flags, str, dict[str, int]]:
     """Flags for all arms, so that they run equally long and are scored on the same text; the score
     to compare; and each arm's number of parameters. A bad arm is refused now."""
-    if varied & {"data", "max_tokens", "include", "skip_documents"} and not arms[0].val:
-        raise UserError("arms with different data need the same --val to be compared on")
-    loaded = [plan.load_data(settings) for settings in arms]
-    plans, sizes = [], []
-    for settings, data in zip(arms, loaded, strict=True):
+    plans, sizes = [], {}
+    loaded, samples, cuts = [], set(), set()
+    for name, settings in arms.items():
+        data = plan.load_data(settings)
         model = plan.build_model(settings, data)
-        plans.append(plan.make_plan(settings, data, model, Machine(torch.device("cpu"))))
-        sizes.append(parameter_counts(model)[0])
+        planned = plan.make_plan(settings, data, model, Machine(torch.device("cpu")))
+        plans.append(planned)
+        sizes[name] = parameter_counts(model)[0]
+        loaded.append(data)
+        samples.add(_text(fixed_sample(data.val, planned.val_tokens), data))
+        cuts.add((data.tokenizer.fingerprint, planned.context))
+
+    baseline, *_ = arms.values()
     flags: Flags = {}
-    if "eval_every" in arms[0].derived:  # enough for a curve
+    if "eval_every" in baseline.derived:  # enough for a curve
         flags["eval_every"] = math.ceil(max(p.paced_steps for p in plans) / 5)
     if not varied & {"steps", "epochs", "tokens_per_parameter", "batch_size", "context"}:
         flags["batch_size"] = plans[0].batch_size  # each would derive its own
-        if not arms[0].epochs:
+        if not baseline.epochs:
             flags["steps"] = plans[0].paced_steps
-
-    samples = (fixed_sample(d.val, p.val_tokens) for d, p in zip(loaded, plans, strict=True))
-    if len({_text(*pair) for pair in zip(samples, loaded, strict=True)}) > 1:
+    if len(samples) > 1:
         if len({_text(data.val, data) for data in loaded}) > 1:
             raise UserError(
                 "the arms would be scored on different text; give all the same --val, with the "
@@ -128,18 +133,18 @@ def make_comparable(arms: Sequence[Settings], varied: set[str]) -> tuple[Flags, 
             )
         flags["val_tokens"] = 2**40  # windows cut it differently, so only all of it is the same
     # Losses per token cannot be compared across tokenizers.
-    cuts = {(data.tokenizer.fingerprint, p.context) for data, p in zip(loaded, plans, strict=True)}
-    return flags, "val_bits_per_byte" if len(cuts) > 1 else plans[0].best, sizes
+    return flags, "val_bits_per_byte" if len(cuts) > 1 else baseline.best, sizes
 
 
 def _text(dataset: Dataset, data: Data) -> bytes:
     """A hash of what the targets spell."""
-    content = hashlib.sha256()
-    for start in range(0, len(dataset), 256):
-        for example in dataset.examples(np.arange(start, min(start + 256, len(dataset)))):
-            ids = example.ids[example.is_target]
-            spelled = ids[data.tokenizer.byte_lengths[ids] > 0].tolist()
-            content.update(b"".join(data.tokenizer.tokens[id] for id in spelled))
+    content, tokenizer = hashlib.sha256(), data.tokenizer
+    for index in np.arange(len(dataset)):
+        [example] = dataset.examples(index[None])
+        ids = example.ids[example.is_target]
+        content.update(
+            b"".join(tokenizer.tokens[id] for id in ids[tokenizer.byte_lengths[ids] > 0])
+        )
     return content.digest()
 
 
@@ -289,8 +294,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return common | arms[name] | {"seed": seed, "out": str(folder)}
 
     varied = set().union(*arms.values())
-    settings = [settings_of(flags_of(name, base.seed), is_earlier) for name in arms]
-    unused = [without_effect({*given, *varied}, plan.with_shape(arm)) for arm in settings]
+    settings = {name: settings_of(flags_of(name, base.seed), is_earlier) for name in arms}
+    unused = [without_effect({*given, *varied}, plan.with_shape(s)) for s in settings.values()]
     if not is_earlier and (in_every_arm := set.intersection(*unused)):
         raise UserError(min(in_every_arm))
     equal, metric, sizes = make_comparable(settings, varied)
@@ -301,7 +306,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     runs: dict[str, list[Path]] = {name: [] for name in arms}
     seeds = list(range(base.seed, base.seed + args.seeds))
-    for number, (seed, name) in enumerate(itertools.product(seeds, arms), 1):
+    for number, (seed, name) in enumerate(product(seeds, arms), 1):
         if name in runs:
             say(f"\nrun {number} of {len(seeds) * len(arms)}: {name}, seed {seed}")
             flags = flags_of(name, seed)
@@ -314,19 +319,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not runs:
         raise UserError("every arm diverged; lower the learning rates")
     if machine.is_main:
-        compared = compare(runs, metric, dict(zip(arms, sizes, strict=True)))
-        diverged = [name for name in arms if name not in runs]
-        report(compared, diverged, seeds, metric, out, itertools.chain(*runs.values()))
+        report(runs, sizes, seeds, metric, out)
 
 
 def report(
-    arms: list[Arm],
-    diverged: list[str],
-    seeds: list[int],
-    metric: str,
-    out: Path,
-    runs: Iterable[Path],
+    runs: dict[str, list[Path]], sizes: dict[str, int], seeds: list[int], metric: str, out: Path
 ) -> None:
+    """`sizes` has every arm, and `runs` those that did not diverge."""
+    arms, diverged = compare(runs, metric, sizes), [name for name in sizes if name not in runs]
     choose = min if LOWER_IS_BETTER[metric] else max
     best = choose(arms, key=itemgetter("mean"))["name"]
     found = dict(format=FORMAT, metric=metric, seeds=seeds, arms=arms, best=best, diverged=diverged)
@@ -334,7 +334,8 @@ def report(
     text = f"{table(arms, metric)}\nbest: {best}"
     for name in diverged:
         text += f"\n{name}: diverged"
-    if files := changed_code([kept for run in runs for kept in read_run(run).get("code", [])]):
+    code = [kept for run in chain(*runs.values()) for kept in read_run(run).get("code", [])]
+    if files := changed_code(code):
         text += f"\nchanged since these runs were trained: {files}"
     write_text(out / "sweep.txt", text + "\n")
     print(text)

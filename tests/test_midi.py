@@ -13,9 +13,8 @@ from errors import UserError
 from generate import Sampling
 from ingest.textfiles import Unusable
 from recipes.music import __main__ as music
-from recipes.music import composer, files, midi, versions
+from recipes.music import composer, corpus, files, midi
 from recipes.music.excerpts import Excerpts
-from recipes.music.judging import judge
 
 mido, symusic = pytest.importorskip("mido"), pytest.importorskip("symusic")
 pytest.importorskip("miditok")
@@ -61,7 +60,7 @@ def test_random_ids_are_a_readable_file_or_a_counted_failure(codec, tmp_path):
             while len(ids) < 200:
                 ids.append(random.choice(np.flatnonzero(codec.follows[ids[-1]])))
         score = codec.decode(ids)
-        sums = judge(score, midi.Facts(120, 0, False, "4/4", [0]))
+        sums = music.judge(score, midi.Facts(120, 0, False, "4/4", [0]))
         if score is not None:
             (tmp_path / "a.mid").write_bytes(score.dumps_midi())
             assert any(message.type == "note_on" for message in mido.MidiFile(tmp_path / "a.mid"))
@@ -305,14 +304,29 @@ def test_songs_that_share_only_a_pulse_or_a_bass_line_are_not_one_tune(bass, tmp
 
 def test_a_large_group_of_versions_is_found_in_linear_time():
     began = time.process_time()
-    groups = versions.tunes({n: versions.Sketch(b"same", []) for n in range(20_000)})
-    assert groups == [list(range(20_000))] and time.process_time() - began < 2
+    groups = corpus.tunes({n: corpus.Sketch(b"same", []) for n in range(20_000)})
+    assert groups == [set(range(20_000))] and time.process_time() - began < 2
 
 
 def test_a_version_of_two_tunes_joins_them():
     phrases = [range(10), range(10, 20), range(50, 60), range(20), range(10, 20)]
-    sketches = {n: versions.Sketch(bytes([n]), list(own)) for n, own in enumerate(phrases)}
-    assert versions.tunes(sketches) == [[0, 1, 3, 4], [2]]
+    sketches = {n: corpus.Sketch(bytes([n]), list(own)) for n, own in enumerate(phrases)}
+    assert corpus.tunes(sketches) == [{0, 1, 3, 4}, {2}]
+
+
+def test_versions_of_a_tune_are_grouped_whatever_their_introductions():
+    rng = np.random.default_rng(0)
+
+    def sketch(*parts):
+        score, track = symusic.Score(), symusic.Track()
+        track.notes = [symusic.Note(99 * n, 99, p, 64) for n, p in enumerate(np.concatenate(parts))]
+        score.tracks.append(track)
+        return corpus.sketch(score)
+
+    tunes = rng.integers(50, 70, (30, 80))
+    intros = [sketch(rng.integers(50, 70, 9 + n), tune + 3) for n, tune in enumerate(tunes)]
+    sketches = dict(enumerate([*map(sketch, tunes), *intros]))
+    assert corpus.tunes(sketches) == [{n, 30 + n} for n in range(30)]
 
 
 def short_bars(codec, end):

@@ -15,7 +15,7 @@ from errors import UserError
 from recipes.common import Prepared
 from recipes.encoders import FrozenEncoder
 from recipes.music import __main__ as music
-from recipes.music import captions, files, judging, midi, wordings
+from recipes.music import captions, files, midi
 from recipes.music.corpus import PIECES
 from recipes.music.excerpts import Excerpts
 
@@ -47,16 +47,16 @@ def test_varied_music_matches_its_varied_caption(data, codec):
     excerpts = Excerpts(data, "train", 256, None)
     excerpts.split = "test"  # for its wordings: it has too few pieces of its own
     drawn = excerpts.openings(100, 8)
-    assert all(all(judging.judge(codec.decode(ids), facts).values()) for ids, _, facts in drawn)
+    assert all(all(music.judge(codec.decode(ids), facts).values()) for ids, _, facts in drawn)
     assert len({facts.tonic for *_, facts in drawn}) == 12
     assert len({captions.tempo_bin(facts.tempo) for *_, facts in drawn}) == 9
     assert len({tuple(facts.programs) for *_, facts in drawn}) > 5
     for _, caption, facts in drawn:
         said, pace = caption.lower().replace("-", " "), captions.tempo_bin(facts.tempo)
         for words in (
-            [f"{tonic} major" for tonic in wordings.TONICS[facts.tonic]],
+            [f"{tonic} major" for tonic in captions.TONICS[facts.tonic]],
             ["3/4", "waltz time"],
-            [str(facts.tempo), wordings.MARKINGS[pace], *wordings.PACES[pace]],
+            [str(facts.tempo), captions.MARKINGS[pace], *captions.PACES[pace]],
             *map(captions.instrument_names, facts.programs),
         ):
             assert any(word.lower() in said for word in words), (caption, words)
@@ -91,7 +91,7 @@ def test_held_out_wordings_state_every_fact_in_words_that_training_lacks():
     facts, random = midi.Facts(100, 4, True, "6/8", [42]), np.random.default_rng(0)
     trained = {shape(captions.write_caption(facts, captions.TOPICS, random)) for _ in range(2000)}
     words = {word for caption in trained for word in caption.split()}
-    held_out = [w for split in ("val", "test") for w in wordings.HELD_OUT[split]]
+    held_out = [w for split in ("val", "test") for w in captions.HELD_OUT[split]]
     assert len(set(held_out)) == 24
     for wording in held_out:
         assert all(f"{{{name}}}" in wording for name in ("key", "metre", "instruments"))
@@ -132,22 +132,6 @@ def test_the_last_excerpt_keeps_the_key_of_its_piece(data, codec):
     assert excerpts.draw(0, np.random.default_rng(0)).facts.tonic == 6
 
 
-def test_endings_are_reported_beside_the_real_ones(codec, tmp_path):
-    def piece(parts, ended=True):
-        ids = codec.encode(files.read_score(write_song(tmp_path / "a.mid", parts)))
-        return np.append(ids, [codec.end] * ended).astype(int)
-
-    on_d = piece({0: [69, 66], 33: [45, 38], -1: [36, 36, 36]})
-    on_a = piece({0: [66, 62], 33: [38, 45]})
-    after_the_bass = piece({0: [69, 66, 62], 33: [45]})
-    written = [on_d, on_a, piece({-1: [36]}), piece({0: [62]}, ended=False)]
-    real = [on_d, on_d, after_the_bass, on_a]
-    wanted = [midi.Facts(120, 2, False, "4/4", [0])] * 4
-    found = judging.report(codec, written, judging.shares(codec, real, wanted), wanted)
-    assert (found["ended"], found["on_tonic"]) == (3 / 4, 1 / 3)
-    assert (found["ended_real"], found["on_tonic_real"]) == (1, 3 / 4)
-
-
 def test_songs_of_many_tracks_go_from_a_table_to_a_score(encoder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(music, "TRAINING_SAMPLE", 2)
     # Each bar is the last by a chance of one in 17, so a piece needs the whole limit of 200.
@@ -175,8 +159,7 @@ def test_songs_of_many_tracks_go_from_a_table_to_a_score(encoder, tmp_path, caps
     music.score([run, "--data", data, "--temperature", "0.5"])
     found = json.loads(capsys.readouterr().out)
     assert (found["pieces"], found["instruments"], found["metre"]) == (3, 1, 1)
-    assert (found["ended_real"], found["on_tonic_real"]) == (1, 1)
-    assert (found["ended"], found["on_tonic"]) == (1, 1)
+    assert (found["ended_real"], found["ended"]) == (1, 1)
 
     monkeypatch.setattr(music, "MAX_BARS", 4)
     music.generate([run, "--caption", "Electric bass.", "--out", str(tmp_path / "a.mid")])
@@ -206,7 +189,7 @@ def test_repeated_notes_are_counted_in_the_top_line():
     for beat, pitch in enumerate([72, 72, 74, 76, 77]):
         track.notes.extend([symusic.Note(480 * beat, 480, p, 64) for p in (48, pitch)])
     score.tracks.append(track)
-    assert judging.repeated_notes([score, None]) == 0.25
+    assert music.repeated_notes([score, None]) == 0.25
 
 
 @pytest.mark.parametrize(
@@ -221,7 +204,7 @@ def test_a_piece_is_saved_with_its_key_signature(tmp_path, tonic, minor, key):
 
 def test_near_misses_count_only_where_they_should(tmp_path):
     c_major_at_100 = files.read_score(write_midi(tmp_path / "a.mid"))
-    sums = judging.judge(c_major_at_100, midi.Facts(110, 9, True, "6/8", [0]))
+    sums = music.judge(c_major_at_100, midi.Facts(110, 9, True, "6/8", [0]))
     assert [name for name in sums if sums[name]] == [
         "readable",
         "tempo_within_one",
@@ -288,6 +271,7 @@ def test_train_generate_and_score(data, encoder, tmp_path, capsys, monkeypatch):
     )
     assert len(list(tmp_path.glob("saved/*.mid"))) == 6
     found = json.loads(capsys.readouterr().out)
+    assert (found["ended_real"], found["ended"]) == (0, 0)  # both are cut after four bars
     assert (found["captions"], found["metre"], found["tempo_ceiling"]) == (
         6,
         1,

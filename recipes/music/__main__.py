@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import checkpoint
 import train as loop
 from config import Presets
@@ -19,13 +21,14 @@ from errors import UserError, run_command
 from generate import Sampling
 from model import GPT
 from recipes import common
+from recipes.common import mean
 from recipes.encoders import FrozenEncoder
-from recipes.music import bundled, midi
-from recipes.music.captions import describe, unknown_terms
+from recipes.music import files, midi
+from recipes.music.captions import describe, tempo_bin, unknown_terms
 from recipes.music.composer import Composer
 from recipes.music.corpus import PIECES, Options, prepare_music
 from recipes.music.excerpts import Captioned, Excerpts
-from recipes.music.judging import SCORES, judge, report, shares
+from recipes.music.midi import Facts
 from support.console import say, warn
 from support.files import digest, digest_files
 from support.flags import flag
@@ -40,6 +43,7 @@ PRESETS: Presets = {
         out="runs/music",
     ),
 }  # fmt: skip
+SCORES = ["readable", "tempo", "tempo_within_one", "key", "key_or_relative", "metre", "instruments"]
 TRAINING_SAMPLE = 32  # captions scored at each validation
 TRAINING_BARS = 8  # composed for each
 MAX_BARS = 200  # of a piece that does not end by itself
@@ -164,13 +168,69 @@ def score(argv: Sequence[str]) -> None:
     real, captions, wanted = zip(*test.openings(flags.limit, composer.bars), strict=True)
     written = composer.compose(captions)
     codec = midi.codec_of(composer.notes)  # the folder's tokens may be others
+    pieces, real_pieces = list(map(codec.decode, written)), list(map(test.codec.decode, real))
     if flags.save:
         flags.save.mkdir(parents=True, exist_ok=True)
-        for number, piece in enumerate(map(codec.decode, written)):
+        for number, piece in enumerate(pieces):
             if piece:
                 (flags.save / f"{number:04}.mid").write_bytes(piece.dumps_midi())
-    counts = {"captions": len(wanted), "pieces": min(len(wanted), len(test.pieces))}
-    common.print_scores(counts | report(codec, written, shares(test.codec, real, wanted), wanted))
+
+    # The model's scores lie between the real pieces' and its own against other captions.
+    own, ceiling = shares(pieces, wanted), shares(real_pieces, wanted)
+    floor = shares(pieces, [wanted[i] for i in np.random.default_rng(0).permutation(len(wanted))])
+    found = {
+        "captions": len(wanted),
+        "pieces": min(len(wanted), len(test.pieces)),
+        "minor_captions": sum(facts.minor for facts in wanted),
+        "readable": own.pop("readable"),
+    }
+    for name in own:
+        found |= {name: own[name], f"{name}_ceiling": ceiling[name], f"{name}_floor": floor[name]}
+    found |= {
+        "repeated": repeated_notes(pieces),
+        "repeated_real": repeated_notes(real_pieces),
+        "ended": mean([codec.end in ids for ids in written]),
+        "ended_real": mean([codec.end in ids for ids in real]),
+    }
+    common.print_scores(found)
+
+
+def judge(score: Any, want: Facts) -> dict[str, float]:
+    """Tokens that spelled no music (None) count as 0 in each score."""
+    if score is None:
+        return dict.fromkeys(SCORES, 0)
+    got = midi.facts_of(score)
+    bins_apart = abs(tempo_bin(got.tempo) - tempo_bin(want.tempo))
+    return dict(
+        readable=True,
+        tempo=bins_apart == 0,
+        tempo_within_one=bins_apart <= 1,
+        key=got.tonic == want.tonic and got.minor == want.minor,
+        key_or_relative=got.sharps == want.sharps,
+        metre=got.metre == want.metre,
+        instruments=got.programs == want.programs,
+    )
+
+
+def shares(scores: Sequence[Any], wanted: Sequence[Facts]) -> dict[str, float | None]:
+    """Each score as a share, and the key's also over the major and the minor captions apart."""
+    judged = list(map(judge, scores, wanted))
+    found = {name: mean([item[name] for item in judged]) for name in SCORES}
+    for mode in "major", "minor":
+        pairs = zip(judged, wanted, strict=True)
+        found[f"key_{mode}"] = mean([item["key"] for item, want in pairs if want.mode == mode])
+    return found
+
+
+def repeated_notes(scores: Sequence[Any]) -> float:
+    """The share of a piece's notes, in each track's top line, that repeat the pitch before them;
+    averaged over the pieces. One note, struck for ever, would be in a key but no music."""
+    each = []
+    for score in filter(None, scores):
+        lines = [midi.top_line(track) for track in score.tracks if not track.is_drum]
+        if steps := [step for line in lines for step in np.diff(line)]:
+            each.append(steps.count(0) / len(steps))
+    return mean(each) or 0.0
 
 
 def demo(argv: Sequence[str]) -> None:
@@ -179,7 +239,7 @@ def demo(argv: Sequence[str]) -> None:
     data = args.out / "data"
     run = args.out / "run"
     show = partial(common.demonstrate, "music")
-    show(prepare, *bundled.gather(args.out / "scores"), "--out", data, "--velocities", 0)
+    show(prepare, *files.gather_bundled(args.out / "scores"), "--out", data, "--velocities", 0)
     show(train, "--data", data, "--out", run, *flags)
     caption = "A lively jig in E minor and 6/8 time, for the fiddle."
     show(generate, run, "--caption", caption, "--out", args.out / "tune.mid")

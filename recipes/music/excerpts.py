@@ -24,8 +24,15 @@ from data import Example
 from errors import UserError
 from recipes.common import Prepared, pick
 from recipes.encoders import FrozenEncoder
-from recipes.music import captions, wordings
-from recipes.music.captions import TEMPO_EDGES, TOPICS
+from recipes.music.captions import (
+    HELD_OUT,
+    TEMPO_EDGES,
+    TOPICS,
+    drop_sentences,
+    fill,
+    terms,
+    write_caption,
+)
 from recipes.music.corpus import PIECES
 from recipes.music.midi import FASTEST, SLOWEST, Facts, codec_of
 
@@ -86,9 +93,9 @@ class Excerpts(Prepared):
                 ids = codec.flatten(ids, facts.tonic, pick(MINORS, random))
                 facts = facts._replace(minor=True)
             ids, facts = self.vary(ids, facts, topics, random)
-            caption = captions.write_caption(facts, topics, random)
+            caption = write_caption(facts, topics, random)
         elif sparse:
-            caption = captions.drop_sentences(caption, random)
+            caption = drop_sentences(caption, random)
         ids = np.array([codec.tokenizer.start, *codec.header(facts), *ids])
         if is_last:
             ids = np.append(ids, codec.end)
@@ -107,7 +114,7 @@ class Excerpts(Prepared):
             ids = self.codec.first_bars(np.append(whole, self.codec.end), bars)
             if not caption:
                 ids, facts = self.vary(ids, self.codec.heard_in(ids, facts), TOPICS, random)
-                caption = captions.fill(pick(wordings.HELD_OUT[self.split], random), facts, random)
+                caption = fill(pick(HELD_OUT[self.split], random), facts, random)
             found.append(Captioned(ids, caption, facts))
         return found
 
@@ -115,7 +122,7 @@ class Excerpts(Prepared):
         """What a caption can ask for: the terms that fit any of 2,000 excerpts."""
         random = default_rng(0)
         drawn = (self.draw(index, random) for index in random.integers(len(self), size=2000))
-        return {term for item in drawn for term in captions.terms(item.facts)}
+        return {term for item in drawn for term in terms(item.facts)}
 
     def vary(
         self, ids: np.ndarray, facts: Facts, topics: Sequence[str], random: Generator

@@ -211,6 +211,13 @@ def facts_of(score: Any) -> Facts:
     )
 
 
+def top_line(track: Any) -> np.ndarray:
+    """Of the notes that begin together, the highest one's pitch."""
+    notes = track.notes.numpy()
+    order = np.lexsort((notes["pitch"], notes["time"]))
+    return notes["pitch"][order][np.diff(notes["time"][order], append=np.inf) > 0]
+
+
 def _key_fits(weights: np.ndarray) -> np.ndarray:
     """The correlation of twelve notes' weights with each major key, and then each minor one."""
     return np.corrcoef(weights, _PROFILES)[0, 1:] if weights.std() else np.zeros(24)
