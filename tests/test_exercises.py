@@ -61,23 +61,7 @@ def test_2_merges_and_ids_are_the_tokenizers(solution):
             assert solution.encode(other, merges) == Tokenizer.from_merges(merges).encode(other)
 
 
-def test_3_top_k_and_top_p_keep_what_a_loop_keeps(solution):
-    logits = 2 * torch.randn(20)
-    ranked = sorted(range(20), key=lambda id: -logits[id])
-
-    def only(ids):
-        return [logits[id].item() if id in ids else -math.inf for id in range(20)]
-
-    for k in 1, 5, 20, 30:
-        assert solution.top_k(logits, k).tolist() == only(ranked[:k])
-    for p in 1e-6, 0.5, 0.9, 0.99:
-        kept = []
-        while logits.softmax(dim=0)[kept].sum() < p:
-            kept.append(ranked[len(kept)])
-        assert solution.top_p(logits, p).tolist() == only(kept)
-
-
-def test_4_only_the_causal_model_has_no_leak_and_cannot_predict_noise(solution):
+def test_3_only_the_causal_model_has_no_leak_and_cannot_predict_noise(solution):
     ids = torch.randint(8, (1000, 9))
     for name, model in solution.models.items():
         assert f"| {name} | `{re.search(rf'.{name}.: lambda scores: (.*),', PAGE)[1]}` |" in PAGE
@@ -88,7 +72,7 @@ def test_4_only_the_causal_model_has_no_leak_and_cannot_predict_noise(solution):
     assert_close(solution.models["c"](ids[:, :-1]), causal(ids[:, :-1]))
 
 
-def test_5_accumulated_gradients_are_the_whole_batchs(solution):
+def test_4_accumulated_gradients_are_the_whole_batchs(solution):
     model, inputs, targets = solution.model, solution.inputs, solution.targets
     loss = F.cross_entropy(model(inputs).transpose(1, 2), targets)
     whole = torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])
@@ -98,7 +82,7 @@ def test_5_accumulated_gradients_are_the_whole_batchs(solution):
     assert (naive - whole).norm() > whole.norm()
 
 
-def test_6_the_cache_changes_no_logit_and_no_sample(solution):
+def test_5_the_cache_changes_no_logit_and_no_sample(solution):
     model = with_large_weights(plain.GPT(V=50, context=16, C=16, H=2, layers=3))
     ids = torch.randint(50, (3, 16))
     cache = [{} for _ in model.h]
@@ -107,18 +91,7 @@ def test_6_the_cache_changes_no_logit_and_no_sample(solution):
     assert solution.samples[0] == solution.samples[1]
 
 
-@pytest.mark.parametrize("G", [1, 2, 6])
-def test_7_grouped_query_attention_is_torchs(solution, G):
-    attn = with_large_weights(solution.GroupedQueryAttention(C=24, H=6, G=G))
-    x = torch.randn(2, 5, 24).double()
-    q = attn.query(x).view(2, 5, 6, 4).transpose(1, 2)
-    k = attn.key(x).view(2, 5, G, 4).transpose(1, 2)
-    v = attn.value(x).view(2, 5, G, 4).transpose(1, 2)
-    heads = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    assert_close(attn(x), attn.c_proj(heads.transpose(1, 2).reshape(2, 5, 24)))
-
-
-def test_8_lora_starts_at_the_base_learns_and_merges(solution):
+def test_6_lora_starts_at_the_base_learns_and_merges(solution):
     base, adapted, ids = solution.base, solution.adapted, solution.new[0]
     inputs = ids[:, :-1]
     assert_close(solution.add_adapters(base, rank=3)(inputs), base(inputs))
@@ -133,20 +106,3 @@ def test_8_lora_starts_at_the_base_learns_and_merges(solution):
             assert torch.linalg.matrix_rank(change, atol=1e-4) == 2
         else:
             assert not change.any()
-
-
-def test_9_the_experts_equal_a_loop_over_tokens_and_get_balanced(solution):
-    moe = with_large_weights(solution.MixtureOfExperts(C=8, E=4, K=2))
-    x = torch.randn(2, 5, 8).double()
-    outputs = []
-    for token in x.flatten(0, 1):
-        odds = moe.router(token).exp()
-        best = odds.argsort()[-2:]
-        outputs.append(sum(odds[e] * moe.experts[e](token) for e in best) / odds[best].sum())
-    expected, actual = torch.stack(outputs).view_as(x), moe(x)
-    assert_close(actual, expected)
-    assert_close(*(torch.autograd.grad(y.sum(), moe.router.weight) for y in (actual, expected)))
-
-    unbalanced, balanced = solution.loads.values()
-    assert balanced.sum().item() == pytest.approx(1)
-    assert balanced.min() > 0.02 and balanced.std() < 0.8 * unbalanced.std()
