@@ -106,3 +106,20 @@ def test_6_lora_starts_at_the_base_learns_and_merges(solution):
             assert torch.linalg.matrix_rank(change, atol=1e-4) == 2
         else:
             assert not change.any()
+
+
+def test_7_the_experts_equal_a_loop_over_tokens_and_get_balanced(solution):
+    moe = with_large_weights(solution.MixtureOfExperts(C=8, E=4, K=2))
+    x = torch.randn(2, 5, 8).double()
+    outputs = []
+    for token in x.flatten(0, 1):
+        odds = moe.router(token).exp()
+        best = odds.argsort()[-2:]
+        outputs.append(sum(odds[e] * moe.experts[e](token) for e in best) / odds[best].sum())
+    expected, actual = torch.stack(outputs).view_as(x), moe(x)
+    assert_close(actual, expected)
+    assert_close(*(torch.autograd.grad(y.sum(), moe.router.weight) for y in (actual, expected)))
+
+    unbalanced, balanced = solution.loads.values()
+    assert balanced.sum().item() == pytest.approx(1)
+    assert balanced.min() > 0.02 and balanced.std() < 0.8 * unbalanced.std()
