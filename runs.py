@@ -96,6 +96,7 @@ class Run:
             can_save = self._is_between_updates and self.machine.world == 1
             if can_save and re.search(OUT_OF_MEMORY, str(error)):
                 traceback.clear_frames(stack)  # which frees the failed step's tensors
+                self.model.zero_grad()
                 self.save()
         finally:
             self._held.__exit__(kind, error, stack)

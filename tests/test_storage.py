@@ -92,8 +92,8 @@ def test_the_cache_keeps_only_what_the_files_are_now(tmp_path, monkeypatch):
     for words in 100, 101:
         (tmp_path / "a.txt").write_text(prose(words), encoding="utf-8")
         run_training(tmp_path / "a.txt", tmp_path / str(words), tokenizer="bpe:260", steps=1)
-    assert len(list(tmp_path.glob("cache/**/tokens.bin"))) == 2
-    assert len(list(tmp_path.glob("cache/**/tokenizer.json"))) == 3
+    assert len(list(tmp_path.glob("cache/**/tokens.bin"))) == 3  # one is the tokenizer's sample
+    assert len(list(tmp_path.glob("cache/**/tokenizer.json"))) == 4
     assert documents(in_use) == [prose(99)]
 
 
