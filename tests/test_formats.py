@@ -10,6 +10,9 @@ recipe, results.json, and in written.json what the speech and music models wrote
 format-3/ holds runs on files (notes; one document, with dropout; completions, with experts and
 Muon; a curriculum by loss, saved in the middle of a stage), a prepared corpus, results.json, and
 for conditions and for each recipe a prepared folder and a run on it.
+
+format-4/ holds runs on notes, on completions (with experts) and on a prepared corpus, each with its
+files.json; results.json; and two runs of edited models.
 """
 
 import importlib
@@ -96,6 +99,7 @@ def test_the_corpora_open_whole(enter):
         *[(2, run, False) for run in ("music", "speech", "speech-unpacked")],
         *[(3, run, True) for run in ("run", "book", "experts", "curriculum", "condition")],
         *[(3, run, True) for run in LIBRARIES],
+        *[(4, run, True) for run in ("run", "experts", "prepared")],
     ],
 )
 def test_a_run_goes_on_with_its_optimizer_and_its_data(version, run, as_it_was, enter, capsys):
@@ -165,6 +169,9 @@ def test_music_models_compose_as_they_did(version, enter):
         (1, "run experts"),
         (2, "run/step-000002"),
         (3, "book"),
+        (4, "run"),
+        (4, "experts"),
+        (4, "prepared"),
         (3, "experts/step-000002 --data notes"),
     ],
 )

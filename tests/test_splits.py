@@ -193,7 +193,18 @@ def test_a_new_file_stops_neither_resuming_nor_scoring(star, tmp_path, capsys):
             run_training(data(), run, steps=7)
 
 
-@pytest.mark.parametrize("version, run", [(2, "run"), (3, "run"), (3, "book"), (3, "experts")])
+@pytest.mark.parametrize(
+    "version, run",
+    [
+        (2, "run"),
+        (3, "run"),
+        (3, "book"),
+        (3, "experts"),
+        (4, "run"),
+        (4, "experts"),
+        (4, "prepared"),
+    ],
+)
 def test_init_on_the_same_data_keeps_the_runs_split(version, run, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / f"tests/format-{version}", tmp_path / "copy"))
     stored = json.loads(Path(run, "run.json").read_text())
