@@ -16,6 +16,7 @@ from config import Reading
 from errors import UserError
 from ingest import marks, tables, textfiles
 from ingest.sources import Source, is_file
+from ingest.splitting import hash_of
 from ingest.tables import fields_of, nested
 from ingest.textfiles import Unusable
 from recipes.speech.tokens import (
@@ -142,7 +143,7 @@ def with_sounds(utterances: Iterable[Utterance]) -> Iterator[Utterance]:
     of_file = functools.cache(lambda p: digest_files([p]) if p and p.is_file() else p or "")
     for u in utterances:
         described = f"{of_file(u.path)} {u.offset} {u.audio.tolist()}"
-        yield u._replace(sound=textfiles.hash_of(described.encode()))
+        yield u._replace(sound=hash_of(described.encode()))
 
 
 def _is_ljspeech(path: Path) -> bool:
