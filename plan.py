@@ -98,11 +98,7 @@ def with_shape(settings: Settings) -> Settings:
         "fineweb_shards" in settings.derived and not settings.resumed_steps
     )
     if is_unset and any(map(sources.is_fineweb, settings.data)):
-        with torch.device("meta"):  # shapes without memory
-            active = parameter_counts(GPT(model_config(settings)))[1]
-        budget = settings.tokens_per_parameter * active
-        step_tokens = _batch_size(settings, budget, settings.context) * settings.context
-        needed, had = _shards_needed(settings, budget, step_tokens), settings.fineweb_shards or 0
+        needed, had = _shards_needed(settings), settings.fineweb_shards or 0
         if 0 < had < needed and checkpoints(Path(settings.out)):
             raise UserError(
                 f"that length needs {needed} of FineWeb's shards, and {settings.out} has {had}; "
@@ -112,12 +108,14 @@ def with_shape(settings: Settings) -> Settings:
     return settings
 
 
-def _shards_needed(s: Settings, budget: float, step_tokens: int) -> int:
+def _shards_needed(s: Settings) -> int:
     """How many of FineWeb's shards a job will read. A length in epochs needs all that there is."""
     from ingest import shards
 
-    steps = s.resumed_steps or s.steps
-    tokens = steps * step_tokens if steps else budget
+    with torch.device("meta"):  # shapes without memory
+        tokens = s.tokens_per_parameter * parameter_counts(GPT(model_config(s)))[1]
+    if steps := s.resumed_steps or s.steps:
+        tokens = steps * _batch_size(s, tokens, s.context) * s.context
     if s.epochs:
         tokens = math.inf
     if s.weights:

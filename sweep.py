@@ -139,8 +139,8 @@ def make_comparable(
 def _text(dataset: Dataset, data: Data) -> bytes:
     """A hash of what the targets spell."""
     content, tokenizer = hashlib.sha256(), data.tokenizer
-    for index in np.arange(len(dataset)):
-        [example] = dataset.examples(index[None])
+    for index in range(len(dataset)):
+        [example] = dataset.examples(np.array([index]))
         ids = example.ids[example.is_target]
         content.update(
             b"".join(tokenizer.tokens[id] for id in ids[tokenizer.byte_lengths[ids] > 0])

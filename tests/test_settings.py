@@ -141,6 +141,7 @@ def test_a_flag_that_is_given_holds_or_is_refused(preset, monkeypatch):
         assert "difficulty" not in flags or made.curriculum != "noop"
         assert "min_lr" not in flags or made.schedule != "constant"
     assert n_held > 10
+    assert not plan.read_settings("", ["--preset", preset, "--tokens-per-parameter", "1"]).steps
 
 
 def test_nanogpts_spellings_are_read_or_answered(capsys):

@@ -111,9 +111,6 @@ def _load(flags: Composing) -> Composer:
     notes: Any = loaded.notes
     if "remi" not in notes or "encoder" not in notes:
         raise UserError(f"{flags.model} is not a model from: {common.spelled('music', 'train')}")
-    if "known" not in notes:
-        # A model from before headers. Its captions were encoded a sentence at a time.
-        notes = notes | {"known": [], "header": False, "by_sentence": True}
     encoder = FrozenEncoder(notes["encoder"], loaded.model.head.device, "music")
     may_end = "ends" in notes and not flags.bars
     bars = flags.bars or (MAX_BARS if may_end else FIXED_BARS)
@@ -134,7 +131,7 @@ def generate(argv: Sequence[str]) -> None:
     if not flags.caption.strip() or flags.out.suffix.lower() not in (".mid", ".midi"):
         raise UserError("give a --caption with words in it, and an --out that ends in .mid")
     composer = _load(flags)
-    if (known := composer.notes["known"]) and (unknown := unknown_terms(flags.caption, known)):
+    if (known := composer.notes.get("known")) and (unknown := unknown_terms(flags.caption, known)):
         warn(f"the model was trained on little or no music like this: {', '.join(unknown)}")
     codec = midi.codec_of(composer.notes)
     [ids] = composer.compose([flags.caption])

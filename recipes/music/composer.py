@@ -44,13 +44,12 @@ class Composer(NamedTuple):
         codec = codec_of(notes)
         pieces = []
         for some in chunks(progress(captions, len(captions), "composed"), generation_batch(model)):
-            if notes.get("by_sentence"):
-                conditions = [np.concatenate(encoder.vectors(sentences(text))) for text in some]
-            else:
-                conditions = encoder.vectors(some)
             heads = [[codec.tokenizer.start]] * len(some)
-            if notes.get("header", True):
+            if "known" in notes:
+                conditions = encoder.vectors(some)
                 heads = _with_headers(model, codec, heads, conditions, sampling)
+            else:  # a stored model from before headers, which read a sentence at a time
+                conditions = [np.concatenate(encoder.vectors(sentences(text))) for text in some]
             pieces += write_bars(model, codec, heads, conditions, sampling, bars, may_end)
         return pieces
 
