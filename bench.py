@@ -69,6 +69,8 @@ def table(results: Results, matmul_rate: float) -> str:
         }
         if flops := ours[0].get("flops_per_token"):
             row["of the matmul rate"] = f"{np.median(rates) * flops / matmul_rate:.0%}"
+        if ours[0].get("operations"):
+            row["operations a step"] = str(runs[0].get("operations", ""))
         rows.append(row)
     return columns(rows)
 
@@ -78,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add(
         "works", nargs="*", metavar="WORK", default=["train", "generate", "score", "prepare"],
-        help="train, generate, score, prepare (the default), finetune, padding",
+        help="train, generate, score, prepare (the default), step, finetune, padding",
     )  # fmt: skip
     add("--peer", nargs=2, action="append", metavar=("NAME", "COMMAND"), help="one more side")
     add("--out", type=Path, metavar="FILE", help="also write every measurement there, as JSON")

@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,6 +37,10 @@ KINDS = {
 }
 HUNG = 1200  # seconds for one command; a first compilation can take minutes on a slow host
 SMALL = "--tokenizer bytes --n-layer 2 --n-embd 64 --context 64 --batch-size 16 --steps 40"
+
+
+def _rate(log: list[dict[str, Any]]) -> float:
+    return log[0]["tokens"] / np.median(np.diff([metrics["seconds"] for metrics in log]))
 
 
 class Checks:
@@ -69,8 +74,7 @@ class Checks:
                 run, "--tokenizer", self.folder,
             )  # fmt: skip
         first, *_, last = log = read_metrics(run)
-        rate = first["tokens"] / np.median(np.diff([metrics["seconds"] for metrics in log]))
-        found = f"loss {first['loss']:.2f} to {last['val_loss']:.2f}, {rate:,.0f} tokens/s"
+        found = f"loss {first['loss']:.2f} to {last['val_loss']:.2f}, {_rate(log):,.0f} tokens/s"
         if last["val_loss"] > 0.7 * first["loss"]:
             raise UserError(found)
         return f"{self.preset}: {found}"
@@ -103,6 +107,23 @@ class Checks:
         found = f"loss {here:.3f}, and {on_cpu:.3f} on the CPU"
         if abs(here - on_cpu) > 0.05:
             raise UserError(found)
+        return found
+
+    def cuda_graphs(self) -> str:
+        """Training with gradient accumulation, and sampling, with the flag and without it."""
+        rates, losses = [], []
+        for flag in "--compile", "--cuda-graphs":
+            run = Path(tempfile.mkdtemp(dir=self.folder))
+            words = f"{SMALL} {flag} --micro-batch 8 --log-every 1 --device {self.device}"
+            self.python(f"train.py {words} --out", run)
+            log = read_metrics(run)
+            rates.append(_rate(log))
+            losses.append(log[-1]["val_loss"])
+        command = f"sample.py --prompt def --temperature 0 --device {self.device}"
+        texts = {self.python(f"{command} {flag}", run) for flag in ("", "--cuda-graphs")}
+        found = f"loss {losses[1]:.3f} for {losses[0]:.3f}, {rates[1] / rates[0]:.2f} times as fast"
+        if abs(losses[0] - losses[1]) > 0.05 or len(texts) > 1:
+            raise UserError(f"{found}; it wrote {texts}")
         return found
 
     def tests(self) -> str:
@@ -142,6 +163,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             ("uneven rows", checks.like_the_cpu),
             ("experts", lambda: checks.like_the_cpu("--experts 4")),
             ("a condition", lambda: checks.like_the_cpu(condition=True)),
+            *[("--cuda-graphs", checks.cuda_graphs)] * (machine.device.type == "cuda"),
             ("the device's tests", checks.tests),
             ("bench.py", checks.bench),
         ]:

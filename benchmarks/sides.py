@@ -1,7 +1,8 @@
 """What bench.py times: each kind of work, as flatgpt does it and as its peer does.
 
-Our side calls what the commands call, but trains with AdamW, as the peer does. The peer's side is
-the library at its best: fused attention, GELU and AdamW, our precision, and compiled when we are.
+Our side calls what the commands call, but trains with AdamW, as the peer does; only the small step
+keeps Muon, whose many operations matter there. The peer's side is the library at its best:
+fused attention, GELU and AdamW, our precision, and compiled when we are.
 Only our side changes how the C library keeps freed memory (see devices.py), since that is part of
 flatgpt. Weights and tokens are random, which costs the same arithmetic and needs no download.
 
@@ -21,6 +22,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import plan
 from batches import Batcher
@@ -41,6 +44,8 @@ from training import validation
 from training.tokenizers import make_tokenizer
 
 PROMPT = list(range(16))
+# The work `step`: a model so small that a GPU waits for Python. It is nanoGPT's for Shakespeare.
+SMALL = GPTConfig(vocab_size=257, context=256, n_layer=6, n_head=6, n_embd=384, n_inner=1536)
 _SHAPES = [name for name, preset in PRESETS.items() if "n_embd" in preset]
 
 
@@ -58,6 +63,7 @@ class Job(Flags):
     device: str = flag("auto", "cuda, mps or cpu")
     precision: str = flag("auto", "as in train.py", choices=["auto", "fp32", "bf16", "fp16"])
     compile: bool = flag(False, "compile for training (default: on CUDA)")
+    cuda_graphs: bool = flag(False, "our side trains and generates with --cuda-graphs")
 
 
 def median_seconds(work: Callable[[], object], machine: Machine, times: int = 1) -> Any:
@@ -133,9 +139,11 @@ def _train(job: Job, config: GPTConfig, rows: list[Example]) -> np.ndarray:
     data = Data(pair_tokenizer(config.vocab_size), [Listed(rows)], Listed(rows[:1]), "random")
     with tempfile.TemporaryDirectory() as out:
         settings = make_settings(
-            out=out, optimizer="adamw", steps=job.steps + 1, log_every=1, eval_every=0,
-            batch_size=job.batch_size, compile=job.compile, precision=job.precision,
-            device=job.device, **{name: getattr(config, name) for name in SHAPE},
+            out=out, optimizer="muon" if config == SMALL else "adamw", steps=job.steps + 1,
+            log_every=1, eval_every=0, batch_size=job.batch_size,
+            precision=job.precision, device=job.device,
+            compile=job.compile or job.cuda_graphs, cuda_graphs=job.cuda_graphs,
+            **{name: getattr(config, name) for name in SHAPE},
         )  # fmt: skip
         log = read_metrics(train(settings, data))
     return np.diff([[metrics[key] for metrics in log] for key in ("tokens", "seconds")])
@@ -203,6 +211,7 @@ def _our_generation(job: Job, config: GPTConfig, machine: Machine) -> float:
         raise UserError(f"--new-tokens must be at most {room} with --model {job.model}")
     model = _our_model(config, machine)
     tokenizer = pair_tokenizer(config.vocab_size)
+    model.cuda_graphs = job.cuda_graphs and machine.device.type == "cuda"
     greedy = Sampling(job.new_tokens, temperature=0)
     with machine.evaluating(model):
         return job.new_tokens / median_seconds(
@@ -268,6 +277,7 @@ def _peer_preparing(job: Job, config: GPTConfig, machine: Machine) -> float:
 
 SIDES = {
     "train": {"flatgpt": _our_training, "transformers": _peer_training},
+    "step": {"flatgpt": _our_training, "transformers": _peer_training},
     "finetune": {"flatgpt": _our_finetuning, "transformers": _peer_finetuning},
     "generate": {"flatgpt": _our_generation, "transformers": _peer_generation},
     "score": {"flatgpt": _our_scoring, "transformers": _peer_scoring},
@@ -281,7 +291,7 @@ def measure(work: str, side: str, **flags: Any) -> dict[str, float]:
     machine = Machine(torch.device(job.device), job.precision)
     if side == "flatgpt" or job.device != "cpu":  # a peer keeps its own way with memory
         machine = choose_machine(job.device, job.precision)
-    config = shape(job.preset if work == "train" else job.model)
+    config = SMALL if work == "step" else shape(job.preset if work == "train" else job.model)
     if work == "finetune":  # this makes DistilGPT-2 of GPT-2
         config = replace(config, n_layer=config.n_layer // 2)
     # A forward pass multiplies and adds once for each weight, and attends to half of a sequence.
@@ -291,8 +301,26 @@ def measure(work: str, side: str, **flags: Any) -> dict[str, float]:
     return {
         "rate": SIDES[work][side](job, config, machine),
         "memory": peak_memory(machine),
-        "flops_per_token": forward * {"train": 3, "score": 1}.get(work, 0),
+        "flops_per_token": forward * {"train": 3, "step": 3, "score": 1}.get(work, 0),
+        "operations": count_operations(SIDES[work][side], job, machine) if work == "step" else 0,
     }
+
+
+def count_operations(side: Callable[..., float], job: Job, machine: Machine) -> int:
+    """How many operations an uncompiled step dispatches, from one update to the next. Views cost
+    a GPU no kernel, and so do not count."""
+    counts = [0]
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            counts[-1] += not operation.is_view
+            return operation(*args, **kwargs or {})
+
+    with Counting(), register_optimizer_step_post_hook(lambda *_: counts.append(0)):
+        side(replace(job, steps=1, compile=False, cuda_graphs=False), SMALL, machine)
+    return counts[1]
 
 
 def padding(job: Job, machine: Machine) -> dict[str, float]:

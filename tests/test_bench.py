@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 
 import pytest
 from helpers import write_rows
@@ -50,6 +51,14 @@ def test_every_side_runs(measure, monkeypatch):
     for work in works:
         [ours], [theirs] = found[work].values()
         assert 1 < ours["rate"] < 1e9 and 1 < theirs["rate"] < 1e9
+
+
+def test_the_small_step_dispatches_few_operations_for_each_layer(measure, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(subprocess, "run", run_here)
+    monkeypatch.setattr(sides, "SMALL", replace(sides.SMALL, context=8, n_embd=12, n_inner=48))
+    [ours], [theirs] = measure("step", "--rounds", "1", "--steps", "1")["step"].values()
+    assert 6 * 20 < ours["operations"] < 2 * theirs["operations"]
 
 
 def test_padding_is_counted(measure, tmp_path):
