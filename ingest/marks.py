@@ -4,6 +4,7 @@ docs/data.md states the rules.
 """
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,7 +72,7 @@ def marks_among(paths: Collection[Path]) -> dict[Path, Mark]:
 def split_of_value(value: Any) -> str:
     """The split that a cell of the `split` column names; "" if it is empty."""
     text = "" if value is None or value != value else str(value).strip().lower()  # NaN is empty
-    return word_in(text) or text
+    return word_in(unicodedata.normalize("NFKC", text)) or text
 
 
 def in_split(

@@ -114,7 +114,7 @@ def test_a_split_column_marks_rows(name, tmp_path):
 
 
 def test_a_split_column_may_be_missing_from_the_first_rows(tmp_path):
-    rows = [{"text": words(9, n)} for n in range(50)] + [{"text": "(val)", "Split": "validation"}]
+    rows = [{"text": words(9, n)} for n in range(50)] + [{"text": "(val)", "Split": "ｖａｌ"}]
     trained, val = sides(write_rows(tmp_path / "a.jsonl", rows))
     assert val == "(val)<|endoftext|>" and "(val)" not in trained
 

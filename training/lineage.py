@@ -23,7 +23,7 @@ from ingest.sources import Part, Source, is_prepared, parse
 from ingest.splitting import held_out
 from ingest.store import CUT_SHORT, Corpus
 from ingest.survey import find
-from support.console import Skipped
+from support.console import Skipped, say
 from support.files import absolute, read_versioned
 
 
@@ -86,6 +86,7 @@ class Parent:
         reading = replace(reading, skip_documents=0)
 
         def write(folder: Path) -> None:
+            say(f"reading the files of {self.run}, so as not to validate on their text")
             folder.mkdir(parents=True, exist_ok=True)
             with (folder / "hashes.bin").open("wb") as out:
                 for path, split in files.items():
