@@ -29,7 +29,7 @@ def cached(
     names = [absolute(source.name) for source in given]
     library = sysconfig.get_path("stdlib") if "stdlib" in names else ""
     folder = cache_entry(
-        sources=[*names, library, reading.include, reading.without],
+        sources=[*names, library, reading.include],
         state=[[*source.identity(), *source.files.values()] for source in given],
         how=[FORMAT, how, flag_values(reading, Reading)],
     )

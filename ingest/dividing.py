@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -25,18 +24,14 @@ def divide(
 ) -> list[Part]:
     """What to train on and what to validate on, given --data and --val."""
     asked = [find(name, reading, skipped, VALIDATION) for name in val]
-    # A source's first documents may be skipped in training so as to validate on them.
-    apart = [s for s in asked if not (reading.skip_documents and s.name in data)]
-    apart = [source for source in apart if source.name != "stdlib" and not is_prepared(source.name)]
-    paths = {p for s in apart for p, split in s.files.items() if split in ("", "train", UNMARKED)}
-    paths |= {Path(source.name) for source in apart}
-    reading = replace(reading, without=tuple(sorted(map(os.path.realpath, paths))))
-
     # A prepared folder whose own #val is asked for is trained on without it.
     data = [f"{n}#train" if f"{n}#val" in val and is_prepared(n) else n for n in data]
     chosen = [find(name, reading, Skipped()) for name in data if parse(name)[1]]
-    claimed = {Path(os.path.abspath(path)) for source in asked + chosen for path in source.files}
-    survey = Survey(_worth_reading(data, reading, skipped), reading, skipped, claimed)
+    # A source's first documents may be skipped in training so as to validate on them.
+    apart = [s for s in asked if not (reading.skip_documents and s.name in data)]
+    files = (file for source in apart + chosen for file in source.files.items())
+    claimed = {os.path.abspath(path) for path, split in files if split in ("", "train", UNMARKED)}
+    survey = Survey(_worth_reading(data, skipped), reading, skipped, claimed)
     survey.check_share()
     survey.set_scraps_aside()
 
@@ -86,17 +81,16 @@ def to_score(data: Sequence[str], reading: Reading, skipped: Skipped) -> list[So
     return found or [Source(data[0])]
 
 
-def _worth_reading(data: Sequence[str], reading: Reading, skipped: Skipped) -> list[str]:
+def _worth_reading(data: Sequence[str], skipped: Skipped) -> list[str]:
     """The shell's * names secrets and junk too."""
     root = Path(os.path.abspath(data[0])).parent
     is_root = len(data) > 1 and (root / ".git").exists()
     if is_root and {*map(os.path.abspath, data)} == {*map(str, root.glob("[!.]*"))}:
         return [os.path.relpath(root)]  # so that git is asked
-    names, without, given = [], set(reading.without), set(data)
-    for name in (name for name in data if f"{name}#train" not in given):
-        reason = len(data) > 1 and os.path.exists(name) and why_not_data(Path(name).absolute())
-        if reason or os.path.realpath(name) in without:
-            skipped.add(reason or "sources that are --val", name)
+    names = []
+    for name in data:
+        if reason := len(data) > 1 and os.path.exists(name) and why_not_data(Path(name).absolute()):
+            skipped.add(reason, name)
         else:
             names.append(name)
     return names

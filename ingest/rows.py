@@ -16,8 +16,9 @@ from hf import chat
 from hf.chat import Turn
 from ingest import conversations, marks, sources, tables
 from ingest.conversations import NULL, as_text, is_conversation, turns_of, without_end
+from ingest.splitting import hash_of
 from ingest.tables import fields_of, lowered, nested
-from ingest.textfiles import Bookmark, OtherFields, Text, Unusable, hash_of
+from ingest.textfiles import Bookmark, OtherFields, Text, Unusable
 from support.console import Skipped
 from tokenizer import Tokenizer
 

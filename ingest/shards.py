@@ -38,9 +38,8 @@ def open_source(source: Source, tokenizer: Tokenizer, reading: Reading) -> Corpu
     if sources.is_fineweb(name):
         split = "val" if split in VALIDATION else split.removeprefix("train")
         splits |= _fineweb(split, tokenizer, reading.n_shards)
-    remembers = any(map(Path.is_file, source.files))  # a stored run reads no new shards
     for path, word in sources.token_files(name).items():
-        if (path in source.files or not remembers) and str(path.resolve()) not in reading.without:
+        if {path, path.parent} & source.files.keys():  # a stored run reads no new shards
             splits[word].append(path)
     limit = 0 if "whole_shards" in reading.migrated else reading.max_tokens
     corpus = _open(name, sources.choose_split(name, splits, split or "train"), tokenizer, limit)

@@ -33,14 +33,14 @@ _STDLIB_TESTS = ("test", "tests", "idle_test", "dist-packages", "lib-dynload")
 
 class Survey:
     """For each source, its files by split. Several sources, perhaps from the shell's *, are judged
-    as a folder's entries are. Marked files that are `claimed` by another source are left to it."""
+    as a folder's entries are. Files that are `claimed` by another source are left to it."""
 
     def __init__(
         self,
         names: Sequence[str],
         reading: Reading,
         skipped: Skipped,
-        claimed: Collection[Path] = (),
+        claimed: Collection[str] = (),
     ) -> None:
         self.splits: dict[str, dict[str, Files]] = {name: defaultdict(dict) for name in names}
         self.marks: dict[Path, Mark] = {}  # of the files that a name holds out
@@ -51,10 +51,12 @@ class Survey:
         self._sort_by_column()
         for name, splits in self.splits.items():
             if name not in listed or ("train" in splits and token_files(name)):
-                splits["train"] = find(name, reading, skipped).files
+                files = find(name, reading, skipped).files.items()
+                taken = claimed if name in listed else ()
+                splits["train"] = {p: s for p, s in files if os.path.abspath(p) not in taken}
 
     def _sort_by_name(
-        self, listed: dict[str, list[Path]], has_others: bool, claimed: Collection[Path]
+        self, listed: dict[str, list[Path]], has_others: bool, claimed: Collection[str]
     ) -> None:
         tops = [Path(os.path.abspath(name)) for name in listed]
         named_for_training = [top for top in tops if word_in(top.name) == "train"]
@@ -87,6 +89,8 @@ class Survey:
             floor = len(top.parts) if is_alone else top_depth  # its own name then marks nothing
             for path in paths:
                 whole = Path(os.path.abspath(path))
+                if str(whole) in claimed:
+                    continue
                 mark = innermost(whole, depth, floor)
                 if not mark and len(whole.parts) > floor and path.is_symlink():
                     mark = innermost(target := path.resolve(), 0, len(target.parts) - 1)
@@ -94,7 +98,7 @@ class Survey:
                     self.splits[name]["train"][path] = UNMARKED
                     if "train" in "/".join(whole.parts[floor:]).lower():
                         self.named_train.append(path)
-                elif whole not in claimed:
+                else:
                     is_sure = mark.has_twin or mark.is_believed
                     is_config = among_code and mark.split in VALIDATION and not is_sure
                     split = SCRAPS if is_config else mark.split  # as requirements/dev.txt is
@@ -226,12 +230,10 @@ def _list(name: str, reading: Reading, skipped: Skipped) -> list[Path]:
     root = Path(name)
     if root.is_file() or is_dataset(root) or is_tokenized(name):
         return [root]
-    paths, without = [], set(reading.without)
+    paths = []
     for path in walk(root, skipped):
         if reading.include and not _is_included(path, root, reading.include):
             skipped.add("files outside --include", path)
-        elif without and os.path.realpath(path) in without:
-            skipped.add("files that are --val", path)
         else:
             paths.append(path)
     return paths

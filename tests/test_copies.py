@@ -121,6 +121,12 @@ def test_token_files_are_trained_on_as_they_are(tmp_path):
     assert val.startswith(trained)
 
 
+def test_folders_of_token_files_are_marked_by_their_names(tmp_path):
+    texts = {"train/a.bin": "a" * 99, "val/a.bin": "b" * 20}
+    write(tmp_path, {name: np.array([*t.encode()], "<u2").tobytes() for name, t in texts.items()})
+    assert [*map(set, sides([tmp_path / "train", tmp_path / "val"]))] == [{"a"}, {"b"}]
+
+
 def test_if_little_is_left_both_files_are_named(tmp_path):
     write(tmp_path, {"train.txt": words(900) + "More.", "val.txt": words(900)})
     with pytest.raises(UserError, match=r"train\.txt is a copy .*val\.txt; .*--keep-copies"):
@@ -225,3 +231,15 @@ def test_a_readme_and_a_new_shard_change_nothing(names, tmp_path, capsys):
     write(data, {names[1]: new})
     run_training(data, tmp_path / "run")
     assert f"1 new files, such as {data / names[1]}" in capsys.readouterr().err
+
+
+def test_a_shard_that_is_val_is_not_trained_on_also_in_a_stored_run(tmp_path):
+    shards = {name: np.array([*words(99, name).encode()], "<u2").tobytes() for name in "ab"}
+    data = write(tmp_path / "in", {f"{name}.bin": ids for name, ids in shards.items()})
+    val = [str(data / "b.bin")]
+    assert not shared(*sides(data, val=val))
+    run = run_training(data, tmp_path / "run", val=val)
+    record = json.loads((run / "files.json").read_text()) | {"without": val}
+    record["parts"][0]["train"] = [[str(data), {str(data): "unmarked"}]]  # as it was once stored
+    write(run, {"files.json": json.dumps(record)})
+    run_training(data, run, val=val, steps=7)

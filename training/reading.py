@@ -20,7 +20,7 @@ from errors import UserError
 from formats.copies import kept_spans
 from formats.run_files import FILES, read_run, run_around
 from ingest.corpora import open_sources, reading_unused
-from ingest.sources import Part, Source, describe, is_prepared
+from ingest.sources import Files, Part, Source, describe, is_prepared, token_files
 from ingest.store import Corpus
 from support.console import Skipped, count, say, warn
 from support.files import (
@@ -218,7 +218,6 @@ def _record(settings: Settings, parts: Sequence[Part]) -> dict[str, Any]:
         "format": FORMAT,
         "data": list(map(absolute, settings.data)),
         "val": list(map(absolute, settings.val)),
-        "without": parts[0].reading.without,
         "unused": listed(parts[0].unused),
         "parts": [{"train": listed(part.train), "val": listed(part.val)} for part in parts],
     }
@@ -235,21 +234,29 @@ def _still_holds(stored: dict[str, Any], settings: Settings) -> bool:
 def _remembered(stored: dict[str, Any], settings: Settings) -> list[Part]:
     from ingest.survey import Survey
 
-    reading = replace(settings.reading, without=tuple(stored["without"]))
+    reading = settings.reading
+
+    def present(files: dict[str, str]) -> Files:
+        found = {}
+        for path in filter(os.path.exists, files):
+            if os.path.isdir(path) and (shards := token_files(path)):  # once, these were not listed
+                found |= {
+                    p: s for p, s in shards.items() if str(p.resolve()) not in stored["without"]
+                }
+            else:
+                found[Path(path)] = files[path]
+        return found
 
     def side(listed: list[Any]) -> list[Source]:
         if gone := [path for _, files in listed for path in files if not os.path.exists(path)]:
             warn(f"{len(gone):,} of the files of {settings.out} are missing, such as {gone[0]}")
-        return [
-            Source(name, {Path(p): split for p, split in files.items() if os.path.exists(p)})
-            for name, files in listed
-        ]
+        return [Source(name, present(files)) for name, files in listed]
 
     unused = [source for source in side(stored.get("unused", [])) if source.files]
     parts = [Part(side(p["train"]), side(p["val"]), reading, (), unused) for p in stored["parts"]]
     known = {path for part in parts for source in [*part.train, *part.val] for path in source.files}
     now = Survey(list(map(absolute, settings.data)), reading, Skipped()).files("train")
-    if new := [path for path in now if path not in known and not is_prepared(str(path))]:
+    if new := [path for path in now if path not in known]:
         say(
             f"{settings.out} does not read {len(new):,} new files, such as {new[0]}; "
             f"to train on them too, give --branch {settings.out} and a new --out"
