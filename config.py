@@ -63,7 +63,6 @@ class Reading(Flags):
     skip_documents: int = flag(0, "skip each source's first documents", free=BY_OUTCOME)
 
     # Not flags.
-    without: tuple[str, ...] = ()  # the real paths of --val's files, which may lie inside --data
     n_shards: int | None = None  # of FineWeb
     # What formats/migrate.py has noted, so that a stored run finds its data unchanged.
     migrated: Mapping[str, Any] = field(default_factory=dict, hash=False)
@@ -78,7 +77,7 @@ class Reading(Flags):
             raise UserError(f"--rename takes OLD=NEW, as in answer=completion, not {wrong[0]}")
 
     def for_validation(self) -> Reading:
-        return replace(self, skip_documents=0, without=())
+        return replace(self, skip_documents=0)
 
 
 @dataclass(frozen=True)

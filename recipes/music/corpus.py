@@ -25,9 +25,9 @@ from errors import UserError
 from ingest import marks, sources, tables
 from ingest.folders import make_folder
 from ingest.sources import Part
-from ingest.splitting import held_out
+from ingest.splitting import hash_of, held_out
 from ingest.store import Writer
-from ingest.textfiles import Unusable, hash_of
+from ingest.textfiles import Unusable
 from recipes.common import Preparing, Rejects, write_lines
 from recipes.music import files, midi
 from recipes.music.midi import Facts
