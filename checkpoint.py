@@ -5,6 +5,7 @@ Wherever a model is named, the name is a checkpoint, a run (its best checkpoint)
 
 import math
 import re
+import shutil
 import zipfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -18,11 +19,19 @@ from data import Notes
 from errors import Incompatible, UserError, summary
 from formats import carried, checks, fingerprint
 from formats.run_files import checkpoints
-from formats.vocabulary import has_tokenizer, load_tokenizer, save_tokenizer
+from formats.vocabulary import FILES, has_tokenizer, load_tokenizer, save_tokenizer
 from generate import checked_length
 from model import GPT, GPTConfig
 from support.console import say
-from support.files import FORMAT, read_json, read_versioned, write_json
+from support.files import (
+    FORMAT,
+    cache_entry,
+    lock_for,
+    locked,
+    read_json,
+    read_versioned,
+    write_json,
+)
 from tokenizer import Tokenizer
 
 WEIGHTS = "pytorch_model.bin"
@@ -235,6 +244,7 @@ def tokenizer_of(name: str, cache: Path | None = None) -> Tokenizer:
 def find_tokenizer(name: str, preferred: str = "") -> str:
     """Where a model's tokenizer is. Revisions are often saved without one, and then take the
     `preferred` one, or else that of their `main` branch or of the folder around them."""
+    name = converted(name)
     if _has_tokenizer_files(name) or checkpoints(Path(name)):
         return name
     if preferred:
@@ -248,13 +258,32 @@ def find_tokenizer(name: str, preferred: str = "") -> str:
 
 
 def _has_tokenizer_files(name: str) -> bool:
-    """Of any kind that `transformers` reads."""
-    files = ["tokenizer.json", "merges.txt", "tokenizer.model", "tokenizer_config.json"]
     if is_hub_id(name):
         from hf import hub
 
-        return hub.has_any(name, files)
-    return any(Path(name, file).exists() for file in files)
+        return hub.has_any(name, FILES)
+    return has_tokenizer(Path(name))
+
+
+def converted(name: str) -> str:
+    """nanoGPT's ckpt.pt, or its folder, as a `transformers` folder in the cache. Any other name
+    stays what it is."""
+    path = Path(name, "ckpt.pt") if Path(name).is_dir() else Path(name)
+    if path.suffix != ".pt" or not path.is_file():
+        return name
+    from hf import hub, layouts
+
+    folder = cache_entry(str(path.resolve()), path.stat().st_mtime_ns, "nanoGPT")
+    with locked(lock_for(folder)):
+        if not (folder / "config.json").exists():  # it is written last
+            described, weights = layouts.from_nanogpt(load_tensors(path), name)
+            shutil.rmtree(folder.parent.parent, ignore_errors=True)  # from its earlier steps
+            folder.mkdir(parents=True)
+            save_tensors(weights, folder / WEIGHTS)
+            if described["vocab_size"] in (50257, 50304):  # else --tokenizer has to name it
+                save_tokenizer(hub.gpt2_tokenizer(), folder)
+            write_json(folder / "config.json", described)
+    return str(folder)
 
 
 def read_info(folder: Path) -> dict[str, Any]:
@@ -272,6 +301,7 @@ def read_model(
     name: str, read: Callable[[Path], T], cache: Path | None = None, weights: bool = False
 ) -> T:
     """`read` the folder that a name means. Of a Hub model, `weights` are fetched only if asked."""
+    name = converted(name)
     if is_hub_id(name):
         from hf import hub
 
@@ -297,8 +327,8 @@ def read_model(
             if weights and folder.exists():
                 raise UserError(f"{error}; or name another of the checkpoints in {name}") from error
     raise UserError(
-        f"{name} is not a run with a whole checkpoint, a `transformers` folder or a Hub id "
-        "(OWNER/NAME); nanoGPT's ckpt.pt is none of these"
+        f"{name} is not a run with a whole checkpoint, a `transformers` folder, nanoGPT's ckpt.pt "
+        "or a Hub id (OWNER/NAME)"
     )
 
 

@@ -8,30 +8,27 @@ repository. Scored on the same held-out text, the revisions show how the model l
     score     it: the mean cross-entropy of its predictions, and
     compare   it with the one before, with a standard error that tells a change from noise.
 
-The text is cut into windows as in data.py, and the losses of all their targets are summed. Then
+The text is cut into windows as in data.py, so that each token after the first is a target once.
+A multiple-choice question is scored in the same way, with each of its endings as the targets.
 
-    loss = sum / tokens       perplexity = exp(loss)       bits per byte = sum / ln(2) / bytes
-
-Only bits per byte can be compared between models with different tokenizers.
+Shapes: n targets in a chunk, V tokens in the vocabulary.
 """
 
 import math
 import sys
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
 
-import checkpoint
 from checkpoint import is_hub_id
 from data import Dataset
 from devices import Machine, choose_machine
 from errors import UserError, run_command
-from hf import causal, hub
+from hf import hub
+from model import GPT
 from scoring import curves, plots, texts
 from scoring.results import (
     Curve,
@@ -44,16 +41,16 @@ from scoring.results import (
     summary,
     table,
 )
-from scoring.revisions import Scoring, identify, saved_steps, with_siblings
-from scoring.texts import Text
+from scoring.revisions import Scoring, identify, load, saved_steps, with_siblings
+from scoring.texts import Question, Text
 from support.console import StatusLine, say, warn
-from support.files import FORMAT, check_writable, lock_for, locked, read_json
+from support.files import FORMAT, check_writable, lock_for, locked
 from support.flags import Parser, given_flags
-from tokenizer import Tokenizer
-from training.scores import Totals, predict, scoring_batcher
+from training.validation import count_rivals, predict, scoring_batcher
 
 # The text is cut into this many long blocks. The spread of their losses gives the standard error.
 BLOCKS = 256
+TARGET = np.dtype([("id", "i4"), ("window", "i8"), ("loss", "f4"), ("rivals", "i4")])
 
 
 def list_revisions(given: Sequence[str], scoring: Scoring) -> tuple[str, dict[str, str]]:
@@ -73,47 +70,57 @@ def list_revisions(given: Sequence[str], scoring: Scoring) -> tuple[str, dict[st
     return name, {r: found[r] for r in [*ordered[:: scoring.every], ordered[-1]]}
 
 
-def load(location: str, cache: Path | None, scoring: Scoring) -> tuple[Any, Tokenizer]:
-    """A revision's model and tokenizer: our GPT if that can load it, else `transformers`' model."""
-    preferred = "openai-community/gpt2" if scoring.tokenizer == "gpt2" else scoring.tokenizer
-    tokenizer = checkpoint.find_tokenizer(location, preferred)
-    folder = hub.download_config(location) if is_hub_id(location) else Path(location)
-    if not (scoring.trust_remote_code and "auto_map" in read_json(folder / "config.json")):
-        try:
-            loaded = checkpoint.load(location, cache, scoring.allow_changed_code, tokenizer)
-            return loaded.model, loaded.tokenizer
-        except UserError as error:
-            if (folder / checkpoint.INFO).exists():  # it is ours, so nobody else can do better
-                raise
-            say(f"scoring through `transformers`, since {error}")
-    return causal.load(location, tokenizer, cache, scoring.trust_remote_code)
-
-
-def score(
-    model: Any, tokenizer: Tokenizer, windows: Dataset, scoring: Scoring, machine: Machine
-) -> Totals:
-    """The loss of each target, -log(the probability that the model gave it), summed by window.
-    The mean comes last, so that every token counts the same, whatever its window or its batch."""
-    totals = Totals(len(windows), tokenizer, scoring.end_token)
-    batcher = scoring_batcher(model.to(machine.device), machine, scoring.micro_batch)
+def score(model: GPT, windows: Dataset, machine: Machine, micro_batch: int) -> np.ndarray:
+    """A table with a row for each target: its `id`; the number of its `window`; its `loss`, which
+    is -ln(the probability that the model gave it); and its `rivals`, the number of other tokens
+    that the model found at least as likely."""
+    batcher = scoring_batcher(model.to(machine.device), machine, micro_batch)
+    chunks = []
     with machine.evaluating(model), StatusLine() as status:  # no dropout, and no gradients
-        # `predict` runs the model, and gives its logits (n, V) for n targets at a time.
-        chunks = predict(model, windows, batcher, machine, status.percent("scoring"))
-        for logits, targets, window_numbers in chunks:
-            losses = F.cross_entropy(logits, targets, reduction="none")
-            totals.add(losses, logits, targets, window_numbers)  # it also counts right guesses
-    return totals
+        progress = status.percent("scoring")
+        # `predict` runs the model. It gives the logits (n, V) for n targets at a time.
+        for logits, ids, window in predict(model, windows, batcher, machine, progress):
+            chunk = np.empty(len(ids), TARGET)
+            chunk["id"] = ids.cpu().numpy()
+            chunk["window"] = window
+            chunk["loss"] = F.cross_entropy(logits, ids, reduction="none").cpu().numpy()
+            chunk["rivals"] = count_rivals(logits, ids)
+            chunks.append(chunk)
+    return np.concatenate(chunks)
 
 
-def standard_error(losses: np.ndarray, tokens: np.ndarray) -> float | None:
-    """How far the mean loss would move on other text of this kind, given each block's total loss
-    and its number of tokens. Neighbouring tokens are far from independent, so the spread of single
-    tokens would promise too small an error. Long blocks are nearly independent."""
-    if len(losses) < 2:
+def metrics(targets: np.ndarray, n_bytes: int, n_windows: int) -> Record:
+    """The scores of targets that spell `n_bytes` of text. Losses are summed first and divided last,
+    so that every token counts the same, whatever its window or its batch."""
+    nats = targets["loss"].sum(dtype=float)
+    loss = nats / len(targets)
+    block = targets["window"] * min(BLOCKS, n_windows) // n_windows
+    block_losses, block_tokens = np.bincount(block, targets["loss"]), np.bincount(block)
+    return {
+        "loss": loss,
+        # The model is as unsure as if it had to guess among this many tokens.
+        "perplexity": math.exp(min(loss, 700)),  # beyond 700, a float overflows
+        # Unlike a token, a byte is the same for every model, so this compares across tokenizers.
+        "bits_per_byte": nats / math.log(2) / max(n_bytes, 1),
+        "top1": np.mean(targets["rivals"] < 1),
+        "top5": np.mean(targets["rivals"] < 5),
+        "stderr": standard_error(block_losses, block_tokens),
+        "tokens": len(targets),
+        "bytes": n_bytes,
+        "block_losses": block_losses.round(5).tolist(),
+        "block_tokens": block_tokens.tolist(),
+    }
+
+
+def standard_error(sums: np.ndarray, counts: np.ndarray) -> float | None:
+    """How far a mean would move on other text of this kind, given each block's sum and its number
+    of values. Neighbouring tokens are far from independent, so the spread of single tokens would
+    promise too small an error. Long blocks are nearly independent."""
+    if len(sums) < 2:
         return None
-    mean = losses.sum() / tokens.sum()
-    residuals = losses - mean * tokens  # how much harder than expected each block was
-    return residuals.std(ddof=1) * len(losses) ** 0.5 / tokens.sum()
+    mean = sums.sum() / counts.sum()
+    residuals = sums - mean * counts  # how much harder than expected each block was
+    return residuals.std(ddof=1) * len(sums) ** 0.5 / counts.sum()
 
 
 def compare(before: Record, after: Record) -> Difference | None:
@@ -127,49 +134,60 @@ def compare(before: Record, after: Record) -> Difference | None:
     return after["loss"] - before["loss"], error
 
 
+def accuracies(questions: Sequence[Question], nats: Iterator[float]) -> Record:
+    """Multiple choice, given the summed loss of each ending in turn. The model's answer is the
+    ending with the lowest loss. That favours short ones, so `acc_norm` takes the loss for each
+    character instead."""
+    is_right = np.zeros((2, len(questions)))
+    for number, (_, endings, label) in enumerate(questions):
+        losses = np.array([next(nats) for _ in endings])
+        characters = np.array([len(ending) or 1e-9 for ending in endings])
+        is_right[0, number] = losses.argmin() == label
+        is_right[1, number] = (losses / characters).argmin() == label
+    record: Record = {"questions": len(questions)}
+    for name, row in zip(["acc", "acc_norm"], is_right, strict=True):
+        record[name] = row.mean()
+        record[f"{name}_stderr"] = standard_error(row, np.ones(len(row)))
+    return record
+
+
+def exact_match(targets: np.ndarray, is_end: np.ndarray, n_windows: int) -> float:
+    """The fraction of completions that greedy decoding would reproduce. The end token need not be
+    right, but a completion that was cut before it cannot match."""
+    whole = set(targets["window"][is_end])
+    wrong = set(targets["window"][~is_end & (targets["rivals"] > 0)])
+    return len(whole - wrong) / n_windows
+
+
 # That was the idea. The rest keeps each revision's result as a record, so it is scored only once.
 
 
 def make_record(location: str, text: Text, scoring: Scoring, machine: Machine) -> Record:
-    # Many revisions would fill the Hub's cache folder, so all but main go into a temporary one.
-    keep = not is_hub_id(location) or location.endswith("@main") or hub.is_cached(location)
-    with tempfile.TemporaryDirectory() as cache:
-        model, tokenizer = load(location, None if keep else Path(cache), scoring)
-    is_theirs = isinstance(tokenizer, causal.TheirTokenizer)
-    longest = model.config.context
-    context = min(scoring.context or (causal.USUAL_WINDOW if is_theirs else longest), longest)
-    model.config = replace(model.config, context=context)  # so that enough windows go at once
-    # Llama and its like were trained with the start token first, and do far worse without it.
-    opens = getattr(tokenizer, "adds_start", False) and scoring.start_token
-    if scoring.stride > context - opens:
-        raise UserError(f"--stride {scoring.stride} would skip text; at most {context - opens} fit")
-    width = model.config.condition_width
-    windows, all_completions = texts.examples(text, scoring, tokenizer, context - opens, width)
-    weights, their_bytes = hash_weights(model), 0
-    if isinstance(tokenizer, causal.TheirTokenizer):
-        windows, their_bytes = tokenizer.unpack(windows, opens)
-
-    totals = score(model, tokenizer, windows, scoring, machine)
-    if not totals.sums["tokens"].any():
-        raise UserError("there is no target to score; raise --context or --max-tokens")
-    totals.sums["bytes"][0] += their_bytes
-    losses, tokens = totals.in_blocks("loss", BLOCKS), totals.in_blocks("tokens", BLOCKS)
-    if not math.isfinite(losses.sum()):
-        raise UserError("its loss is not finite")
-    record = {
+    model, tokenizer, opens = load(location, scoring)
+    record: Record = {
         "format": FORMAT,
-        **totals.means(machine),
-        "stderr": standard_error(losses, tokens),
-        "tokens": int(tokens.sum()),
-        "bytes": int(totals.sums["bytes"].sum()),
-        "context": context,
-        "weights": weights,
+        "context": model.config.context,
+        "weights": hash_weights(model),
         "tokenizer": tokenizer.fingerprint,
-        "block_losses": losses.round(5).tolist(),
-        "block_tokens": tokens.astype(int).tolist(),
     }
-    if all_completions:
-        record["exact_match"] = totals.exact_match()
+    test = texts.test_set(text, scoring, tokenizer, model.config, opens)
+    targets = score(model, test.windows, machine, scoring.micro_batch)
+    if not np.isfinite(targets["loss"]).all():
+        raise UserError("its loss is not finite")
+    if text.questions:
+        ending = test.endings[targets["window"]]
+        record |= accuracies(text.questions, iter(np.bincount(ending, targets["loss"])))
+        is_right = [n == q.label for q in text.questions for n in range(len(q.endings))]
+        targets = targets[np.take(is_right, ending)]  # the other scores are the right endings'
+    lengths = tokenizer.byte_lengths[targets["id"]]
+    is_end = lengths == 0  # it spells no text
+    if test.all_completions:
+        record["exact_match"] = exact_match(targets, is_end, len(test.windows))
+    if not scoring.end_token:
+        targets = targets[~is_end]
+    if not len(targets):
+        raise UserError(texts.NO_TARGET)
+    record |= metrics(targets, round(lengths.sum() * test.byte_scale), len(test.windows))
     say(f"{location}: loss {record['loss']:.4f}")
     return record
 
@@ -232,7 +250,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     refusal = f"another process is writing {scoring.out}; choose another --out"
     with locked(lock_for(scoring.out), refusal):
         results = Results(scoring.out)
-        shared = texts.given(scoring, results.stored) if scoring.data else None
+        shared = texts.given(scoring) if scoring.data else None
         runs = list(filter(texts.is_of_a_run, models))
         sample = scoring.max_tokens if runs != models else 0  # others must get the same sample
         for given in with_siblings(models):

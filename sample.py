@@ -104,8 +104,8 @@ class Writer:
             if not self.chats:
                 if self.moves_space:  # as in training: the next word's token holds it
                     prompt = prompt.removesuffix(" ")
-                opening = [self.tokenizer.start] if self.opens or not prompt else []
-                return opening + self.tokenizer.reading_ends.encode(prompt)
+                ids, start = self.tokenizer.reading_ends.encode(prompt), [self.tokenizer.start]
+                return start + ids if (self.opens or not ids) and ids[:1] != start else ids
             prompt = [Turn("user", prompt)]
         if self.asking.system and prompt[0].role != "system":
             prompt = [Turn("system", _typed(self.asking.system)), *prompt]

@@ -20,6 +20,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import tiktoken
@@ -43,6 +44,8 @@ class Tokenizer:
     added: frozenset[int] = frozenset()
     prefix_space: bool = False  # whether a space is put before every text
     roles: tuple[tuple[str, int], ...] = field(default=(), compare=False)  # as in ("pad", 50257)
+    adds_start: bool = field(default=False, compare=False)  # whether its files say so
+    chat_template: str = ""  # one that came with it, in place of ours
     reads_ends: bool = field(default=False, compare=False)  # see `reading_ends`
 
     @staticmethod
@@ -56,7 +59,7 @@ class Tokenizer:
         return len(self.tokens)
 
     def encode(self, text: str) -> list[int]:
-        return [id for piece in self.pieces([text]) for id in self.encode_piece(piece).tolist()]
+        return [id for piece in self._recut([text]) for id in self.encode_piece(piece).tolist()]
 
     def decode(self, ids: Iterable[int]) -> str:
         """A token may be part of a character. Bytes that make none become U+FFFD."""
@@ -64,10 +67,10 @@ class Tokenizer:
 
     def encode_piece(self, piece: str) -> np.ndarray:
         """The ids of one of a text's `pieces`. A short text is a single piece."""
-        if not self.added and not (self.reads_ends and END_OF_TEXT in piece):
+        if not self.added and not any(name in piece for name in self.added_ids):
             return self._apply_merges(piece)
         ids: list[int] = []
-        for number, part in enumerate(self.split_at_added(piece)):
+        for number, part in enumerate(self._added_pattern.split(piece)):  # text, token, text ...
             if number % 2:
                 ids.append(self.added_ids[part])
             elif part:
@@ -112,29 +115,32 @@ class Tokenizer:
 
     @cached_property
     def added_ids(self) -> dict[str, int]:
-        ends = {END_OF_TEXT: self.end} if self.reads_ends else {}
-        return ends | {self.tokens[id].decode(): id for id in self.added}
+        if not self.reads_ends:
+            return {self.decode([id]): id for id in self.added}
+        return {END_OF_TEXT: self.end} | {self.decode([id]): id for id in self.added | self.control}
 
     @cached_property
     def reading_ends(self) -> Tokenizer:
-        """This tokenizer, for text in which <|endoftext|> stands for the end token, as in a data
-        set or a prompt. In source code or a chat message, it is only those thirteen characters."""
+        """This tokenizer, for text in which a control token's name stands for that token, as in a
+        data set or a prompt. In source code or a chat message, the name is only characters."""
         return replace(self, reads_ends=True)
-
-    def split_at_added(self, piece: str) -> list[str]:
-        """Ordinary text, an added token, ordinary text, and so on."""
-        return self._added_pattern.split(piece)
-
-    def pattern_of(self, token: str) -> str:
-        return re.escape(token)
 
     @cached_property
     def _added_pattern(self) -> re.Pattern[str]:
         longest_first = sorted(self.added_ids, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(self.pattern_of, longest_first))})")
+        return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     def pieces(self, blocks: Iterable[str]) -> Iterator[str]:
-        """Recut one text, which may arrive in blocks, into pieces that can be encoded apart."""
+        """A document, which may arrive in blocks, as pieces that can be encoded apart."""
+        blocks = iter(blocks)
+        pieces = self._recut(chain([self.without_start(next(blocks, ""))], blocks))
+        piece = next(pieces, "")
+        for following in pieces:
+            yield piece
+            piece = following
+        yield self.without_end(piece)
+
+    def _recut(self, blocks: Iterable[str]) -> Iterator[str]:
         text = ""
         for number, block in enumerate(blocks):
             if number == 0 and self.prefix_space and block and not block.startswith(" "):
@@ -167,7 +173,7 @@ class Tokenizer:
         if len(text) <= PIECE and not self.prefix_space:
             return self.encode_piece(text)
         dtype = np.min_scalar_type(len(self))  # a list of numbers would take many times the memory
-        pieces = [self.encode_piece(piece).astype(dtype) for piece in self.pieces([text])]
+        pieces = [self.encode_piece(piece).astype(dtype) for piece in self._recut([text])]
         return np.concatenate([np.empty(0, dtype), *pieces])
 
     def without_start(self, text: str) -> str:
@@ -180,7 +186,7 @@ class Tokenizer:
 
     def _own_name(self, id: int) -> str:
         """As in "<BOS>". <|endoftext|> is nobody's own: the readers of files look after it."""
-        return self.decode([id]).replace(END_OF_TEXT, "")
+        return self.decode([id]).replace(END_OF_TEXT, "").strip()
 
     @cached_property
     def byte_lengths(self) -> np.ndarray:

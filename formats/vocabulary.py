@@ -1,14 +1,23 @@
-"""Tokenizers on disk, in the files that `transformers` reads and writes."""
+"""Tokenizers on disk, in the files that `transformers` reads and writes.
+
+A byte-level BPE of GPT-2's plain kind becomes a `Tokenizer` of tokenizer.py. Any other is run by
+its own library, behind the same methods.
+"""
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from data import Notes
-from errors import UserError, summary
+from errors import UserError, need, summary
 from support.files import read_json, write_json, write_text
 from tokenizer import END_OF_TEXT, Tokenizer
 
@@ -19,9 +28,20 @@ FILES = [
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "chat_template.jinja",
 ]
+# Our template for conversations, as `transformers` takes it. hf/chat.py shows what it gives.
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role | capitalize }}{{ ':\\n' + m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
 _ROLES = ["bos", "eos", "unk", "pad", "sep", "cls", "mask"]
-_OPTIONS = ["single_word", "lstrip", "rstrip"]
+_OPTIONS = ["single_word", "lstrip", "rstrip"]  # of an added token; the plain kind has none
+_PROBE = " It's 12345 ﬁne,\t\tCafé e\u0301 中文.\n\n  x_1=2;\r\n"
 
 # These files spell each byte as one visible character: as itself if it is visible in Latin-1, and
 # otherwise as the next free character from U+0100. That is why a space looks like Ġ.
@@ -39,38 +59,142 @@ def _unspell(text: str) -> bytes:
 
 
 @dataclass(frozen=True, repr=False)
-class TokenizerWithOptions(Tokenizer):
-    """Some added tokens, such as RoBERTa's <mask>, have options: "lstrip" swallows the whitespace
-    before the token, "rstrip" that after it, and a "single_word" is not found inside a word."""
+class LibraryTokenizer(Tokenizer):
+    """`theirs`, a tokenizer of `transformers`, encodes. Decoding still joins `tokens`."""
 
-    options: frozenset[tuple[int, str]] = frozenset()  # as in (50264, "lstrip")
+    theirs: Any = field(default=None, compare=False)
 
-    def split_at_added(self, piece: str) -> list[str]:
-        parts = super().split_at_added(piece)
-        for n in range(1, len(parts), 2):
-            if (self.added_ids[parts[n]], "lstrip") in self.options:
-                parts[n - 1] = parts[n - 1].rstrip()
-            if (self.added_ids[parts[n]], "rstrip") in self.options:
-                parts[n + 1] = parts[n + 1].lstrip()
-        return parts
+    def encode_piece(self, piece: str) -> np.ndarray:
+        if self.reads_ends and END_OF_TEXT in piece and END_OF_TEXT.encode() not in self.tokens:
+            piece = piece.replace(END_OF_TEXT, self.decode([self.end]))
+        as_text = not self.reads_ends
+        ids = self.theirs.encode(
+            piece, add_special_tokens=False, split_special_tokens=as_text, verbose=False
+        )
+        return np.array(ids, np.int32)
 
-    def pattern_of(self, token: str) -> str:
-        is_word = (self.added_ids[token], "single_word") in self.options
-        return rf"(?<!\w){re.escape(token)}(?!\w)" if is_word else re.escape(token)
+    def encode_after(self, before: str, text: str) -> np.ndarray:
+        """On its own, the text might be given a space that it does not have."""
+        head, whole = self.encode(before), self.encode(before + text)
+        if whole[: len(head)] != head:  # a token spans the two
+            return self.encode_piece(text)
+        return np.array(whole[len(head) :], np.int32)
+
+    def _recut(self, blocks: Iterable[str]) -> Iterator[str]:
+        """Its words need not be GPT-2's, so a cut is made only where it is seen to change no id."""
+        held: list[str] = []
+        for piece in super()._recut(blocks):
+            if held:
+                left, right = held[-1][-200:], piece[:200]
+                apart = np.append(self.encode_piece(left), self.encode_piece(right))
+                if np.array_equal(apart, self.encode_piece(left + right)):
+                    yield "".join(held)
+                    held = []
+            held.append(piece)
+        yield "".join(held)
+
+    @cached_property
+    def reading_ends(self) -> Tokenizer:
+        """With a copy of theirs, which holds that choice as state while threads share it."""
+        return replace(self, reads_ends=True, theirs=deepcopy(self.theirs))
+
+    def with_tokens(self, texts: Iterable[str]) -> Tokenizer:
+        theirs = deepcopy(self.theirs)
+        return adapt(theirs, "--tokenizer") if theirs.add_tokens(list(texts)) else self
 
     def describe(self) -> list[object]:
-        return [*super().describe(), *sorted(self.options)]
+        """Its rules count by what they do to a text, since their files change between releases."""
+        return [*super().describe(), self.chat_template, self.encode(_PROBE)]
+
+
+def adapt(theirs: Any, name: str) -> LibraryTokenizer:
+    """Any tokenizer of `transformers` as one of ours. Errors call it `name`."""
+    roles = {role: getattr(theirs, f"{role}_token_id") for role in _ROLES}
+    # BERT's has [CLS] and [SEP] for its ends. Failing those too, a line break ends a document.
+    ends = (
+        [roles[role] for role in ("bos", "eos") if roles[role] is not None]
+        or [roles[role] for role in ("cls", "sep") if roles[role] is not None]
+        or theirs.encode("\n", add_special_tokens=False)
+    )
+    if not ends or not (plain := theirs.encode("a", add_special_tokens=False)):
+        raise UserError(f"{name} lacks its vocabulary or an end token; give another --tokenizer")
+    added = theirs.added_tokens_decoder
+    special = {id for id, token in added.items() if token.special} - {roles["unk"]} | {*ends}
+
+    join = theirs.convert_tokens_to_string
+    is_byte_level = join(["a", "Ġ"]) == "a "
+    after = join(["a", "a"])[1:]
+
+    def spelled(token: str) -> bytes:
+        if is_byte_level:
+            return token.translate(_UNSPELL).encode("latin-1", "replace")
+        if byte := re.fullmatch(r"<0x(\w\w)>", token):  # SentencePiece's, for rare characters
+            return bytes.fromhex(byte[1])
+        # Between two others, a token shows the space that its ▁ or its lack of ## stands for.
+        return join(["a", token, "a"])[1:].removesuffix(after).encode()
+
+    names = theirs.convert_ids_to_tokens(range(1 + max(theirs.get_vocab().values())))
+    tokens = [t.encode() if id in added else spelled(t or "") for id, t in enumerate(names)]
+    template = theirs.get_chat_template() if theirs.chat_template else TEMPLATE
+    return LibraryTokenizer(
+        tuple(tokens),
+        merges=(),
+        start=ends[0],
+        end=ends[-1],
+        control=frozenset(special),
+        added=frozenset(added.keys() - special),
+        prefix_space=is_byte_level and tokens[plain[0]].startswith(b" "),
+        roles=tuple((role, id) for role, id in roles.items() if id is not None),
+        adds_start=theirs.encode("a")[0] == ends[0] != plain[0],
+        chat_template="" if template == TEMPLATE else template,
+        theirs=theirs,
+    )
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer.json").is_file() or (folder / "merges.txt").is_file()
+    return any((folder / name).is_file() for name in FILES)
 
 
 def save_tokenizer(
     tokenizer: Tokenizer, folder: Path, notes: Notes | None = None, context: int = 0
 ) -> None:
     """A model's tokenizer also gets what its `notes` say of prompts, and its context."""
-    notes, special = notes or {}, tokenizer.control | {id for _, id in tokenizer.roles}
+    notes = notes or {}
+    if not isinstance(tokenizer, LibraryTokenizer):
+        description, names = _describe(tokenizer)
+    elif tokenizer.theirs.is_fast:
+        description = json.loads(tokenizer.theirs.backend_tokenizer.to_str())
+        description |= dict.fromkeys(["post_processor", "truncation", "padding"])
+        names = tokenizer.theirs.convert_ids_to_tokens(range(len(tokenizer)))
+    else:  # it is written in Python, and has no tokenizer.json
+        tokenizer.theirs.save_pretrained(folder)
+        return
+    start, end = names[tokenizer.start], names[tokenizer.end]
+    config: dict[str, Any] = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **dict.fromkeys(["unk_token", "pad_token"], end),
+        **{f"{role}_token": names[id] for role, id in tokenizer.roles if role in _ROLES},
+        "bos_token": start,
+        "eos_token": end,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        "control_tokens": [names[id] for id in sorted(tokenizer.control)],
+    }
+    if others := [names[id] for role, id in tokenizer.roles if role not in _ROLES]:
+        config["additional_special_tokens"] = others
+    if context:
+        config["model_max_length"] = context
+    if tokenizer.chat_template or notes.get("chat"):
+        config["chat_template"] = tokenizer.chat_template or TEMPLATE
+    if notes.get("start_token") and not notes.get("chat"):  # a template has the start token itself
+        description["post_processor"] = _opening_with(start, tokenizer.start)
+    write_text(folder / "tokenizer.json", json.dumps(description, ensure_ascii=False))
+    write_json(folder / "tokenizer_config.json", config)
+
+
+def _describe(tokenizer: Tokenizer) -> tuple[dict[str, Any], list[str]]:
+    """tokenizer.json, and how that spells each token."""
+    special = tokenizer.control | {id for _, id in tokenizer.roles}
     literal = tokenizer.control | tokenizer.added
     names = [t.decode() if i in literal else _spell(t) for i, t in enumerate(tokenizer.tokens)]
     vocab = {name: id for id, name in enumerate(names)}
@@ -87,7 +211,7 @@ def save_tokenizer(
         "version": "1.0",
         "added_tokens": [
             {"id": id, "content": names[id], "special": id in special, "normalized": False}
-            | {name: (id, name) in getattr(tokenizer, "options", ()) for name in _OPTIONS}
+            | dict.fromkeys(_OPTIONS, False)
             for id in sorted(literal)
         ],
         "pre_tokenizer": byte_level,
@@ -98,29 +222,7 @@ def save_tokenizer(
             "merges": [[_spell(left), _spell(right)] for left, right in tokenizer.merges],
         },
     }
-    start, end = names[tokenizer.start], names[tokenizer.end]
-    config: dict[str, Any] = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        **dict.fromkeys(["unk_token", "pad_token"], end),
-        **{f"{role}_token": names[id] for role, id in tokenizer.roles if role in _ROLES},
-        "bos_token": start,
-        "eos_token": end,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-        "control_tokens": [names[id] for id in sorted(tokenizer.control)],
-    }
-    if others := [names[id] for role, id in tokenizer.roles if role not in _ROLES]:
-        config["additional_special_tokens"] = others
-    if context:
-        config["model_max_length"] = context
-    if notes.get("chat"):  # the template has the start token, which must not come twice
-        from hf import chat
-
-        config["chat_template"] = chat.TEMPLATE
-    elif notes.get("start_token"):
-        description["post_processor"] = _opening_with(start, tokenizer.start)
-    write_text(folder / "tokenizer.json", json.dumps(description, ensure_ascii=False))
-    write_json(folder / "tokenizer_config.json", config)
+    return description, names
 
 
 def _opening_with(token: str, id: int) -> dict[str, Any]:
@@ -135,72 +237,44 @@ def _opening_with(token: str, id: int) -> dict[str, Any]:
 
 
 def load_tokenizer(folder: Path, name: str = "") -> Tokenizer:
-    """Read a byte-level BPE of GPT-2's or RoBERTa's kind. Errors call it `name`."""
+    """The tokenizer in a folder, of any kind. Errors call it `name`."""
     name = name or str(folder)
     if not has_tokenizer(folder):
-        raise UserError(f"{name} has no byte-level BPE: no tokenizer.json, and no merges.txt")
+        raise UserError(f"{name} has no tokenizer files")
+    # A BPE without a token for every byte, or without an end token, is not of the plain kind.
+    with suppress(KeyError, ValueError, FileNotFoundError):
+        if tokenizer := _read_plain(folder):
+            return tokenizer
+    library = need("transformers", "score")
+    try:
+        theirs = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # each kind fails in ways of its own
+        raise UserError(f"cannot read the tokenizer of {name}: {summary(error)}") from error
+    return adapt(theirs, name)
+
+
+def _read_plain(folder: Path) -> Tokenizer | None:
+    """None, unless the files describe nothing but a byte-level BPE with GPT-2's words."""
 
     def optional(file: str) -> dict[str, Any]:
         return read_json(folder / file) if (folder / file).is_file() else {}
 
     config = optional("special_tokens_map.json") | optional("tokenizer_config.json")
-    if description := optional("tokenizer.json"):
-        _check_kind(name, description)
-        vocab, merges = description["model"]["vocab"], description["model"]["merges"]
-        added = {token["content"]: token["id"] for token in description.get("added_tokens", [])}
-        config["special"] = [
-            t["content"] for t in description.get("added_tokens", []) if t.get("special")
-        ]
-        config["add_prefix_space"] = description["pre_tokenizer"].get("add_prefix_space", False)
+    described = optional("tokenizer.json")
+    listed = described.get("added_tokens", [])
+    listed += [t | {"id": int(id)} for id, t in config.get("added_tokens_decoder", {}).items()]
+    if described:
+        model, splitter = described["model"], described["pre_tokenizer"] or {}
+        vocab, merges = model["vocab"], model["merges"]
+        is_plain = splitter["type"] == "ByteLevel" and splitter.get("use_regex", True)
     else:
-        vocab = read_json(folder / "vocab.json")
-        merges = _merge_lines((folder / "merges.txt").read_text(encoding="utf-8-sig"))
-        added = optional("added_tokens.json")
-    added |= {t["content"]: int(id) for id, t in config.get("added_tokens_decoder", {}).items()}
-    tokenizer = _assemble(name, vocab, merges, added, config)
-    listed = [
-        *description.get("added_tokens", []),
-        *config.get("added_tokens_decoder", {}).values(),
-    ]
-    options = frozenset(
-        (id, option)
-        for token in listed
-        for option in _OPTIONS
-        if token.get(option) and (id := added[token["content"]]) in tokenizer.added
-    )
-    if not options:
-        return tokenizer
-    values = {f.name: getattr(tokenizer, f.name) for f in fields(tokenizer)}
-    return TokenizerWithOptions(**values, options=options)
-
-
-def _merge_lines(text: str) -> list[str]:
-    return [line for line in text.split("\n") if line and not line.startswith("#version")]
-
-
-def _check_kind(name: str, description: dict[str, Any]) -> None:
-    model = description.get("model") or {}
-    splitter = description.get("pre_tokenizer") or {}
-    if model.get("type", "BPE") != "BPE" or "merges" not in model:
-        other = "WordPiece" if isinstance(model.get("vocab"), dict) else "Unigram"
-        kind = f"a {model.get('type', other)} tokenizer"
-    elif splitter.get("type") != "ByteLevel" or not splitter.get("use_regex", True):
-        kind = f"a BPE that splits words by a {splitter.get('type')} rule of its own"
-    elif description.get("normalizer"):
-        kind = f"a BPE with a {description['normalizer'].get('type')} normalizer"
-    else:
-        return
-    raise UserError(f"{name} is {kind}; flatgpt reads byte-level BPE of GPT-2's or RoBERTa's kind")
-
-
-def _assemble(
-    name: str,
-    vocab: dict[str, int],
-    merges: Sequence[str | list[str]],
-    added: dict[str, int],
-    config: dict[str, Any],
-) -> Tokenizer:
+        lines = (folder / "merges.txt").read_text(encoding="utf-8-sig").split("\n")
+        merges = [line for line in lines if line and not line.startswith("#version")]
+        vocab, splitter = read_json(folder / "vocab.json"), config
+        is_plain = config.get("tokenizer_class", "GPT2").startswith(("GPT2", "Roberta"))
+    added = optional("added_tokens.json") | {token["content"]: token["id"] for token in listed}
     ids = vocab | added
+
     if END_OF_TEXT in ids:
         roles = {"bos": END_OF_TEXT, "eos": END_OF_TEXT}
     else:
@@ -208,30 +282,33 @@ def _assemble(
     for role in _ROLES:
         if token := config.get(f"{role}_token"):
             roles[role] = token["content"] if isinstance(token, dict) else token
-    # Text never spells a start or an end token. Other special ones it does, as in `transformers`.
     ends = [roles["bos"], roles["eos"]]
+    has_options = any(t.get(o) for t in listed for o in _OPTIONS if t["content"] not in ends)
+    has_template = config.get("chat_template", TEMPLATE) != TEMPLATE
+    if (jinja := folder / "chat_template.jinja").exists():
+        has_template = jinja.read_text(encoding="utf-8") != TEMPLATE
+    if not is_plain or described.get("normalizer") or has_options or has_template:
+        return None
+
     control = {ids[t] for t in config.get("control_tokens", ends) if t in ids}
-    others = [("other", t) for t in config.get("special", []) if t not in roles.values()]
-    special = tuple((role, ids[t]) for role, t in [*roles.items(), *others] if t in ids)
+    others = {token["content"] for token in listed if token.get("special")} - {*roles.values()}
+    named = [*roles.items(), *(("other", token) for token in sorted(others))]
+    special = tuple((role, ids[token]) for role, token in named if token in ids)
     literal = control | set(added.values()) | {id for _, id in special}
-    try:
-        by_id = {id: t.encode() if id in literal else _unspell(t) for t, id in ids.items()}
-        tokens = tuple(by_id[id] for id in range(len(by_id)))
-        pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
-        end = ids[roles["eos"]]
-        tokenizer = Tokenizer(
-            tokens,
-            tuple((_unspell(left), _unspell(right)) for left, right in pairs),
-            start=ids.get(roles["bos"], end),
-            end=end,
-            control=frozenset(control),
-            added=frozenset(literal - control),
-            prefix_space=bool(config.get("add_prefix_space")),
-            roles=special,
-        )
-        tokenizer.encode("a")  # fails unless every byte and every merge has an id
-    except (KeyError, ValueError) as error:
-        raise UserError(
-            f"{name} is not a whole byte-level BPE with an end token (stopped at {summary(error)})"
-        ) from error
+    by_id = {id: t.encode() if id in literal else _unspell(t) for t, id in ids.items()}
+    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
+    opening = (described.get("post_processor") or {}).get("single", [{}])[0]
+    end = ids[roles["eos"]]
+    tokenizer = Tokenizer(
+        tuple(by_id[id] for id in range(len(by_id))),
+        tuple((_unspell(left), _unspell(right)) for left, right in pairs),
+        start=ids.get(roles["bos"], end),
+        end=end,
+        control=frozenset(control),
+        added=frozenset(literal - control),
+        prefix_space=bool(splitter.get("add_prefix_space")),
+        roles=special,
+        adds_start="SpecialToken" in opening or bool(config.get("add_bos_token")),
+    )
+    tokenizer.encode("a")  # fails unless every byte and every merge has an id
     return tokenizer

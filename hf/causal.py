@@ -1,106 +1,20 @@
-"""Any causal language model of `transformers`, with just what scoring asks of our own: ids for a
-text, bytes for a target, and logits a chunk at a time."""
+"""Any causal language model of `transformers`, with just what scoring asks of our own: its sizes,
+and logits a chunk at a time."""
 
-from collections.abc import Iterable, Iterator
-from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data import Dataset, Example, Listed
-from errors import UserError
+from errors import UserError, need
 from hf.hub import load_pretrained
 from model import GPTConfig
-from support.files import digest
-from tokenizer import Tokenizer
+from support.files import read_json
 
-# Some tokenizers add a space, normalise letters or know none, so a token does not tell how much
-# text it stood for. While text is prepared, an id carries that number of bytes in its high bits.
-BYTE = 2**20
+ADAPTER = "adapter_config.json"  # in the folder of a LoRA adapter, which holds no whole model
 # In fp32, attention may store all its scores: 60 GB for one window of 32,768 tokens.
 USUAL_WINDOW = 2048
-
-
-def _ids(theirs: Any, *roles: str) -> list[int]:
-    return [id for role in roles if (id := getattr(theirs, f"{role}_token_id")) is not None]
-
-
-class TheirTokenizer(Tokenizer):
-    def __init__(self, theirs: Any) -> None:
-        if not (plain := theirs.encode("a", add_special_tokens=False)):
-            raise UserError("its tokenizer is missing; give --tokenizer")
-        # BERT's has [CLS] and [SEP] instead. Failing those too, a line break ends a document.
-        ends = _ids(theirs, "bos", "eos") or _ids(theirs, "cls", "sep") or _ids(theirs, "pad")
-        ends = ends or theirs.encode("\n", add_special_tokens=False)
-        if not ends:
-            raise UserError("its tokenizer has no token that could end a document")
-        super().__init__((), (), ends[0], ends[-1], frozenset(ends))
-        self.theirs = theirs
-        self.adds_start = theirs.encode("a")[0] == self.start != plain[0]
-        vars(self)["reading_ends"] = self  # theirs always finds its special tokens in a text
-
-    def __len__(self) -> int:
-        return 2**32 - 1
-
-    def pieces(self, blocks: Iterable[str]) -> Iterator[str]:
-        yield "".join(blocks)  # we cannot know where a cut would change no id
-
-    def encode_piece(self, piece: str) -> np.ndarray:
-        found = self.theirs(
-            piece,
-            add_special_tokens=False,
-            return_offsets_mapping=self.theirs.is_fast,
-            verbose=False,
-        )
-        ids, raw = np.array(found["input_ids"], np.int64), np.frombuffer(piece.encode(), np.uint8)
-        ends = np.linspace(0, len(raw), len(ids) + 1).astype(int)  # without offsets, spread evenly
-        if "offset_mapping" in found:
-            starts = np.append(np.flatnonzero(raw >> 6 != 2), len(raw))  # of UTF-8's characters
-            ends[1:-1] = starts[[end for _, end in found["offset_mapping"][:-1]]]
-        return ids + BYTE * np.diff(np.maximum.accumulate(ends)).clip(max=4094)
-
-    def encode_after(self, before: str, text: str) -> np.ndarray:
-        """On its own, the text might be given a space that it does not have."""
-        head, whole = self.encode_piece(before), self.encode_piece(before + text)
-        if np.array_equal(head, whole[: len(head)]):
-            return whole[len(head) :]
-        return self.encode_piece(text)
-
-    @cached_property
-    def byte_lengths(self) -> np.ndarray:
-        return np.zeros(BYTE, int)  # `unpack` counts them
-
-    @cached_property
-    def fingerprint(self) -> str:
-        rules = self.theirs.backend_tokenizer.to_str() if self.theirs.is_fast else ""
-        return digest([rules or self.theirs.get_vocab(), self.start, self.end])
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, TheirTokenizer) and self.fingerprint == other.fingerprint
-
-    def __hash__(self) -> int:
-        return hash(self.fingerprint)
-
-    def unpack(self, dataset: Dataset, opens: bool) -> tuple[Dataset, int]:
-        """The examples in the model's own ids, and the bytes of all their targets. With `opens`,
-        each begins with the start token, which is then no target."""
-        examples = dataset.examples(np.arange(len(dataset)))
-        targets = [example.ids[example.is_target] for example in examples]
-        n_bytes = sum(int((ids // BYTE).sum()) for ids in targets)
-        if not n_bytes:  # the data was ids already
-            texts = (self.theirs.decode(ids, skip_special_tokens=True) for ids in targets)
-            n_bytes = sum(len(text.encode()) for text in texts)
-        examples = [Example(example.ids % BYTE, example.is_target) for example in examples]
-        return Listed(list(map(self._opened, examples)) if opens else examples), n_bytes
-
-    def _opened(self, example: Example) -> Example:
-        ids, is_target = example.ids, example.is_target
-        if ids[0] != self.start:
-            ids, is_target = np.append(self.start, ids), np.append(False, is_target)
-        return Example(ids, is_target & ((ids != self.start) | (ids == self.end)))
 
 
 class TheirModel(nn.Module):
@@ -116,10 +30,14 @@ class TheirModel(nn.Module):
         self.theirs, self.output_layer = theirs, theirs.get_output_embeddings()
         sizes = theirs.config.get_text_config()
         contexts = "max_position_embeddings", "n_positions", "block_size", "max_seq_len"
+        context = next(filter(None, (getattr(sizes, name, 0) for name in contexts)), USUAL_WINDOW)
+        for name, layer in theirs.named_modules():
+            padding = getattr(layer, "padding_idx", None)
+            if name.endswith("position_embeddings") and padding is not None:
+                context -= padding + 1  # RoBERTa numbers its positions from there
         width = getattr(sizes, "hidden_size", 768)
         self.config = GPTConfig(
-            vocab_size=sizes.vocab_size,
-            context=next(filter(None, (getattr(sizes, name, 0) for name in contexts)), 2048),
+            vocab_size=sizes.vocab_size, context=context,
             n_layer=getattr(sizes, "num_hidden_layers", 12), n_embd=width, n_inner=4 * width,
         )  # fmt: skip
         sizes.use_cache = False
@@ -154,14 +72,23 @@ class TheirModel(nn.Module):
             return self._run(any_id, lambda layer, inputs: x[None].float())[0]
 
 
-def load(name: str, tokenizer: str, cache: Path | None, trust: bool) -> tuple[Any, Tokenizer]:
-    load_part = partial(load_pretrained, extra="score", trust=trust, cache_dir=cache)
-    model, report = load_part(
-        "AutoModelForCausalLM", name, dtype=torch.float32, output_loading_info=True
-    )
+def base_of(adapter: Path) -> str:
+    """The model that a LoRA adapter changes."""
+    need("peft", "lora")  # with it, `transformers` loads the folder as it does any other
+    return read_json(adapter / ADAPTER)["base_model_name_or_path"]
+
+
+def load(name: str, cache: Path | None, trust: bool) -> TheirModel:
+    options = dict(cache_dir=cache, dtype=torch.float32, output_loading_info=True)
+    theirs, report = load_pretrained("AutoModelForCausalLM", name, "score", trust, **options)
+    model = TheirModel(theirs.eval())
+    with torch.no_grad():  # two texts that differ only in their second token
+        one, other = (model.transform(torch.tensor([[5, id]]), None)[0, 0] for id in (6, 7))
+    if (one - other).norm() > 1e-4 * one.norm():
+        raise UserError("it is a masked model, as BERT is: it sees the tokens that it must predict")
     if report["missing_keys"]:  # they would be random
         raise UserError(f"it lacks the weight {min(report['missing_keys'])}")
     if cache:  # it is about to be deleted, which Windows refuses while a file in it is mapped
-        for tensor in [*model.parameters(), *model.buffers()]:
+        for tensor in [*theirs.parameters(), *theirs.buffers()]:
             tensor.data = tensor.data.clone()
-    return TheirModel(model.eval()), TheirTokenizer(load_part("AutoTokenizer", tokenizer))
+    return model

@@ -1,4 +1,4 @@
-"""The one template for conversations: as `transformers` takes it, and as ids with their targets.
+"""A conversation as ids with their targets. Unless the tokenizer has a template, this is ours:
 
     <|endoftext|>User:
     What is 1 plus 1?
@@ -16,13 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from data import Example
+from errors import UserError, summary
+from formats.vocabulary import LibraryTokenizer
 from tokenizer import Tokenizer
 
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}{{ m.role | capitalize }}{{ ':\\n' + m.content }}"
-    "{{ eos_token if m.role == 'assistant' else '\\n\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
-)
 _CUE = "Assistant:\n"
 
 
@@ -34,6 +31,8 @@ class Turn(NamedTuple):
 
 def encode(turns: Sequence[Turn], tokenizer: Tokenizer, cue: bool = False) -> Example:
     """The assistant's turns and their end tokens are the targets. A `cue` opens one more."""
+    if isinstance(tokenizer, LibraryTokenizer) and tokenizer.chat_template:
+        return _in_own_template(turns, tokenizer, cue)
     ids, is_target, text = [tokenizer.start], [False], ""
     for role, content, learnt in turns:
         if role != "assistant":
@@ -47,3 +46,28 @@ def encode(turns: Sequence[Turn], tokenizer: Tokenizer, cue: bool = False) -> Ex
         text = ""
     rest = tokenizer.encode(text + _CUE * cue)
     return Example(np.array(ids + rest), np.array(is_target + [False] * len(rest)))
+
+
+def _in_own_template(turns: Sequence[Turn], tokenizer: LibraryTokenizer, cue: bool) -> Example:
+    """An answer's targets are what it adds to the turns before it and their cue."""
+    messages = [{"role": turn.role, "content": turn.content} for turn in turns]
+
+    def render(n_turns: int, cue: bool) -> str:
+        return tokenizer.theirs.apply_chat_template(
+            messages[:n_turns], add_generation_prompt=cue, tokenize=False
+        )
+
+    encode = tokenizer.reading_ends.encode
+    try:
+        ids = encode(render(len(turns), cue))
+        is_target = np.zeros(len(ids), bool)
+        for n, turn in enumerate(turns):
+            if turn.role == "assistant" and turn.learnt and not cue:
+                asked = len(os.path.commonprefix([ids, encode(render(n, True))]))
+                answered = encode(render(n + 1, False).rstrip())  # up to the answer's end token
+                if answered != ids[: len(answered)]:
+                    raise ValueError("it rewrites earlier answers, so give one answer in each row")
+                is_target[asked : len(answered)] = True
+    except Exception as error:  # a template may raise anything, as for a role that it lacks
+        raise UserError(f"the model's chat template fails here: {summary(error)}") from error
+    return Example(np.array(ids), is_target)

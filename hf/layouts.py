@@ -23,6 +23,8 @@ WEIGHT_FILES = [
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
 ]
 _GPT2_ONLY: dict[str, list[Any]] = {
     "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"],  # one tanh formula
@@ -74,6 +76,17 @@ def weights(folder: Path, name: str, load_pickle: Callable[[Path], Any]) -> dict
     if qkv is not None and qkv.ndim == 2 and qkv.shape[0] == 3 * qkv.shape[1]:
         return {key: t.T if _MATRIX.fullmatch(key) else t for key, t in found.items()}
     return found
+
+
+def from_nanogpt(stored: dict[str, Any], name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The config and the weights in a ckpt.pt. A model without biases gets zeros for them."""
+    if not {"model_args", "model"} <= stored.keys():
+        raise UserError(f"{name} is not nanoGPT's ckpt.pt; name a model's folder")
+    found = dict(stored["model"])
+    for key, weight in stored["model"].items():
+        if re.search(r"(c_\w+|ln_\w)\.weight$", key):
+            found.setdefault(key.removesuffix("weight") + "bias", weight.new_zeros(len(weight)))
+    return stored["model_args"], found
 
 
 def weight_files(folder: Path) -> list[Path]:

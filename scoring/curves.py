@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from errors import UserError
-from formats.run_files import read_metrics
+from formats.run_files import read_metrics, run_name
 from scoring.plots import draw_log, panels, save
-from scoring.results import Curve, Results, natural_order
+from scoring.results import ACCURACIES, Curve, Results, natural_order
 from support.files import digest
 
 
 def revisions(results: Results, logs: Sequence[Path], path: Path) -> None:
-    """A panel for each evaluation set, and one for all the logs."""
+    """A panel for each evaluation set and score, and one for all the logs."""
     sets: dict[str, dict[tuple[str, str], Curve]] = {}
     for model, name, curve in results.curves():
         for revision, record in curve.items():
@@ -24,19 +24,28 @@ def revisions(results: Results, logs: Sequence[Path], path: Path) -> None:
             sets.setdefault(name, {}).setdefault(line, {})[revision] = record
     if not sets and not logs:
         raise UserError(f"{results.path} holds nothing to plot; give a MODEL or a metrics.jsonl")
-    all_axes = panels(len(sets) + bool(logs))
-    for axes, name in zip(all_axes, sets, strict=False):
-        _draw_curves(axes, name, sets[name])
+    shown = [(name, key) for name, lines in sets.items() for key in _keys(lines.values())]
+    all_axes = panels(len(shown) + bool(logs))
+    for axes, (name, key) in zip(all_axes, shown, strict=False):
+        _draw_curves(axes, name, sets[name], key)
     read = {log: read_metrics(log) for log in logs}
     # Runs may differ in their batch size, so their steps cannot be compared, and their tokens can.
     in_tokens = len(read) > 1 and all("tokens" in m for logged in read.values() for m in logged)
     for log, logged in read.items():
         if not logged:
             raise UserError(f"{log} is missing or is empty")
-        draw_log(
-            all_axes[-1], logged, log.absolute().parent.name, "tokens" if in_tokens else "step"
-        )
+        draw_log(all_axes[-1], logged, run_name(log.parent), "tokens" if in_tokens else "step")
     save(all_axes[0], path)
+
+
+def _keys(curves: Iterable[Curve]) -> list[str]:
+    """The scores that are drawn of one evaluation set."""
+    records = [record for curve in curves for record in curve.values()]
+    if all("acc" in record for record in records):
+        return ACCURACIES
+    # Losses per token cannot be compared across tokenizers. Other scripts' entries have no more.
+    tokenizers = {record.get("tokenizer") for record in records}
+    return ["bits_per_byte" if len(tokenizers) > 1 and all(tokenizers) else "loss"]
 
 
 def _step(revision: str) -> int | None:
@@ -72,12 +81,9 @@ def _tokens(lines: dict[tuple[str, str], Curve]) -> dict[str, dict[str, Any]]:
     return found if len(found) > 1 else {}
 
 
-def _draw_curves(axes: Any, name: str, lines: dict[tuple[str, str], Curve]) -> None:
+def _draw_curves(axes: Any, name: str, lines: dict[tuple[str, str], Curve], key: str) -> None:
     tokens = _tokens(lines)
     places = {} if tokens else _place(axes, lines.values())
-    # Losses per token cannot be compared across tokenizers. Other scripts' entries have no more.
-    tokenizers = {record.get("tokenizer") for curve in lines.values() for record in curve.values()}
-    key = "bits_per_byte" if len(tokenizers) > 1 and all(tokenizers) else "loss"
     for number, ((model, _), curve) in enumerate(lines.items()):
         color, curve = f"C{number}", dict(curve)
         if main := curve.pop("main", None):  # it has no step
@@ -88,6 +94,8 @@ def _draw_curves(axes: Any, name: str, lines: dict[tuple[str, str], Curve]) -> N
         x = list(map(tokens.get(model, places).get, curve))
         y = np.array([record[key] for record in curve.values()])
         errors = y * [(r.get("stderr") or 0) / (r["loss"] or 1) for r in curve.values()]
+        if key in ACCURACIES:
+            errors = np.array([record[f"{key}_stderr"] or 0 for record in curve.values()])
         axes.plot(x, y, marker=".", color=color, label=model)
         axes.fill_between(x, y - errors, y + errors, color=color, alpha=0.2)
     axes.set(
@@ -95,19 +103,3 @@ def _draw_curves(axes: Any, name: str, lines: dict[tuple[str, str], Curve]) -> N
     )
     axes.grid(alpha=0.3)
     axes.legend()
-
-
-def sweep(arms: Sequence[dict[str, Any]], metric: str, path: Path) -> None:
-    """Each arm's difference from the first: a dot for each seed, and the mean with its interval."""
-    [axes] = panels(1, height=1.2 + 0.4 * len(arms))
-    for place, arm in enumerate(arms):
-        differences = np.array(arm["values"]) - arms[0]["values"]
-        axes.plot(differences, [place] * len(differences), ".", color="gray")
-        axes.errorbar(
-            arm["difference"], place, xerr=arm["interval"], fmt="D", color="C0", capsize=4
-        )
-    axes.axvline(0, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(arms)), [arm["name"] for arm in arms])
-    axes.invert_yaxis()
-    axes.set(xlabel=f"{metric} minus that of {arms[0]['name']}, with a 95% interval")
-    save(axes, path)

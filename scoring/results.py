@@ -18,6 +18,7 @@ Record = dict[str, Any]
 Curve = dict[str, Record]  # by revision
 Difference = tuple[float, float | None]  # a change in loss, and its standard error
 Compare = Callable[[Record, Record], Difference | None]
+ACCURACIES = ["acc", "acc_norm"]  # of a multiple-choice test
 
 
 def natural_order(revisions: Iterable[str]) -> list[str]:
@@ -108,12 +109,17 @@ def _change(difference: Difference | None) -> tuple[str, str]:
     return _with_error(f"{change:+.4f}", error), verdict
 
 
+def _accuracy(record: Record, name: str) -> str:
+    return _with_error(f"{record[name]:.4f}", record[f"{name}_stderr"])
+
+
 def _cells(record: Record) -> dict[str, str]:
     return {
         "loss": _with_error(f"{record['loss']:.4f}", record["stderr"]),
         "perplexity": f"{record['perplexity']:.5g}",
         "bits/byte": f"{record['bits_per_byte']:.4f}",
         **{k: f"{record[k]:.2%}" for k in ("top1", "top5", "exact_match") if k in record},
+        **{k: _accuracy(record, k) for k in ACCURACIES if k in record},
         "tokens": f"{record['tokens']:,}",
     }
 

@@ -1,25 +1,29 @@
-"""What eval_revisions.py is asked for, and how it tells that a revision has been scored before.
+"""What eval_revisions.py is asked for, and how it finds, recognises and loads a revision.
 
 A record in the results file says which weights were scored on what, and how. A revision counts as
 done only while all of that still holds, so calling again costs only what is new or has changed.
 """
 
 import re
+import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from checkpoint import OUR_TYPE, is_hub_id
+import checkpoint
+from checkpoint import INFO, is_hub_id
 from devices import PRECISIONS
 from errors import UserError
 from formats import vocabulary
-from hf import hub, layouts
+from hf import causal, hub, layouts
 from scoring import texts
 from scoring.results import Record, natural_order
 from scoring.texts import Text
+from support.console import say
 from support.files import digest_files, read_json
 from support.flags import flag
+from tokenizer import Tokenizer
 
 STEP = re.compile(r"(?:step|checkpoint)-0*(\d+)")  # our folders, and those of a Trainer
 
@@ -54,11 +58,13 @@ def with_siblings(models: Sequence[str]) -> list[list[str]]:
 
 def saved_steps(given: Sequence[str]) -> dict[str, str]:
     """The checkpoints that were named, or that are inside the folder that was named, by step."""
-    model, folder = given[0], Path(given[0])
+    model = checkpoint.converted(given[0])
+    folder = Path(model)
     paths = [*map(Path, given), *folder.glob("*-*")]
     found = {m[1]: str(p) for p in paths if (m := STEP.fullmatch(p.name)) and p.is_dir()}
     # A Trainer's final model lies beside its checkpoints, and mostly repeats the last.
-    if (folder / "config.json").is_file() and not STEP.fullmatch(folder.name):
+    is_model = (folder / "config.json").is_file() or (folder / causal.ADAPTER).is_file()
+    if is_model and not STEP.fullmatch(folder.name):
         last = [found[step] for step in natural_order(found)[-1:]]
         if not last or _weights_digest(last[0]) != _weights_digest(model):
             found["main"] = model
@@ -87,15 +93,55 @@ def identify(location: str, text: Text, scoring: Scoring) -> Record:
         protocol["sample_bytes"] = text.sample_bytes
     if text.rows_alone:
         protocol["rows_alone"] = True
-    folder = hub.download_config(location) if is_hub_id(location) else Path(location)
-    if read_json(folder / "config.json").get("model_type") not in ("gpt2", OUR_TYPE):
-        protocol["windows"] = "with their start token, and up to 2048 unless asked"
+    folder = _folder(location)
+    if not (folder / INFO).exists():
+        protocol["tokens"] = "with the model's own start token, end token and chat template"
     for name in "start_token", "end_token", "allow_changed_code", "trust_remote_code", "tokenizer":
         if getattr(scoring, name) != getattr(Scoring, name):  # not the default
             protocol[name] = getattr(scoring, name)
     if is_hub_id(location):
         return {"commit": folder.name, "protocol": protocol}
-    described = [Path(location, name) for name in ["config.json", *vocabulary.FILES]]
-    described += sorted(Path(location).glob("*.py"))
-    files = [*layouts.weight_files(Path(location)), *filter(Path.exists, described)]
+    described = [folder / name for name in ["config.json", causal.ADAPTER, *vocabulary.FILES]]
+    described += sorted(folder.glob("*.py"))
+    files = [*layouts.weight_files(folder), *filter(Path.exists, described)]
     return {"files": digest_files(files), "protocol": protocol}
+
+
+def _folder(location: str) -> Path:
+    return hub.download_config(location) if is_hub_id(location) else Path(location)
+
+
+def load(location: str, scoring: Scoring) -> tuple[Any, Tokenizer, bool]:
+    """A revision's model, with the context that it is scored in; its tokenizer; and whether every
+    window opens with the start token. Llama and its like do far worse without that."""
+    # Many revisions would fill the Hub's cache folder, so all but main go into a temporary one.
+    keep = not is_hub_id(location) or location.endswith("@main") or hub.is_cached(location)
+    with tempfile.TemporaryDirectory() as cache:
+        model, tokenizer = _load(location, None if keep else Path(cache), scoring)
+    longest, is_ours = model.config.context, (_folder(location) / INFO).exists()
+    usual = longest if is_ours else causal.USUAL_WINDOW
+    model.config = replace(model.config, context=min(scoring.context or usual, longest))
+    return model, tokenizer, tokenizer.adds_start and scoring.start_token and not is_ours
+
+
+def _load(location: str, cache: Path | None, scoring: Scoring) -> tuple[Any, Tokenizer]:
+    """Our GPT if that can load it, and else `transformers`' model."""
+    folder, trust = _folder(location), scoring.trust_remote_code
+    preferred = "openai-community/gpt2" if scoring.tokenizer == "gpt2" else scoring.tokenizer
+    if is_adapter := (folder / causal.ADAPTER).exists():
+        base = causal.base_of(folder)
+        preferred = preferred or base
+    source = checkpoint.find_tokenizer(location, preferred)
+    if not is_adapter and not (trust and "auto_map" in read_json(folder / "config.json")):
+        try:
+            loaded = checkpoint.load(location, cache, scoring.allow_changed_code, source)
+            return loaded.model, loaded.tokenizer
+        except UserError as error:
+            if (folder / INFO).exists():  # it is ours, so nobody else can do better
+                raise
+            say(f"scoring through `transformers`, since {error}")
+    model = causal.load(location, cache, trust)
+    if trust and not (folder / INFO).exists():  # its tokenizer may have code of its own too
+        theirs = hub.load_pretrained("AutoTokenizer", source, "score", trust, cache_dir=cache)
+        return model, vocabulary.adapt(theirs, source)
+    return model, checkpoint.tokenizer_of(source, cache)

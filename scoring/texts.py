@@ -3,29 +3,31 @@
 import functools
 import io
 import os
-import re
-from collections.abc import Iterator, Sequence
+import random
+from collections.abc import Collection, Sequence
 from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import checkpoint
 from config import Reading, make_settings
-from data import Dataset, Example, Joined, Stream, Windows, fixed_sample, shuffled
+from data import Dataset, Example, Joined, Listed, Stream, Windows, fixed_sample, permute
 from errors import UserError
 from formats.run_files import read_run, run_around
-from ingest import dividing, prepare, rows, sources, textfiles
+from formats.vocabulary import LibraryTokenizer
+from ingest import dividing, prepare, rows, sources, tables, textfiles
+from ingest.conversations import as_text
 from ingest.corpora import open_sources
 from ingest.marks import HELD_OUT
 from ingest.sources import Source
-from ingest.store import META, Corpus, Rows, find_gaps
-from scoring.results import Record
-from support.console import Skipped
+from ingest.store import META, Corpus
+from model import GPTConfig
+from support.console import Skipped, warn
 from support.files import absolute, digest, digest_files
 from support.flags import flag, flag_values
 from tokenizer import END_OF_TEXT, Tokenizer
@@ -34,6 +36,7 @@ from training.reading import fingerprint, open_splits, parts_of
 BYTES = Tokenizer.from_merges()
 PASSAGE = 4096  # bytes: about one full window of GPT-2
 BYTES_A_TOKEN = 4  # about GPT-2's, in English
+NO_TARGET = "there is no target to score; raise --context or --max-tokens"
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,16 @@ class Choice(Reading):
     seed: int = flag(0, "picks that sample")
     first_tokens: int = flag(0, "score only the first N targets of --data (0: all)")
     stream: bool = flag(False, "join a table's rows of text, so that each sees the ones before it")
-    context: int = flag(0, "the most tokens in a window (0: the context; not GPT-2: up to 2048)")
+    context: int = flag(0, "the most tokens in a window (0: all; in others' models, 2048)")
     stride: int = flag(0, "start a window every N tokens, so that they overlap (0: the context)")
     start_token: bool = flag(True, "open each row, and the text, with the start token")
     end_token: bool = flag(True, "score the end token of each row and document")
+
+
+class Question(NamedTuple):
+    prompt: str
+    endings: list[str]
+    label: int  # the right ending's index
 
 
 @dataclass(eq=False)
@@ -61,6 +70,25 @@ class Text:
     sources: Sequence[Source] = ()
     sample_bytes: int = 0  # if not 0, a sample is drawn as text
     rows_alone: bool = False  # whether each document is scored without those before it
+    is_ids: bool = False  # whether some of it is tokens already
+    questions: Sequence[Question] = ()  # of a multiple-choice test
+
+
+class Parts(NamedTuple):
+    """A text in some tokenizer's ids, before it meets a context."""
+
+    streams: list[Stream]  # each is cut into windows
+    rows: Dataset  # each is one window
+    all_completions: bool
+
+
+class TestSet(NamedTuple):
+    """A text as one model is scored on it."""
+
+    windows: Dataset
+    all_completions: bool = False  # whether every window is a prompt with its completion
+    byte_scale: float = 1  # the text's bytes for each byte that its tokens spell
+    endings: Any = None  # for each window of a multiple-choice test, the number of its ending
 
 
 def is_of_a_run(model: str) -> bool:
@@ -92,8 +120,8 @@ def is_trained_on(text: Text, model: str) -> bool:
     return False
 
 
-def given(choice: Choice, stored: Sequence[Record]) -> Text:
-    """--data, as the stored records know it."""
+def given(choice: Choice) -> Text:
+    """--data."""
     name, split = sources.parse(choice.data[0])
     if len(choice.data) == 1 and split == "val" and is_of_a_run(name):
         if choice.first_tokens:
@@ -102,21 +130,15 @@ def given(choice: Choice, stored: Sequence[Record]) -> Text:
     limit = choice.first_tokens and choice.first_tokens + 1  # the first token is no target
     flags: dict[str, Any] = flag_values(choice, Reading) | {"max_tokens": limit}
     reading = Reading(**flags)
+    files = filter(Path.is_file, map(Path, choice.data))
+    if any(tables.holds(path, reading, _is_question) for path in files):
+        return _multiple_choice(choice, reading)
     found = dividing.to_score(choice.data, reading, skipped := Skipped())
     skipped.report()
-    contents = list(map(_content, found))
-    text = Text(digest([contents, flags]), reading, found)
+    text = Text(digest([list(map(_content, found)), flags]), reading, found)
     text.rows_alone = not choice.stream and any(_has_text_rows(s, reading) for s in found)
-
-    known = {record["protocol"]["data"] for record in stored}
-    if known and text.fingerprint not in known:
-        from formats import migrate
-
-        earlier = migrate.text_fingerprint(contents, flags, [source.name for source in found])
-        if earlier in known and all(_is_plain_text(source, reading) for source in found):
-            text.fingerprint = earlier
-    if choice.max_tokens and not any(_holds_ids(source, reading) for source in found):
-        text.sample_bytes = BYTES_A_TOKEN * choice.max_tokens
+    text.is_ids = any(_holds_ids(source, reading) for source in found)
+    text.sample_bytes = 0 if text.is_ids else BYTES_A_TOKEN * choice.max_tokens
     return text
 
 
@@ -143,104 +165,193 @@ def _has_text_rows(source: Source, reading: Reading) -> bool:
     return type(first) is textfiles.Text
 
 
-def _is_plain_text(source: Source, reading: Reading) -> bool:
-    """Only that has been read alike by every release, so that its earlier scores still hold."""
-    if source.name.startswith("hf:") or sources.is_tokenized(source.name):
-        return sources.is_tokenized(source.name)
-    skipped = Skipped()
-    if not all(type(d) is textfiles.Text for d in prepare.read(source, reading, skipped, set())):
-        return False
-    texts = (textfiles.opening(path, reading.encoding) for path in source.paths())
-    is_whole = not any(re.search("rows of the|--rename", reason) for reason in skipped.counts)
-    return is_whole and not any(END_OF_TEXT in text for text in texts)
+def _is_question(names: Collection[str]) -> bool:
+    return "endings" in names or "choices" in names
+
+
+def _multiple_choice(choice: Choice, reading: Reading) -> Text:
+    if choice.first_tokens or choice.stride or choice.stream:
+        raise UserError("--first-tokens, --stride and --stream do not apply to multiple choice")
+    questions = [
+        _question(tables.fields_of(row), where)
+        for name in choice.data
+        for where, row in tables.rows(Path(name), reading, _is_question, "endings or choices")
+        if row
+    ][choice.skip_documents :]
+    if choice.max_tokens:
+        random.Random(choice.seed).shuffle(questions)
+        sizes = np.cumsum([len(q.prompt) + sum(map(len, q.endings)) for q in questions])
+        del questions[1 + sizes.searchsorted(BYTES_A_TOKEN * choice.max_tokens) :]
+    return Text(digest(questions), reading, questions=questions)
+
+
+def _question(row: dict[str, Any], where: str) -> Question:
+    prompt = as_text(row.get("ctx", row.get("prompt")), f"{where}: ctx or prompt")
+    endings = tables.nested(row.get("endings", row.get("choices")))
+    if not isinstance(endings, list) or len(endings) < 2:
+        raise UserError(f"{where}: endings or choices should list two texts or more, in JSON")
+    label = tables.nested(row.get("label"))
+    if label not in range(len(endings)):
+        raise UserError(f"{where}: label is {label!r}, and should be 0 to {len(endings) - 1}")
+    return Question(prompt, [as_text(text, f"{where}: an ending") for text in endings], int(label))
+
+
+def _endings(
+    questions: Sequence[Question], tokenizer: Tokenizer, context: int, opens: bool
+) -> TestSet:
+    """Each ending as a completion of its prompt, in the tokens of lm-evaluation-harness."""
+    windows, owners = [], []
+    pairs = [(prompt, ending) for prompt, endings, _ in questions for ending in endings]
+    encode = tokenizer.reading_ends.encode
+    for number, (prompt, ending) in enumerate(pairs):
+        asked = encode(prompt.rstrip())
+        answer = encode(f"{prompt} {ending}")[len(asked) :] or [tokenizer.end]
+        if not asked or (opens and asked[0] != tokenizer.start):
+            asked.insert(0, tokenizer.start)
+        ids = asked + answer
+        # A window ends with the ending, so a long prompt is cut from the left. An ending that is
+        # itself longer than the context takes several windows.
+        for stop in range(len(ids), len(asked), -context):
+            start = max(0, stop - context - 1)
+            windows.append(Example.of(ids[start:stop], max(1, len(asked) - start)))
+            owners.append(number)
+    return TestSet(Listed(windows), endings=np.array(owners))
 
 
 @functools.lru_cache(1)  # revisions seldom differ in any of these
-def examples(
-    text: Text, choice: Choice, tokenizer: Tokenizer, context: int, condition_width: int
-) -> tuple[Dataset, bool]:
-    """What is scored, and whether all of it is completions of prompts."""
-    corpora = _sampled(text, choice, tokenizer) or _open(text, choice, tokenizer)
-    if wrong := {corpus.rows.conditions.shape[1] for corpus in corpora} - {condition_width}:
-        raise UserError(
-            f"the model takes conditions of width {condition_width}, "
-            f"and the data's have {min(wrong)}"
+def test_set(
+    text: Text, choice: Choice, tokenizer: Tokenizer, config: GPTConfig, opens: bool
+) -> TestSet:
+    """With `opens`, every window begins with the start token, which is then no target."""
+    if text.questions:
+        opens = tokenizer.adds_start and choice.start_token
+        test = _endings(text.questions, tokenizer, config.context, opens)
+    else:
+        test = _windows(text, choice, tokenizer, config.context - opens, opens)
+    if not len(test.windows):
+        raise UserError(NO_TARGET)
+    for window in test.windows.examples(np.array([0, len(test.windows) - 1])):
+        width = 0 if window.condition is None else window.condition.shape[1]
+        if width != config.condition_width:
+            raise UserError(
+                f"the model takes conditions of width {config.condition_width}, "
+                f"and the data's have {width}"
+            )
+    return test
+
+
+def _windows(
+    text: Text, choice: Choice, tokenizer: Tokenizer, context: int, opens: bool
+) -> TestSet:
+    if choice.stride > context:
+        raise UserError(f"--stride {choice.stride} would skip text; at most {context} fit")
+    read = _sample if text.sample_bytes else _open
+    parts, scale = read(text, choice, tokenizer), 1.0
+    # A tokenizer may add a space, normalise letters or know none, so that its tokens do not quite
+    # spell the text. Their bytes are then scaled to those that the text has.
+    if isinstance(tokenizer, LibraryTokenizer) and not (text.is_ids or choice.first_tokens):
+        scale = _n_bytes(read(text, choice, BYTES), BYTES) / _n_bytes(parts, tokenizer)
+
+    def first(ids: Any) -> int:
+        return int(not choice.start_token and np.asarray(ids[:1])[0] == tokenizer.start)
+
+    streams = [Stream(s.slice(first(s.slice(0, 1)[0]), len(s))) for s in parts.streams]
+    fitting, n_cut = [], 0
+    for row in _all(parts.rows):
+        kept = slice(first(row.ids), first(row.ids) + context + 1)
+        n_cut += len(row.ids) > kept.stop
+        if row.is_target[kept][1:].any():
+            fitting.append(Example(row.ids[kept], row.is_target[kept], row.condition))
+    if n_cut:
+        warn(
+            f"cut {n_cut:,} of {len(parts.rows):,} rows at the context of {context}, and left out "
+            f"{len(parts.rows) - len(fitting):,} whose prompts fill it"
         )
-    if not choice.start_token:
-        corpora = [_without_start(corpus, tokenizer.start) for corpus in corpora]
-    dataset: Dataset = Joined([c.dataset(context, choice.stride, tail=True) for c in corpora])
+    of_streams = [Windows(stream, context, choice.stride, tail=True) for stream in streams]
+    windows: Dataset = Joined([*of_streams, Listed(fitting)])
     if choice.max_tokens and not text.sample_bytes:
         # Overlapping windows read far more tokens than they score.
         count = (lambda example: example.is_target.sum()) if choice.stride else len
-        dataset = fixed_sample(dataset, choice.max_tokens, choice.seed, count)
-    return dataset, all(corpus.all_completions for corpus in corpora)
+        windows = fixed_sample(windows, choice.max_tokens, choice.seed, count)
+    if opens:
+        windows = Listed([_opened(window, tokenizer) for window in _all(windows)])
+    return TestSet(windows, parts.all_completions, scale)
 
 
-def _open(text: Text, choice: Choice, tokenizer: Tokenizer) -> list[Corpus]:
-    """The whole text, in these tokens."""
-    if not text.sources:
-        return _held_out(text, tokenizer)
-    reading = text.reading
+def _all(dataset: Dataset) -> list[Example]:
+    return dataset.examples(np.arange(len(dataset)))
+
+
+def _n_bytes(parts: Parts, tokenizer: Tokenizer) -> int:
+    """What all the targets spell."""
+    arrays = [np.asarray(part) for stream in parts.streams for part in stream.parts]
+    arrays += [row.ids[row.is_target] for row in _all(parts.rows)]
+    return max(1, sum(tokenizer.byte_lengths[ids].sum() for ids in arrays))
+
+
+def _opened(window: Example, tokenizer: Tokenizer) -> Example:
+    ids, is_target = window.ids, window.is_target
+    if ids[0] != tokenizer.start:
+        ids, is_target = np.append(tokenizer.start, ids), np.append(False, is_target)
+    return Example(ids, is_target & ((ids != tokenizer.start) | (ids == tokenizer.end)))
+
+
+def _open(text: Text, choice: Choice, tokenizer: Tokenizer) -> Parts:
+    """The whole text."""
+    reading, own = text.reading, tokenizer
     if choice.max_tokens and any(name.startswith("hf:") for name, _ in text.sources):
         reading = replace(reading, max_tokens=8 * choice.max_tokens)  # a stream has no end
-    corpora = open_sources(text.sources, tokenizer, reading)
-    return [part for corpus in corpora for part in _apart(corpus)] if text.rows_alone else corpora
+    if text.sources:
+        corpora = open_sources(text.sources, tokenizer, reading)
+    else:
+        corpora, own = _held_out(text, tokenizer)
+    streams = [corpus.text for corpus in corpora if len(corpus.text) > 1]
+    if text.rows_alone:  # a stream for each document, which opens with its start token
+        streams = [
+            Stream(corpus.text.slice(max(0, start - corpus.shared_end), end))
+            for corpus in corpora
+            for start, end in pairwise(np.asarray(corpus.documents)[:, 0])
+        ]
+    examples: Dataset = Joined([corpus.rows for corpus in corpora])
+    if own != tokenizer:
+        wholes = (Example.of(np.concatenate(stream.parts)) for stream in streams)
+        streams = [Stream([_retokenize(whole, own, tokenizer).ids]) for whole in wholes]
+        examples = Listed([_retokenize(row, own, tokenizer) for row in _all(examples)])
+    return Parts(streams, examples, all(corpus.all_completions for corpus in corpora))
 
 
-def _apart(corpus: Corpus) -> Iterator[Corpus]:
-    """A corpus for each document, which opens with its start token; and one for the other rows."""
-    for start, end in pairwise(np.asarray(corpus.documents)[:, 0]):
-        tokens = Stream(corpus.text.slice(max(0, start - corpus.shared_end), end))
-        yield Corpus(corpus.name, "", tokens)
-    yield replace(corpus, text=Stream([]))
-
-
-def _held_out(text: Text, tokenizer: Tokenizer) -> list[Corpus]:
-    """What a run validated on. Only its own tokens tell whether that is still the same."""
-    own = checkpoint.tokenizer_of(text.reading.resumed)
-    train, val = open_splits(parts_of(text.reading), own)
+def _held_out(text: Text, tokenizer: Tokenizer) -> tuple[list[Corpus], Tokenizer]:
+    """What a run validated on, and the tokenizer that this is in. Only the run's own tokens tell
+    whether it is still the same text."""
+    own, parts = checkpoint.tokenizer_of(text.reading.resumed), parts_of(text.reading)
+    train, val = open_splits(parts, own)
     if fingerprint(train, val) != text.fingerprint:
         raise UserError("the run's data has changed since it was trained; give --data")
-    if tokenizer == own:
-        return val
-
-    def translated(corpus: Corpus) -> Corpus:
-        stream = []
-        if len(corpus.text) > 1:  # else it has no target
-            whole = Example.of(np.concatenate(corpus.text.parts))
-            stream = [_retokenize(whole, own, tokenizer).ids]
-        rows = corpus.rows.examples(np.arange(len(corpus.rows)))
-        rows = [_retokenize(row, own, tokenizer) for row in rows]
-        return replace(corpus, text=Stream(stream), rows=_as_rows(rows) if rows else corpus.rows)
-
-    return list(map(translated, val))
+    if tokenizer.chat_template != own.chat_template and any(c.notes.get("chat") for c in val):
+        return open_splits(parts, tokenizer)[1], tokenizer  # only the files have the turns
+    return val, own
 
 
-def _sampled(text: Text, choice: Choice, tokenizer: Tokenizer) -> list[Corpus]:
-    """A sample that is drawn as text, so that every tokenizer is given the same. Nothing, if all of
-    the text is wanted or fits."""
-    if not text.sample_bytes:
-        return []
+def _sample(text: Text, choice: Choice, tokenizer: Tokenizer) -> Parts:
+    """Passages and rows that are chosen as bytes, so that every tokenizer is given the same."""
     raw = _open(text, choice, BYTES)
     size = max(1, min(PASSAGE, text.sample_bytes // 2))
-    units = Joined([part for c in raw for part in (Windows(c.text, size, tail=True), c.rows)])
-    chosen: list[Example] = []
-    room = text.sample_bytes
-    for unit in shuffled(units, choice.seed):
+    passages = Joined([Windows(stream, size, tail=True) for stream in raw.streams])
+    units, room = Joined([passages, raw.rows]), text.sample_bytes
+    streams: list[Stream] = []
+    numbers: list[int] = []
+    for index in permute(np.arange(len(units)), len(units), [choice.seed]):
+        [unit] = units.examples(np.array([index]))
         room -= len(unit)
-        if room < 0 and chosen:
-            break
-        chosen.append(_retokenize(unit, BYTES, tokenizer))
-    if len(chosen) == len(units):
-        return []
-    if not any(len(corpus.text) for corpus in raw):
-        return [replace(raw[0], rows=_as_rows(chosen))]
-    return [
-        Corpus(raw[0].name, "", Stream([example.ids]))
-        if example.is_target[1]
-        else Corpus(raw[0].name, "", Stream([]), rows=_as_rows([example]))
-        for example in chosen
-    ]
+        if room < 0 and (streams or numbers):
+            whole = _open(text, choice, tokenizer) if numbers else raw
+            chosen = Listed(whole.rows.examples(np.array(numbers)))
+            return Parts(streams, chosen, raw.all_completions)
+        if index < len(passages):
+            streams.append(Stream([_retokenize(unit, BYTES, tokenizer).ids]))
+        else:
+            numbers.append(index - len(passages))
+    return _open(text, choice, tokenizer)  # all of it fits
 
 
 def _retokenize(unit: Example, own: Tokenizer, other: Tokenizer) -> Example:
@@ -255,33 +366,11 @@ def _retokenize(unit: Example, own: Tokenizer, other: Tokenizer) -> Example:
         else:  # a passage's edge may halve a character
             spelled = b"".join(own.tokens[id] for id in part if id not in own.control)
             passage = spelled.decode(errors="ignore")
-            encoded, before = other.encode_after(before, passage).tolist(), before + passage
+            passage = other.without_start(other.without_end(passage) if counts else passage)
+            reader = other if END_OF_TEXT in passage else other.reading_ends  # it was text here
+            encoded, before = reader.encode_after(before, passage).tolist(), before + passage
         ids += encoded
         is_target += [counts] * len(encoded)
     if len(ids) == 1:  # it was no more than that half
         return Example.of([other.start, other.end])
     return Example(np.array(ids), np.array(is_target), unit.condition)
-
-
-def _without_start(corpus: Corpus, start: int) -> Corpus:
-    opens = len(corpus.text) and np.asarray(corpus.text.slice(0, 1)[0])[0] == start
-    text = Stream(corpus.text.slice(int(opens), len(corpus.text)))
-    return replace(corpus, text=text, rows=replace(corpus.rows, without=start))
-
-
-def _as_rows(chosen: Sequence[Example]) -> Rows:
-    """Rows in memory, as ingest/store.py has them in files. Each example has a target."""
-    tokens: list[int] = []
-    vectors: list[np.ndarray] = []
-    gaps: list[int] = []
-    index = [(0, 0, 0)]
-    for example in chosen:
-        gaps.extend(len(tokens) + find_gaps(example.is_target))
-        tokens.extend(example.ids)
-        if example.condition is not None:
-            vectors.extend(example.condition)
-        index.append((len(tokens), int(example.is_target.argmax()), len(vectors)))
-    conditions = np.array(vectors) if vectors else np.empty((0, 0))
-    return Rows(
-        np.array(tokens), np.array(index), conditions, np.arange(len(chosen)), np.array(gaps)
-    )

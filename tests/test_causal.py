@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,8 @@ import torch.nn.functional as F
 from helpers import prose, run_training, write, write_rows
 
 import eval_revisions
+from hf import causal
 from scoring.results import Results
-from scoring.revisions import Scoring
 
 pytest_plugins = ["hub"]
 transformers = pytest.importorskip("transformers")
@@ -223,5 +224,63 @@ def test_no_file_of_a_revision_is_mapped_when_it_is_deleted(hub, tokenizer, eval
     saved(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     hub.commit("owner/model", {p.name: p.read_bytes() for p in (tmp_path / "model").iterdir()}, "5")
-    model, _ = eval_revisions.load("owner/model@5", tmp_path / "revision", Scoring())
+    model = causal.load("owner/model@5", tmp_path / "revision", trust=False)
     assert model and str(tmp_path / "revision") not in Path("/proc/self/maps").read_text()
+
+
+TURNS = "{% for m in messages %}<s>{{ m.role }} {{ m.content }}</s> {% endfor %}"
+TURNS += "{% if add_generation_prompt %}<s>assistant{% endif %}"
+
+
+@pytest.mark.parametrize("how", ["whole", "sampled", "held out"])
+def test_conversations_are_scored_in_the_models_own_template(how, tokenizer, tmp_path):
+    model = saved(tmp_path / "model", max_position_embeddings=128)
+    own = copy.deepcopy(tokenizer)
+    own.chat_template = TURNS
+    own.save_pretrained(tmp_path / "model")
+    said = [("user", "the dog"), ("assistant", "sat"), ("user", "on"), ("assistant", "a cat")]
+    turns = [{"role": role, "content": content} for role, content in said]
+    data = write_rows(tmp_path / "a.jsonl", [{"messages": turns}] * 9)
+    if how == "held out":
+        other = write_rows(tmp_path / "b.jsonl", [{"instruction": "x", "output": "y"}])
+        data = f"{run_training(other, tmp_path / 'run', val=[str(data)], context=64)}#val"
+    more = ["--max-tokens", "40"] * (how == "sampled")
+    eval_revisions.main([str(tmp_path / "model"), "--data", str(data), *more])
+
+    ids = torch.tensor(own.apply_chat_template(turns)["input_ids"])
+    labels = torch.full_like(ids, -100)
+    for n in 1, 3:
+        start = len(own.apply_chat_template(turns[:n], add_generation_prompt=True)["input_ids"])
+        stop = ids.tolist().index(own.eos_token_id, start) + 1
+        labels[start:stop] = ids[start:stop]
+    [record] = Results(Path("results.json")).stored
+    assert record["loss"] == pytest.approx(model(ids[None], labels=labels[None]).loss.item(), 1e-4)
+
+
+def test_a_lora_adapter_is_scored_with_peft(tokenizer, evaluate, tmp_path, monkeypatch, capsys):
+    peft = pytest.importorskip("peft")
+    saved(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    before = plain_losses(base, tokenizer).mean()
+    tuned = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+    [curve] = evaluate(tmp_path / "adapter").values()
+    assert before != pytest.approx(curve["main"]["loss"], abs=1e-3)
+    assert plain_losses(tuned, tokenizer).mean() == pytest.approx(curve["main"]["loss"], abs=1e-4)
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(SystemExit):
+        evaluate(tmp_path / "adapter")
+    assert "needs peft" in capsys.readouterr().err
+
+
+def test_a_masked_model_is_refused_and_its_decoder_scored(tokenizer, evaluate, tmp_path, capsys):
+    for name, is_decoder in ("masked", False), ("decoder", True):
+        more = dict(is_decoder=is_decoder, max_position_embeddings=17, pad_token_id=0)
+        model = saved(tmp_path / name, "roberta", **more)
+        tokenizer.save_pretrained(tmp_path / name)
+    with pytest.raises(SystemExit):
+        evaluate(tmp_path / "masked")
+    assert "sees the tokens that it must predict" in capsys.readouterr().err
+    [curve] = evaluate(tmp_path / "decoder").values()
+    assert plain_losses(model, tokenizer).mean() == pytest.approx(curve["main"]["loss"], abs=1e-4)

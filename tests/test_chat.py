@@ -121,7 +121,9 @@ def tuned(tmp_path_factory):
         for q, a in [("a", "x"), ("b", "y")] * 10
     ]
     flags = dict(context=80, n_embd=32, steps=150, val=[str(write_rows(folder / "v.jsonl", rows))])
-    return run_training(write_rows(folder / "chat.jsonl", rows), folder / "run", **flags)
+    return run_training(
+        write_rows(folder / "chat.jsonl", rows), folder / "run", keep_copies=True, **flags
+    )
 
 
 def test_a_conversation_from_standard_input_and_in_pipeline(tuned, monkeypatch, capsys):

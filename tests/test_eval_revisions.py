@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import random
 import re
 import shutil
 from pathlib import Path
@@ -12,9 +13,11 @@ import pytest
 import torch
 from helpers import (
     BYTES,
+    IDS,
     ROOT,
     column,
     finish,
+    initial_model,
     prose,
     random_model,
     run_training,
@@ -31,6 +34,7 @@ import model as model_py
 from bpe import learn_merges
 from errors import UserError
 from eval_revisions import standard_error
+from formats.vocabulary import save_tokenizer
 from generate import Sampling, generate
 from scoring.results import Results, natural_order
 from tokenizer import Tokenizer
@@ -334,3 +338,93 @@ def test_published_revisions_are_drawn_at_their_steps(name, steps, scale, tmp_pa
     eval_revisions.main(["--out", str(tmp_path / "r.json"), "--plot", str(tmp_path / "a.png")])
     [axes] = figures[0].axes
     assert list(axes.lines[0].get_xdata()) == steps and axes.get_xscale() == scale
+
+
+def questions(n, words=2):
+    """Some prompts are empty, some end in a space, and some are longer than the context."""
+    rng = random.Random(0)
+    return [
+        {
+            "ctx": prose(rng.choice([0, 2, 40]), i) + rng.choice(["", " "]) * (i % 2),
+            "endings": [prose(rng.randint(1, words), rng.random()) for _ in range(2 + i % 3)],
+            "label": rng.randrange(2),
+        }
+        for i in range(n)
+    ]
+
+
+@pytest.mark.parametrize("adds_start", [False, True])
+def test_multiple_choice_is_lm_evaluation_harnesss(adds_start, tmp_path, evaluate):
+    harness = pytest.importorskip("lm_eval")
+    tokenizer = Tokenizer.from_merges(learn_merges([prose(99)], 20))
+    saved(tmp_path / "model", tokenizer=tokenizer)
+    save_tokenizer(tokenizer, tmp_path / "model", {"start_token": adds_start})
+    rows = [row for row in questions(60) if row["ctx"] != " "]  # on which the harness fails
+    path = write_rows(tmp_path / "a.jsonl", rows)
+    [curve] = evaluate(tmp_path / "model", "--data", path)
+
+    task = dict(
+        task="rows", dataset_path="json", test_split="test", output_type="multiple_choice",
+        dataset_kwargs=dict(data_files={"test": str(path)}, cache_dir=str(tmp_path / "cache")),
+        doc_to_text="ctx", doc_to_choice="endings", doc_to_target="label",
+        metric_list=[{"metric": "acc"}, {"metric": "acc_norm"}],
+    )  # fmt: skip
+    manager = pytest.importorskip("lm_eval.tasks").TaskManager(include_defaults=False)
+    found = harness.simple_evaluate(
+        "hf", f"pretrained={tmp_path / 'model'}", [task], device="cpu", task_manager=manager
+    )
+    record = curve["main"]
+    for name in "acc", "acc_stderr", "acc_norm", "acc_norm_stderr":
+        assert record[name] == pytest.approx(found["results"]["rows"][f"{name},none"])
+    right = [row["filtered_resps"][row["doc"]["label"]][0] for row in found["samples"]["rows"]]
+    assert record["loss"] * record["tokens"] == pytest.approx(-sum(right), rel=1e-5)
+
+
+def test_an_ending_longer_than_the_context_is_scored_whole(tmp_path, evaluate, figures):
+    rows = questions(9, words=20)
+    for step in 1, 2:
+        saved(tmp_path / "run" / f"step-{step}", step)
+    data = write_rows(tmp_path / "a.jsonl", [row | {"ctx": "a"} for row in rows])
+    [curve] = evaluate(tmp_path / "run", "--data", data, "--plot", tmp_path / "a.png")
+    assert curve["1"]["tokens"] == sum(1 + len(r["endings"][r["label"]].encode()) for r in rows)
+    for axes, name in zip(figures[0].axes, ["acc", "acc_norm"], strict=True):
+        assert list(axes.lines[0].get_ydata()) == [record[name] for record in curve.values()]
+
+
+def test_questions_in_a_csv_file_score_alike_and_a_bad_label_is_named(tmp_path, evaluate):
+    saved(tmp_path / "model")
+    (tmp_path / "a.csv").write_text('Prompt;Choices;Label\r\nab;"[""c"", ""de""]";1\r\n')
+    row = {"ctx": "ab", "endings": ["c", "de"], "label": 1}
+    evaluate(tmp_path / "model", "--data", tmp_path / "a.csv")
+    one, other = evaluate(tmp_path / "model", "--data", write_rows(tmp_path / "a.jsonl", [row]))
+    assert one == other
+    write_rows(tmp_path / "a.jsonl", [row, row | {"label": 2}])
+    with pytest.raises(UserError, match="line 2: label is 2, and should be 0 to 1"):
+        evaluate(tmp_path / "model", "--data", tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_nanogpts_checkpoint_opens_wherever_a_model_is_named(
+    bias, text, corpus, tmp_path, evaluate, monkeypatch
+):
+    monkeypatch.setattr("hf.hub.gpt2_tokenizer", lambda: BYTES)
+    model, weights = random_model(vocab_size=50304, n_inner=64), {}
+    for name, tensor in model.state_dict().items():
+        if name.endswith("bias") and not bias:
+            tensor.zero_()
+        else:
+            weights[f"_orig_mod.transformer.{name}"] = tensor.t() if ".c_" in name else tensor
+    weights["_orig_mod.lm_head.weight"] = model.wte.weight.data
+    sizes = dict(n_layer=2, n_head=2, n_embd=16, block_size=16, vocab_size=50304, bias=bias)
+    (tmp_path / "out").mkdir()
+    stored = dict(model=weights, model_args=sizes, optimizer={}, best_val_loss=torch.tensor(3.0))
+    torch.save(stored, path := tmp_path / "out/ckpt.pt")
+
+    assert torch.equal(checkpoint.load(path).model(IDS), model(IDS))
+    save(tmp_path / "same", model)
+    theirs, ours = evaluate(tmp_path / "out", tmp_path / "same", "--data", text)
+    assert theirs["main"]["loss"] == ours["main"]["loss"]
+    assert torch.equal(initial_model(corpus, init=str(path)).head, model.head[:257])
+    torch.save(stored | {"config": Path()}, path)  # only tensors and plain values are unpickled
+    with pytest.raises(UserError, match="more than tensors"):
+        checkpoint.load(path)

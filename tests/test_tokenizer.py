@@ -3,17 +3,22 @@ import random
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import regex
-from helpers import ROOT, opened, prepare, prose, random_model, run_training, save
+import torch
+from helpers import ROOT, opened, prepare, prose, random_model, run_training, save, write_rows
 
 import checkpoint
+import eval_revisions
+import sample
 import tokenizer as tokenizer_module
 from bpe import WORD, learn_merges
 from errors import UserError
 from formats.vocabulary import load_tokenizer, save_tokenizer
 from hf.hub import gpt2_tokenizer
+from scoring.results import Results
 from tokenizer import Tokenizer
 
 CODE = (ROOT / "model.py").read_text(encoding="utf-8")
@@ -160,21 +165,69 @@ def test_a_pad_token_needs_no_embedding_but_any_other_does(tmp_path):
         checkpoint.load(tmp_path / "sep")
 
 
-@pytest.mark.parametrize(
-    "description, name",
-    [
-        ({"model": {"type": "WordPiece", "vocab": {}}}, "WordPiece"),
-        ({"model": {"type": "Unigram", "vocab": []}}, "Unigram"),
-        (
-            {"model": {"type": "BPE", "merges": []}, "pre_tokenizer": {"type": "Metaspace"}},
-            "Metaspace",
-        ),
-    ],
-)
-def test_other_kinds_are_refused_by_name(description, name, tmp_path):
-    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
-    with pytest.raises(UserError, match=name):
+def of_kind(kind, folder):
+    """A tokenizer that is not GPT-2's plain kind, saved as `transformers` saves it."""
+    tokenizers, transformers = map(pytest.importorskip, ["tokenizers", "transformers"])
+    backend = getattr(tokenizers, kind)()
+    backend.train_from_iterator([prose(300)], 300, special_tokens=["[UNK]", "<unk>", "<s>", "</s>"])
+    if kind == "ByteLevelBPETokenizer":  # as Pythia's and SmolLM2's
+        rules = tokenizers.pre_tokenizers
+        backend.normalizer = tokenizers.normalizers.NFC()
+        backend.pre_tokenizer = rules.Sequence([rules.Digits(True), rules.ByteLevel(False)])
+    roles = dict(unk_token="[UNK]", bos_token="<s>", eos_token="</s>")
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, **roles)
+    theirs.save_pretrained(folder)
+    return theirs
+
+
+KINDS = ["BertWordPieceTokenizer", "SentencePieceBPETokenizer", "ByteLevelBPETokenizer"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_tokenizer_trains_with_its_own_ids(kind, corpus, tmp_path, monkeypatch):
+    theirs = of_kind(kind, tmp_path / "theirs")
+    flags = dict(tokenizer=str(tmp_path / "theirs"), add_tokens=["<tag>"])
+    loaded = checkpoint.load(run_training(corpus, tmp_path / "run", **flags))
+    ours, again = loaded.tokenizer, type(theirs).from_pretrained(loaded.folder)
+    assert ours == load_tokenizer(tmp_path / "theirs").with_tokens(["<tag>"])
+    theirs.add_tokens(["<tag>"])
+    monkeypatch.setattr(tokenizer_module, "PIECE", 101)
+    text = prose(999) + "<tag> </s>"
+    assert ours.reading_ends.encode(text) == theirs.encode(text) == again.encode(text)
+    assert len(list(ours.pieces([text]))) > 9 and ours.end not in ours.encode(text)
+    assert ours.decode(ours.encode("the cat sat")).strip() == "the cat sat"
+
+
+def test_other_rules_over_one_vocabulary_are_another_tokenizer(tmp_path):
+    theirs = of_kind("ByteLevelBPETokenizer", tmp_path / "one")
+    theirs.backend_tokenizer.normalizer = pytest.importorskip("tokenizers").normalizers.Lowercase()
+    theirs.save_pretrained(tmp_path / "other")
+    one, other = (load_tokenizer(tmp_path / name) for name in ("one", "other"))
+    assert one.tokens == other.tokens and one.fingerprint != other.fingerprint
+
+
+def test_a_damaged_tokenizer_is_named(tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "tokenizer.json").write_text('{"model": {"type": "WordPiece"}}')
+    with pytest.raises(UserError, match="cannot read the tokenizer of"):
         load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("sampled", [[], ["--max-tokens", "9"]])
+@pytest.mark.parametrize(
+    "row", [{"text": "<BOS>ab cd<EOS>"}, {"prompt": "<BOS>", "completion": "ab cd<EOS>"}]
+)
+def test_a_models_own_ends_are_read_and_never_doubled(row, sampled, tmp_path):
+    theirs = with_special_tokens(tmp_path / "model", 259, bos_token="<BOS>", eos_token="<EOS>")
+    loaded, ids = checkpoint.load(tmp_path / "model"), theirs.encode("<BOS>ab cd<EOS>")
+    rows = write_rows(tmp_path / "a.jsonl", [row] * 9)
+    eval_revisions.main([str(tmp_path / "model"), "--data", str(rows), *sampled])
+    [record] = Results(Path("results.json")).stored
+    expected = loaded.model(torch.tensor([ids[:-1]]), torch.tensor([ids[1:]])).mean.item()
+    assert record["loss"] == pytest.approx(expected, rel=1e-5)
+    writer = sample.Writer(loaded, sample.Asking(), [])
+    assert writer.ids("<BOS>ab") == writer.ids("ab") == ids[:3]
+    assert loaded.tokenizer.encode("<BOS>") == list(b"<BOS>")  # as in source code
 
 
 def test_added_tokens_strip_and_stand_alone_as_in_transformers(tmp_path, monkeypatch):
