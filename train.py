@@ -40,11 +40,10 @@ from loss import Losses
 from model import GPT
 from optim import Optimizer
 from plan import Plan, build_model, load_data, make_plan, make_schedule, read_settings
-from runs import Run
+from runs import Run, make_sampler
 from training import parallel, setup, sharding
 from training.memory import Memory
 from training.progress import show_sample
-from training.ranking import make_sampler
 from training.validation import Evaluation, Validation
 
 

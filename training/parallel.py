@@ -37,7 +37,8 @@ def without_stale_keys(store: dist.Store, rank: int, world: int) -> dist.Store:
     if rank == 0:  # it makes up a name, and repeats it until all have answered
         name = secrets.token_hex(8)
         while store.add(name, 0) < world - 1:
-            store.multi_set([f"attempt/{other}" for other in range(world)], [name] * world)
+            for other in range(1, world):
+                store.set(f"attempt/{other}", name)
             time.sleep(0.05)
     else:
         store.delete_key(f"attempt/{rank}")  # so that it waits for a name that is new
