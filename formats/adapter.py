@@ -72,7 +72,7 @@ class FlatGPTForCausalLM(PreTrainedModel, GenerationMixin):
         loss: Any = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), targets.flatten())
         return CausalLMOutput(loss=loss, logits=logits)
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
+    def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         """All the tokens so far; past the end of the context, the last of them."""

@@ -91,9 +91,10 @@ def check_forward(model: GPT, text: Text) -> None:
 
 
 def _logits(model: Callable[..., Any], text: Text) -> Tensor:
-    """Each call starts from the same random numbers, in case an edit uses some outside training."""
-    device = text.ids.device
-    with torch.random.fork_rng([] if text.ids.is_cpu else [device], device_type=device.type):
+    """Each call gets the same random numbers, in case an edit uses some outside training."""
+    with torch.random.fork_rng(devices=[]):
+        if not text.ids.is_cpu:  # only a run measures on a GPU, and it seeds each step anew
+            torch.manual_seed(0)
         return model(text.ids, condition=text.condition)
 
 
