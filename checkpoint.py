@@ -179,7 +179,8 @@ def is_same_code(model: GPT, info: dict[str, Any], text: checks.Text) -> bool:
         from formats import migrate
 
         return migrate.probe_agrees(model, info["probe"])
-    return fingerprint.is_gpt2s(model.config)
+    # With no record, the weights are for GPT-2's code, whatever experts or projection they add.
+    return fingerprint.is_gpt2s(GPTConfig(condition_width=768 * bool(model.config.condition_width)))
 
 
 def read_weights(folder: Path, name: str) -> tuple[GPTConfig, dict[str, Tensor]]:
