@@ -173,9 +173,9 @@ def parent(tmp_path):
 def test_a_child_validates_only_on_what_its_parent_never_saw(how, change, parent, tmp_path):
     (run, seen), data = parent, tmp_path / "in"
     if change == "some":
-        data = sorted(data.iterdir())[:30]
+        data = sorted(data.iterdir())[:20]
     if change == "renamed":
-        data = write(tmp_path / "other", {f"my-{name}": text for name, text in notes(30).items()})
+        data = write(tmp_path / "other", {f"my-{name}": text for name, text in notes(20).items()})
     if change == "grown":
         write(data, {"book.txt": words(5000, 500) + words(20_000, 501)})
         write_rows(data / "rows.jsonl", [{"text": words(20, 600 + n)} for n in range(150)])
