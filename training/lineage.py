@@ -36,14 +36,16 @@ class Parent:
 
     @staticmethod
     def of(run: Path) -> "Parent":
-        described = read_run(run)
         record = read_versioned(run / FILES) if (run / FILES).exists() else {}
         trained = [Source(*source) for part in record.get("parts", []) for source in part["train"]]
-        for name in [] if record else described["settings"]["data"]:
-            with suppress(UserError):  # it may be gone
-                trained.append(find(name, Reading(), Skipped()))
+        fingerprint = ""
+        with suppress(UserError):  # its run.json may be damaged
+            if "held" not in record and (described := read_run(run)):
+                fingerprint = described["data"]["fingerprint"]
+                for name in [] if record else described["settings"]["data"]:
+                    with suppress(UserError):  # it may be gone
+                        trained.append(find(name, Reading(), Skipped()))
         seen = record.get("inherited", {}) | _contents(trained)
-        fingerprint = "" if "held" in record else described["data"]["fingerprint"]
         return Parent(run, fingerprint, record.get("held", {}), seen)
 
     def check_unseen(self, val: Sequence[Source]) -> None:

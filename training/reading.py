@@ -18,7 +18,7 @@ from config import Settings
 from data import Data, Joined, Stream
 from errors import UserError
 from formats.copies import kept_spans
-from formats.run_files import FILES, read_run, run_around
+from formats.run_files import FILES, run_around
 from ingest.corpora import open_sources, reading_unused
 from ingest.sources import Files, Part, Source, describe, is_prepared, token_files
 from ingest.store import Corpus
@@ -174,7 +174,7 @@ def _parent(settings: Settings) -> Any:
         return None
     from training.lineage import Parent
 
-    return Parent.of(run) if read_run(run) else None
+    return Parent.of(run)
 
 
 def fingerprint(train: Sequence[Corpus], val: Sequence[Corpus]) -> str:
