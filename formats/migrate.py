@@ -62,6 +62,8 @@ def probe_agrees(model: GPT, stored: list[float]) -> bool:
 def same_ids(one: Any, other: Any) -> bool:
     """Whether two tokenizers differ at most in which special tokens a text can spell. Once, it
     could spell none."""
+    if one.chat_template != other.chat_template:
+        return False
     a, b = ((t.tokens, t.merges, t.start, t.end, t.control | t.added) for t in (one, other))
     return a == b and one.prefix_space == other.prefix_space
 

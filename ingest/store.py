@@ -236,7 +236,6 @@ class Rows:
     numbers: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     gaps: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     context: int = 2**62
-    without: int = -1  # an id to leave out where a row opens with it
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -246,8 +245,6 @@ class Rows:
         for number in self.numbers[indices]:
             start, _, first_vector = self.index[number]
             end, first_target, end_vector = self.index[number + 1]
-            if self.without >= 0 and np.asarray(self.tokens[start : start + 1])[0] == self.without:
-                start, first_target = start + 1, max(1, first_target - 1)
             ids = self.tokens[start:end][: self.context + 1]
             condition = np.asarray(self.conditions[first_vector:end_vector])
             found.append(Example.of(ids, first_target, condition if len(self.conditions) else None))
