@@ -237,7 +237,7 @@ def _remembered(stored: dict[str, Any], settings: Settings) -> list[Part]:
     reading = settings.reading
 
     def present(files: dict[str, str]) -> Files:
-        found = {}
+        found: Files = {}
         for path in filter(os.path.exists, files):
             if os.path.isdir(path) and (shards := token_files(path)):  # once, these were not listed
                 found |= {
