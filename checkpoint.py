@@ -245,8 +245,7 @@ def tokenizer_of(name: str, cache: Path | None = None) -> Tokenizer:
 def find_tokenizer(name: str, preferred: str = "") -> str:
     """Where a model's tokenizer is. Revisions are often saved without one, and then take the
     `preferred` one, or else that of their `main` branch or of the folder around them."""
-    name = converted(name)
-    if _has_tokenizer_files(name) or checkpoints(Path(name)):
+    if _has_tokenizer_files(converted(name)) or checkpoints(Path(name)):
         return name
     if preferred:
         return preferred

@@ -68,24 +68,6 @@ def same_ids(one: Any, other: Any) -> bool:
     return a == b and one.prefix_space == other.prefix_space
 
 
-def _as_first_hashed(flags: dict[str, Any]) -> dict[str, Any]:
-    """Flags that came later were left out until they were used, and two had other defaults."""
-    hashed = {n: v for n, v in flags.items() if v or n not in ("separator", "tagger", "rename")}
-    if "text_field" in flags:
-        hashed["text_field"] = flags["text_field"] or "text"
-    if flags.get("layer", 0) is None:
-        hashed["layer"] = 6
-    return hashed
-
-
-def text_fingerprint(contents: list[Any], flags: dict[str, Any], names: list[str]) -> str:
-    """What a result recorded of the text that it was scored on. CSV files had a mark, since the
-    first release took them for text."""
-    paths = [path for name in names for path in (Path(name), *Path(name).rglob("*"))]
-    has_csv = any(path.suffix.lower() in (".csv", ".tsv") for path in paths)
-    return digest([contents, _as_first_hashed(flags), *["as rows"] * has_csv])
-
-
 def _drawn(sizes: np.ndarray) -> list[int]:
     """Documents, taken in a fixed random order, that together make up to a tenth of the text."""
     room = int(sizes.sum()) // 10

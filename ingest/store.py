@@ -189,14 +189,13 @@ class Writer:
 
     def finish(self, **more: Any) -> None:
         self.close()
-        if self.tokenizer.tokens:  # one of hf/causal.py has none to save
-            save_tokenizer(self.tokenizer, self.folder)
-            tokens = FileArray.open(self.folder / "tokens.bin", self.dtype)
-            documents = np.fromfile(self.folder / "documents.bin", "<i8").reshape(-1, 2)
-            hashes = np.fromfile(self.folder / "document_hashes.bin", "<u8")
-            found = passages(tokens, documents, hashes, self.tokenizer)
-            found.tofile(self.folder / "passages.bin")
-            self.counts["passages"] = len(found)
+        save_tokenizer(self.tokenizer, self.folder)
+        tokens = FileArray.open(self.folder / "tokens.bin", self.dtype)
+        documents = np.fromfile(self.folder / "documents.bin", "<i8").reshape(-1, 2)
+        hashes = np.fromfile(self.folder / "document_hashes.bin", "<u8")
+        found = passages(tokens, documents, hashes, self.tokenizer)
+        found.tofile(self.folder / "passages.bin")
+        self.counts["passages"] = len(found)
         if not self.counts["gaps"]:
             del self.counts["gaps"]
             (self.folder / "gaps.bin").unlink()

@@ -1,4 +1,7 @@
-"""The text that revisions are scored on, in each revision's own tokens."""
+"""The text or the questions that revisions are scored on, in each revision's own tokens.
+
+`given` and `held_out_by` say what is scored, as a `Text`. `test_set` makes a model's windows of it.
+"""
 
 import functools
 import io
@@ -70,7 +73,6 @@ class Text:
     sources: Sequence[Source] = ()
     sample_bytes: int = 0  # if not 0, a sample is drawn as text
     rows_alone: bool = False  # whether each document is scored without those before it
-    is_ids: bool = False  # whether some of it is tokens already
     questions: Sequence[Question] = ()  # of a multiple-choice test
 
 
@@ -130,15 +132,16 @@ def given(choice: Choice) -> Text:
     limit = choice.first_tokens and choice.first_tokens + 1  # the first token is no target
     flags: dict[str, Any] = flag_values(choice, Reading) | {"max_tokens": limit}
     reading = Reading(**flags)
-    files = filter(Path.is_file, map(Path, choice.data))
-    if any(tables.holds(path, reading, _is_question) for path in files):
+    files = [] if choice.text_field else filter(Path.is_file, map(Path, choice.data))
+    of_rows = (path for path in files if prepare.holds_rows(path, reading))
+    if any(tables.holds(path, reading, _is_question) for path in of_rows):
         return _multiple_choice(choice, reading)
     found = dividing.to_score(choice.data, reading, skipped := Skipped())
     skipped.report()
     text = Text(digest([list(map(_content, found)), flags]), reading, found)
     text.rows_alone = not choice.stream and any(_has_text_rows(s, reading) for s in found)
-    text.is_ids = any(_holds_ids(source, reading) for source in found)
-    text.sample_bytes = 0 if text.is_ids else BYTES_A_TOKEN * choice.max_tokens
+    if choice.max_tokens and not _holds_ids(text):
+        text.sample_bytes = BYTES_A_TOKEN * choice.max_tokens
     return text
 
 
@@ -153,20 +156,24 @@ def _content(source: Source) -> object:
     return digest_files(source.paths())
 
 
-def _holds_ids(source: Source, reading: Reading) -> bool:
-    if sources.is_tokenized(source.name):
-        return True
-    return type(next(prepare.read(source, reading, Skipped(), set()), None)) is rows.Row
+def _first_kind(source: Source, reading: Reading) -> type:
+    return type(next(prepare.read(source, reading, Skipped(), set()), None))
+
+
+def _holds_ids(text: Text) -> bool:
+    return any(
+        sources.is_tokenized(source.name) or _first_kind(source, text.reading) is rows.Row
+        for source in text.sources
+    )
 
 
 def _has_text_rows(source: Source, reading: Reading) -> bool:
-    tables = {p: s for p, s in source.files.items() if prepare.holds_rows(p, reading)}
-    first = next(prepare.read(source._replace(files=tables), reading, Skipped(), set()), None)
-    return type(first) is textfiles.Text
+    files = {p: s for p, s in source.files.items() if prepare.holds_rows(p, reading)}
+    return _first_kind(source._replace(files=files), reading) is textfiles.Text
 
 
 def _is_question(names: Collection[str]) -> bool:
-    return "endings" in names or "choices" in names
+    return "label" in names and ("endings" in names or "choices" in names)
 
 
 def _multiple_choice(choice: Choice, reading: Reading) -> Text:
@@ -175,7 +182,7 @@ def _multiple_choice(choice: Choice, reading: Reading) -> Text:
     questions = [
         _question(tables.fields_of(row), where)
         for name in choice.data
-        for where, row in tables.rows(Path(name), reading, _is_question, "endings or choices")
+        for where, row in tables.rows(Path(name), reading, _is_question, "endings and label")
         if row
     ][choice.skip_documents :]
     if choice.max_tokens:
@@ -249,7 +256,7 @@ def _windows(
     parts, scale = read(text, choice, tokenizer), 1.0
     # A tokenizer may add a space, normalise letters or know none, so that its tokens do not quite
     # spell the text. Their bytes are then scaled to those that the text has.
-    if isinstance(tokenizer, LibraryTokenizer) and not (text.is_ids or choice.first_tokens):
+    if isinstance(tokenizer, LibraryTokenizer) and not (choice.first_tokens or _holds_ids(text)):
         scale = _n_bytes(read(text, choice, BYTES), BYTES) / _n_bytes(parts, tokenizer)
 
     def first(ids: Any) -> int:
@@ -327,7 +334,8 @@ def _held_out(text: Text, tokenizer: Tokenizer) -> tuple[list[Corpus], Tokenizer
     train, val = open_splits(parts, own)
     if fingerprint(train, val) != text.fingerprint:
         raise UserError("the run's data has changed since it was trained; give --data")
-    if tokenizer.chat_template != own.chat_template and any(c.notes.get("chat") for c in val):
+    has_chat = any(corpus.notes.get("chat") for corpus in val)
+    if has_chat and tokenizer.chat_template != own.chat_template and tokenizer is not BYTES:
         return open_splits(parts, tokenizer)[1], tokenizer  # only the files have the turns
     return val, own
 

@@ -245,3 +245,15 @@ def test_added_tokens_strip_and_stand_alone_as_in_transformers(tmp_path, monkeyp
     for _ in range(200):
         text = "".join(rng.choices([*manners, " ", "\n ", "a ", "é", "_", "b. "], k=99))
         assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
+
+
+def test_what_was_stored_under_another_hash_of_its_tokenizer_goes_on(corpus, tmp_path):
+    """Earlier releases emulated RoBERTa's options, and so hashed its tokenizer otherwise."""
+    of_kind("ByteLevelBPETokenizer", tmp_path / "theirs")
+    tokenizer = load_tokenizer(tmp_path / "theirs")
+    prepare(corpus, tmp_path / "data", tokenizer)
+    run = run_training(tmp_path / "data", tmp_path / "run", tokenizer=str(tmp_path / "theirs"))
+    for path in run / "run.json", *(tmp_path / "data").rglob("prepared.json"):
+        path.write_text(path.read_text().replace(tokenizer.fingerprint, "another"))
+    run_training(tmp_path / "data", run, tokenizer=str(tmp_path / "theirs"), steps=7)
+    assert max(checkpoint.checkpoints(run)) == 7
