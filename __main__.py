@@ -7,7 +7,7 @@ from pathlib import Path
 COMMANDS = {
     "train": ("train", "train or fine-tune a model"),
     "sample": ("sample", "continue a prompt, or hold a conversation"),
-    "prepare": ("training.prepare", "tokenize a corpus into a folder"),
+    "prepare": ("ingest.folders", "tokenize a corpus into a folder"),
     "eval-revisions": ("eval_revisions", "score every checkpoint of a run or a Hub repository"),
     "publish": ("publish", "upload a run's checkpoints to the Hub"),
     "sweep": ("sweep", "compare settings over seeds"),

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from errors import UserError
+from formats.run_files import ALWAYS, BY_LENGTH, BY_OUTCOME, IN_A_BRANCH, inherited, split_of_init
 from support.flags import Flags, flag, flag_name, flag_values, sections
-from training.resuming import ALWAYS, BY_LENGTH, BY_OUTCOME, IN_A_BRANCH, inherited, split_of_init
 
 Presets = Mapping[str, Mapping[str, Any]]
 
@@ -41,7 +41,7 @@ PRESETS: Presets = {
     "finetune": FINE_TUNING,
 }  # fmt: skip
 
-# A flag's `free` says when it may differ from a stored run's: see training/resuming.py.
+# A flag's `free` says when it may differ from a stored run's: see formats/run_files.py.
 
 
 @dataclass(frozen=True)

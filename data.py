@@ -373,7 +373,7 @@ class Notes(TypedDict, total=False):
 
     start_token: bool  # whether a prompt should open with the start token
     moves_space: bool  # whether a space that ended a prompt was learnt as part of the completion
-    chat: bool  # whether it was trained on conversations, in the template of hf/chat.py
+    chat: bool  # whether it was trained on conversations, in the template of formats/chat.py
     one_vector: bool  # whether every condition in training was a single vector
     encoder: str  # what made the conditions
     recipe: str
@@ -395,6 +395,6 @@ class Data:
 
 
 if __name__ == "__main__":
-    from training.prepare import main
+    from ingest.folders import main
 
     run_command(main)

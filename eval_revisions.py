@@ -29,7 +29,7 @@ from devices import Machine, choose_machine
 from errors import UserError, run_command
 from hf import hub
 from model import GPT
-from scoring import curves, plots, texts
+from scoring import curves, texts
 from scoring.results import (
     Curve,
     Difference,
@@ -46,6 +46,7 @@ from scoring.texts import Question, Text
 from support.console import StatusLine, say, warn
 from support.files import FORMAT, check_writable, lock_for, locked
 from support.flags import Parser, given_flags
+from training import plots
 from training.validation import count_rivals, predict, scoring_batcher
 
 # The text is cut into this many long blocks. The spread of their losses gives the standard error.

@@ -18,14 +18,13 @@ from data import Data, Joined, sample_lengths
 from devices import Machine, parameter_counts
 from errors import UserError
 from formats.run_files import checkpoints
-from ingest import sources
+from ingest import reading, sources
+from ingest.tokenizers import choose_tokenizer
 from model import GPT, GPTConfig
 from optim import lr_factor
 from support.console import say
 from support.flags import Parser, flag_name, flag_values, given_flags
 from tokenizer import Tokenizer
-from training import reading
-from training.tokenizers import choose_tokenizer
 
 # Repeated text is almost as good as new for about four epochs (Muennighoff et al. 2023).
 MAX_EPOCHS = 4

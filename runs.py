@@ -40,8 +40,8 @@ from plan import Plan
 from support import files
 from support.console import say
 from training import setup, starting
+from training.parallel import slice_like, whole, whole_model
 from training.progress import Progress, announce
-from training.sharding import slice_like, whole, whole_model
 from training.signals import StopSignal
 from training.validation import Validation, rounds
 
@@ -122,7 +122,7 @@ class Run:
         self._resumable = list(checkpoints(folder).values())
         self._scores = {saved: checkpoint.score_of(saved) for saved in self._resumable}
         if settings.track != "none":
-            from training.trackers import open_tracker
+            from training.progress import open_tracker
 
             self._track = held.enter_context(open_tracker(described, step))
         return state, range(*described["second_warmup"])

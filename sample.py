@@ -18,10 +18,10 @@ from checkpoint import Checkpoint
 from config import RENAME, Reading
 from devices import PRECISIONS, choose_machine
 from errors import UserError, run_command
+from formats import chat
+from formats.chat import Turn
 from generate import Sampling, generation_batch, next_tokens
-from hf import chat
-from hf.chat import Turn
-from ingest.prompts import Prompt, read_prompts
+from ingest.conversations import Prompt, read_prompts
 from ingest.rows import as_condition, load_array
 from support.console import StatusLine, say, warn
 from support.flags import Flags, Parser, flag, given_flags

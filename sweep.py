@@ -24,12 +24,12 @@ from data import Data, Dataset, fixed_sample
 from devices import Machine, parameter_counts
 from errors import Diverged, UserError, run_command
 from formats.run_files import checkpoints, read_metrics, read_run
-from scoring import plots
 from support.console import columns, say, warn
 from support.files import FORMAT, delete, digest, read_versioned, write_json, write_text
 from support.flags import Parser, given_flags
 from train import join_ranks, train
-from training.snapshot import changed_code
+from training import plots
+from training.starting import changed_code
 from training.validation import LOWER_IS_BETTER
 
 Flags = dict[str, Any]

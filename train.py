@@ -41,9 +41,9 @@ from model import GPT
 from optim import Optimizer
 from plan import Plan, build_model, load_data, make_plan, make_schedule, read_settings
 from runs import Run, make_sampler
-from training import parallel, setup, sharding
-from training.memory import Memory
+from training import parallel, setup
 from training.progress import show_sample
+from training.setup import Memory
 from training.validation import Evaluation, Validation
 
 
@@ -168,7 +168,7 @@ def distribute(model: GPT, settings: Settings, machine: Machine) -> torch.nn.Mod
     if machine.world == 1:
         return runner
     if settings.shard:  # FSDP, for a model that is too large for DDP
-        sharding.shard(model, machine)
+        parallel.shard(model, machine)
         return model
     has_unused = parallel.has_unused_weights(model, machine)
     # DDP hooks into the backward pass. It all-reduces the gradients in buckets, each as soon as it

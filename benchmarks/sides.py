@@ -32,16 +32,16 @@ from data import Data, Example, Listed, Sampler
 from devices import Machine, choose_machine, cores, peak_memory
 from errors import UserError, need
 from formats.run_files import read_metrics
+from formats.store import Corpus
 from generate import Sampling, next_tokens
 from ingest import dividing, folders
-from ingest.store import Corpus
+from ingest.tokenizers import make_tokenizer
 from model import GPT, GPTConfig
 from support.console import Skipped
 from support.flags import Flags, flag
 from tokenizer import Tokenizer
 from train import train
 from training import validation
-from training.tokenizers import make_tokenizer
 
 PROMPT = list(range(16))
 # The work `step`: a model so small that a GPU waits for Python. It is nanoGPT's for Shakespeare.

@@ -1,1 +1,1 @@
-"""What is stored beside the weights: tokenizer files, logs, fingerprints and earlier formats."""
+"""What is stored: tokenizers, prepared folders, runs, the model's code, and earlier formats."""

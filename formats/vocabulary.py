@@ -33,7 +33,7 @@ FILES = [
     "spiece.model",
     "chat_template.jinja",
 ]
-# Our template for conversations, as `transformers` takes it. hf/chat.py shows what it gives.
+# Our template for conversations, as `transformers` takes it. formats/chat.py shows what it gives.
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role | capitalize }}{{ ':\\n' + m.content }}"
     "{{ eos_token if m.role == 'assistant' else '\\n\\n' }}{% endfor %}"

@@ -1,1 +1,1 @@
-"""From users' files to datasets: find them, read them, tokenize them once, and map the result."""
+"""From users' files to datasets: find them, read them, tokenize them once, and split the result."""

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from config import Reading
 from errors import UserError
+from formats.store import FORMAT, Corpus, fill_folder, report_skipped
 from ingest import sources
 from ingest.sources import Source, describe, is_prepared, is_tokenized
-from ingest.store import FORMAT, Corpus, fill_folder, report_skipped
 from support.console import Skipped, say, warn
 from support.files import absolute, cache_entry, digest, lock_for, locked
 from support.flags import flag_values

@@ -9,8 +9,7 @@ from config import Reading
 from errors import UserError
 from ingest.marks import UNMARKED, VALIDATION
 from ingest.sources import Part, Source, describe, is_file, is_prepared, is_tokenized
-from ingest.survey import Survey, find
-from ingest.walking import why_not_data
+from ingest.survey import Survey, find, why_not_data
 from support.console import Skipped, say
 from support.files import parse_source as parse
 

@@ -1,19 +1,24 @@
-"""A prepared folder that the user keeps: made once, and never over other data."""
+"""Turn text into tokens once, in a folder to keep, so that training can read any part at once.
+
+This is the command `python data.py`, or `flatgpt prepare`. It never writes over other data.
+"""
 
 import glob
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from config import Reading
 from errors import UserError
-from ingest import sources
+from formats.store import FORMAT, META, discard, fill_folder, read_meta, report_skipped
+from ingest import dividing, sources
 from ingest.corpora import reading_unused
 from ingest.prepare import write_corpus
 from ingest.sources import Part
-from ingest.store import FORMAT, META, discard, fill_folder, read_meta, report_skipped
-from support.console import Skipped, say
+from ingest.tokenizers import make_tokenizer
+from support.console import Skipped, count, say
 from support.files import digest, lock_for, locked
-from support.flags import Flags, flag_values
+from support.flags import Flags, Parser, flag_values, given_flags
 from tokenizer import Tokenizer
 
 
@@ -61,3 +66,28 @@ def prepare(part: Part, out: Path, tokenizer: Tokenizer, skipped: Skipped) -> No
     states = [[source.identity() for source in side] for side in (train, [*val, *part.unused])]
     make_folder(out, [*states, tokenizer.fingerprint], reading, write)
     report_skipped(out)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    parser.add_argument(
+        "sources", nargs="+", metavar="SOURCE", help="files, folders, hf:OWNER/NAME or stdlib"
+    )
+    parser.add_argument("--out", type=Path, required=True, help="the folder to make")
+    parser.add_argument("--val", nargs="+", default=[], metavar="SOURCE", help="validation sources")
+    parser.add_argument(
+        "--tokenizer", default="gpt2", help="gpt2 (default), bytes, bpe:N, a folder or a Hub id"
+    )
+    parser.add_argument(
+        "--add-tokens", nargs="+", default=[], help="texts that each become one token"
+    )
+    parser.add_flags(Reading)
+    args = parser.parse_args(argv)
+    reading = Reading(**given_flags(args, Reading))
+    whole = dividing.joined(dividing.divide(args.sources, args.val, reading, skipped := Skipped()))
+    tokenizer = make_tokenizer(args.tokenizer, [whole]).with_tokens(args.add_tokens)
+    prepare(whole, args.out, tokenizer, skipped)
+    counts = read_meta(args.out)["counts"]
+    tokens = counts["tokens"] + counts["row_tokens"]
+    documents = counts["documents"] + counts["rows"] - 2  # each index opens with zeros
+    print(f"{args.out}: {count(tokens)} tokens in {documents:,} documents")

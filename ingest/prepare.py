@@ -23,10 +23,10 @@ from config import Reading
 from data import tokenize
 from devices import cores
 from errors import UserError
+from formats.splitting import hash_of
+from formats.store import CUT_SHORT, Entry, Writer
 from ingest import textfiles
 from ingest.sources import Source, describe, is_file
-from ingest.splitting import hash_of
-from ingest.store import CUT_SHORT, Entry, Writer
 from ingest.textfiles import Bookmark, NotText, OtherFields, Text, Unusable
 from support.console import Skipped, StatusLine, count, say
 from tokenizer import END_OF_TEXT, Tokenizer

@@ -12,11 +12,11 @@ import numpy as np
 
 from config import Reading
 from errors import UserError, need, summary
-from hf import chat
-from hf.chat import Turn
+from formats import chat
+from formats.chat import Turn
+from formats.splitting import hash_of
 from ingest import conversations, marks, sources, tables
 from ingest.conversations import NULL, as_text, is_conversation, turns_of, without_end
-from ingest.splitting import hash_of
 from ingest.tables import fields_of, lowered, nested
 from ingest.textfiles import Bookmark, OtherFields, Text, Unusable
 from support.console import Skipped

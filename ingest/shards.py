@@ -17,11 +17,11 @@ import numpy as np
 from config import Reading
 from data import FileArray, Stream
 from errors import UserError
+from formats.store import Corpus
 from hf import hub
 from ingest import sources
 from ingest.marks import VALIDATION
 from ingest.sources import Source
-from ingest.store import Corpus
 from support.console import say, size
 from support.files import cache_folder, digest, remembered
 from tokenizer import END_OF_TEXT, Tokenizer

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from config import Reading
 from errors import UserError
-from ingest.store import META
+from formats.store import META
 from support.files import absolute
 from support.files import parse_source as parse
 

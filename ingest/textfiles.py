@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from errors import UserError, need, summary
-from ingest.splitting import hash_of
+from formats.splitting import hash_of
 
 TABLES = (".jsonl", ".ndjson", ".parquet")
 CSV_SUFFIXES = (".csv", ".tsv")

@@ -18,11 +18,11 @@ from checkpoint import Checkpoint
 from config import RENAME, Presets, Reading, Settings
 from devices import Machine, choose_machine
 from errors import UserError, command
+from formats.store import Corpus, read_meta
 from formats.vocabulary import load_tokenizer
 from ingest import tables
 from ingest.dividing import divide, joined
 from ingest.sources import Part, is_prepared
-from ingest.store import Corpus, read_meta
 from model import GPT
 from plan import read_settings
 from support.console import Skipped, say

@@ -9,9 +9,9 @@ import numpy as np
 
 from errors import UserError
 from formats.run_files import read_metrics, run_name
-from scoring.plots import draw_log, panels, save
 from scoring.results import ACCURACIES, Curve, Results, natural_order
 from support.files import digest
+from training.plots import draw_log, panels, save
 
 
 def revisions(results: Results, logs: Sequence[Path], path: Path) -> None:

@@ -22,19 +22,19 @@ from config import Reading, make_settings
 from data import Dataset, Example, Joined, Listed, Stream, Windows, fixed_sample, permute
 from errors import UserError
 from formats.run_files import read_run, run_around
+from formats.store import META, Corpus
 from formats.vocabulary import LibraryTokenizer
 from ingest import dividing, prepare, rows, sources, tables, textfiles
 from ingest.conversations import as_text
 from ingest.corpora import open_sources
 from ingest.marks import HELD_OUT
+from ingest.reading import fingerprint, open_splits, parts_of
 from ingest.sources import Source
-from ingest.store import META, Corpus
 from model import GPTConfig
 from support.console import Skipped, warn
 from support.files import absolute, digest, digest_files
 from support.flags import flag, flag_values
 from tokenizer import END_OF_TEXT, Tokenizer
-from training.reading import fingerprint, open_splits, parts_of
 
 BYTES = Tokenizer.from_merges()
 PASSAGE = 4096  # bytes: about one full window of GPT-2

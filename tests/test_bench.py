@@ -13,9 +13,9 @@ import pytest
 from helpers import write_rows
 
 import bench
-import training.prepare
 from benchmarks import check_device, sides
 from errors import UserError
+from ingest import folders
 
 SMALL = "--preset shakespeare --model shakespeare --tokenizer bytes --device cpu --precision fp32"
 RUN = subprocess.run
@@ -64,7 +64,7 @@ def test_the_small_step_dispatches_few_operations_for_each_layer(measure, monkey
 def test_padding_is_counted(measure, tmp_path):
     rows = [{"prompt": "", "completion": f"{n:{size}}"} for n, size in enumerate([9, 19, 20] * 30)]
     source, data = str(write_rows(tmp_path / "a.jsonl", rows)), str(tmp_path / "data")
-    training.prepare.main([source, "--tokenizer", "bytes", "--out", data])
+    folders.main([source, "--tokenizer", "bytes", "--out", data])
     found = measure("padding", "--data", data, "--batch-size", "81")["padding"]
     assert found["unsorted"] == pytest.approx(1 - 17 / 21, abs=0.02)
     assert 0.1 < found["flatgpt"] < 0.35

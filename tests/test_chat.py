@@ -14,10 +14,10 @@ import plan
 import sample
 from bpe import learn_merges
 from config import make_settings
+from formats import chat
+from formats.chat import Turn
+from formats.store import read_meta
 from formats.vocabulary import save_tokenizer
-from hf import chat
-from hf.chat import Turn
-from ingest.store import read_meta
 from scoring.results import Results
 from tokenizer import Tokenizer
 from train import train

@@ -35,8 +35,7 @@ from errors import UserError
 from generate import Sampling, generate
 from model import GPT, GPTConfig
 from training import parallel
-from training.memory import bytes_per_token, fitting_tokens
-from training.setup import speed_up
+from training.setup import bytes_per_token, fitting_tokens, speed_up
 from training.validation import Validation
 
 
@@ -340,7 +339,7 @@ def test_a_clock_that_seldom_ticks_stops_no_run(corpus, tmp_path, monkeypatch, c
 
 def test_the_plan_names_the_micro_batch_that_runs(corpus, tmp_path, monkeypatch, capsys):
     losses, sizes = GPT.losses, set()
-    monkeypatch.setattr("training.memory.fitting_tokens", lambda *_: 199 * 16)
+    monkeypatch.setattr("training.setup.fitting_tokens", lambda *_: 199 * 16)
     monkeypatch.setattr(GPT, "losses", lambda m, x, *a: sizes.add(len(x)) or losses(m, x, *a))
     run_training(corpus, tmp_path, batch_size=512, steps=1)
     assert f"micro-batch {max(sizes)}\n" in capsys.readouterr().err

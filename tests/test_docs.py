@@ -80,7 +80,7 @@ def commands():
             elif word.startswith("recipes."):
                 yield f"{word}.__main__", words[place + 1 :]
             elif re.fullmatch(r"\w+\.py", word):
-                yield "training.prepare" if word == "data.py" else word[:-3], words[place + 1 :]
+                yield "ingest.folders" if word == "data.py" else word[:-3], words[place + 1 :]
 
 
 def test_commands_are_understood(monkeypatch):

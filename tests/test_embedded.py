@@ -25,8 +25,8 @@ from helpers import (
 import plan
 from config import make_settings
 from errors import UserError
+from formats import store
 from formats.vocabulary import load_tokenizer, save_tokenizer
-from ingest import store
 from recipes.molecules import __main__ as molecules
 from recipes.molecules import chemistry
 from tokenizer import Tokenizer
@@ -248,7 +248,7 @@ def test_float32_is_rounded_as_single_rows_are(tmp_path):
 
 STALLED = """
 import pathlib, sys, time
-from ingest.store import Writer
+from formats.store import Writer
 from recipes.molecules.__main__ import main, run_command
 sign = pathlib.Path(sys.argv[2]).with_name("stalled")
 Writer.finish = lambda *_, **__: (sign.touch(), time.sleep(99))

@@ -40,8 +40,8 @@ import train
 from errors import UserError
 from formats import migrate
 from formats.run_files import read_metrics
+from formats.store import Corpus
 from formats.vocabulary import load_tokenizer
-from ingest.store import Corpus
 
 LIBRARIES = {"molecules": "rdkit", "music": "miditok", "speech": "soundfile"}
 STORED = ROOT / "tests"

@@ -33,13 +33,33 @@ def top(module):
     return module.partition(".")[0]
 
 
+LAYERS = [
+    [*LESSON, "errors"],
+    ["support"],
+    ["devices"],
+    ["formats"],
+    ["config"],
+    ["hf"],
+    ["checkpoint"],
+    ["ingest"],
+    ["plan"],
+    ["training"],
+    ["runs"],
+    ["scoring"],
+    ["train"],
+    ["benchmarks", "recipes", "examples"],
+    [*COMMANDS, "__main__"],
+]
+
+
 def test_imports_point_one_way():
     needs = {module: imported(module) & MODULES.keys() for module in MODULES}
     graphlib.TopologicalSorter(needs).prepare()  # raises on a circle
+    height = {name: number for number, layer in enumerate(LAYERS) for name in layer}
     for module, others in needs.items():
+        assert not {other for other in others if height[top(other)] > height[top(module)]}, module
         assert top(module) == "recipes" or "recipes" not in map(top, others), module
         assert not others & set(COMMANDS), module
-        assert top(module) != "ingest" or "checkpoint" not in others, module
         assert top(module) != "support" or {*map(top, others)} <= {"support", "errors"}, module
         if module.count(".") == 2:  # a recipe never needs another
             assert not [o for o in others if o.count(".") == 2 and o[:12] != module[:12]], module
@@ -52,7 +72,7 @@ def test_a_plain_run_loads_no_add_on(corpus, tmp_path):
     loaded = set(out.splitlines()[-1].split()) & MODULES.keys()
     assert "train" in loaded and not set(map(top, loaded)) & {*ADD_ONS, *COMMANDS}
     assert not {name.partition(".")[2] for name in loaded} & {
-        "tables", "rows", "conversations", "shards", "trackers", "migrate", "branches"
+        "tables", "rows", "conversations", "shards", "migrate"
     }  # fmt: skip
 
 
@@ -62,7 +82,7 @@ def test_a_run_on_a_prepared_folder_loads_no_reader_of_files(corpus, tmp_path):
     out, _ = finish(start("-c", script + "; print(*sys.modules)", *words))
     loaded = {name.partition(".")[2] for name in {*out.splitlines()[-1].split()} & MODULES.keys()}
     assert "store" in loaded
-    assert not loaded & {"dividing", "survey", "marks", "walking", "textfiles", "prepare"}
+    assert not loaded & {"dividing", "survey", "marks", "textfiles", "prepare"}
 
 
 @pytest.mark.parametrize("module", [*LESSON, "examples.plain"])

@@ -12,11 +12,11 @@ from helpers import arguments, column, finish, flat, start
 
 import checkpoint
 from errors import UserError
+from formats.store import Corpus
 from formats.vocabulary import load_tokenizer
-from ingest.store import Corpus
 from recipes.molecules import __main__ as molecules
-from recipes.molecules import chemistry, decoding
-from recipes.molecules.decoding import judge
+from recipes.molecules import chemistry
+from recipes.molecules.chemistry import judge
 from recipes.work import in_workers
 from support.console import Skipped
 
@@ -155,7 +155,9 @@ def test_a_search_comes_nearer_and_does_not_depend_on_the_batch(generated, monke
     valid = [n for n, line in enumerate(greedy) if line[2] == "valid"]
     gains = distances([greedy[n] for n in valid]) - distances(together)[valid]
     assert gains.min() >= 0 and together != greedy
-    monkeypatch.setattr(decoding, "generation_batch", lambda _: 7)  # one molecule's beams at a time
+    monkeypatch.setattr(
+        chemistry, "generation_batch", lambda _: 7
+    )  # one molecule's beams at a time
     assert generated(*unseen, "--search", 8) == together
     assert all(distances(generated(*unseen, "--search", 12)) <= distances(together))  # and samples
 

@@ -19,9 +19,9 @@ from helpers import (
 )
 
 import plan
-import training.prepare
 from errors import UserError
-from ingest import rows, store
+from formats import store
+from ingest import folders, rows
 from tokenizer import Tokenizer
 
 
@@ -41,7 +41,7 @@ def test_a_prepared_folder_brings_its_tokenizer_and_refuses_another(corpus, tmp_
     words = [corpus, "--out", out, "--tokenizer", "bpe:270", "--val", tmp_path / "val.txt"]
     printed, _ = finish(start("data.py", *words, env={"LC_ALL": "C"}))
     assert "in 20 documents" in printed
-    training.prepare.main(list(map(str, words)))  # the same again is no error
+    folders.main(list(map(str, words)))  # the same again is no error
     settings = small_settings(out)
     data = plan.load_data(type(settings)(data=(str(out),), context=16))
     assert len(data.tokenizer) == 270
@@ -49,7 +49,7 @@ def test_a_prepared_folder_brings_its_tokenizer_and_refuses_another(corpus, tmp_
     with pytest.raises(UserError, match="another tokenizer"):
         opened(out, Tokenizer.from_merges([(b"x", bytes([n])) for n in range(13)]))
     with pytest.raises(UserError, match="holds other data"):
-        training.prepare.main([str(corpus), "--out", str(out), "--tokenizer", "bytes"])
+        folders.main([str(corpus), "--out", str(out), "--tokenizer", "bytes"])
     (out / "tokens.bin").write_bytes(b"cut")
     with pytest.raises(UserError, match="damaged"):
         opened(out, data.tokenizer)

@@ -15,10 +15,9 @@ from helpers import (
     write_rows,
 )
 
-import training.prepare
 from config import Reading
 from errors import UserError
-from ingest import survey, textfiles
+from ingest import folders, survey, textfiles
 from support.console import Skipped
 
 CLEAN = '{"text": "één\\ntwee"}\n{"text": "drie"}\n'
@@ -87,9 +86,7 @@ def test_bad_input_is_named_and_leaves_nothing(name, content, message, tmp_path,
     monkeypatch.setattr("csv.field_size_limit", lambda size: None)  # it would outlast this test
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        training.prepare.main(
-            [str(tmp_path / name), "--out", str(tmp_path / "out"), "--tokenizer", "bytes"]
-        )
+        folders.main([str(tmp_path / name), "--out", str(tmp_path / "out"), "--tokenizer", "bytes"])
     assert os.listdir(tmp_path) == [name]
 
 

@@ -26,8 +26,8 @@ import plan
 from config import Reading, make_settings
 from errors import UserError
 from ingest import dividing
+from ingest.tokenizers import make_tokenizer
 from support.console import Skipped
-from training.tokenizers import make_tokenizer
 
 
 def divided(data, val=()):

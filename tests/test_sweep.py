@@ -168,7 +168,7 @@ def test_the_best_arm_is_named_and_one_number_is_an_axis(
 ):
     pytest.importorskip("matplotlib")
     drawn = []
-    monkeypatch.setattr("scoring.plots.save", lambda axes, path: drawn.append(axes))
+    monkeypatch.setattr("training.plots.save", lambda axes, path: drawn.append(axes))
     found = swept(corpus, tmp_path, "--vary", "n-embd=32,8,16", best=best)
     runs = [tmp_path / f"n-embd={width}" / "seed-0" for width in (8, 16, 32)]
     scores = [column(run, best)[-1] for run in runs]

@@ -1,10 +1,13 @@
-"""What the user sees of a run: its plan, the progress line, the scores and samples."""
+"""What the user sees of a run: its plan, the progress line, the scores, samples and trackers."""
 
 import shlex
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,8 +15,8 @@ import checkpoint
 from config import Settings
 from data import Data, Joined, sample_lengths, shuffled
 from devices import Machine, choose_machine, parameter_counts, peak_memory
-from errors import command, how_to_install
-from formats.run_files import read_metrics
+from errors import UserError, command, how_to_install, need, summary
+from formats.run_files import read_metrics, run_name
 from generate import Sampling, next_tokens
 from model import GPT
 from plan import Plan
@@ -107,7 +110,7 @@ class Progress(StatusLine):
             self._sampled = time.monotonic()
         is_last = step == self.plan.steps
         if find_spec("matplotlib") and (is_last or now > self._plotted + PLOT_PAUSE):
-            from scoring import plots
+            from training import plots
 
             plots.draw_run(self.folder, self.folder / "loss.png")
             self._plotted = now
@@ -163,3 +166,40 @@ def show_sample(run: Path, data: Data, settings: Settings) -> None:
     say(f"next: {command('sample')} {shlex.quote(str(run))} {more}")
     if not find_spec("matplotlib"):
         say(f"to have runs draw their loss.png: {how_to_install('plot')}")
+
+
+# Send what goes into metrics.jsonl to TensorBoard or Weights & Biases as well.
+
+
+@contextmanager
+def open_tracker(
+    described: dict[str, Any], step: int
+) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """A function that takes each step's metrics, for the run of this run.json, from `step` on."""
+    settings, id = described["settings"], described["id"]
+    folder = Path(settings["out"]).absolute()
+    if settings["track"] == "tensorboard":
+        library = need("torch.utils.tensorboard", "tensorboard")
+        with library.SummaryWriter(folder / "tensorboard", purge_step=step) as writer:
+
+            def write(metrics: dict[str, Any]) -> None:
+                for name, value in _numbers(metrics).items():
+                    writer.add_scalar(name, value, metrics["step"])
+
+            yield write
+    else:
+        wandb, name = need("wandb", "wandb"), run_name(folder)
+        try:
+            run = wandb.init(project="flatgpt", name=name, id=id, resume="allow", dir=folder)
+        except wandb.Error as error:
+            raise UserError(f"--track wandb: {summary(error)}") from error
+        try:  # `with run` would print a traceback for Ctrl-C
+            run.config.update(settings, allow_val_change=True)
+            run.define_metric("*", step_metric="step")
+            yield lambda metrics: run.log(_numbers(metrics))
+        finally:
+            run.finish()
+
+
+def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if isinstance(value, int | float)}

@@ -3,10 +3,13 @@
 This runs on the first rank alone, which holds the folder's lock.
 """
 
+import functools
 import json
 import platform
 import secrets
 import shutil
+import sys
+import zipfile
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,13 +19,25 @@ from config import Settings
 from data import Data
 from devices import parameter_counts
 from errors import Incompatible, UserError
-from formats.run_files import FILES, LOG, RUN_FORMAT, checkpoints, log_lines
+from formats.run_files import (
+    ALWAYS,
+    BY_OUTCOME,
+    FILES,
+    IN_A_BRANCH,
+    LOG,
+    RUN_FORMAT,
+    check_same_run,
+    checkpoints,
+    differences,
+    log_lines,
+    run_around,
+    stored_run,
+)
 from model import GPT
 from plan import Plan, with_shape
 from support import files
 from support.console import say, size, warn
-from training.resuming import check_same_run, stored_run
-from training.snapshot import changed_code, keep_code
+from support.files import digest, write_json, write_text
 
 
 def describe(settings: Settings, plan: Plan, data: Data) -> dict[str, Any]:
@@ -69,9 +84,7 @@ def find_state(settings: Settings, now: dict[str, Any], optimizer_class: str) ->
         elif changed := changed_code(now["code"]):
             warn(f"{folder} was trained by other code, kept in its code-*.zip: see {changed}")
     elif settings.branch:
-        from training import branches
-
-        state = branches.begin(settings, now)
+        state = begin(settings, now)
     if state.get("optimizer") and state.get("optimizer_class", "Optimizer") != optimizer_class:
         raise UserError(
             f"{settings.origin or folder} was trained with another class of optimizer, whose state "
@@ -147,3 +160,87 @@ def _newest(run: Path, allow_changed_code: bool) -> dict[str, Any]:
         f"no checkpoint in {run} can be resumed; "
         "choose another --out, with --init to start from weights that are whole"
     )
+
+
+# --branch: a new run that goes on from another's checkpoint, with its optimizer and its log.
+
+_OF_TRAINING = ("step", "tokens", "loss", "lr", "grad_norm", "seconds")
+
+
+def begin(settings: Settings, now: dict[str, Any]) -> dict[str, Any]:
+    """The state to go on from. `now` is the branch's run.json, which gets its second warm-up."""
+    run = run_around(settings.branch)
+    parent = stored_run(run, type(settings), vars(settings))
+    folder = checkpoint.read_model(settings.branch, Path, weights=True)
+    state = checkpoint.read_state(folder, settings.allow_changed_code)
+    step = state["metrics"]["step"]
+    _check(settings, parent, now, step)
+
+    now["second_warmup"] = parent.get("second_warmup", [0, 0])
+    if (folder / checkpoint.RESUME).exists():
+        state |= checkpoint.load_resume(folder)
+    else:
+        resolved = now["settings"]
+        n_steps = max(1, min(resolved["warmup_steps"], (resolved["steps"] - step) // 4))
+        now["second_warmup"] = [step, step + n_steps]
+        warn(
+            f"{folder} has no optimizer state, so the branch warms up again for {n_steps} steps; "
+            "--keep-state N keeps it in every Nth checkpoint"
+        )
+    if parent["data"] != now["data"]:  # its ranking and its scores are of other text
+        state.pop("curriculum", None)
+        state["metrics"] = {name: state["metrics"][name] for name in _OF_TRAINING}
+
+    say(f"branching from {folder}")
+    write_json(Path(settings.out, "run.json"), now)  # first, so that the log is known as ours
+    log = run / "metrics.jsonl"
+    write_text(Path(settings.out, log.name), log.read_text("utf-8") if log.exists() else "")
+    return state
+
+
+def _check(settings: Settings, parent: dict[str, Any], now: dict[str, Any], step: int) -> None:
+    found = differences(settings, parent, now, [ALWAYS, BY_OUTCOME, IN_A_BRANCH])
+    if checkpoint.tokenizer_of(settings.origin).fingerprint != now["data"]["tokenizer"]:
+        found.append("the tokenizer differs")
+    if found:
+        raise UserError(
+            "a branch may change the length, the schedule, learning rates and the data, but "
+            f"{'; '.join(found)}. For more, start from the weights with --init"
+        )
+    if (steps := now["settings"]["steps"]) <= step:
+        raise UserError(
+            f"the branch begins at step {step} and would end at {steps}; "
+            "give a larger --steps, which counts from the parent's start"
+        )
+
+
+# A copy of the code that trained a run, so that a later edit can be noticed and undone.
+
+ROOT = Path(__file__).parent.parent
+
+
+def keep_code(run: Path, step: int) -> dict[str, Any]:
+    """Copy each file of the checkout that the process has imported, the user's own too, into the
+    run's folder. Returns their fingerprints."""
+    fingerprints = {}
+    with zipfile.ZipFile(run / f"code-{step:06d}.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for module in list(sys.modules.values()):
+            path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+            name = path.as_posix().removeprefix(ROOT.as_posix() + "/")
+            is_ours = path.is_relative_to(ROOT) and "site-packages" not in name
+            if is_ours and name not in fingerprints:
+                archive.writestr(name, _source(name))
+                fingerprints[name] = digest(_source(name))
+    return {"step": step, "files": fingerprints}
+
+
+def changed_code(kept: list[dict[str, Any]]) -> str:
+    """The files that are no longer as they were kept, in words; "" if there are none."""
+    pairs = [pair for one in kept for pair in one["files"].items()]
+    names = sorted({name for name, then in pairs if digest(_source(name)) != then})
+    return ", ".join(names[:5]) + " and more" * (len(names) > 5)
+
+
+@functools.cache  # an edit made while a sweep runs does not reach the process that runs it
+def _source(name: str) -> str:
+    return (ROOT / name).read_text("utf-8", "replace") if (ROOT / name).is_file() else ""

@@ -20,7 +20,7 @@ from errors import UserError
 from model import GPT
 from plan import Plan
 from tokenizer import Tokenizer
-from training.memory import fitting_tokens
+from training.setup import fitting_tokens
 
 Tick = Callable[[float], None]  # is told the fraction of some work that is done
 

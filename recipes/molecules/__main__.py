@@ -22,20 +22,20 @@ from data import Dataset, Example, Joined, Listed, shuffled
 from devices import Machine
 from errors import UserError, need, run_command
 from formats.run_files import run_around
+from formats.store import Corpus, read_meta
 from formats.vocabulary import load_tokenizer
 from ingest.dividing import to_score
+from ingest.reading import open_splits, parts_of
 from ingest.rows import as_condition
 from ingest.sources import is_prepared
-from ingest.store import Corpus, read_meta
 from ingest.survey import find
 from model import GPT
 from recipes import common
 from recipes.molecules import chemistry, corpus
-from recipes.molecules.decoding import SCORES, decode, judge, search, text_of
+from recipes.molecules.chemistry import SCORES, decode, judge, search, text_of
 from support.console import Skipped, say, warn
 from support.flags import flag
 from tokenizer import Tokenizer
-from training.reading import open_splits, parts_of
 from training.validation import scoring_batcher, validate
 
 PRESETS: Presets = {

@@ -18,14 +18,15 @@ from bpe import learn_merges
 from config import Reading, Settings
 from data import permute
 from errors import UserError
+from formats.splitting import hash_of, held_out
+from formats.store import Entry, Writer
 from ingest import sources, tables, textfiles
 from ingest.corpora import cached
 from ingest.folders import make_folder
 from ingest.marks import UNMARKED
 from ingest.rows import as_condition, load_array
 from ingest.sources import Part, Source
-from ingest.splitting import hash_of, held_out
-from ingest.store import Entry, Writer
+from ingest.tokenizers import choose_tokenizer, make_tokenizer
 from recipes.common import Preparing, Rejects, Tables, encoder_name
 from recipes.molecules import chemistry
 from recipes.molecules.files import HIDDEN, Found, Row, read_ids, read_smiles
@@ -33,7 +34,6 @@ from recipes.work import chunks, in_workers, progress
 from support.console import Skipped, say, size
 from support.flags import flag
 from tokenizer import Tokenizer
-from training.tokenizers import choose_tokenizer, make_tokenizer
 
 TRAINED = "molecules that the model was trained on"
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from config import Reading
 from errors import UserError
+from formats.store import check_ids
 from ingest import marks, tables, textfiles
 from ingest.rows import read_table
-from ingest.store import check_ids
 from ingest.textfiles import CSV_SUFFIXES, OtherFields
 from recipes.molecules.chemistry import canonical, rdkit
 from support.console import Skipped

@@ -22,11 +22,11 @@ from networkx.utils import UnionFind  # comes with torch
 
 from config import Reading
 from errors import UserError
+from formats.splitting import hash_of, held_out
+from formats.store import Writer
 from ingest import marks, sources, tables
 from ingest.folders import make_folder
 from ingest.sources import Part
-from ingest.splitting import hash_of, held_out
-from ingest.store import Writer
 from ingest.textfiles import Unusable
 from recipes.common import Preparing, Rejects, write_lines
 from recipes.music import files, midi

@@ -20,8 +20,8 @@ import numpy as np
 
 from errors import need
 from ingest.textfiles import Unusable
-from scoring import plots
 from tokenizer import Tokenizer
+from training import plots
 
 SLOWEST = 30
 FASTEST = 250

@@ -24,6 +24,7 @@ from errors import UserError, run_command
 from ingest.dividing import to_score
 from ingest.sources import Source, is_prepared
 from ingest.survey import find
+from ingest.tokenizers import choose_tokenizer, merges_wanted
 from model import GPT
 from recipes import common
 from recipes.speech import corpus, manifests, voices, wer
@@ -39,7 +40,6 @@ from support.console import Skipped, is_first_rank, say, warn
 from support.files import digest, digest_files
 from support.flags import flag
 from tokenizer import Tokenizer
-from training.tokenizers import choose_tokenizer, merges_wanted
 
 PRESETS: Presets = {
     "cpu": dict(

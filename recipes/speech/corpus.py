@@ -20,10 +20,10 @@ from data import Notes, permute
 from devices import Machine, choose_machine
 from errors import UserError
 from formats.run_files import read_run, run_around
+from formats.splitting import held_out
+from formats.store import Writer
 from ingest import sources, survey
 from ingest.folders import make_folder
-from ingest.splitting import held_out
-from ingest.store import Writer
 from recipes.common import Prepared, Preparing, Rejects, encoder_name, write_lines
 from recipes.speech import earlier
 from recipes.speech.audio import MFCC, Codebook

@@ -14,9 +14,9 @@ import numpy as np
 
 from config import Reading
 from errors import UserError
+from formats.splitting import hash_of
 from ingest import marks, tables, textfiles
 from ingest.sources import Source, is_file
-from ingest.splitting import hash_of
 from ingest.tables import fields_of, nested
 from ingest.textfiles import Unusable
 from recipes.speech.tokens import (

@@ -24,6 +24,7 @@ from numpy.random import Generator, default_rng
 
 from data import Example
 from errors import UserError
+from formats.run_files import BY_OUTCOME, IN_A_BRANCH
 from recipes.common import pick
 from recipes.speech.audio import Codebook
 from recipes.speech.corpus import Recordings, SpeechNotes
@@ -32,7 +33,6 @@ from recipes.speech.tasks import Prompter
 from recipes.speech.wer import normalise
 from support.files import absolute
 from support.flags import Flags, flag, flag_values
-from training.resuming import BY_OUTCOME, IN_A_BRANCH
 
 VOWELS = "aeiouy"
 

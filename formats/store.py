@@ -39,8 +39,8 @@ from data import (
     write_array,
 )
 from errors import UserError
+from formats.splitting import VAL_TOKENS, hash_of, held_out, passages
 from formats.vocabulary import load_tokenizer, save_tokenizer
-from ingest.splitting import VAL_TOKENS, hash_of, held_out, passages
 from support.console import Skipped, warn
 from support.files import check_format, digest, digest_files, flush, read_json, write_json
 from tokenizer import Tokenizer

@@ -17,10 +17,10 @@ from errors import UserError
 from formats.vocabulary import load_tokenizer, save_tokenizer
 from ingest import sources
 from ingest.corpora import cached
+from ingest.reading import open_splits
 from ingest.sources import Part, describe, is_prepared, is_tokenized
 from support.console import say, warn
 from tokenizer import Tokenizer
-from training.reading import open_splits
 
 BPE_SAMPLE = 20_000_000  # characters that a tokenizer learns from
 

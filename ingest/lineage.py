@@ -16,12 +16,12 @@ import numpy as np
 from config import Reading
 from errors import UserError
 from formats.run_files import FILES, read_run
+from formats.splitting import held_out
+from formats.store import CUT_SHORT, Corpus
 from ingest import prepare
 from ingest.corpora import cached
 from ingest.marks import HELD_OUT
 from ingest.sources import Part, Source, is_prepared, parse
-from ingest.splitting import held_out
-from ingest.store import CUT_SHORT, Corpus
 from ingest.survey import find
 from support.console import Skipped, say
 from support.files import absolute, read_versioned

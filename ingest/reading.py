@@ -19,9 +19,9 @@ from data import Data, Joined, Stream
 from errors import UserError
 from formats.copies import kept_spans
 from formats.run_files import FILES, run_around
+from formats.store import Corpus
 from ingest.corpora import open_sources, reading_unused
 from ingest.sources import Files, Part, Source, describe, is_prepared, token_files
-from ingest.store import Corpus
 from support.console import Skipped, count, say, warn
 from support.files import (
     FORMAT,
@@ -172,7 +172,7 @@ def _parent(settings: Settings) -> Any:
         run = run_around(settings.origin)
     except UserError:
         return None
-    from training.lineage import Parent
+    from ingest.lineage import Parent
 
     return Parent.of(run)
 
