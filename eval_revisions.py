@@ -4,11 +4,12 @@ A revision is a model as it was at one point of its training: a run's checkpoint
 repository. Scored on the same held-out text, the revisions show how the model learnt. So we
 
     list      the revisions, in the order of their steps,
-    load      each in turn,
-    score     it: the mean cross-entropy of its predictions, and
-    compare   it with the one before, with a standard error that tells a change from noise.
+    score     each: the loss of every token of the text,
+    sum       those losses into metrics, and
+    compare   each with the one before, with a standard error that tells a change from noise.
 
-The text is cut into windows as in data.py, so that each token after the first is a target once.
+A revision is loaded by `checkpoint.load`, or else by `transformers`. The text is cut into windows
+as in data.py, so that each token after the first is a target once.
 A multiple-choice question is scored in the same way, with each of its endings as the targets.
 
 Shapes: n targets in a chunk, V tokens in the vocabulary.
@@ -91,8 +92,8 @@ def score(model: GPT, windows: Dataset, machine: Machine, micro_batch: int) -> n
 
 
 def metrics(targets: np.ndarray, n_bytes: int, n_windows: int) -> Record:
-    """The scores of targets that spell `n_bytes` of text. Losses are summed first and divided last,
-    so that every token counts the same, whatever its window or its batch."""
+    """The scores of targets that spell `n_bytes` of text, `tokenizer.byte_lengths[id]` each. Losses
+    are summed first and divided last, so every token counts the same, whatever its window."""
     nats = targets["loss"].sum(dtype=float)
     loss = nats / len(targets)
     block = targets["window"] * min(BLOCKS, n_windows) // n_windows

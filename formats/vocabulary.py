@@ -96,7 +96,9 @@ class LibraryTokenizer(Tokenizer):
     @cached_property
     def reading_ends(self) -> Tokenizer:
         """With a copy of theirs, which holds that choice as state while threads share it."""
-        return replace(self, reads_ends=True, theirs=deepcopy(self.theirs))
+        reading = replace(self, reads_ends=True, theirs=deepcopy(self.theirs))
+        reading.encode("a")  # sets that state
+        return reading
 
     def with_tokens(self, texts: Iterable[str]) -> Tokenizer:
         theirs = deepcopy(self.theirs)
