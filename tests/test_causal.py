@@ -117,6 +117,21 @@ def test_a_trainers_folder_is_a_run(tokenizer, evaluate, tmp_path, capsys):
         assert list(evaluate(out)[str(out)]) == ["5", "10", "15", *more]
 
 
+@pytest.fixture
+def code_cache(tmp_path, monkeypatch):
+    """A folder for remote code, which no other test's imports lead to or from."""
+
+    def forget():
+        for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+            del sys.modules[name]
+
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "c"))
+    monkeypatch.syspath_prepend(tmp_path / "c")
+    forget()
+    yield
+    forget()
+
+
 REMOTE = """
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
@@ -137,10 +152,7 @@ class Model(PreTrainedModel):
 """
 
 
-def test_remote_code_runs_only_when_trusted(tokenizer, evaluate, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(
-        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
-    )
+def test_remote_code_runs_only_when_trusted(tokenizer, evaluate, tmp_path, capsys, code_cache):
     classes = {"AutoConfig": "bigram.Config", "AutoModelForCausalLM": "bigram.Model"}
     config = dict(model_type="bigram", auto_map=classes, vocab_size=300, block_size=16)
     code = f"open({str(tmp_path / 'ran')!r}, 'w').close()" + REMOTE
@@ -156,8 +168,7 @@ def test_remote_code_runs_only_when_trusted(tokenizer, evaluate, tmp_path, capsy
     assert curve["main"]["loss"] == pytest.approx(expected)
 
 
-def test_remote_code_of_a_tag_runs(hub, tokenizer, evaluate, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "c"))
+def test_remote_code_of_a_tag_runs(hub, tokenizer, evaluate, tmp_path, code_cache):
     classes = {"AutoConfig": "bigram.Config", "AutoModelForCausalLM": "bigram.Model"}
     config = dict(model_type="bigram", auto_map=classes, vocab_size=300, block_size=16)
     folder = write(tmp_path / "model", {"config.json": json.dumps(config), "bigram.py": REMOTE})
