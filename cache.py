@@ -39,7 +39,7 @@ class Cache:
         causal = columns <= new[:, None]  # (T, S)
         real = (columns >= self.padding)[:, None, None, :]  # (B, 1, 1, S)
         itself = columns == new[:, None]  # padding attends to itself, or its softmax is 0 / 0
-        self._mask = causal & real | itself
+        self._mask = (causal & real) | itself
         return (new - self.padding).clamp(min=0)
 
     def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -20,7 +20,7 @@ from errors import Incompatible, UserError, summary
 from formats import carried, checks, fingerprint
 from formats.run_files import checkpoints
 from formats.vocabulary import FILES, has_tokenizer, load_tokenizer, save_tokenizer
-from generate import checked_length
+from generate import FAILED, checked_length
 from model import GPT, GPTConfig
 from support.console import say
 from support.files import (
@@ -46,6 +46,10 @@ _GPT2_NAMES = dict(
     n_embd="n_embd", n_inner="n_inner", dropout="resid_pdrop",
 )  # fmt: skip
 _OUR_FIELDS = ["experts", "experts_per_token", "condition_width", "slots"]
+_RESTORE = (
+    "restore the code that trained it, which a run keeps in code-*.zip; or train on with --init; "
+    "or, if the checkpoint has a model.py, score it with eval_revisions.py --trust-remote-code"
+)
 T = TypeVar("T")
 
 
@@ -73,8 +77,10 @@ def save(
     weights = {f"transformer.{name}": tensor.cpu() for name, tensor in model.state_dict().items()}
     save_tensors(weights, folder / WEIGHTS)
     save_tokenizer(tokenizer, folder, info.get("notes"), config.context)
-    of_code = {"answer": fingerprint.of_code(config), "measured": measured._asdict()}
-    write_json(folder / INFO, {"format": FORMAT, **info, **of_code})
+    info["measured"] = measured._asdict()
+    info["answer"] = fingerprint.of_code(config)
+    info["second_answer"] = fingerprint.of_code(config, tokenizer.end)
+    write_json(folder / INFO, {"format": FORMAT, **info})
 
 
 def save_generation_config(folder: Path, described: dict[str, Any]) -> None:
@@ -116,7 +122,7 @@ def read_config(folder: Path, name: str) -> GPTConfig:
         if field not in known and described["model_type"] == OUR_TYPE:
             raise Incompatible(
                 f"{name} has {field} = {described[field]}, and this GPTConfig has no such field; "
-                "load it with the code that trained it"
+                + _RESTORE
             )
     # Without this key there was no projection, and so a condition has the model's own width.
     described.setdefault("condition_width", described["n_embd"] * described["add_cross_attention"])
@@ -153,28 +159,30 @@ def load(
             from hf import layouts
 
             tokens = layouts.without_padding(tokens, config.vocab_size, shown)
-        text = checks.filler(model, tokens.end)
-        checks.check_forward(model, text)
-        if is_same_code(model, info, text):
+        checks.check_forward(model, checks.filler(model, tokens.end))
+        if is_same_code(model, info, tokens.end):
             if "measured" in info:
-                checked_length[model] = config.context if info["measured"]["cache_agrees"] else -1
+                checked_length[model] = (
+                    config.context if info["measured"]["cache_agrees"] else FAILED
+                )
         elif not allow_changed_code:
             raise Incompatible(
                 f"{shown} was trained by other code than today's model.py, which would give other "
-                "results with its weights. Undo the edit (a run keeps its code in code-*.zip), "
-                "train on with --init, or give --allow-changed-code"
+                f"results with its weights. Give --allow-changed-code, or {_RESTORE}"
             )
         return Checkpoint(model, tokens, info.get("notes", {}), folder)
 
     return read_model(str(name), read, cache, weights=True)
 
 
-def is_same_code(model: GPT, info: dict[str, Any], text: checks.Text) -> bool:
+def is_same_code(model: GPT, info: dict[str, Any], end: int) -> bool:
     """Whether the code computes what it did when these weights were saved."""
-    if info.get("measured", {}).get("is_edited") and checks.computes_gpt2(model, text):
+    if info.get("measured", {}).get("is_edited") and checks.computes_gpt2(model, end):
         return False  # the fingerprint cannot see that edit, and it has been undone
     if "answer" in info:
-        return fingerprint.agree(info["answer"], fingerprint.of_code(model.config))
+        stored = info["answer"] + info.get("second_answer", [])
+        second = fingerprint.of_code(model.config, end) if "second_answer" in info else []
+        return fingerprint.agree(stored, fingerprint.of_code(model.config) + second)
     if "probe" in info:
         from formats import migrate
 
@@ -201,8 +209,7 @@ def _fill(model: GPT, weights: dict[str, Tensor], name: str) -> None:
         model.load_state_dict(weights)
     except RuntimeError as error:
         raise Incompatible(
-            f"{name} does not fit model.py's model ({summary(error)}); "
-            "undo the edit, or train on with --init"
+            f"{name} does not fit model.py's model ({summary(error)}); {_RESTORE}"
         ) from error
 
 

@@ -95,7 +95,8 @@ class Curriculum(Sampler):
         if stage < STAGES and self._is_stale(stage):
             self.ranking = self.sort(stage)
             self.ranked_stage = stage
-        first_step = math.ceil(stage * self.paced_steps / STAGES)  # each stage shuffles anew
+        # Each stage begins a new shuffle, which its first step seeds.
+        first_step = math.ceil(stage * self.paced_steps / STAGES)
         return self.sample(stage, self.places(step - first_step), [self.seed, first_step])
 
     def sort(self, stage: int) -> np.ndarray:

@@ -56,58 +56,8 @@ def write_array(file: BinaryIO, array: np.ndarray) -> None:
     file.write(np.ascontiguousarray(array).data)
 
 
-@dataclass(frozen=True)
-class FileArray:
-    """An array that stays in its file, so that a corpus may be far larger than memory. Slicing it
-    is free, and `np.asarray` reads the slice. It does the job of `np.memmap`, but a file that is
-    rewritten during training gives an error, not other tokens or a crash."""
-
-    path: Path
-    stamp: tuple[int, ...]  # tells whether the file has changed
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    offset: int  # in bytes
-
-    @staticmethod
-    def open(path: Path, dtype: Any, shape: tuple[int, ...] = (), offset: int = 0) -> Any:
-        status, dtype = path.stat(), np.dtype(dtype)
-        shape = shape or ((status.st_size - offset) // dtype.itemsize,)
-        array = FileArray(path.absolute(), _stamp(status), dtype, shape, offset)
-        _opened(array.path, array.stamp)  # while it is open, it can be read even if it is deleted
-        return array
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, part: slice) -> FileArray:
-        start, stop, _ = part.indices(len(self))
-        offset = self.offset + start * math.prod(self.shape[1:]) * self.dtype.itemsize
-        return replace(self, shape=(max(0, stop - start), *self.shape[1:]), offset=offset)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        values = np.empty(self.shape, self.dtype)
-        if values.size:
-            file = _opened(self.path, self.stamp)
-            file.seek(self.offset)
-            file.readinto(values.data)
-            if _stamp(os.fstat(file.fileno())) != self.stamp:
-                raise UserError(
-                    f"{self.path} has changed while it was in use; "
-                    "with the content that it had, a run resumes from its last checkpoint"
-                )
-        return values
-
-
-@functools.lru_cache(64)  # macOS allows a process 256 files
-def _opened(path: Path, stamp: tuple[int, ...]) -> BufferedReader:
-    return path.open("rb")
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-# 2. The token file to windows.
+# 2. The token file to windows. Think of the file as a numpy array; `FileArray`, further down, reads
+# only the slices that are asked for.
 
 
 @dataclass(frozen=True)
@@ -285,6 +235,7 @@ class Mixture(Sampler):
         self.turns = np.ceil(10_000 * np.array(self.weights) / sum(self.weights)).astype(np.int64)
         owners = np.repeat(np.arange(len(self.weights)), self.turns)
         earlier = np.concatenate([np.arange(turns) for turns in self.turns])
+        # Of a source's n turns, turn i falls at the time (i + 1/2) / n.
         by_time = np.argsort((earlier + 0.5) / self.turns[owners], kind="stable")
         self.owners = owners[by_time]  # whose each turn of the cycle is
         self.earlier = earlier[by_time]  # and how many turns that source has had before it
@@ -304,6 +255,57 @@ class Mixture(Sampler):
             chosen = endless_shuffle(given[own], len(pool), [*seed, source])
             indices[own] = [pool[i] for i in chosen]
         return indices
+
+
+@dataclass(frozen=True)
+class FileArray:
+    """An array that stays in its file, so that a corpus may be far larger than memory. Slicing it
+    is free, and `np.asarray` reads the slice. It does the job of `np.memmap`, but a file that is
+    rewritten during training gives an error, not other tokens or a crash."""
+
+    path: Path
+    stamp: tuple[int, ...]  # tells whether the file has changed
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    offset: int  # in bytes
+
+    @staticmethod
+    def open(path: Path, dtype: Any, shape: tuple[int, ...] = (), offset: int = 0) -> Any:
+        status, dtype = path.stat(), np.dtype(dtype)
+        shape = shape or ((status.st_size - offset) // dtype.itemsize,)
+        array = FileArray(path.absolute(), _stamp(status), dtype, shape, offset)
+        _opened(array.path, array.stamp)  # while it is open, it can be read even if it is deleted
+        return array
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, part: slice) -> FileArray:
+        start, stop, _ = part.indices(len(self))
+        offset = self.offset + start * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return replace(self, shape=(max(0, stop - start), *self.shape[1:]), offset=offset)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        values = np.empty(self.shape, self.dtype)
+        if values.size:
+            file = _opened(self.path, self.stamp)
+            file.seek(self.offset)
+            file.readinto(values.data)
+            if _stamp(os.fstat(file.fileno())) != self.stamp:
+                raise UserError(
+                    f"{self.path} has changed while it was in use; "
+                    "with the content that it had, a run resumes from its last checkpoint"
+                )
+        return values
+
+
+@functools.lru_cache(64)  # macOS allows a process 256 files
+def _opened(path: Path, stamp: tuple[int, ...]) -> BufferedReader:
+    return path.open("rb")
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class Listed:

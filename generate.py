@@ -34,7 +34,13 @@ class Sampling:
 
 
 def choose(logits: Tensor, sampling: Sampling, random: torch.Generator) -> Tensor:
-    """One token (B,) for each sequence, from its logits (B, V)."""
+    """One token (B,) for each sequence, from its logits (B, V). In the plainest case, this is
+
+        torch.multinomial((logits / temperature).softmax(dim=1), 1)
+
+    Top-k first drops all but the k likeliest tokens. Top-p sorts the tokens, and drops those that
+    come after their probabilities have added up to p.
+    """
     if sampling.temperature == 0:
         return logits.argmax(dim=1)
     B, V = logits.shape
@@ -44,8 +50,8 @@ def choose(logits: Tensor, sampling: Sampling, random: torch.Generator) -> Tenso
         logits, tokens = logits.topk(sampling.top_k)
     p = logits.softmax(dim=1)
     if sampling.top_p < 1:
-        # Sort only the tokens above this bar. All V could lie below it, and still hold only half
-        # of the 1 - top_p that is cut off anyway.
+        # Sorting is slow, so first leave out the tokens below this bar. Together they hold less
+        # than 1 - top_p, so top-p would drop them anyway.
         n = (p > (1 - sampling.top_p) / (2 * V)).sum(dim=1).max()
         p, order = p.topk(int(n))
         tokens = tokens.gather(1, order)
@@ -110,7 +116,7 @@ class Predictor:
         longest = max(sequences, key=len)
         # The cache serves until the context is full. From then on the window moves with each token,
         # so all positions change, and with them every key and value.
-        self.may_cache = self.may_cache and len(longest) <= context and self._is_checked(longest)
+        self.may_cache = self.may_cache and len(longest) <= context and cache_holds(self, longest)
         if not self.may_cache:
             return next_logits(model, [ids[-context:] for ids in sequences], self.conditions)
 
@@ -123,23 +129,6 @@ class Predictor:
         new = torch.tensor([ids[-1:] for ids in sequences], device=model.head.device)
         self._step = self._step or (as_cuda_graph(step, new) if model.cuda_graphs else step)
         return self._step(new)
-
-    def _is_checked(self, ids: list[int]) -> bool:
-        """Compare the cache with the plain way, before it serves a longer sequence than it has been
-        compared on. A new generation always begins with a short check, in case of a new edit."""
-        known = checked_length.get(self.model, 0)
-        if known >= 0 and (len(ids) > known or not self.cache.length):
-            length = max(16, 4 * len(ids)) if len(ids) > known else 8
-            text = probe_text(self.model, ids, self.end, length)
-            condition = pad_conditions(self.conditions[:1], self.model.head.device)
-            known = max(known, length) if cache_agrees(self.model, text, condition) else -1
-            checked_length[self.model] = known
-            if known < 0:
-                print(
-                    "the KV cache gives other logits for this model; sampling without it",
-                    file=sys.stderr,
-                )
-        return known > 0
 
 
 @torch.no_grad()
@@ -196,8 +185,27 @@ def generation_batch(model: GPT) -> int:
 # That was generation. The cache assumes that tokens meet only in attention, under its mask, and an
 # edit of the model may break that. So the rest of this file measures whether it still holds.
 
-# For each model, the length up to which the cache has given the plain logits; -1 if it has failed.
+# For each model, the length up to which the cache has given the plain logits, or FAILED.
 checked_length: WeakKeyDictionary[GPT, int] = WeakKeyDictionary()
+FAILED = -1
+
+
+def cache_holds(predictor: Predictor, ids: list[int]) -> bool:
+    """Compare the cache with the plain way before it serves a longer sequence than it has been
+    compared on. Each generation also begins with a short comparison, in case of a new edit."""
+    model = predictor.model
+    known = checked_length.get(model, 0)
+    if known == FAILED:
+        return False
+    if len(ids) <= known and predictor.cache.length:
+        return True
+    length = max(16, 4 * len(ids)) if len(ids) > known else 8
+    condition = pad_conditions(predictor.conditions[:1], model.head.device)
+    agrees = cache_agrees(model, probe_text(model, ids, predictor.end, length), condition)
+    checked_length[model] = max(known, length) if agrees else FAILED
+    if not agrees:
+        print("the KV cache gives other logits here; sampling without it", file=sys.stderr)
+    return agrees
 
 
 def cache_agrees(model: GPT, ids: Tensor, condition: Condition | None) -> bool:

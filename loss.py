@@ -2,7 +2,13 @@
 
 For GPT-2 the logits of a token are 65 times the size of its hidden vector, and autograd would keep
 several copies of them until the backward pass. So the targets are cut into chunks, and each chunk's
-logits are made, turned into gradients and dropped before the next.
+logits are dropped before the next are made. With x the last vectors and y their targets:
+
+    for chunk, targets in zip(x.detach().split(size), y.split(size)):
+        loss(chunk, targets).backward()    # only as far as the chunk, and the output layer
+    x.backward(the chunks' gradients)      # through all the blocks, once
+
+`_accumulate` is that loop, but keeps the gradients until the caller's own `backward` asks for them.
 
 The loss itself is `GPT.cross_entropy` in model.py. This file only calls it, so edit it there.
 
@@ -87,7 +93,7 @@ def _accumulate(
         del of_weights  # free them before the next chunk's logits are made
     if not x_gradients:
         return loss
-    return _Attach.apply(loss, [torch.cat(x_gradients), *gradients.values()], x, *gradients)
+    return _Attach.apply(loss, [torch.cat(x_gradients), *gradients.values()], x, *gradients.keys())
 
 
 class _Attach(torch.autograd.Function):

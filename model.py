@@ -83,6 +83,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: flo
 
     torch does this in one kernel, which never stores all the scores. With no `mask` given, it uses
     the causal mask: a token sees itself and earlier tokens, and so never what it must predict.
+    A given `mask` replaces that one, so it must hide the later tokens itself.
     """
     causal = mask is None
     if q.is_cpu:  # a CPU's attention kernel is faster in 32 bits than in 16
@@ -155,6 +156,7 @@ class GPT(nn.Module):
     activation_checkpointing = False
     compiled = False
     cuda_graphs = False
+
     shortcuts = True  # whether generation may use the KV cache
 
     def __init__(self, config: GPTConfig, seed: int = 0) -> None:
@@ -261,7 +263,8 @@ def initialise(model: GPT, seed: int) -> None:
         if isinstance(layer, nn.Linear) and layer.bias is not None:
             nn.init.zeros_(layer.bias)
     # With blocks that add nothing and a tied head, a new model would predict the very token that it
-    # was given. Alternating signs cancel that, so the loss starts near ln(V), that of a guess.
+    # was given: that token's logit is the sum of gain * embedding^2. With gains of alternating sign
+    # the sum is near 0, so the loss starts near ln(V), that of a guess.
     model.ln_f.weight.data[0::2] = 0.5
     model.ln_f.weight.data[1::2] = -0.5
 

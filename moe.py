@@ -69,8 +69,15 @@ class MixtureOfExperts(nn.Module):
         return uncompiled(mix)(x.flatten(0, 1), gates, chosen).view_as(x)
 
     def mix(self, x: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
-        """Run each expert on the tokens (N, C) that chose it, and add up the gated outputs."""
-        # There is a row for each token and each of its choices. Sort those rows by expert.
+        """Run each expert on the tokens (N, C) that chose it, and add up the gated outputs:
+
+            for e in range(E):
+                tokens, k = torch.where(chosen == e)    # those whose kth choice is this expert
+                y[tokens] += gates[tokens, k, None] * expert_mlp(x[tokens], *weights[e])
+
+        One sort does all that searching at once. It has a row for each token and each of its
+        choices, and afterwards each expert's rows lie together.
+        """
         experts, order = chosen.flatten().sort(stable=True)  # (N * K,)
         rows = x.index_select(0, order // self.per_token)
         groups = rows.split(experts.bincount(minlength=len(self.c_fc.weight)).tolist())
@@ -128,7 +135,8 @@ def routing_losses(
     counts = (sequence_of_target == torch.arange(B, device=logits.device)[:, None]).sum(dim=1)
     shares = counts / max(1, len(targets.ids))  # (B,)
     return {
-        "balance_loss": (balance * shares).sum(dim=1).mean(),  # 1 if even, E/K if K take it all
+        # This is 1 if the load is even, and E / K if all tokens pick the same K experts.
+        "balance_loss": (balance * shares).sum(dim=1).mean(),
         "z_loss": (z * shares).sum(dim=1).mean(),
         "expert_load": (load * shares[:, None]).sum(dim=1),  # (L, E), only for the log
     }

@@ -36,8 +36,9 @@ def muon(
     """One step of Muon: momentum, then orthogonalisation, then the update."""
     # A `_foreach` function does the same to each tensor of a list: on a GPU, in one kernel.
     grads = [weight.grad for weight in weights]
-    torch._foreach_lerp_(momenta, grads, 1 - MUON_MOMENTUM)  # a moving average of the gradient
-    directions = torch._foreach_lerp(momenta, grads, 1 - MUON_MOMENTUM)  # Nesterov: look ahead
+    torch._foreach_lerp_(momenta, grads, 1 - MUON_MOMENTUM)  # m = 0.9 m + 0.1 g, a moving average
+    # Nesterov's momentum looks a step ahead: the direction is 0.9 m + 0.1 g, with the new m.
+    directions = torch._foreach_lerp(momenta, grads, 1 - MUON_MOMENTUM)
     updates = orthogonalise(torch.stack(directions))  # stacked, they share each matrix product
     # With more outputs than inputs, an orthogonal update is spread thinner. Make up for that.
     step_size = lr * max(1, aspect_ratio) ** 0.5
@@ -73,7 +74,7 @@ def _five_factors(gram: Tensor) -> Tensor:
     factors: list[Tensor] = []
     for _ in range(5):
         if factors:
-            gram = factors[-1] @ gram @ factors[-1]  # that of the last factor times x
+            gram = factors[-1] @ gram @ factors[-1]  # what it is after the last iteration
         factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
         factors[-1].diagonal(dim1=1, dim2=2).add_(a)
     return functools.reduce(torch.matmul, factors)

@@ -33,7 +33,7 @@ from devices import Machine
 from errors import OUT_OF_MEMORY, Diverged, UserError
 from formats import checks
 from formats.run_files import LOG, Metrics, checkpoints, read_metrics
-from generate import checked_length
+from generate import FAILED, checked_length
 from model import GPT
 from optim import Optimizer
 from plan import Plan
@@ -176,13 +176,7 @@ class Run:
         """The step to go on with. By now the model is final, so this checks it a last time."""
         measured = self._check(self.model)
         announce(self.settings, self.plan, self.data, self.model, self.optimizer, self.validation)
-        if not measured.is_gpt2:
-            how = (
-                "its checkpoints carry its code"
-                if measured.is_carried
-                else "only this program can load it"
-            )
-            say(f"this model is not GPT-2, so {how}")
+        checks.report(measured)
         self._stored = {}
         self._clock = time.perf_counter()
         plan, step = self.plan, self.metrics["step"]
@@ -207,7 +201,7 @@ class Run:
 
     def _measure(self, model: GPT) -> checks.Measured:
         measured = checks.measure(model, checks.held_out(model, self.data), self.data.tokenizer.end)
-        checked_length[model] = model.config.context if measured.cache_agrees else -1
+        checked_length[model] = model.config.context if measured.cache_agrees else FAILED
         return measured
 
     # Stopping.

@@ -106,7 +106,7 @@ def fit(
         scaler.step(optimizer)  # optimizer.step(), unless an fp16 gradient has overflowed
         scaler.update()  # halves the scale after an overflow, and doubles it after many good steps
 
-        # 4. Validate, log and save, as far as each is due.
+        # 4. Validate, log and save, as far as each is due. A curriculum's end is validated too.
         run.count_step(step + 1, metrics, n_tokens)
         if plan.is_due(plan.eval_every, step + 1) or step + 1 == plan.paced_steps:
             run.validate()  # the loss on held-out text, without dropout or gradients
@@ -222,7 +222,7 @@ def train(settings: Settings, data: Data, evaluation: Evaluation | None = None) 
         try:
             build_and_fit(settings, data, evaluation, machine, memory)
             return Path(settings.out)
-        except RuntimeError as error:  # out of memory: the run is saved; resume with less at once
+        except RuntimeError as error:  # out of memory: the run is saved; halve the micro-batch
             memory.halve_or_raise(error)
 
 

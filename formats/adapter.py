@@ -29,16 +29,24 @@ class FlatGPTConfig(PreTrainedConfig):
 
 class FlatGPTForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = FlatGPTConfig
+    accepts_loss_kwargs = False  # so that a Trainer itself divides by its accumulation steps
+    _keep_in_fp32_modules_strict = ["transformer"]  # as in training; autocast gives 16 bits
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         fields: Any = {n: tuple(v) if isinstance(v, list) else v for n, v in config.network.items()}
         # `transformers` builds a model without memory, and empties its buffers. But a checkpoint
         # lacks the tables that a layer computes for itself, such as rotary angles. So keep those.
+        asked = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
         with torch.device("cpu"):
             self.transformer = GPT(GPTConfig(**fields))
+        torch.set_default_dtype(asked)
         self._tables = {layer: dict(layer.named_buffers(recurse=False)) for layer in self.modules()}
         self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.transformer.wte
 
     def _init_weights(self, layer: nn.Module) -> None:
         for name in layer._non_persistent_buffers_set:

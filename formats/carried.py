@@ -53,6 +53,11 @@ def write(folder: Path) -> None:
 
 def build(config: Any) -> Any:
     """The model that these files define. A program that patches model.py may be running another."""
+    source = "\n".join(SOURCES.values())
+    for line in re.findall(r"(?m)^ *(?:from ([\w.]+)|import ([\w., ]+))", source):
+        for name in re.findall(r"(?<![\w.])\w+", " ".join(line)):
+            if (ROOT / f"{name}.py").exists() or any(ROOT.glob(f"{name}/*.py")):
+                raise ImportError(f"the model imports {name}, which is not carried")
     return _network().GPT(_network().GPTConfig(**vars(config)))
 
 

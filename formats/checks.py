@@ -23,6 +23,7 @@ from errors import Incompatible
 from formats import carried, fingerprint
 from generate import agree, cache_agrees, probe_text, probing
 from model import GPT, Condition, GPTConfig
+from support.console import say, warn
 
 
 class Text(NamedTuple):
@@ -32,10 +33,23 @@ class Text(NamedTuple):
 
 class Measured(NamedTuple):
     loads: bool
-    cache_agrees: bool
-    is_gpt2: bool
-    is_carried: bool  # whether the files of formats/carried.py define this model
-    is_edited: bool  # it has GPT-2's fingerprint, and yet `filler` shows that it is not GPT-2
+    is_causal: bool = False  # whether the first logits stay the same without the later tokens
+    cache_agrees: bool = False
+    is_gpt2: bool = False
+    is_carried: bool = False  # whether the files of formats/carried.py define this model
+    is_edited: bool = False  # it has GPT-2's fingerprint, yet on `filler` it is not GPT-2
+
+
+def report(measured: Measured) -> None:
+    """Before the first step, tell the user what follows from an edit."""
+    if not measured.is_causal:
+        warn("this model sees tokens that it must predict, so its losses are false; check its mask")
+    if not measured.cache_agrees:
+        say("the KV cache gives other logits for this model, so it will be sampled without it")
+    if measured.is_carried:
+        say("this model is not GPT-2, so its checkpoints carry its code")
+    elif not measured.is_gpt2:
+        say("this model is not GPT-2, and only this program can load it: see docs/changing.md")
 
 
 def held_out(model: GPT, data: Data) -> Text:
@@ -63,15 +77,17 @@ def measure(model: GPT, text: Text, end: int) -> Measured:
     with probing(model):
         logits = _logits(model, text)
         if not _is_rebuilt(GPT, model, text, logits):
-            return Measured(False, False, False, False, False)
+            return Measured(loads=False)
+        is_causal = agree(logits[:, :2], _logits(model, text._replace(ids=text.ids[:, :2])))
         has_fingerprint = fingerprint.is_gpt2s(model.config)
         is_gpt2 = has_fingerprint and _is_gpt2(model, text, logits)
         is_carried = not is_gpt2 and _is_rebuilt(carried.build, model, text, logits)
-    is_edited = has_fingerprint and not is_gpt2 and not computes_gpt2(model, filler(model, end))
-    return Measured(True, cache_agrees(model, *text), is_gpt2, is_carried, is_edited)
+    is_edited = has_fingerprint and not is_gpt2 and not computes_gpt2(model, end)
+    return Measured(True, is_causal, cache_agrees(model, *text), is_gpt2, is_carried, is_edited)
 
 
-def computes_gpt2(model: GPT, text: Text) -> bool:
+def computes_gpt2(model: GPT, end: int) -> bool:
+    text = filler(model, end)
     with probing(model):
         return _is_gpt2(model, text, _logits(model, text))
 

@@ -39,13 +39,21 @@ def agree(
 
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
-def of_code(config: GPTConfig) -> list[float]:
+def of_code(config: GPTConfig, end: int | None = None) -> list[float]:
     """A few logits that tell this code, in this shape, from any that computes something else.
-    Checkpoints store them, so the copy and its input can never change."""
+    Checkpoints store them, so the copy and its input can never change.
+
+    Given the `end` token, this is a second fingerprint, for edits of routing or of documents: the
+    copy has the whole vocabulary and picks its experts, and reads a short text with that token."""
+    # In a long text, a router's tie could fall one way here and another there. So use all experts.
+    sizes = dict(vocab_size=32, experts_per_token=config.experts) if end is None else {}
     try:
-        copy, ids, condition = _small_copy(config)
+        copy, ids, condition = _small_copy(replace(config, **sizes))
+        if end is not None:
+            ids = ids[:, :16]
+            ids[0, ids.shape[1] // 2] = end
         x = copy.transform(ids, condition)[0, -1:]
-        logits = copy.logits(30 * x)[0]
+        logits = copy.logits(30 * x)[0, :32]
     except Exception:  # an edit that has a size written into it cannot be made narrow
         return []
     return [round(logit, 5) for logit in logits.nan_to_num().tolist()]
@@ -64,12 +72,10 @@ def _small_copy(config: GPTConfig) -> tuple[GPT, Tensor, Condition | None]:
     """A model with the same layers, heads and context but little width, and an input for it."""
     C = 8 * config.n_head
     width = 5 if config.projects_condition else C * bool(config.condition_width)
-    narrow = replace(config, vocab_size=32, n_embd=C, n_inner=24, condition_width=width)
-    # Every token goes to every expert, so that no tie can fall one way here and another there.
-    copy = GPT(replace(narrow, experts_per_token=config.experts)).eval()
+    copy = GPT(replace(config, n_embd=C, n_inner=24, condition_width=width)).eval()
     for name, weight in copy.named_parameters():
         weight.copy_(_random(name, weight.shape) * (C**-0.5 if weight.ndim > 1 else 1))
-    ids = _random("ids", (1, config.context)).abs().mul(100).long() % 32
+    ids = _random("ids", (1, config.context)).abs().mul(100).long() % min(32, config.vocab_size)
     condition = Condition(_random("condition", (1, 2, width)), torch.ones(1, 2, dtype=torch.bool))
     return copy, ids, condition if width else None
 

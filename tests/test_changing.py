@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -47,7 +48,7 @@ import train
 from batches import collate
 from data import Sampler
 from errors import UserError
-from formats import checks, fingerprint
+from formats import carried, checks, fingerprint
 from generate import Sampling, generate, next_tokens
 from model import GPT, GPTConfig
 from optim import Optimizer
@@ -340,6 +341,17 @@ class Norm(torch.nn.RMSNorm):
 def test_experts_load_in_transformers(tmp_path):
     experts = save(tmp_path, random_model(experts=3))
     assert_transformers_gives(tmp_path, lambda ids: experts(ids[None])[0])
+    transformers = pytest.importorskip("transformers")
+    auto = partial(transformers.AutoModelForCausalLM.from_pretrained, trust_remote_code=True)
+    torch.testing.assert_close(auto(tmp_path, dtype=torch.bfloat16)(IDS).logits, experts(IDS))
+
+    arguments = transformers.TrainingArguments(
+        "unused", per_device_train_batch_size=1, gradient_accumulation_steps=2, max_steps=1,
+        save_strategy="no", use_cpu=True,
+    )  # fmt: skip
+    rows = [{"input_ids": IDS[0], "labels": IDS[0]}] * 2
+    loss = transformers.Trainer(auto(tmp_path), arguments, train_dataset=rows).train().training_loss
+    assert loss == pytest.approx(experts(IDS[:, :-1], IDS[:, 1:]).logged["loss"].item())
 
 
 def test_a_projected_condition_loads_in_transformers(tmp_path):
@@ -490,15 +502,54 @@ def test_an_edit_trains_resumes_and_samples_as_it_is_written(edit, corpus, tmp_p
     assert measured["cache_agrees"] == (edit in [*LOSS_EDITS, soft_cap, untied_head])
 
 
-def test_an_edit_that_was_undone_is_noticed_though_the_fingerprint_is_the_same(
-    tmp_path, monkeypatch
-):
-    document_mask(monkeypatch)
-    saved(tmp_path)
+def unnormalised_gates(patch):
+    forward = moe.MixtureOfExperts.forward
+
+    def scaled(self, x):
+        top = self.router(x).softmax(dim=2).topk(self.per_token).values
+        return forward(self, x) * top.sum(dim=2, keepdim=True)
+
+    patch.setattr(moe.MixtureOfExperts, "forward", scaled)
+
+
+def only_at_its_width(patch):
+    forward = model.MLP.forward
+    patch.setattr(model.MLP, "forward", lambda m, x: forward(m, x * (1 + (x.shape[2] == 20))))
+
+
+@pytest.mark.parametrize(
+    "edit, shape",
+    [
+        (document_mask, {}),
+        (document_mask, dict(experts=4)),
+        (unnormalised_gates, dict(experts=4)),
+        (only_at_its_width, dict(n_embd=20)),
+    ],
+)
+def test_a_subtle_edit_that_was_undone_is_noticed(edit, shape, tmp_path, monkeypatch):
+    edit(monkeypatch)
+    save(tmp_path, random_model(**shape))
     checkpoint.load(tmp_path)
     monkeypatch.undo()
     with pytest.raises(UserError, match="--allow-changed-code"):
         checkpoint.load(tmp_path)
+
+
+def test_a_mask_that_shows_the_future_is_named(corpus, tmp_path, monkeypatch, capsys):
+    run_training(corpus, tmp_path / "usual", steps=1)
+    assert "must predict" not in capsys.readouterr().err
+    monkeypatch.setattr(
+        model, "attention", lambda q, k, v, *_: F.scaled_dot_product_attention(q, k, v)
+    )
+    run_training(corpus, tmp_path / "run", steps=1)
+    assert "sees tokens that it must predict" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["from support import flags", "import math, bpe"])
+def test_code_that_could_not_be_imported_elsewhere_is_not_carried(line, monkeypatch):
+    monkeypatch.setitem(carried.SOURCES, "model", f"{carried.SOURCES['model']}\n{line}\n")
+    experts = random_model(experts=2)
+    assert not checks.measure(experts, checks.filler(experts, 256), 256).is_carried
 
 
 def test_an_edit_of_the_plain_experts_is_trained(corpus, tmp_path, monkeypatch):
@@ -525,7 +576,7 @@ def test_the_unedited_model_measures_as_what_it_is_and_is_left_as_it_was(seed):
     new, state = GPT(config, seed), torch.get_rng_state()
     measured = checks.measure(new, checks.filler(new, 1), 1)
     is_gpt2 = not (config.experts or config.condition_width)
-    assert measured == (True, True, is_gpt2, not is_gpt2, False)
+    assert measured == (True, True, True, is_gpt2, not is_gpt2, False)
     torch.testing.assert_close(new.state_dict(), GPT(config, seed).state_dict(), rtol=0, atol=0)
     assert fingerprint.of_code(config) == fingerprint.of_code(replace(config, dropout=0.0)) != []
     assert torch.equal(state, torch.get_rng_state()) and new.training

@@ -124,6 +124,7 @@ EDITS = {
     "none": lambda mlp, x, *weights: mlp(x, *weights),
     "another GELU": lambda mlp, x, w1, b1, w2, b2: F.gelu(x @ w1 + b1) @ w2 + b2,
     "a stopped gradient": lambda mlp, x, *weights: mlp(x.detach(), *weights),
+    "a frozen weight": lambda mlp, x, w1, *weights: mlp(x, w1.detach(), *weights),
 }
 
 

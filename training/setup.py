@@ -15,7 +15,7 @@ from data import Data, Joined, sample_lengths
 from devices import Machine, can_compile, has_grouped_kernel, parameter_counts
 from errors import OUT_OF_MEMORY, UserError
 from formats import checks
-from generate import agree, probing
+from generate import probing
 from loss import chunk_size
 from model import GPT
 from moe import MixtureOfExperts
@@ -90,14 +90,17 @@ def choose_grouped(model: GPT, text: checks.Text) -> None:
             model.transform(*text)
         for layer, [x] in inputs.items():
             plain, grouped = (_results(layer.train(), x, grouped) for grouped in (False, True))
-            layer.grouped = all(map(agree, plain, grouped))
+            layer.grouped = all(
+                (a - b).norm() <= 1e-5 * a.norm() for a, b in zip(plain, grouped, strict=True)
+            )
 
 
 @torch.enable_grad()
 def _results(layer: MixtureOfExperts, x: Tensor, grouped: bool) -> list[Tensor]:
     layer.grouped = grouped
     y = layer(x.requires_grad_())
-    return [y, *torch.autograd.grad(y.square().sum(), x)]
+    inputs = [x, *(weight for weight in layer.parameters() if weight.requires_grad)]
+    return [y, *torch.autograd.grad(y.square().sum(), inputs, materialize_grads=True)]
 
 
 # How large a micro-batch can be: an estimate, and halving it if memory runs out even so.
