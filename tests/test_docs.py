@@ -49,7 +49,7 @@ SUBJECTS = {
     "evaluation.md": ["eval-revisions"],
     "exercises.md": [],
     "install.md": ["train", "eval-revisions"],
-    "performance.md": ["bench", "sweep"],
+    "performance.md": ["bench", "sweep", "sample"],
     "studies.md": ["sweep"],
     "tour.md": ["train", "sample"],
     "training.md": ["train", "sample"],
