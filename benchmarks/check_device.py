@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from benchmarks import sides
-from devices import choose_machine
+from devices import Machine, can_compile, choose_machine
 from errors import UserError, run_command, summary
 from formats.run_files import read_metrics
 from formats.vocabulary import save_tokenizer
@@ -64,14 +64,15 @@ class Checks:
         return done.stdout
 
     def training(self) -> str:
-        """A third of the steps, and then the rest from that checkpoint."""
+        """A third of the steps, and then the rest from that checkpoint, compiled if it can be."""
         run = self.folder / "run"
         save_tokenizer(sides.pair_tokenizer(sides.shape(self.preset).vocab_size), self.folder)
-        for steps in self.steps // 3, self.steps:
+        compiling = "--compile" * can_compile(Machine(self.device))
+        for steps, more in (self.steps // 3, ""), (self.steps, compiling):
             self.python(
                 f"train.py --preset {self.preset} --steps {steps} --batch-size {self.batch_size} "
-                f"--eval-every 0 --val-tokens 4096 --log-every 1 --device {self.device} --out",
-                run, "--tokenizer", self.folder,
+                f"--eval-every 0 --val-tokens 4096 --log-every 1 --device {self.device} {more}",
+                "--out", run, "--tokenizer", self.folder,
             )  # fmt: skip
         first, *_, last = log = read_metrics(run)
         found = f"loss {first['loss']:.2f} to {last['val_loss']:.2f}, {_rate(log):,.0f} tokens/s"
