@@ -114,7 +114,7 @@ def chunk_size(vocab_size: int, device: torch.device) -> int:
     """How many targets get their logits at once: many keep a GPU busy, and few suit a CPU."""
     n_logits = 2**20
     if device.type == "cuda":  # a logit takes up to 14 bytes, so this is a seventh of the memory
-        n_logits = torch.cuda.get_device_properties(device).total_memory // 100
+        n_logits = int(0.01 * torch.cuda.get_device_properties(device).total_memory)
     return max(512, n_logits // vocab_size // 512 * 512)
 
 
