@@ -26,7 +26,6 @@ from formats.splitting import hash_of, held_out
 from formats.store import Writer
 from ingest import marks, sources, tables
 from ingest.folders import make_folder
-from ingest.sources import Part
 from ingest.textfiles import Unusable
 from recipes.common import Preparing, Rejects, write_lines
 from recipes.music import files, midi
@@ -56,7 +55,8 @@ class Entry(NamedTuple):
     flaw: str = ""  # why it is left out
 
 
-def _entries(part: Part, options: Options) -> Iterator[Entry]:
+def _entries(options: Options) -> Iterator[Entry]:
+    part = options.survey(Reading(rename=options.rename))
     for marked, side in ("", part.train), ("val", part.val), ("test", part.test):
         for name, paths in side:
             for path, split in paths.items():
@@ -109,13 +109,13 @@ def _tokenize(description: str, entry: Entry) -> tuple[np.ndarray, Facts, Sketch
 
 
 def prepare_music(options: Options) -> None:
-    part = options.survey(Reading(rename=options.rename))
+    entries = list(_entries(options))
 
     def write(folder: Path, key: str) -> None:
         description = midi.describe_remi(options.velocities)
         skipped = Rejects(folder)
-        entries = progress(_entries(part, options), len(listed), "read")
-        tokenized = in_workers(partial(_tokenize, description), entries, 64, skipped)
+        shown = progress(entries, len(entries), "read")
+        tokenized = in_workers(partial(_tokenize, description), shown, 64, skipped)
         pieces: dict[bytes, dict[str, Any]] = {}  # by the hash of their tokens and caption
         sketches = {}
         with closing(Writer(folder, midi.open_codec(description).tokenizer)) as writer:
@@ -138,8 +138,8 @@ def prepare_music(options: Options) -> None:
             writer.finish(key=key, notes=notes)
         say(f"prepared {len(pieces):,} pieces in {options.out}; skipped.tsv lists the rest")
 
-    listed = [entry.path for entry in _entries(part, options)]
-    read = sorted(filter(Path.is_file, {*map(Path, options.sources), *listed}))
+    paths = {*map(Path, options.sources), *(entry.path for entry in entries)}
+    read = sorted(filter(Path.is_file, paths))
     make_folder(options.out, [list(map(sources.stamp, read))], options, write)
 
 

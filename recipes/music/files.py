@@ -110,20 +110,14 @@ def _from_abc(tune: str) -> Any:
         raise Unusable("ABC tunes with a named ending, which would be played as a chord")
     tune = _QUOTED.sub(lambda found: f'"^{found[1]}"' if found[1] else found[0], tune)
     score = need("symusic", "music").Score.from_abc(tune)
-    if not len(score.time_signatures):
-        return score
     opening = [m for m in score.time_signatures if m.time == score.time_signatures[0].time]
-    bar = 4 * opening[-1].numerator / opening[-1].denominator
-    if 0 < (pickup := _first_bar(tune)) < bar:
-        shift = round((bar - pickup) * score.ticks_per_quarter)
-        score = score.shift_time(shift)
-        for metre in list(score.time_signatures)[: len(opening)]:  # they stay at the bar's start
-            metre.time -= shift
+    if opening and 0 < (pickup := _first_bar(tune)) < _bar(score, opening[-1]):
+        opening[-1].time -= _bar(score, opening[-1]) - pickup  # the bar begins before its notes
     return score
 
 
-def _first_bar(tune: str) -> float:
-    """Its length in quarter notes: play the tune up to there, and then one very high note."""
+def _first_bar(tune: str) -> int:
+    """Its length in ticks: play the tune up to there, and then one very high note."""
     notes = _NO_NOTES.sub(lambda found: " " * len(found[0]), tune)
     body = re.search(r"(?m)^K:", tune)
     bar = body and re.compile(r"[A-Ga-gzx][^|:]*").search(notes, body.end())
@@ -138,7 +132,8 @@ def _first_bar(tune: str) -> float:
         )
     except (RuntimeError, ValueError):
         return 0
-    return round(48 * highest.time / score.ticks_per_quarter) / 48
+    step = score.ticks_per_quarter // 48  # the parser starts each note a tick late
+    return round(highest.time / step) * step
 
 
 def _bar(score: Any, metre: Any) -> int:
