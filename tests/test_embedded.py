@@ -86,7 +86,8 @@ def test_shards_go_from_prepare_to_a_score(tmp_path, capsys):
     exact = column(Path("run"), "exact")
     assert len(exact) == 2 and exact[-1] == 1
     perfect = {"validity": 1, "exact": 1, "tanimoto": 1}
-    assert scores(capsys, "run/step-000120", "data").items() >= (perfect | {"molecules": 8}).items()
+    found = scores(capsys, "run/step-000120", "data")
+    assert found.items() >= (perfect | {"molecules": 2 * 8}).items()  # its --val
     shutil.rmtree("data")  # or these molecules would be known as trained on
     found = scores(capsys, "run/step-000120", shards[0], "--limit", "3")
     assert found == perfect | {"molecules": 3, "token_accuracy": 1}

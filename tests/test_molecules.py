@@ -79,6 +79,11 @@ def test_a_limit_samples_the_whole_file(tmp_path):
     assert len(found) == 20 and 30 < np.mean(list(map(len, found))) < 70
 
 
+def test_a_smiles_in_fragments_is_whole_and_a_name_in_brackets_is_no_part_of_one(tmp_path):
+    lines = ["CC(=O) Nc1ccc( O)cc1", "CC (=O)O", "CCO (ethanol)"]
+    assert [*stored(prepared(tmp_path, smiles=lines))] == ["CC(=O)Nc1ccc(O)cc1", "CC(=O)O", "CCO"]
+
+
 def test_prepare_keeps_stereo_lists_rejects_and_aligns_your_vectors(tmp_path):
     rows = ["junk!", "OCC", "CCO", *FEW[3:6]]
     np.save(tmp_path / "v.npy", np.arange(12.0).reshape(6, 2))
@@ -117,7 +122,17 @@ def test_scores_are_logged_and_choose_the_checkpoint(trained, capsys):
     perfect = {"validity": 1, "exact": 1, "tanimoto": 1, "token_accuracy": 1}
     assert json.loads(capsys.readouterr().out) == {"molecules": 2 * 8, **perfect}  # its --val
     molecules.score([str(trained / "run"), "--data", str(trained / "data")])
-    assert "trained on all of" in capsys.readouterr().err
+    assert "scoring what its run held out" in capsys.readouterr().err
+
+
+def test_score_leaves_out_what_was_trained_on_from_another_folder(trained, tmp_path, capsys):
+    data = prepared(tmp_path, smiles=[*FEW, "CCCO", "CCCN"])
+    molecules.score([str(trained / "run"), "--data", str(data)])
+    assert json.loads(capsys.readouterr().out)["molecules"] == 2
+    alone = shutil.copytree(trained / "run/step-000120", tmp_path / "model")
+    molecules.score([str(alone), "--data", str(data)])
+    said = capsys.readouterr()
+    assert "cannot tell" in said.err and json.loads(said.out)["molecules"] == 1  # the held-out one
 
 
 def test_generate_interpolates_samples_and_draws(generated, trained, tmp_path):
@@ -155,11 +170,9 @@ def test_a_search_comes_nearer_and_does_not_depend_on_the_batch(generated, monke
     valid = [n for n, line in enumerate(greedy) if line[2] == "valid"]
     gains = distances([greedy[n] for n in valid]) - distances(together)[valid]
     assert gains.min() >= 0 and together != greedy
-    monkeypatch.setattr(
-        chemistry, "generation_batch", lambda _: 7
-    )  # one molecule's beams at a time
+    monkeypatch.setattr(chemistry, "generation_batch", lambda _: 7)  # one molecule at a time
     assert generated(*unseen, "--search", 8) == together
-    assert all(distances(generated(*unseen, "--search", 12)) <= distances(together))  # and samples
+    assert all(distances(generated(*unseen, "--search", 12)) <= distances(together))
 
 
 def test_two_ranks_log_the_scores_of_one_and_score_takes_the_held_out(trained, tmp_path, capsys):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from data import Dataset, Example, Joined, Listed, shuffled
 from devices import Machine
 from errors import UserError, need, run_command
 from formats.run_files import run_around
-from formats.store import Corpus, read_meta
+from formats.store import Corpus
 from formats.vocabulary import load_tokenizer
 from ingest.dividing import to_score
 from ingest.reading import open_splits, parts_of
@@ -71,10 +71,6 @@ def train(argv: Sequence[str]) -> None:
     for folder in settings.data + settings.val:
         common.prepared_notes(folder, "molecules")
     data = plan.load_data(settings)
-    # For `score`: by a folder's fingerprint, whether "all" of it was trained on or only a "part".
-    fingerprints = (read_meta(Path(folder))["fingerprint"] for folder in settings.data)
-    trained_on = dict.fromkeys(fingerprints, "all" if settings.val else "part")
-    cast(Any, data.notes)["trained_on"] = trained_on
     whole = (example for example in shuffled(data.val) if example.ids[-1] == data.tokenizer.end)
     if not (sample := list(islice(whole, TRAINING_SAMPLE))):
         raise UserError("no held-out molecule fits in the context; raise --context")
@@ -145,16 +141,15 @@ def generate(argv: Sequence[str]) -> None:
     best = search(loaded.model, loaded.tokenizer, embeddings, embed, flags.search)
     repeated = [embedding for embedding in embeddings for _ in range(flags.neighbours)]
     near = iter(decode(loaded.model, loaded.tokenizer, repeated, flags.temperature, flags.seed))
-    legends = []
-    texts = []
+    results = []
     for label, text in zip(labels, best, strict=True):
-        legends += [label] + [f"near {label}"] * flags.neighbours
-        texts += [text, *islice(near, flags.neighbours)]
-    for label, text in zip(legends, texts, strict=True):
+        results.append((label, text))
+        results += [(f"near {label}", other) for other in islice(near, flags.neighbours)]
+    for label, text in results:
         molecule = chemistry.canonical(text)
         print(label, molecule or repr(text), "valid" if molecule else "invalid", sep="\t")
     if flags.picture:
-        chemistry.draw(legends[:100], texts[:100], flags.picture)
+        chemistry.draw(results[:100], flags.picture)
 
 
 @dataclass(frozen=True)
@@ -171,10 +166,7 @@ def score(argv: Sequence[str]) -> None:
     loaded, embed = _load(flags)
     model = loaded.model
     tokenizer = loaded.tokenizer
-    if is_prepared(str(flags.data)):
-        wanted, embeddings = _held_out(flags, loaded.notes)
-    else:
-        wanted, embeddings = _unseen(flags, embed, tokenizer)
+    wanted, embeddings = _unseen(flags, loaded, embed)
 
     judged = list(map(judge, search(model, tokenizer, embeddings, embed, flags.search), wanted))
     found = {name: common.mean([item[name] for item in judged]) for name in SCORES}
@@ -189,44 +181,45 @@ def score(argv: Sequence[str]) -> None:
 
 
 def _unseen(
-    flags: Scoring, embed: chemistry.Embed, tokenizer: Tokenizer
+    flags: Scoring, loaded: Checkpoint, embed: chemistry.Embed
 ) -> tuple[list[str], list[Any]]:
-    """The molecules of a file that the model was not trained on. If it was trained on most, this
-    is the file that its data was prepared from, and those that the run held out are taken."""
+    """A sample of the molecules in --data that the model was not trained on. If --data is what
+    the run was prepared from, those are the ones that the run held out."""
+    tokenizer = loaded.tokenizer
     train: list[Corpus] = []
     with suppress(UserError):  # it may be no run, or its prepared folders may be gone
         settings = make_settings(out=str(run_around(flags.model)))
         train, val = open_splits(parts_of(settings), tokenizer)
-    trained = {hashed for part in train for hashed in part.row_hashes().tolist()}
-    sources = to_score([str(flags.data)], flags.reading, skipped := Skipped())
-    wanted, embeddings = corpus.read_molecules(
-        sources, flags, embed, skipped, flags.limit, flags.seed, tokenizer, trained
-    )
-    if skipped.counts[corpus.TRAINED] > len(wanted):
-        say(f"the model was trained on most of {flags.data}; scoring what its run held out")
-        return _sample(Joined([part.rows for part in val]), flags, tokenizer)
-    skipped.report()
-    return wanted, list(embeddings)
+    trained = {hashed for part in train if part.hashes for hashed in part.row_hashes().tolist()}
+    if not trained:
+        warn("cannot tell which molecules the model was trained on; any here flatter its scores")
+
+    if is_prepared(str(flags.data)):
+        if flags.vectors:
+            raise UserError("--vectors goes with a file of SMILES; a prepared folder has its own")
+        encoder = common.prepared_notes(str(flags.data), "molecules")["encoder"]
+        if encoder != loaded.notes.get("encoder"):
+            warn(f"{flags.data} was embedded by another encoder than the model's")
+        own = load_tokenizer(flags.data)
+        folder = Corpus.open(flags.data, own)
+        is_new = np.array([hashed not in trained for hashed in folder.row_hashes().tolist()])
+        rows = folder.rows.where(is_new) if trained else folder.split()[1].rows
+        if is_new.any():
+            return _sample(rows, flags, own)
+    else:
+        sources = to_score([str(flags.data)], flags.reading, skipped := Skipped())
+        wanted, embeddings = corpus.read_molecules(
+            sources, flags, embed, skipped, flags.limit, flags.seed, tokenizer, trained
+        )
+        if skipped.counts[corpus.TRAINED] <= len(wanted):
+            skipped.report()
+            return wanted, list(embeddings)
+    say(f"the model was trained on most of {flags.data}; scoring what its run held out")
+    return _sample(Joined([part.rows for part in val]), flags, tokenizer)
 
 
 def _sample(rows: Dataset, flags: Scoring, tokenizer: Tokenizer) -> tuple[list[str], list[Any]]:
     return _unpack(list(islice(shuffled(rows, flags.seed), flags.limit or None)), tokenizer)
-
-
-def _held_out(flags: Scoring, notes: Any) -> tuple[list[str], list[np.ndarray]]:
-    """The molecules of a prepared folder that the model was not trained on."""
-    if flags.vectors:
-        raise UserError("--vectors goes with a file of SMILES; a prepared folder has its own")
-    if common.prepared_notes(str(flags.data), "molecules")["encoder"] != notes.get("encoder"):
-        warn(f"{flags.data} was embedded by another encoder than the model's")
-    tokenizer = load_tokenizer(flags.data)
-    folder = Corpus.open(flags.data, tokenizer)
-    trained_on = notes.get("trained_on", {}).get(folder.fingerprint)
-    if trained_on == "all":
-        warn(f"the model was trained on all of {flags.data}, so these scores flatter it")
-    if trained_on == "part":
-        _, folder = folder.split()
-    return _sample(folder.rows, flags, tokenizer)
 
 
 def demo(argv: Sequence[str]) -> None:

@@ -79,10 +79,11 @@ def embed(encoder: str, device: str, molecules: Sequence[str]) -> list[np.ndarra
     return [vectors.mean(axis=0, keepdims=True).astype(np.float16) for vectors in each]
 
 
-def draw(legends: Sequence[str], molecules: Sequence[str], path: Path) -> None:
-    """A grid of structures, with a blank for each one that is not valid."""
+def draw(results: Sequence[tuple[str, str]], path: Path) -> None:
+    """A grid of structures over their legends, with a blank for each that is not valid."""
     if path.suffix.lower() != ".png":
         raise UserError(f"--picture {path} should end in .png")
+    legends, molecules = zip(*results, strict=True)
     grid = need("rdkit.Chem.Draw", "molecules").MolsToGridImage(
         list(map(_parse, molecules)), min(len(molecules), 5), (260, 190), legends
     )
@@ -136,10 +137,10 @@ def search(
 
     # Where the greedy guess has the very embedding, nothing can be nearer.
     missed = [i for i, target in enumerate(embeddings) if distances([best[i]], target)[0]]
-    room = generation_batch(model)
-    K = min(n - 1, room)  # the beams must all be in one batch; any further candidates are samples
+    K = n - 1
+    at_once = max(1, generation_batch(model) // K)  # a molecule's beams must all be in one batch
     allowed = torch.ones(len(tokenizer), dtype=torch.bool, device=model.head.device)
-    for some in chunks(progress(missed, len(missed), "searched"), room // K):
+    for some in chunks(progress(missed, len(missed), "searched"), at_once):
         prompts = [[tokenizer.start]] * len(some)
         targets = [embeddings[i] for i in some]
         found = beam_search(
@@ -147,7 +148,6 @@ def search(
         )
         for i, target, beams in zip(some, targets, found, strict=True):
             candidates = [best[i], *(text_of(ids, tokenizer) for ids in beams)]
-            candidates += decode(model, tokenizer, [target] * (n - 1 - K), temperature=1)
             best[i] = candidates[np.argmin(distances(candidates, target))]
     return best
 

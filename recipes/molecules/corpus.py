@@ -220,7 +220,7 @@ def _write(options: Options, part: Part, tokenizer: Any, folder: Path, key: str 
             rows = _sample(options.rows(given, tokenizer, skipped), n_rows, options.limit)
             return rows, min(n_rows, options.limit or n_rows)
         molecules, embeddings = read_molecules(given, options, embed, skipped, options.limit)
-        tokenizer = tokenizer or learn_tokenizer(molecules, held, not val, options.fragments)
+        tokenizer = tokenizer or learn_tokenizer(molecules, held, options.fragments)
         ids = (spell(smiles, tokenizer) for smiles in molecules)
         return map(Row, molecules, molecules, embeddings, ids), len(molecules)
 
@@ -283,17 +283,15 @@ def spell(smiles: str, tokenizer: Tokenizer) -> np.ndarray:
     return np.array([tokenizer.start, *tokenizer.encode(smiles), tokenizer.end])
 
 
-def learn_tokenizer(
-    molecules: Sequence[str], held: set[str], splits: bool, n_fragments: int
-) -> Tokenizer:
+def learn_tokenizer(molecules: Sequence[str], held: set[str], n_fragments: int) -> Tokenizer:
     """Bytes, and fragments such as c1ccccc1, which make a molecule a third as long.
 
     BPE for text never merges a letter with a digit or a bracket. So here the merges are learnt over
     whole SMILES, and their results become added tokens. It sees none that is `held` out, and none
-    that the automatic split takes, if that `splits` them.
+    that the automatic split would take.
     """
     hashes = np.array([hash_of(smiles.encode()) for smiles in molecules], np.uint64)
-    is_held = held_out(hashes, np.ones(len(hashes))) & splits
+    is_held = held_out(hashes, np.ones(len(hashes)))
     trained = [smiles for smiles in compress(molecules, ~is_held) if smiles not in held]
     merges = learn_merges(trained[:: 1 + len(trained) // 20_000], n_fragments, pattern=".+")
     return Tokenizer.from_merges().with_tokens((left + right).decode() for left, right in merges)
