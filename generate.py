@@ -5,7 +5,7 @@ Shapes: B sequences, T tokens in each, V tokens in the vocabulary.
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -244,24 +244,22 @@ def probing(model: GPT) -> Iterator[None]:
     """Meanwhile the model computes in true fp32, without dropout or compiling. A weight that is
     still zero would hide the layer that it is in, so it is random instead."""
     random, device = torch.Generator().manual_seed(0), model.head.device
-    weights = {weight: weight.data for weight in model.parameters()}
     training, precision = model.training, torch.backends.cuda.matmul.fp32_precision
     eager = torch.compiler.set_stance("force_eager") if model.compiled else nullcontext()
-    try:
-        for weight, data in weights.items():
-            if data.flatten()[:1000].any():
-                weight.data = data.float()
-            else:
-                weight.data = 0.05 * torch.randn(data.shape, generator=random).to(data.device)
+    with ExitStack() as undo:
+        for layer in model.modules():
+            for name, weight in layer.named_parameters(recurse=False):
+                undo.callback(setattr, layer, name, weight)
+                values = weight.detach().float()
+                if not values.flatten()[:1000].any():
+                    values = 0.05 * torch.randn(weight.shape, generator=random).to(weight.device)
+                setattr(layer, name, nn.Parameter(values, weight.requires_grad))
+        undo.callback(model.train, training)
         model.eval()
+        undo.callback(setattr, torch.backends.cuda.matmul, "fp32_precision", precision)
         torch.backends.cuda.matmul.fp32_precision = "ieee"
         with torch.no_grad(), torch.autocast(device.type, enabled=False), eager:
             yield
-    finally:
-        model.train(training)
-        torch.backends.cuda.matmul.fp32_precision = precision
-        for weight, data in weights.items():
-            weight.data = data
 
 
 def is_patched(model: GPT) -> bool:

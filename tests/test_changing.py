@@ -831,3 +831,14 @@ def test_an_edit_that_scoring_would_miss_is_refused(corpus, tmp_path, monkeypatc
         run_training(corpus, tmp_path / "run")
     with pytest.raises(UserError, match="move the edit"):
         checkpoint.load(tmp_path / "before", allow_changed_code=True)
+
+
+def test_a_weight_that_two_layers_share_trains_though_it_starts_at_zero(
+    corpus, tmp_path, monkeypatch
+):
+    after_init(
+        monkeypatch, lambda m: setattr(m.h[1].mlp.c_proj, "weight", m.h[0].mlp.c_proj.weight)
+    )
+    blocks = last_model(run_training(corpus, tmp_path)).h
+    assert blocks[0].mlp.c_proj.weight is blocks[1].mlp.c_proj.weight
+    assert blocks[0].mlp.c_proj.weight.any()
