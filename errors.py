@@ -6,7 +6,8 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -62,6 +63,17 @@ def command(module: str) -> str:
 def summary(error: BaseException) -> str:
     """Another library's error, short enough to quote in one line of ours."""
     return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+@contextmanager
+def explained(what: str, advice: str = "") -> Iterator[None]:
+    """Around a library that fails in ways of its own, with errors that share no base class."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{what}: {summary(error)}{advice}") from error
 
 
 def run_command(main: Callable[[], None]) -> None:

@@ -69,7 +69,8 @@ def list_revisions(given: Sequence[str], scoring: Scoring) -> tuple[str, dict[st
     if unknown := scoring.revisions - found.keys():
         raise UserError(f"{model} has no revision {min(unknown)}; it has {', '.join(found)}")
     ordered = natural_order(scoring.revisions or found)
-    return name, {r: found[r] for r in [*ordered[:: scoring.every], ordered[-1]]}
+    chosen = [*ordered[:: scoring.every], ordered[-1]]  # every nth, and the last
+    return name, {revision: found[revision] for revision in chosen}
 
 
 def score(model: GPT, windows: Dataset, machine: Machine, micro_batch: int) -> np.ndarray:
@@ -140,16 +141,16 @@ def accuracies(questions: Sequence[Question], nats: Iterator[float]) -> Record:
     """Multiple choice, given the summed loss of each ending in turn. The model's answer is the
     ending with the lowest loss. That favours short ones, so `acc_norm` takes the loss for each
     character instead."""
-    is_right = np.zeros((2, len(questions)))
-    for number, (_, endings, label) in enumerate(questions):
+    is_right: dict[str, list[bool]] = {"acc": [], "acc_norm": []}
+    for _, endings, label in questions:
         losses = np.array([next(nats) for _ in endings])
-        characters = np.array([len(ending) or 1e-9 for ending in endings])
-        is_right[0, number] = losses.argmin() == label
-        is_right[1, number] = (losses / characters).argmin() == label
+        characters = [len(ending) or 1e-9 for ending in endings]
+        is_right["acc"].append(losses.argmin() == label)
+        is_right["acc_norm"].append((losses / characters).argmin() == label)
     record: Record = {"questions": len(questions)}
-    for name, row in zip(["acc", "acc_norm"], is_right, strict=True):
-        record[name] = row.mean()
-        record[f"{name}_stderr"] = standard_error(row, np.ones(len(row)))
+    for name, answers in is_right.items():
+        record[name] = np.mean(answers)
+        record[f"{name}_stderr"] = standard_error(np.array(answers), np.ones(len(answers)))
     return record
 
 
@@ -209,8 +210,9 @@ def update(
     for revision, location in revisions.items():
         try:
             identity = identify(location, text, scoring)
-            record = results.find(name, scoring.name, revision, identity)
-            record = record or make_record(location, text, scoring, machine) | identity
+            record = (
+                results.find(identity) or make_record(location, text, scoring, machine) | identity
+            )
         except (UserError, OSError) as error:
             if is_hub_id(location) or Path(location).exists():
                 say(f"error: cannot score {location}: {error}")
@@ -252,20 +254,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     refusal = f"another process is writing {scoring.out}; choose another --out"
     with locked(lock_for(scoring.out), refusal):
         results = Results(scoring.out)
-        shared = texts.given(scoring) if scoring.data else None
-        runs = list(filter(texts.is_of_a_run, models))
-        sample = scoring.max_tokens if runs != models else 0  # others must get the same sample
+        data = texts.given(scoring) if scoring.data else None
         for given in with_siblings(models):
+            model = given[0]
             try:
-                owner = given[0] if given[0] in runs or not runs else runs[0]
-                text = shared or texts.held_out_by(owner, sample)
-                if texts.is_trained_on(text, given[0]):
+                if data:
+                    name, text = " ".join(scoring.data), data
+                else:
+                    name, text = texts.held_out_for(model, models, scoring)
+                if text.sources and texts.is_trained_on(text, model):
                     warn(
-                        f"{given[0]} was trained on some of this text, which flatters it; "
-                        f"its held-out text is --data '{given[0]}#val'"
+                        f"{model} was trained on some of this text, which flatters it; "
+                        f"its held-out text is --data '{model}#val'"
                     )
-                usual = "validation" if runs == models else f"{owner}#val"
-                named = replace(scoring, name=scoring.name or " ".join(scoring.data) or usual)
+                named = replace(scoring, name=scoring.name or name)
                 scored |= update(given, text, named, results, machine, failed)
             except UserError as error:
                 say(f"error: {error}")

@@ -11,6 +11,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from devices import parameter_counts
 from errors import UserError, need, run_command, summary
 from formats.run_files import checkpoints, read_metrics, read_run
 from hf.hub import patiently, status
-from scoring.results import Results, hash_weights
+from scoring.results import Results, cells, hash_weights
 from support.console import count, say
 from support.files import digest, read_json, read_versioned, write_json
 from support.flags import Parser, flag_name, flag_values
@@ -221,13 +222,7 @@ def _scores(results: Results, weights: str) -> list[dict[str, Any]]:
         if record.get("weights") == weights and "allow_changed_code" not in record["protocol"]
     }
     return [
-        {
-            "Text": name if re.fullmatch(r"hf:\S+", name) else Path(name).name,
-            "Tokens": f"{record['tokens']:,}",
-            "Loss": f"{record['loss']:.4f}",
-            "Perplexity": f"{record['perplexity']:.4f}",
-            "Bits per byte": f"{record['bits_per_byte']:.4f}",
-        }
+        {"Text": name if re.fullmatch(r"hf:\S+", name) else Path(name).name} | cells(record)
         for name, record in by_text.items()
     ]
 
@@ -246,11 +241,13 @@ def _settings(run: Path) -> list[dict[str, Any]]:
 def _table(title: str, rows: Sequence[dict[str, Any]]) -> str:
     if not rows:
         return ""
+    header = dict.fromkeys(chain(*rows))
+    body = [[row.get(key, "") for key in header] for row in rows]
     text = f"## {title}\n"
-    for line in [rows[0], ["---"] * len(rows[0]), *map(dict.values, rows)]:
+    for line in [header, ["---"] * len(header), *body]:
         # Names are text, never Markdown.
-        cells = [re.sub(r"[\\`*_\[\]<>|&~$@:]", r"\\\g<0>", " ".join(str(c).split())) for c in line]
-        text += f"\n| {' | '.join(cells)} |"
+        shown = [re.sub(r"[\\`*_\[\]<>|&~$@:]", r"\\\g<0>", " ".join(str(c).split())) for c in line]
+        text += f"\n| {' | '.join(shown)} |"
     return text
 
 

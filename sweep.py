@@ -43,9 +43,7 @@ _T = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228]
 
 
 def curriculum_arms(fixed: str) -> dict[str, Flags]:
-    """The nine-arm study."""
-    if fixed == "loss":
-        raise UserError("the study has arms by loss already; --difficulty picks its other score")
+    """A plain shuffle, and each curriculum by the `fixed` difficulty and by loss."""
     arms = {"noop": {"curriculum": "noop"}}
     for difficulty, name in product([fixed, "loss"], POOLS):
         arms[f"{name}-{difficulty}"] = {"curriculum": name, "difficulty": difficulty}
@@ -142,9 +140,7 @@ def _text(dataset: Dataset, data: Data) -> bytes:
     for index in range(len(dataset)):
         [example] = dataset.examples(np.array([index]))
         ids = example.ids[example.is_target]
-        content.update(
-            b"".join(tokenizer.tokens[id] for id in ids[tokenizer.byte_lengths[ids] > 0])
-        )
+        content.update(b"".join(tokenizer.tokens[id] for id in ids if id not in tokenizer.control))
     return content.digest()
 
 

@@ -155,16 +155,13 @@ class Tokenizer:
             yield text
 
     def _cut(self, text: str, start: int) -> int:
-        """Where the piece that begins at `start` ends: after a word, and not at an added token."""
+        """Where the piece that begins at `start` ends: after a word, or after an added token."""
         word_end = _LAST_WORD_END.match(text, start, start + PIECE)
         cut = word_end.end() if word_end else start + PIECE
         if self.added_ids:
-            for token in [*self._added_pattern.finditer(text, start, start + 2 * PIECE)][::-1]:
-                if token.start() < cut <= token.end():  # it may care what stands next to it
-                    word_end = _LAST_WORD_END.match(text, start, token.start())
-                    if not word_end:
-                        return token.end()
-                    cut = word_end.end()
+            for token in self._added_pattern.finditer(text, start, start + 2 * PIECE):
+                if token.start() < cut < token.end():
+                    return token.end()
         return cut
 
     def encode_after(self, before: str, text: str) -> np.ndarray:

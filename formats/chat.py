@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data import Example
-from errors import UserError, summary
+from errors import explained
 from formats.vocabulary import LibraryTokenizer
 from tokenizer import Tokenizer
 
@@ -58,7 +58,7 @@ def _in_own_template(turns: Sequence[Turn], tokenizer: LibraryTokenizer, cue: bo
         )
 
     encode = tokenizer.reading_ends.encode
-    try:
+    with explained("the model's chat template fails here"):  # as for a role that it lacks
         ids = encode(render(len(turns), cue))
         is_target = np.zeros(len(ids), bool)
         for n, turn in enumerate(turns):
@@ -68,6 +68,4 @@ def _in_own_template(turns: Sequence[Turn], tokenizer: LibraryTokenizer, cue: bo
                 if answered != ids[: len(answered)]:
                     raise ValueError("it rewrites earlier answers, so give one answer in each row")
                 is_target[asked : len(answered)] = True
-    except Exception as error:  # a template may raise anything, as for a role that it lacks
-        raise UserError(f"the model's chat template fails here: {summary(error)}") from error
     return Example(np.array(ids), is_target)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from data import Notes
-from errors import UserError, need, summary
+from errors import UserError, explained, need
 from support.files import read_json, write_json, write_text
 from tokenizer import END_OF_TEXT, Tokenizer
 
@@ -248,10 +248,8 @@ def load_tokenizer(folder: Path, name: str = "") -> Tokenizer:
         if tokenizer := _read_plain(folder):
             return tokenizer
     library = need("transformers", "score")
-    try:
+    with explained(f"cannot read the tokenizer of {name}"):
         theirs = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # each kind fails in ways of its own
-        raise UserError(f"cannot read the tokenizer of {name}: {summary(error)}") from error
     return adapt(theirs, name)
 
 

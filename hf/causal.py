@@ -56,7 +56,6 @@ class TheirModel(nn.Module):
 
         logits = self._run(ids, collect)
         self.has_vectors = bool(vectors)  # remote code may do without such a layer
-        self.is_plain = self.has_vectors and self.output_layer(vectors[0][:, -1:]).equal(logits)
         x = vectors[0] if vectors else logits
         if x.shape[:2] != ids.shape:
             raise UserError("its forward does not give logits for every position")
@@ -66,8 +65,6 @@ class TheirModel(nn.Module):
         if not self.has_vectors:
             return x.float()
         with torch.autocast(x.device.type, enabled=False):
-            if self.is_plain:  # a shortcut, where nothing was seen to follow that layer
-                return self.output_layer(x.float())
             any_id = torch.zeros(1, 1, dtype=torch.long, device=x.device)
             return self._run(any_id, lambda layer, inputs: x[None].float())[0]
 

@@ -6,15 +6,15 @@ the user's token and knows the offline mode. `patiently` waits when the Hub is b
 
 import hashlib
 import os
+import re
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import requests  # comes with tiktoken
 
-from errors import UserError, need, summary
+from errors import UserError, explained, need, summary
 from formats import vocabulary
 from hf.layouts import WEIGHT_FILES, weight_files
 from support.console import warn
@@ -53,16 +53,6 @@ def status(error: Exception) -> int | None:
     return getattr(response, "status_code", None)
 
 
-@contextmanager
-def explained(what: str, advice: str = "") -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the client's errors share no base class with its transport's
-        raise UserError(f"{what}: {summary(error)}{advice}") from error
-
-
 def parse(name: str) -> tuple[str, str]:
     repo, _, revision = name.partition("@")
     return repo, revision or "main"
@@ -75,12 +65,10 @@ def revisions(repo: str) -> list[str]:
         try:
             listed = patiently(client.list_repo_refs, repo)
         except Exception as error:
-            refs = Path(client.constants.HF_HUB_CACHE, f"models/{repo}".replace("/", "--"), "refs")
-            cached = [ref.name for ref in refs.glob("*") if is_cached(f"{repo}@{ref.name}")]
-            if status(error) or not cached:
+            if status(error) or not is_cached(repo):
                 raise
-            warn(f"the Hub is out of reach; taking the revisions of {repo} that are cached")
-            return cached
+            warn(f"the Hub is out of reach; taking the copy of {repo}@main that is cached")
+            return ["main"]
     commits = {ref.name: ref.target_commit for ref in listed.tags + listed.branches}
     if (main := commits.pop("main", None)) and commits and main not in commits.values():
         warn(f"{repo}: main is none of its tags and branches; to score it too, give {repo}@main")
@@ -113,11 +101,13 @@ def download_weights(name: str, folder: Path, cache_dir: Path | None = None) -> 
 
 
 def download_tokenizer(name: str, cache_dir: Path | None = None) -> Path:
-    """A folder with a revision's tokenizer."""
-    for path in [_fetch(*parse(name), f, cache_dir) for f in [*vocabulary.FILES, "config.json"]]:
-        if path and vocabulary.has_tokenizer(path.parent):
-            return path.parent
-    raise UserError(f"{name} has no tokenizer files")
+    """The folder with a revision's tokenizer, for one that `has_any` of its files."""
+    repo, revision = parse(name)
+    for file in *vocabulary.FILES, "config.json":
+        if path := _fetch(repo, revision, file, cache_dir):
+            folder = path.parent
+            revision = folder.name  # its commit, of which the cache may know the other files
+    return folder
 
 
 def has_any(name: str, files: Iterable[str]) -> bool:
@@ -128,6 +118,9 @@ def _fetch(repo: str, revision: str, file: str, cache_dir: Path | None) -> Path 
     """None if the revision has no such file."""
     client = need("huggingface_hub", "hub")
     name = f"{repo}@{revision}"
+    noted = client.try_to_load_from_cache(repo, file, cache_dir, revision)  # as there or as missing
+    if noted and re.fullmatch("[0-9a-f]{40}", revision):  # a commit never changes
+        return Path(noted) if isinstance(noted, str) else None
     with explained(f"{name} is not a folder here, and the Hub did not give it"):
         try:
             download = client.hf_hub_download
@@ -135,12 +128,8 @@ def _fetch(repo: str, revision: str, file: str, cache_dir: Path | None) -> Path 
         except client.errors.EntryNotFoundError as error:
             # The client raises this too when it cannot reach the Hub. Then the file is missing only
             # if that was noted, or if an earlier download of the model did not bring it.
-            if status(error):
-                missing = status(error) == 404
-            else:
-                noted = client.try_to_load_from_cache(repo, file, cache_dir, revision)
-                missing = noted or is_cached(name, cache_dir)
-            if missing:
+            is_offline = not status(error)
+            if status(error) == 404 or (is_offline and (noted or is_cached(name, cache_dir))):
                 return None
             raise
 

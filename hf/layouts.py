@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from errors import UserError, need, summary
+from errors import UserError, explained, need
 from support.files import read_json
 from tokenizer import Tokenizer
 
@@ -60,7 +60,10 @@ def config(described: dict[str, Any], name: str) -> dict[str, Any]:
 def weights(folder: Path, name: str, load_pickle: Callable[[Path], Any]) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for file in weight_files(folder):
-        found |= _load_safetensors(file) if file.suffix == ".safetensors" else load_pickle(file)
+        is_safe = file.suffix == ".safetensors"
+        load = need("safetensors.torch", "hub").load_file if is_safe else load_pickle
+        with explained(f"{file} is damaged"):
+            found |= load(file)
     if not all(isinstance(tensor, Tensor) for tensor in found.values()):
         raise UserError(f"{name} holds other things than weights in its weights file")
     found = {_PREFIXES.sub("", key): tensor for key, tensor in found.items()}
@@ -96,14 +99,6 @@ def weight_files(folder: Path) -> list[Path]:
         shards = set(read_json(path).get("weight_map", {}).values())
         return [folder / Path(shard).name for shard in sorted(shards)]
     raise UserError(f"{folder} has no weights: neither model.safetensors nor pytorch_model.bin")
-
-
-def _load_safetensors(path: Path) -> dict[str, Tensor]:
-    library = need("safetensors.torch", "hub")
-    try:
-        return library.load_file(path)
-    except Exception as error:
-        raise UserError(f"{path} is damaged ({summary(error)})") from error
 
 
 def without_padding(tokenizer: Tokenizer, n_embeddings: int, name: str) -> Tokenizer:

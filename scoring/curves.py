@@ -28,13 +28,12 @@ def revisions(results: Results, logs: Sequence[Path], path: Path) -> None:
     all_axes = panels(len(shown) + bool(logs))
     for axes, (name, key) in zip(all_axes, shown, strict=False):
         _draw_curves(axes, name, sets[name], key)
-    read = {log: read_metrics(log) for log in logs}
     # Runs may differ in their batch size, so their steps cannot be compared, and their tokens can.
-    in_tokens = len(read) > 1 and all("tokens" in m for logged in read.values() for m in logged)
-    for log, logged in read.items():
-        if not logged:
+    x = "tokens" if len(logs) > 1 else "step"
+    for log in logs:
+        if not (logged := read_metrics(log)):
             raise UserError(f"{log} is missing or is empty")
-        draw_log(all_axes[-1], logged, run_name(log.parent), "tokens" if in_tokens else "step")
+        draw_log(all_axes[-1], logged, run_name(log.parent), x)
     save(all_axes[0], path)
 
 
@@ -75,7 +74,7 @@ def _tokens(lines: dict[tuple[str, str], Curve]) -> dict[str, dict[str, Any]]:
     for (model, _), curve in lines.items():
         if steps := curve.keys() - {"main"}:
             logged = read_metrics(Path(model)) if Path(model).is_dir() else []
-            found[model] = {str(metrics["step"]): metrics.get("tokens") for metrics in logged}
+            found[model] = {str(metrics["step"]): metrics["tokens"] for metrics in logged}
             if not all(map(found[model].get, steps)):
                 return {}
     return found if len(found) > 1 else {}

@@ -54,26 +54,21 @@ class Results:
                 curve = {r: _as_record(entries[r]) for r in natural_order(entries) if entries[r]}
                 yield model, name, curve
 
-    def get(self, model: str, name: str, revision: str) -> list[Record]:
-        """A revision's records, one for each protocol. The first is the current one."""
-        entry = self.models.get(model, {}).get(name, {}).get(revision)
-        return _unfold(_as_record(entry)) if entry else []
-
-    def find(self, model: str, name: str, revision: str, identity: Record) -> Record | None:
-        """A record of these weights under this protocol, if need be one that has another name."""
+    def find(self, identity: Record) -> Record | None:
+        """A record of these weights under this protocol, under whatever name."""
         if "allow_changed_code" in identity["protocol"]:  # nothing tells one edit from another
             return None
-        known = [*self.get(model, name, revision), *self.stored]
-        return next((record for record in known if identity.items() <= record.items()), None)
+        return next((record for record in self.stored if identity.items() <= record.items()), None)
 
     def put(self, model: str, name: str, revision: str, record: Record) -> None:
         """A record of another protocol is set aside in `earlier`: a quick look costs no results."""
-        known = self.get(model, name, revision)
+        entries = self.models.setdefault(model, {}).setdefault(name, {})
+        known = _unfold(_as_record(entries[revision])) if entries.get(revision) else []
         if known[:1] == [record]:
             return
         if earlier := [other for other in known if other.get("protocol") != record["protocol"]]:
             record = record | {"earlier": earlier}
-        self.models.setdefault(model, {}).setdefault(name, {})[revision] = record
+        entries[revision] = record
         write_text(self.path, json.dumps(self.models, ensure_ascii=False) + "\n")
 
 
@@ -94,8 +89,8 @@ def hash_weights(model: nn.Module) -> str:
     return content.hexdigest()
 
 
-def _with_error(text: str, error: float | None) -> str:
-    return text if error is None else f"{text} ± {error:.4f}"
+def _with_error(text: str, error: float | None, style: str = ".4f") -> str:
+    return text if error is None else f"{text} ± {error:{style}}"
 
 
 def _change(difference: Difference | None) -> tuple[str, str]:
@@ -109,19 +104,17 @@ def _change(difference: Difference | None) -> tuple[str, str]:
     return _with_error(f"{change:+.4f}", error), verdict
 
 
-def _accuracy(record: Record, name: str) -> str:
-    return _with_error(f"{record[name]:.4f}", record[f"{name}_stderr"])
-
-
-def _cells(record: Record) -> dict[str, str]:
-    return {
+def cells(record: Record) -> dict[str, str]:
+    """A record's scores, as a table shows them."""
+    row = {
         "loss": _with_error(f"{record['loss']:.4f}", record["stderr"]),
         "perplexity": f"{record['perplexity']:.5g}",
         "bits/byte": f"{record['bits_per_byte']:.4f}",
-        **{k: f"{record[k]:.2%}" for k in ("top1", "top5", "exact_match") if k in record},
-        **{k: _accuracy(record, k) for k in ACCURACIES if k in record},
-        "tokens": f"{record['tokens']:,}",
     }
+    for name in "top1", "top5", "exact_match", *ACCURACIES:
+        if name in record:
+            row[name] = _with_error(f"{record[name]:.2%}", record.get(f"{name}_stderr"), ".2%")
+    return row | {"tokens": f"{record['tokens']:,}"}
 
 
 def table(curve: Curve, compare: Compare) -> str:
@@ -131,7 +124,7 @@ def table(curve: Curve, compare: Compare) -> str:
         change, verdict = _change(compare(before, record))
         # "loss" is here only to hold its place.
         rows.append(
-            {"revision": revision, "loss": "", "change": change, "": verdict} | _cells(record)
+            {"revision": revision, "loss": "", "change": change, "": verdict} | cells(record)
         )
         before = record
     return columns(rows)
@@ -139,16 +132,17 @@ def table(curve: Curve, compare: Compare) -> str:
 
 def summary(curves: dict[str, Curve]) -> str:
     """The last revision of each model."""
-    rows = []
+    rows, texts, contexts = [], set(), set()
     for model, curve in curves.items():
         *_, (revision, record) = curve.items()
         row = {"model": model, "revision": revision, "context": str(record["context"])}
-        rows.append(row | _cells(record))
-    text = columns([{name: row.get(name, "") for name in rows[0]} for row in rows])
-    last = [[*curve.values()][-1] for curve in curves.values()]
-    if len({(record["protocol"]["data"], record["bytes"]) for record in last}) > 1:
+        rows.append(row | cells(record))
+        texts.add((record["protocol"]["data"], record["bytes"]))
+        contexts.add(record["context"])
+    text = columns(rows)
+    if len(texts) > 1:
         text += "\nThese were not scored on the same text, so the scores cannot be compared."
-    elif len(contexts := {record["context"] for record in last}) > 1:
+    elif len(contexts) > 1:
         text += f"\nA longer window helps. For equal ones, give --context {min(contexts)}."
     return text
 

@@ -14,7 +14,7 @@ from typing import Any
 import checkpoint
 from checkpoint import INFO, is_hub_id
 from devices import PRECISIONS
-from errors import UserError
+from errors import Incompatible, UserError
 from formats import vocabulary
 from hf import causal, hub, layouts
 from scoring import texts
@@ -137,9 +137,12 @@ def _load(location: str, cache: Path | None, scoring: Scoring) -> tuple[Any, Tok
             loaded = checkpoint.load(location, cache, scoring.allow_changed_code, source)
             return loaded.model, loaded.tokenizer
         except UserError as error:
-            if (folder / INFO).exists():  # it is ours, so nobody else can do better
+            # Of our own, `transformers` can do better only for a GPT-2 from before an edit.
+            info = checkpoint.read_info(folder)
+            is_gpt2 = info.get("measured", {}).get("is_gpt2")
+            if info and not (is_gpt2 and isinstance(error, Incompatible)):
                 raise
-            say(f"scoring through `transformers`, since {error}")
+            say(f"{location} is not the model of today's model.py, so `transformers` scores it")
     model = causal.load(location, cache, trust)
     if trust and not (folder / INFO).exists():  # its tokenizer may have code of its own too
         theirs = hub.load_pretrained("AutoTokenizer", source, "score", trust, cache_dir=cache)

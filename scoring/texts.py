@@ -109,6 +109,16 @@ def held_out_by(model: str, sample_tokens: int = 0) -> Text:
     return Text(read_run(run)["data"]["fingerprint"], settings, (), BYTES_A_TOKEN * sample_tokens)
 
 
+def held_out_for(model: str, models: list[str], choice: Choice) -> tuple[str, Text]:
+    """Without --data: what the results call the text of one of the `models`, and that text. A run
+    is scored on its own validation text, and any other model on that of the first run."""
+    runs = list(filter(is_of_a_run, models))
+    if runs == models:
+        return "validation", held_out_by(model)
+    run = runs[0] if runs and model not in runs else model
+    return f"{run}#val", held_out_by(run, choice.max_tokens)
+
+
 def is_trained_on(text: Text, model: str) -> bool:
     """Whether a run trained on some of --data."""
 
@@ -117,7 +127,7 @@ def is_trained_on(text: Text, model: str) -> bool:
         return files | {absolute(source.name) for source in given}
 
     with suppress(UserError), redirect_stderr(io.StringIO()):  # it may be no run
-        parts = parts_of(held_out_by(model).reading) if text.sources else []
+        parts = parts_of(held_out_by(model).reading)
         return any(contents(part.train) & contents(text.sources) for part in parts)
     return False
 
@@ -345,21 +355,19 @@ def _sample(text: Text, choice: Choice, tokenizer: Tokenizer) -> Parts:
     raw = _open(text, choice, BYTES)
     size = max(1, min(PASSAGE, text.sample_bytes // 2))
     passages = Joined([Windows(stream, size, tail=True) for stream in raw.streams])
-    units, room = Joined([passages, raw.rows]), text.sample_bytes
-    streams: list[Stream] = []
-    numbers: list[int] = []
-    for index in permute(np.arange(len(units)), len(units), [choice.seed]):
-        [unit] = units.examples(np.array([index]))
-        room -= len(unit)
-        if room < 0 and (streams or numbers):
-            whole = _open(text, choice, tokenizer) if numbers else raw
-            chosen = Listed(whole.rows.examples(np.array(numbers)))
-            return Parts(streams, chosen, raw.all_completions)
-        if index < len(passages):
-            streams.append(Stream([_retokenize(unit, BYTES, tokenizer).ids]))
-        else:
-            numbers.append(index - len(passages))
-    return _open(text, choice, tokenizer)  # all of it fits
+    units = Joined([passages, raw.rows])
+    n_fitting = max(1, len(fixed_sample(units, text.sample_bytes, choice.seed)))
+    if n_fitting >= len(units):
+        return _open(text, choice, tokenizer)
+    chosen = permute(np.arange(n_fitting), len(units), [choice.seed])  # the places of that sample
+    is_row = chosen >= len(passages)
+    streams = [
+        Stream([_retokenize(unit, BYTES, tokenizer).ids])
+        for unit in passages.examples(chosen[~is_row])
+    ]
+    whole = _open(text, choice, tokenizer) if is_row.any() else raw
+    of_rows = whole.rows.examples(chosen[is_row] - len(passages))
+    return Parts(streams, Listed(of_rows), raw.all_completions)
 
 
 def _retokenize(unit: Example, own: Tokenizer, other: Tokenizer) -> Example:
@@ -379,6 +387,4 @@ def _retokenize(unit: Example, own: Tokenizer, other: Tokenizer) -> Example:
             encoded, before = reader.encode_after(before, passage).tolist(), before + passage
         ids += encoded
         is_target += [counts] * len(encoded)
-    if len(ids) == 1:  # it was no more than that half
-        return Example.of([other.start, other.end])
     return Example(np.array(ids), np.array(is_target), unit.condition)

@@ -158,9 +158,12 @@ def test_only_what_is_new_or_changed_is_scored(text, tmp_path, evaluate, capsys)
     assert (newly_scored("--stride", 4), newly_scored("--stride", 4)) == ("12", "")
 
 
-def test_scores_of_changed_code_take_asking_and_are_never_reused(text, tmp_path, evaluate, capsys):
-    saved(tmp_path / "step-1")
+def test_scores_of_changed_code_take_asking_and_are_never_reused(
+    text, tmp_path, evaluate, capsys, monkeypatch
+):
     forward = model_py.MLP.forward
+    monkeypatch.setattr(model_py.MLP, "forward", lambda self, x: forward(self, 4 * x))
+    saved(tmp_path / "step-1")  # it is not GPT-2, which `transformers` could score
 
     def loss(*words):
         return evaluate(tmp_path / "step-1", "--data", text, *words)[0]["1"]["loss"]
@@ -175,6 +178,17 @@ def test_scores_of_changed_code_take_asking_and_are_never_reused(text, tmp_path,
         second = loss("--allow-changed-code")
     assert len({first, second, loss()}) == 3
     assert loss() == loss("--allow-changed-code")
+
+
+def test_a_gpt2_keeps_its_score_after_model_py_is_edited(text, tmp_path, evaluate, monkeypatch):
+    pytest.importorskip("transformers")
+    saved(tmp_path / "model")
+    [before] = evaluate(tmp_path / "model", "--data", text)
+    (tmp_path / "results.json").unlink()
+    forward = model_py.MLP.forward
+    monkeypatch.setattr(model_py.MLP, "forward", lambda self, x: forward(self, 2 * x))
+    [after] = evaluate(tmp_path / "model", "--data", text)
+    assert eval_revisions.compare(before["main"], after["main"])[0] == pytest.approx(0, abs=1e-5)
 
 
 def test_rows_that_an_earlier_release_may_have_misread_are_scored_anew(

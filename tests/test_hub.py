@@ -122,6 +122,15 @@ def test_a_limit_on_requests_is_waited_out(hub, add_revision, evaluate):
     assert "1" in evaluate("owner/model")[0]
 
 
+def test_what_the_cache_knows_of_a_commit_is_not_asked_again(hub, add_revision):
+    add_revision("main", 0)
+    checkpoint.load("owner/model")
+    hub.requests.clear()
+    checkpoint.load("owner/model")
+    assert hub.requests and all("/main/" in request for request in hub.requests)
+    assert not [request for request in hub.requests if "merges.txt" in request]
+
+
 def test_a_downloaded_model_works_offline(hub, add_revision, evaluate, tmp_path):
     add_revision("main", 0)
     words = "--data", tmp_path / "text.txt", "--out", tmp_path / "results.json"

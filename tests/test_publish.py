@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import run_training, write
+from helpers import run_training, write, write_rows
 
 import checkpoint
 import eval_revisions
@@ -69,11 +69,24 @@ def test_only_later_steps_and_a_changed_card_are_sent(hub, run, corpus, tmp_path
     assert commits_of_a_call() == 1
     [(_, _, curve)] = Results(tmp_path / "results.json").curves()
     card = repo.files()["README.md"].decode()
-    assert f"| {curve['6']['loss']:.4f} |" in card and "| --n-embd | 16 |" in card
+    assert f"| {curve['6']['loss']:.4f} ± {curve['6']['stderr']:.4f} |" in card
+    assert "| --n-embd | 16 |" in card
 
     assert json.loads(repo.files()["flatgpt.json"])["notes"]["encoder"] == corpus.name
     for files in repo.commits.values():
         assert not [name for name in files if str(tmp_path.parent).encode() in files[name]]
+
+
+def test_the_card_has_the_accuracy_of_multiple_choice(hub, run, corpus, tmp_path):
+    rows = [{"ctx": "a", "endings": ["b", "c"], "label": label} for label in (0, 1)]
+    for data in corpus, write_rows(tmp_path / "a.jsonl", rows):
+        eval_revisions.main([str(run), "--data", str(data)])
+    publish.main([str(run), "owner/model"])
+    card = hub.repos["owner/model"].files()["README.md"].decode()
+    header, _, *scores = (
+        line.split(" | ") for line in card.split("## Scores\n\n")[1].split("\n")[:4]
+    )
+    assert [row[header.index("acc")] for row in scores] == ["", "50.00% ± 50.00%"]
 
 
 def test_a_refusal_is_one_line_and_the_next_call_goes_on(hub, run):

@@ -133,7 +133,6 @@ def test_every_shape_of_a_sweep_is_compiled(corpus, tmp_path, monkeypatch):
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda f, **options: compile(f, backend=backend))
-    monkeypatch.setattr("loss._compile", lambda function: function)
     monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
     flags = small_flags(corpus, tmp_path, steps=1, n_layer=1, compile=True)
     sweep.main([*arguments(flags), "--seeds", "1", "--vary", "n-embd=8,12"])

@@ -25,7 +25,6 @@ def panels(n: int, width: float = 7, height: float = 4) -> list[Any]:
 
 
 def save(axes: Any, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     axes.figure.savefig(path, dpi=110)
 
 
