@@ -65,10 +65,12 @@ def revisions(repo: str) -> list[str]:
         try:
             listed = patiently(client.list_repo_refs, repo)
         except Exception as error:
-            if status(error) or not is_cached(repo):
+            refs = Path(client.constants.HF_HUB_CACHE, f"models/{repo}".replace("/", "--"), "refs")
+            cached = [ref.name for ref in refs.glob("*") if is_cached(f"{repo}@{ref.name}")]
+            if status(error) or not cached:
                 raise
-            warn(f"the Hub is out of reach; taking the copy of {repo}@main that is cached")
-            return ["main"]
+            warn(f"the Hub is out of reach; taking the revisions of {repo} that are cached")
+            return cached
     commits = {ref.name: ref.target_commit for ref in listed.tags + listed.branches}
     if (main := commits.pop("main", None)) and commits and main not in commits.values():
         warn(f"{repo}: main is none of its tags and branches; to score it too, give {repo}@main")

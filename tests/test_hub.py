@@ -145,6 +145,15 @@ def test_a_downloaded_model_works_offline(hub, add_revision, evaluate, tmp_path)
         checkpoint.load("owner/model@other")
 
 
+def test_offline_every_cached_revision_is_scored(hub, add_revision, evaluate):
+    for step in 1, 2, 3:
+        add_revision(str(step), step)
+    for step in 1, 2:
+        checkpoint.load(f"owner/model@{step}")
+    hub.set_offline(True)
+    assert list(evaluate("owner/model")[0]) == ["1", "2"]
+
+
 @pytest.mark.parametrize("kind, shard_size", [("GPT2LMHeadModel", "5KB"), ("GPT2Model", "1GB")])
 def test_safetensors_from_transformers(kind, shard_size, hub, tmp_path):
     transformers = pytest.importorskip("transformers")

@@ -154,8 +154,6 @@ def backend(graph, inputs):
     return graph.forward
 
 torch.compile = lambda function, **options: compile(function, backend=backend, **options)
-import loss
-loss._compile = lambda function: function
 main()
 print(graphs)
 """
