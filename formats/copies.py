@@ -20,7 +20,7 @@ from data import Stream
 from tokenizer import Tokenizer
 
 BLOCK_BYTES = 64
-# Text that is in more training documents than this, or in more places, is boilerplate and stays.
+# Text that is in more different training documents, or in more places, is boilerplate and stays.
 MAX_DOCUMENTS = 4
 MAX_PLACES = 16
 CHUNK = 2**18  # tokens in memory at once
@@ -80,6 +80,9 @@ def _copies(train: Stream, held: Stream, tokenizer: Tokenizer) -> Iterator[Span]
         first, last = edges.searchsorted([starts, starts + block - 1], "right")
         lows = np.maximum(starts - block, edges[first - 1])  # the margins stay in their documents
         highs = np.minimum(starts + 2 * block, edges[last] - 1)
+        # Documents that are nearly all held-out text are its versions, and together count as one.
+        n_found = block * np.bincount(first - 1, minlength=len(documents))
+        documents[n_found > 0.75 * np.diff(edges)] = 0
         found = numbers[is_found], documents[first - 1], starts, lows, highs
         for number, *match in zip(*map(np.ndarray.tolist, found), strict=True):
             if len(matches[number]) <= MAX_PLACES:

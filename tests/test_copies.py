@@ -73,7 +73,7 @@ def test_planted_copies_are_cut_and_little_else(seed, tmp_path, monkeypatch):
     assert len(trained.replace(END, "")) > sum(map(len, own)) - 4 * 200
 
 
-@pytest.mark.parametrize("kind", ["export", "joined", "drafts", "repeated", "weights"])
+@pytest.mark.parametrize("kind", ["export", "joined", "drafts", "versions", "repeated", "weights"])
 def test_the_automatic_split_has_no_copy_in_training(kind, tmp_path, capsys):
     files, flags = notes(60), {}
     texts, data = list(files.values()), tmp_path / "in"
@@ -83,6 +83,8 @@ def test_the_automatic_split_has_no_copy_in_training(kind, tmp_path, capsys):
         files["all.txt"] = "\n".join(texts)
     if kind == "drafts":
         files = {"v1.txt": "".join(texts[:20]), "v2.txt": "".join(texts)}
+    if kind == "versions":
+        files = {f"{v}-{name}": f"{files[name]} v{v}" for name in files for v in range(8)}
     if kind == "repeated":
         files = {"a.txt": "\n".join(random.Random(0).sample(texts * 8, 480))}
     write(data, files)
