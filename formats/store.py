@@ -1,16 +1,19 @@
 """A prepared corpus on disk: flat arrays, appended to once and then read in slices.
 
-    prepared.json    the format's version, the counts and the fingerprints
+    prepared.json    the format's version, the tokens' dtype, the arrays' counts, the fingerprints
+    tokenizer*.json  the tokenizer
     tokens.bin       all plain text as one stream: end document end document ... end
-    documents.bin    for each document, where it ends in the stream and its length in characters
+    documents.bin    int64 pairs: a document's end in the stream, and its length in characters
     row_tokens.bin   the rows: examples that stand alone, such as a prompt with its completion
-    rows.bin         for each, where it ends, its first target, and where its condition ends
-    conditions.bin   their conditions' vectors, in float16
-    gaps.bin         where runs of row tokens begin and end that follow a target and are none
-    *_hashes.bin     the hash of each document's text, and of each row's
-    passages.bin     the stream as splitting.py cuts it: each passage's end, length and hash
+    rows.bin         int64 triples: a row's end, its first target, and its condition's end
+    conditions.bin   the conditions' vectors, in float16
+    gaps.bin         int64 pairs, if any: the edges of runs of non-targets after a first target
+    *_hashes.bin     uint64: the hash of each document's text, and of each row's (from format 3)
+    passages.bin     uint64 triples: each passage's end, length and hash (from format 4)
+    val/, test/      the same again, for validation data and for all else that is held out
 
-The two indices are int64 and open with an entry of zeros, so item i lies between entries i, i + 1.
+Numbers are little-endian. Tokens are uint16, or uint32 in a vocabulary of over 65,536. The two
+indices open with an entry of zeros, so item i lies between entries i and i + 1.
 """
 
 from __future__ import annotations
@@ -19,11 +22,11 @@ import math
 import shutil
 import signal
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +50,8 @@ from tokenizer import Tokenizer
 
 FORMAT = 4
 META = "prepared.json"
+PROGRESS = "progress.json"  # in a draft, from which an interrupted job can go on
+_COMMITTED = "counts", "sizes", "width", "completions", "chat"
 CUT_SHORT = 2**64 - 1  # stands for the hash of a document that --max-tokens ends
 _CONTENT = ["tokens", "documents", "row_tokens", "rows", "conditions", "gaps"]
 ARRAYS = [*_CONTENT, "document_hashes", "row_hashes"]
@@ -79,7 +84,7 @@ def fill_folder(draft: Path, folder: Path, write: Callable[[Path], None]) -> Non
 
 
 def discard(draft: Path) -> None:
-    if not any(draft.rglob("progress.json")):  # a Hub stream can go on from such a draft
+    if not any(draft.rglob(PROGRESS)):
         shutil.rmtree(draft, ignore_errors=True)
 
 
@@ -87,16 +92,6 @@ def _handle(signals: Sequence[int], handler: Any) -> None:
     with suppress(ValueError):  # only the main thread may set a handler
         for number in signals:
             signal.signal(number, handler)
-
-
-class Entry(NamedTuple):
-    """A row as it is written."""
-
-    ids: np.ndarray
-    targets: int | np.ndarray  # a mask, or the place of the first target if all later ids are too
-    condition: Any  # a matrix (n, width), or None
-    where: str
-    hash: int = 0  # it decides the row's split; 0 stands for the hash of the ids
 
 
 def check_ids(ids: np.ndarray, tokenizer: Tokenizer, where: str) -> None:
@@ -114,78 +109,63 @@ class Writer:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.tokenizer = folder, tokenizer
         self.dtype = token_dtype(tokenizer)
-        self._progress = folder / "progress.json"
-        progress = read_json(self._progress) if self._progress.exists() else {}
-        self.place = progress.get("place")
-        self.counts = dict.fromkeys(ARRAYS, 0) | progress.get("counts", {})  # each array's entries
-        self.width = progress.get("width")  # of conditions: 0 for none, None before any document
-        self.completions = progress.get("completions", 0)
-        self.chat = progress.get("chat", False)
-        self._open = ExitStack()
-        self._files = {
-            n: self._open.enter_context((folder / f"{n}.bin").open("ab")) for n in ARRAYS
-        }
+        self.place: Any = None  # in the sources: all before it is written
+        self.counts = dict.fromkeys(ARRAYS, 0)  # each array's entries
+        self.sizes = self.counts.copy()  # and its bytes
+        self.width: int | None = None  # of conditions: 0 for none, None before any document
+        self.completions = 0
+        self.chat = False
+        self.last_row = "the rows"
+        if (folder / PROGRESS).exists():
+            vars(self).update(read_json(folder / PROGRESS))
+        self._files = {name: (folder / f"{name}.bin").open("ab") for name in ARRAYS}
         for name, file in self._files.items():
-            file.truncate(progress.get("sizes", {}).get(name, 0))
-        if not progress:
-            self._append("documents", np.zeros((1, 2), "<i8"))
-            self._append("rows", np.zeros((1, 3), "<i8"))
+            file.truncate(self.sizes[name])
+        if not self.counts["rows"]:
+            self._append("documents", [(0, 0)])
+            self._append("rows", [(0, 0, 0)])
 
     @property
     def n_tokens(self) -> int:
         return self.counts["tokens"] + self.counts["row_tokens"]
 
-    def add_text(self, ids: np.ndarray, ends: Sequence[tuple[int, int, int]]) -> None:
-        """More of the stream. For documents that end: their place in `ids`, characters and hash."""
-        self._check_width(0, "a document of plain text")
-        index = np.array(ends, "<u8").reshape(-1, 3)
-        index[:, 0] += self.counts["tokens"]
-        self._append("tokens", ids.astype(self.dtype))
-        self._append("documents", index[:, :2])
-        self._append("document_hashes", index[:, 2])
+    def add_text(self, ids: np.ndarray) -> None:
+        """More of the stream."""
+        self._check_width(0, f"the text after {self.last_row}")
+        self._append("tokens", ids, self.dtype)
 
-    def add_row(self, *fields: Any) -> None:
-        """One row, given by the fields of an `Entry`."""
-        self.add_rows([Entry(*fields)])
+    def end_document(self, n_characters: int, hash: int) -> None:
+        self._append("documents", [(self.counts["tokens"], n_characters)])
+        self._append("document_hashes", [hash], "<u8")
 
-    def add_rows(self, rows: Sequence[Entry]) -> None:
-        """Many rows, with one write to each array."""
-        if not rows:
-            return
-        # A row on its own may be millions of ids long, so it is not copied.
-        ids = np.concatenate([row.ids for row in rows]) if rows[1:] else rows[0].ids
-        if ids.max() >= len(self.tokenizer):
-            for row in rows:
-                check_ids(row.ids, self.tokenizer, row.where)
-        index = []
-        end = self.counts["row_tokens"]
-        end_vector = self.counts["conditions"]
-        for own_ids, targets, condition, where, _ in rows:
-            n_vectors, width = (0, 0) if condition is None else condition.shape
-            self._check_width(width, where)
-            if isinstance(targets, np.ndarray):
-                self._append("gaps", end + find_gaps(targets))
-                targets = int(targets.argmax())
-            end += len(own_ids)
-            end_vector += n_vectors
-            index.append((end, targets, end_vector))
-        self._append("row_tokens", ids.astype(self.dtype, copy=False))
+    def add_row(
+        self, ids: np.ndarray, targets: Any, condition: Any, where: str, hash: int = 0
+    ) -> None:
+        """`targets` is a mask, or the place from which on all ids are targets. The `condition` is a
+        matrix (n, width) or None. The `hash`, by default of the ids, decides the row's split."""
+        check_ids(ids, self.tokenizer, where)
+        self._check_width(0 if condition is None else condition.shape[1], where)
+        self.last_row = where
+        if isinstance(targets, np.ndarray):
+            first, *gaps = np.flatnonzero(np.diff(targets, prepend=False, append=True))
+            self._append("gaps", self.counts["row_tokens"] + np.array(gaps))
+            targets = first
+        self._append("row_tokens", ids, self.dtype)
         if self.width:
-            self._append("conditions", np.concatenate([row.condition for row in rows], dtype="<f2"))
-        self._append("rows", np.array(index, "<i8"))
-        hashes = [row.hash or hash_of(row.ids.tobytes()) for row in rows]
-        self._append("row_hashes", np.array(hashes, "<u8"))
+            self._append("conditions", condition, "<f2")
+        self._append("rows", [(self.counts["row_tokens"], targets, self.counts["conditions"])])
+        self._append("row_hashes", [hash or hash_of(ids.tobytes())], "<u8")
 
     def commit(self, place: Any) -> None:
         """Note that all before `place` in the sources is written."""
         for file in self._files.values():
             file.flush()
-        sizes = {name: (self.folder / f"{name}.bin").stat().st_size for name in ARRAYS}
-        state = {"counts": self.counts, "width": self.width, "completions": self.completions}
-        write_json(self._progress, {"place": place, "sizes": sizes, "chat": self.chat, **state})
+        state = {name: getattr(self, name) for name in _COMMITTED}
+        write_json(self.folder / PROGRESS, state | {"place": place})
 
     def close(self) -> None:
-        self._open.close()
+        for file in self._files.values():
+            file.close()
 
     def finish(self, **more: Any) -> None:
         self.close()
@@ -210,11 +190,13 @@ class Writer:
             "notes": {"chat": True} if self.chat else {"moves_space": self.completions > 0},
         }
         write_json(self.folder / META, meta | more)
-        self._progress.unlink(missing_ok=True)
+        (self.folder / PROGRESS).unlink(missing_ok=True)
 
-    def _append(self, name: str, array: np.ndarray) -> None:
+    def _append(self, name: str, entries: Any, dtype: Any = "<i8") -> None:
+        array = np.asarray(entries, dtype)
         write_array(self._files[name], array)
         self.counts[name] += len(array)
+        self.sizes[name] += array.nbytes
 
     def _check_width(self, width: int, where: str) -> None:
         if self.width not in (None, width):
@@ -290,40 +272,48 @@ class Corpus:
                     "prepare it again, with --tokenizer naming the model or the other data"
                 )
 
+        counts = meta["counts"]
+
         def array(name: str, dtype: str, *width: int) -> np.ndarray:
-            path, shape = folder / f"{name}.bin", (meta["counts"][name], *width)
+            if name not in counts:
+                return np.empty((0, *width), dtype)
+            path, shape = folder / f"{name}.bin", (counts[name], *width)
             if path.stat().st_size != math.prod(shape) * np.dtype(dtype).itemsize:
                 raise damaged
             return FileArray.open(path, dtype, shape)
 
         damaged = UserError(f"{folder} is damaged or not whole; delete it and prepare it again")
-        if _fingerprint(folder, meta["counts"]) != meta["fingerprint"]:
+        if _fingerprint(folder, counts) != meta["fingerprint"]:
             raise damaged
-        optional: dict[str, Any] = {}
-        if "row_hashes" in meta["counts"]:
-            optional["hashes"] = array("document_hashes", "<u8"), array("row_hashes", "<u8")
-        if "passages" in meta["counts"]:
-            optional |= {"passages": array("passages", "<u8", 3), "has_passages": True}
-        for side in "val", "test":
-            if (folder / side / META).is_file():
-                optional[side] = Corpus.open(folder / side, tokenizer)
-        if meta.get("has_val") and "val" not in optional:
+        val, test = (
+            Corpus.open(side, tokenizer) if (side / META).is_file() else None
+            for side in (folder / "val", folder / "test")
+        )
+        if meta.get("has_val") and not val:
             raise UserError(f"{folder} has lost its val/; restore that, or prepare it again")
-        index = np.asarray(array("rows", "<i8", 3))
-        conditions = array("conditions", "<f2", meta["condition_width"])
-        gaps = np.asarray(array("gaps", "<i8") if "gaps" in meta["counts"] else [], np.int64)
-        tokens, numbers = array("row_tokens", meta["dtype"]), np.arange(len(index) - 1)
+        rows = Rows(
+            array("row_tokens", meta["dtype"]),
+            np.asarray(array("rows", "<i8", 3)),
+            array("conditions", "<f2", meta["condition_width"]),
+            np.arange(counts["rows"] - 1),
+            np.asarray(array("gaps", "<i8")),
+        )
+        hashes = array("document_hashes", "<u8"), array("row_hashes", "<u8")
         return Corpus(
             name or str(folder),
             meta["fingerprint"],
             Stream([array("tokens", meta["dtype"])]),
             array("documents", "<i8", 2),
-            Rows(tokens, index, conditions, numbers, gaps),
+            rows,
             shared_end=tokenizer.start == tokenizer.end,
-            all_completions=meta["completions"] == len(index) - 1 and not meta["counts"]["tokens"],
-            has_ids=meta["completions"] < len(index) - 1,
+            all_completions=meta["completions"] == len(rows) and not counts["tokens"],
+            has_ids=meta["completions"] < len(rows),
             notes=meta.get("notes", {}),
-            **optional,
+            val=val,
+            test=test,
+            hashes=hashes if "row_hashes" in counts else None,
+            passages=array("passages", "<u8", 3),
+            has_passages="passages" in counts,
         )
 
     def dataset(self, context: int, stride: int = 0, tail: bool = False) -> Dataset:
@@ -412,11 +402,6 @@ def read_meta(folder: Path) -> dict[str, Any]:
     if meta.get("format") not in range(1, FORMAT):
         check_format(meta, folder / META, FORMAT)
     return meta
-
-
-def find_gaps(is_target: np.ndarray) -> np.ndarray:
-    """After the first target, the places where targets stop and resume, in turn."""
-    return np.flatnonzero(np.diff(is_target, prepend=False, append=True))[1:].astype("<i8")
 
 
 def _fingerprint(folder: Path, counts: dict[str, int]) -> str:

@@ -47,9 +47,8 @@ def turns_of(given: dict[str, Any], where: str) -> list[Turn]:
             turns += [Turn("user", _text(pair[0], where)), Turn("assistant", _text(pair[1], where))]
         parts = [_text(given.get(name, ""), where) for name in ("instruction", "input", "context")]
         turns.append(Turn("user", "\n\n".join(part for part in parts if part.strip())))
-        turns += [Turn("assistant", answer(given[n], given, where)) for n in ANSWERS if n in given][
-            :1
-        ]
+        if answers := [given[name] for name in ANSWERS if name in given]:
+            turns.append(Turn("assistant", answer(answers[0], given, where)))
     else:
         raise Unusable(NULL)
     system = _text(given.get("system") or given.get("system_prompt") or "", where)

@@ -32,7 +32,6 @@ def divide(
     claimed = {os.path.abspath(path) for path, split in files if split in ("", "train", UNMARKED)}
     survey = Survey(_worth_reading(data, skipped), reading, skipped, claimed)
     survey.check_share()
-    survey.set_scraps_aside()
 
     train, test = survey.sources(["train"]), survey.sources(["test"])
     # All share --val, or else the sources that are marked whole. Failing both, each has its own.
@@ -68,7 +67,6 @@ def joined(parts: Sequence[Part]) -> Part:
 def to_score(data: Sequence[str], reading: Reading, skipped: Skipped) -> list[Source]:
     """Their test split; or else their validation split; or else all of them."""
     survey, words = Survey(data, reading, skipped), ["test", *VALIDATION]
-    survey.set_scraps_aside()
     found = [source for source in survey.sources(words) if source.name in data]
     for name in [] if found else data:
         own = find(name, reading, skipped, words) if is_tokenized(name) else None

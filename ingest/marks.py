@@ -15,7 +15,6 @@ from support.console import Skipped
 VALIDATION = ("val", "validation", "valid", "dev", "eval")
 HELD_OUT = (*VALIDATION, "test")
 UNMARKED = "unmarked"  # the rows to train on, where none says train: all that are not held out
-_KINDS = ".bin", ".train"  # token files, and CoNLL's eng.train
 _ANY = re.compile("|".join(["train", *HELD_OUT]))
 _WORD = re.compile(rf"(?<![a-z])(train|{'|'.join(HELD_OUT)})(?:ing|set|data)?(?![a-z])")
 _LAST = re.compile(rf"{_WORD.pattern}([\d_ -]|of|data|set|split|clean|other)*(\..*)?$")
@@ -25,9 +24,8 @@ _JOINED = re.compile(r"(test|dev|valid)(?=\d)|(?<![a-z])(?:news|dev)?(test|dev)[
 
 class Mark(NamedTuple):
     split: str
-    is_plain: bool  # the name is the word, perhaps with numbers
     has_twin: bool  # the same name lies beside it, with "train" or with no such word
-    is_believed: bool = False  # a training mark lies beside it
+    in_data_set: bool  # training data lies beside it, so the name is no accident
 
 
 def word_in(text: str) -> str:
@@ -36,37 +34,47 @@ def word_in(text: str) -> str:
 
 
 def marks_among(paths: Collection[Path]) -> dict[Path, Mark]:
-    """The marks of files and folders that lie side by side."""
+    """The marks of files and folders that lie side by side. In a data set, the word marks a name
+    wherever it stands. Elsewhere, the name must stand out or have a twin."""
     bare = {path: re.sub(r"\d", "", path.name.lower()) for path in paths}
     present = set(bare.values())
     names = {path: name for path, name in bare.items() if _ANY.search(name) and not is_code(path)}
-    words = {path: word_in(path.name) for path in names}
-    tables = {path for path in names if words[path] and (is_table(path) or suffix(path) in _KINDS)}
-    openings = {_WORD.split(names[path])[0] for path in tables if words[path] == "train"} - {""}
-    opens_with_train = any(re.match(r"train[\W_]", name) for name in names.values())
-    marks, has_training = {}, False
-    for path, name in names.items():
-        word, full = words[path], path.name.lower()
-        as_training = {_WORD.sub("train", name), name.replace("test", "train")} - {name}
-        is_paired = as_training & present or (path in tables and _WORD.split(name)[0] in openings)
-        if opens_with_train and word != "train" and _WORD.match(name):  # train_big, test_tiny
-            is_paired = True
-        without_word = {re.sub(f"[._-]{_WORD.pattern}", "", name)} - {name}
-        has_twin = word != "train" and bool(is_paired or without_word & present)
-        is_plain = bool(_LAST.match(full))
-        at_an_edge = _WORD.match(full) or _LAST.search(full)
-        if is_plain or has_twin or (path in tables and at_an_edge):
-            marks[path] = Mark(word or "test", is_plain, has_twin)
-            # A training.md is somebody's notes, and no data set.
-            has_training |= bool(is_paired) if word != "train" else suffix(path) != ".md"
-    if not has_training:
-        return marks
+    training = {path for path in names if word_in(path.name) == "train"}
+    # Twins may also share only what comes before the word, as train_big and test_tiny do.
+    openings = {
+        _WORD.split(name)[0]
+        for path, name in names.items()
+        if re.match(r"train[\W_]", name) or (path in training and _is_data(path))
+    }
+    paired = {
+        path
+        for path, name in names.items()
+        if ({_WORD.sub("train", name), name.replace("test", "train")} - {name}) & present
+        or _WORD.split(name)[0] in openings
+    } - training
+    # A training.md is somebody's notes.
+    is_data_set = bool(paired) or any(_stands_out(p) and suffix(p) != ".md" for p in training)
 
-    for path in names.keys() - marks.keys():
-        joined = _JOINED.search(path.name.lower())
-        if word := words[path] or (joined[1] or joined[2] if joined else ""):
-            marks[path] = Mark(word, is_plain=False, has_twin=False)
-    return {path: mark._replace(is_believed=True) for path, mark in marks.items()}
+    marks = {}
+    for path, name in names.items():
+        without_word = {re.sub(f"[._-]{_WORD.pattern}", "", name)} - {name}
+        has_twin = path in paired or bool(without_word & present)
+        joined = "".join(["", *_JOINED.findall(path.name.lower())][-1])
+        word = word_in(path.name) or ("test" if has_twin else joined)
+        if word and (is_data_set or has_twin or _stands_out(path)):
+            marks[path] = Mark(word, has_twin, is_data_set)
+    return marks
+
+
+def _stands_out(path: Path) -> bool:
+    """The name is the word, perhaps with numbers. That of a table may also begin or end with it."""
+    name = path.name.lower()
+    return bool(_is_data(path) and (_WORD.match(name) or _LAST.search(name)) or _LAST.match(name))
+
+
+def _is_data(path: Path) -> bool:
+    """A table, a token file, or CoNLL's eng.train."""
+    return is_table(path) or suffix(path) in (".bin", ".train")
 
 
 def split_of_value(value: Any) -> str:

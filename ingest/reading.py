@@ -21,19 +21,9 @@ from formats.copies import kept_spans
 from formats.run_files import FILES, run_around
 from formats.store import Corpus
 from ingest.corpora import open_sources, reading_unused
-from ingest.sources import Files, Part, Source, describe, is_prepared, token_files
+from ingest.sources import Part, Source, describe, is_prepared, token_files
 from support.console import Skipped, count, say, warn
-from support.files import (
-    FORMAT,
-    absolute,
-    cache_folder,
-    digest,
-    lock_for,
-    locked,
-    read_json,
-    read_versioned,
-    write_json,
-)
+from support.files import FORMAT, absolute, digest, once, read_versioned
 from tokenizer import Tokenizer
 
 
@@ -90,9 +80,10 @@ def _open(
     parts: Sequence[Part], tokenizer: Tokenizer, parent: Any = None
 ) -> tuple[list[Corpus], list[Corpus], dict[str, Any]]:
     """The same, and what each corpus that was split holds out."""
+    first = parts[0]  # all have the same test data and flags
     owners, train, val, held = [], [], [], {}
-    is_restricted = False
-    for number, part in enumerate(parts):
+    is_restricted = False  # by what the parent has read
+    for part in parts:
         for corpus in open_sources(part.train, tokenizer, part.reading):
             if not part.val:
                 key = "+".join([corpus.fingerprint, *sorted(part.reading.migrated)])
@@ -105,7 +96,7 @@ def _open(
                 held[key] = half.held
             owners.append(part)
             train.append(corpus)
-        if not number or part.val != parts[0].val:  # all parts may share one --val
+        if part is first or part.val != first.val:  # all parts may share one --val
             val += open_sources(part.val, tokenizer, part.reading.for_validation())
             if parent and not part.keep_copies:
                 parent.check_unseen(part.val)
@@ -115,16 +106,16 @@ def _open(
             usual = _open(parts, tokenizer)
             if fingerprint(*usual[:2]) == parent.fingerprint:
                 return usual
-        n_train, n_val = (sum(corpus.n_tokens() for corpus in side) for side in (train, val))
+        n_train, n_val = (sum(map(Corpus.n_tokens, side)) for side in (train, val))
         if n_val < min(n_train / 100, 10_000) or n_val <= len(val):
             raise UserError(
                 f"{parent.run} has been trained on nearly all of this data, so too little is left "
                 "to validate on; give other text as --val"
             )
-    if not parts[0].keep_copies and not all(corpus.is_bin for corpus in train):
+    if not first.keep_copies and not all(corpus.is_bin for corpus in train):
         others = [*val, *(other for c in train for other in (c.val, c.test) if other)]
-        with reading_unused(parts[0].unused, parts[0].reading) as reading:
-            others += open_sources(parts[0].unused, tokenizer, reading)
+        with reading_unused(first.unused, first.reading) as reading:
+            others += open_sources(first.unused, tokenizer, reading)
         train = [_cut(*pair, others, tokenizer) for pair in zip(train, owners, strict=True)]
     return train, val, held
 
@@ -136,13 +127,9 @@ def _cut(corpus: Corpus, part: Part, held: Sequence[Corpus], tokenizer: Tokenize
     held_rows = np.concatenate([other.row_hashes() for other in held])
     rows = corpus.rows.where(~np.isin(corpus.row_hashes(), held_rows[held_rows > 0]))
 
-    key = digest([(each.fingerprint, len(each.text)) for each in (corpus, *held)])
-    record = cache_folder() / f"copies-{key}.json"
-    with locked(lock_for(record)):
-        if not record.exists():
-            held_text = Stream([piece for other in held for piece in other.text.parts])
-            write_json(record, {"kept": kept_spans(corpus.text, held_text, tokenizer)})
-    kept = read_json(record)["kept"]
+    held_text = Stream([piece for other in held for piece in other.text.parts])
+    key = [(each.fingerprint, len(each.text)) for each in (corpus, *held)]
+    kept = once("kept", key, lambda: kept_spans(corpus.text, held_text, tokenizer))
     text = Stream([piece for span in kept for piece in corpus.text.slice(*span)])
 
     left = replace(corpus, text=text, rows=rows)
@@ -226,6 +213,8 @@ def _record(settings: Settings, parts: Sequence[Part]) -> dict[str, Any]:
 def _still_holds(stored: dict[str, Any], settings: Settings) -> bool:
     """Whether the same sources are given, perhaps with more files, as the shell's * may add."""
     data, val = (list(map(absolute, names)) for names in (settings.data, settings.val))
+    if "without" in stored and any(map(token_files, data)):  # once, their shards were not listed
+        return False
     before = set(stored["data"])
     are_files = all(os.path.exists(name) for name in data if name not in before)
     return val == stored["val"] and before <= set(data) and are_files
@@ -236,21 +225,13 @@ def _remembered(stored: dict[str, Any], settings: Settings) -> list[Part]:
 
     reading = settings.reading
 
-    def present(files: dict[str, str]) -> Files:
-        found: Files = {}
-        for path in filter(os.path.exists, files):
-            if os.path.isdir(path) and (shards := token_files(path)):  # once, these were not listed
-                found |= {
-                    p: s for p, s in shards.items() if str(p.resolve()) not in stored["without"]
-                }
-            else:
-                found[Path(path)] = files[path]
-        return found
-
     def side(listed: list[Any]) -> list[Source]:
-        if gone := [path for _, files in listed for path in files if not os.path.exists(path)]:
-            warn(f"{len(gone):,} of the files of {settings.out} are missing, such as {gone[0]}")
-        return [Source(name, present(files)) for name, files in listed]
+        if gone := {path for _, files in listed for path in files if not os.path.exists(path)}:
+            warn(f"{len(gone):,} of the files of {settings.out} are missing, such as {min(gone)}")
+        return [
+            Source(name, {Path(path): split for path, split in files.items() if path not in gone})
+            for name, files in listed
+        ]
 
     unused = [source for source in side(stored.get("unused", [])) if source.files]
     parts = [Part(side(p["train"]), side(p["val"]), reading, (), unused) for p in stored["parts"]]

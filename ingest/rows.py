@@ -39,8 +39,9 @@ class Row:
     is_chat = False
 
     def __post_init__(self) -> None:
-        if self.size > MAX_ROW:
+        if (length := self.length()) > MAX_ROW:
             raise UserError(f"{self.where} is over {MAX_ROW:,} characters or ids; shorten it")
+        self.size = length if self.condition is None else length + self.condition.size
 
     @property
     def hash(self) -> int:
@@ -50,8 +51,7 @@ class Row:
     def spelled(self) -> bytes:
         return self.content[0].tobytes()
 
-    @property
-    def size(self) -> int:
+    def length(self) -> int:
         return len(self.content[0])
 
     def encode(self, tokenizer: Tokenizer) -> tuple[np.ndarray, int | np.ndarray]:
@@ -65,8 +65,7 @@ class Completion(Row):
     def spelled(self) -> bytes:
         return json.dumps(self.content).encode()  # the prompt and its completion
 
-    @property
-    def size(self) -> int:
+    def length(self) -> int:
         return sum(map(len, self.content))
 
     def encode(self, tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
@@ -85,8 +84,7 @@ class Conversation(Row):
         turns = (f"{turn.role.capitalize()}:\n{turn.content}\n" for turn in self.content)
         return json.dumps(["".join(turns)]).encode()
 
-    @property
-    def size(self) -> int:
+    def length(self) -> int:
         return sum(len(turn.content) for turn in self.content)
 
     def encode(self, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
@@ -235,23 +233,21 @@ def _ids(given: dict[str, Any], where: str) -> tuple[np.ndarray, np.ndarray]:
     def mask(name: str) -> np.ndarray:
         if (marks := nested(given.get(name))) is None:
             return np.ones(len(ids), bool)
-        if not isinstance(marks, list) or not len(ids) == len(marks) == marks.count(
-            0
-        ) + marks.count(1):
+        is_binary = isinstance(marks, list) and marks.count(0) + marks.count(1) == len(marks)
+        if not is_binary or len(marks) != len(ids):
             raise UserError(f"{where}: {name} should hold a 0 or a 1 for each of the input_ids")
         return np.array(marks, bool)
 
     if isinstance(labels, str) and labels.lstrip().startswith("["):
         raise UserError(f"{where}: labels should be a list in JSON, with commas")
     shown = mask("attention_mask")
-    is_target = shown[shown]
-    for name in given.keys() & _MASKS:
-        is_target &= mask(name)[shown]
+    is_target = np.all([mask(name) for name in _MASKS], axis=0)
     if isinstance(labels, list):  # a single label is a classifier's
-        pairs = zip(compress(ids, shown), compress(labels, shown), strict=True)
+        pairs = compress(zip(ids, labels, strict=True), shown)
         if len(labels) != len(ids) or any(label not in (id, -100) for id, label in pairs):
             raise UserError(f"{where}: labels should repeat the input_ids, unshifted, or be -100")
-        is_target &= np.array([label != -100 for label in compress(labels, shown)], bool)
+        is_target &= np.array([label != -100 for label in labels], bool)
+    is_target = is_target[shown]
     is_target[:1] = False
     if not is_target.any():
         raise Unusable("rows without a target" if len(is_target) > 1 else _EMPTY)

@@ -17,7 +17,7 @@ import numpy as np
 from config import Reading
 from data import FileArray, Stream
 from errors import UserError
-from formats.store import Corpus
+from formats.store import Corpus, check_ids
 from hf import hub
 from ingest import sources
 from ingest.marks import VALIDATION
@@ -51,9 +51,9 @@ def open_source(source: Source, tokenizer: Tokenizer, reading: Reading) -> Corpu
 def _fineweb(split: str, tokenizer: Tokenizer, n_shards: int | None) -> dict[str, list[Path]]:
     if tokenizer.tokens[50256:50257] != (END_OF_TEXT.encode(),):
         raise UserError("fineweb is in GPT-2's tokens, and this model or --tokenizer has others")
-    if split != "val" and (split or not n_shards):
-        raise UserError("fineweb is for training; its split to score on is 'fineweb#val'")
     n_train = 0 if split else n_shards or 0
+    if split != "val" and not n_train:
+        raise UserError("fineweb is for training; its split to score on is 'fineweb#val'")
     if n_train > FINEWEB_SHARDS:
         raise UserError(f"--fineweb-shards must be at most {FINEWEB_SHARDS}")
 
@@ -78,11 +78,7 @@ def _open(name: str, paths: Sequence[Path], tokenizer: Tokenizer, max_tokens: in
     for shard in shards:
         n_bytes = len(shard) * shard.dtype.itemsize
         sha256, highest = remembered(shard.path, n_bytes, _scan, shard)
-        if highest >= len(tokenizer):
-            raise UserError(
-                f"{shard.path} has the id {highest}, but the tokenizer has {len(tokenizer)} "
-                "tokens; give the --tokenizer that made it"
-            )
+        check_ids(np.array(highest), tokenizer, shard.path)
         hashes.append(sha256)
     return Corpus(name, digest(hashes), Stream(shards), is_bin=True)
 
@@ -102,8 +98,11 @@ def _tokens(path: Path) -> FileArray:
             f"{path} has a vocabulary of its own in meta.pkl, which is not read; "
             "give the text itself, with --tokenizer bytes"
         )
-    dtype, offset, n = _layout(path)
-    if (size := path.stat().st_size) != offset + n * dtype.itemsize:
+    size, header = path.stat().st_size, np.fromfile(path, "<i4", count=256)
+    dtype, offset, n = np.dtype("<u2"), 0, size // 2
+    if len(header) == 256 and header[0] in _LLMC_TYPES:
+        dtype, offset, n = np.dtype(_LLMC_TYPES[header[0]]), 1024, int(header[2])
+    if size != offset + n * dtype.itemsize:
         raise UserError(f"{path} is cut short or is not a token file: its size is {size} bytes")
     if not offset and (bits := _wider_ids(path)):
         raise UserError(
@@ -112,14 +111,6 @@ def _tokens(path: Path) -> FileArray:
             "converts it"
         )
     return FileArray.open(path, dtype, (n,), offset)
-
-
-def _layout(path: Path) -> tuple[np.dtype, int, int]:
-    """The ids' type, the byte at which they begin, and how many there should be."""
-    header = np.fromfile(path, "<i4", count=256)
-    if len(header) == 256 and header[0] in _LLMC_TYPES:
-        return np.dtype(_LLMC_TYPES[header[0]]), 1024, int(header[2])
-    return np.dtype("<u2"), 0, path.stat().st_size // 2
 
 
 def _wider_ids(path: Path) -> int:

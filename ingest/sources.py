@@ -17,8 +17,6 @@ from support.files import absolute
 from support.files import parse_source as parse
 
 Files = dict[Path, str]  # each with the split that its rows must be in, for `in_split`
-# This stands where a split's name would.
-SCRAPS = "files that are named like a held-out split, but are tiny or lie among code"
 
 
 class Source(NamedTuple):
@@ -85,7 +83,7 @@ def token_files(source: str) -> Files:
     marks = marks_among(paths)
     others = [p for p in {*root.glob("[!.]*")} - {*paths} if p.stem.lower() != "readme"]
     are_scraps = 100 * sum(map(os.path.getsize, others)) <= sum(map(os.path.getsize, paths))
-    is_data_set = any(mark.is_believed for mark in marks.values())
+    is_data_set = any(mark.in_data_set for mark in marks.values())
     if is_data_set or (are_scraps and all(map(Path.is_file, others))):
         return {path: marks[path].split if path in marks else "train" for path in paths}
     return {}
@@ -96,8 +94,8 @@ def choose_split(name: str, splits: dict[str, Any], split: str) -> Any:
         return splits[split]
     if not split and len(splits) == 1:
         return next(iter(splits.values()))
-    if names := [known for known in splits if known not in ("train", SCRAPS)]:
-        listed = ", ".join(["train"] * ("train" in splits) + names)
+    if names := sorted(splits.keys() - {"train"}):
+        listed = ", ".join(splits)
         raise UserError(f"{name} has the splits {listed}; name one, as in '{name}#{names[0]}'")
     raise UserError(f"{name} has no splits; leave out #{split}")
 

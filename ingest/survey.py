@@ -8,7 +8,7 @@ import subprocess
 import sysconfig
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain, repeat
+from itertools import chain
 from pathlib import Path
 
 from config import Reading
@@ -16,7 +16,6 @@ from errors import UserError, summary
 from formats.store import META
 from ingest.marks import HELD_OUT, UNMARKED, VALIDATION, Mark, marks_among, word_in
 from ingest.sources import (
-    SCRAPS,
     Files,
     Source,
     choose_split,
@@ -45,74 +44,72 @@ class Survey:
         claimed: Collection[str] = (),
     ) -> None:
         self.splits: dict[str, dict[str, Files]] = {name: defaultdict(dict) for name in names}
-        self.marks: dict[Path, Mark] = {}  # of the files that a name holds out
+        self.marked: dict[Path, Mark] = {}  # the files that a name holds out
         self.named_train: list[Path] = []
-        self.reading = reading
         listed = {name: _list(name, reading, skipped) for name in names if _is_surveyed(name)}
-        self._sort_by_name(listed, has_others=len(listed) < len(names), claimed=claimed)
-        self._sort_by_column()
+        self._sort_by_name(listed, claimed)
+        self._sort_by_column(reading)
+        self.has_code = any(map(is_code, self.files()))
         for name, splits in self.splits.items():
             if name not in listed or ("train" in splits and token_files(name)):
                 files = find(name, reading, skipped).files.items()
                 taken = claimed if name in listed else ()
                 splits["train"] = {p: s for p, s in files if os.path.abspath(p) not in taken}
+        # In bytes. What is downloaded counts as a billion.
+        is_vast = any(name.startswith("hf:") or is_fineweb(name) for name in names)
+        self.total = _size({*self.files()}) + 10**9 * is_vast
+        self.accidents = set(filter(self._is_accident, HELD_OUT))
 
-    def _sort_by_name(
-        self, listed: dict[str, list[Path]], has_others: bool, claimed: Collection[str]
-    ) -> None:
-        tops = [Path(os.path.abspath(name)) for name in listed]
-        named_for_training = [top for top in tops if word_in(top.name) == "train"]
+    def _sort_by_name(self, listed: dict[str, list[Path]], claimed: Collection[str]) -> None:
+        if not (tops := [Path(os.path.abspath(name)) for name in listed]):
+            return
+        parents = {top.parent for top in tops}
+        root = Path(os.path.commonpath(parents))
+        side_by_side = len({len(top.parts) for top in tops}) == 1 < len(root.parts)  # d/*/*.txt
+        training = [top for top in tops if word_in(top.name) == "train"]
 
         @functools.cache
         def marks_in(folder: Path) -> dict[Path, Mark]:
-            others = named_for_training if folder in parents else []
+            others = training if folder in parents else []
             return marks_among({*folder.iterdir(), *others})
 
-        def innermost(path: Path, depth: int, floor: int) -> Mark | None:
-            """The mark of a file, or else of the nearest folder around it. Above `depth`, where the
-            sources lie, only a data set's layout counts, or ~/dev/ would mark all that is in it."""
-            while len(path.parts) > floor:
+        def mark_of(path: Path, below: Path, top: Path) -> Mark | None:
+            """That of a file, or else of the nearest folder around it. Above the source, `top`,
+            only a data set's layout counts, or ~/dev/ would mark all that is in it."""
+            while path != below:
                 mark = marks_in(path.parent).get(path)
-                counts = mark and (mark.is_believed or len(path.parts) > depth)
+                counts = mark and (mark.in_data_set or side_by_side or path.is_relative_to(top))
                 if mark and counts and mark.split in HELD_OUT:
                     return mark
                 path = path.parent
             return None
 
-        parents = {top.parent for top in tops}
-        top_depth = len(Path(os.path.commonpath(parents) if tops else "").parts)
-        side_by_side = len({len(top.parts) for top in tops}) == 1 < top_depth  # as after d/*/*.txt
-        depths = [top_depth if side_by_side else len(top.parts) - 1 for top in tops]
-        are_all_marked = all(map(innermost, tops, depths, repeat(top_depth)))
-        is_alone = not has_others and (len(tops) == 1 or are_all_marked)
-
-        among_code = any(is_code(path) for paths in listed.values() for path in paths)
-        for (name, paths), top, depth in zip(listed.items(), tops, depths, strict=True):
-            floor = len(top.parts) if is_alone else top_depth  # its own name then marks nothing
+        # If nothing else is given, the sources' own names mark nothing.
+        are_all_marked = all(mark_of(top, root, top) for top in tops)
+        is_alone = len(tops) == len(self.splits) and (len(tops) == 1 or are_all_marked)
+        for (name, paths), top in zip(listed.items(), tops, strict=True):
+            below = top if is_alone else root
             for path in paths:
                 whole = Path(os.path.abspath(path))
                 if str(whole) in claimed:
                     continue
-                mark = innermost(whole, depth, floor)
-                if not mark and len(whole.parts) > floor and path.is_symlink():
-                    mark = innermost(target := path.resolve(), 0, len(target.parts) - 1)
-                if not mark or (is_code(path) and not mark.has_twin):  # a repository's dev/ is code
-                    self.splits[name]["train"][path] = UNMARKED
-                    if "train" in "/".join(whole.parts[floor:]).lower():
-                        self.named_train.append(path)
+                mark = mark_of(whole, below, top)
+                if not mark and whole != below and path.is_symlink():
+                    mark = mark_of(target := path.resolve(), target.parent, target)
+                if mark and (mark.has_twin or not is_code(path)):  # a repository's dev/ is code
+                    self.splits[name][mark.split][path] = ""
+                    self.marked[path] = mark
                 else:
-                    is_sure = mark.has_twin or mark.is_believed
-                    is_config = among_code and mark.split in VALIDATION and not is_sure
-                    split = SCRAPS if is_config else mark.split  # as requirements/dev.txt is
-                    self.splits[name][split][path] = ""
-                    self.marks[path] = mark
+                    self.splits[name]["train"][path] = UNMARKED
+                    if "train" in str(whole).removeprefix(str(below)).lower():
+                        self.named_train.append(path)
 
-    def _sort_by_column(self) -> None:
-        if not (paths := [p for p in self.files("train") if is_table(p, self.reading.encoding)]):
+    def _sort_by_column(self, reading: Reading) -> None:
+        if not (paths := [p for p in self.files("train") if is_table(p, reading.encoding)]):
             return
         from ingest import tables
 
-        values = {path: tables.splits_in(path, self.reading) for path in paths}
+        values = {path: tables.splits_in(path, reading) for path in paths}
         says_train = any("train" in found for found in values.values())
         for name, splits in self.splits.items():
             is_asked = len(self.splits) == 1 and word_in(Path(name).name) in HELD_OUT
@@ -125,6 +122,15 @@ class Survey:
                 for word in others if says_train else others & {*HELD_OUT}:
                     splits[word][path] = word
 
+    def _is_accident(self, split: str) -> bool:
+        """Outside a data set, a note dev.md is too small to validate on, and requirements/dev.txt
+        among code is no prose. Such files are only skipped."""
+        paths = self.files(split)
+        if not paths or any(p not in self.marked or self.marked[p].in_data_set for p in paths):
+            return False
+        is_config = self.has_code and split in VALIDATION
+        return is_config or _size(paths) < min(self.total / 100, 100_000)
+
     def files(self, split: str = "") -> list[Path]:
         """Those of one split, or of any."""
         found = (f for s in self.splits.values() for word, f in s.items() if split in ("", word))
@@ -134,8 +140,8 @@ class Survey:
         """The first of these splits that a source has, if any."""
         splits = self.splits[name]
         for word in words:
-            if splits.get(word) or (word == "train" and not _is_surveyed(name)):
-                is_whole = word == "train" or not splits.get("train")
+            if word in splits and word not in self.accidents:
+                is_whole = word == "train" or "train" not in splits
                 return [Source(name if is_whole else f"{name}#{word}", splits[word])]
         return []
 
@@ -144,34 +150,14 @@ class Survey:
         found = ([s for name in self.splits for s in self.first(name, [word])] for word in words)
         return next(filter(None, found), [])
 
-    def size(self, paths: Iterable[Path]) -> int:
-        return sum(file.stat().st_size for path in paths for file in inside(path))
-
-    def set_scraps_aside(self) -> None:
-        """Outside a data set, under a hundredth of the bytes and under 100 kB is no split."""
-        guessed = {path for path, mark in self.marks.items() if not mark.is_believed}
-        for split in {self.marks[path].split for path in guessed}:
-            paths = guessed.intersection(self.files(split))
-            if self.size(paths) < min(self.total() / 100, 100_000):
-                for splits in self.splits.values():
-                    for path in paths.intersection(splits.get(split, [])):
-                        splits[SCRAPS][path] = splits[split].pop(path)
-
-    def total(self) -> int:
-        """In bytes. A source that is downloaded counts as a billion."""
-        is_vast = any(name.startswith("hf:") or is_fineweb(name) for name in self.splits)
-        return self.size(set(self.files())) + 10**9 * is_vast
-
     def check_share(self) -> None:
-        """Names may not hold out over a third of the bytes, unless they mark a data set: one in
-        which most of the training text is named as such."""
-        if not self.marks:
-            return
-        share = self.size(self.marks) / max(1, self.total())
-        if share > 1 / 3 and 2 * self.size(self.named_train) <= self.size(self.files("train")):
-            held = os.path.commonpath(self.marks)
+        """Names may not hold out over a third of the bytes, unless most of the training text is
+        named as such."""
+        share = _size(self.marked) / max(1, self.total)
+        if share > 1 / 3 and 2 * _size(self.named_train) <= _size(self.files("train")):
+            held = os.path.commonpath(self.marked)
             if not word_in(Path(held).name):
-                held = str(max(self.marks, key=os.path.getsize))
+                held = str(max(self.marked, key=os.path.getsize))
             raise UserError(
                 f"names such as {held} would keep {share:.0%} of the data out of training. To "
                 f"validate on it, give --val {held}; to train on it, name it in --data as "
@@ -185,11 +171,15 @@ class Survey:
         for name, splits in self.splits.items():
             for word in sorted(splits.keys() - {"train"}):
                 files = dict(file for file in splits[word].items() if file not in taken)
-                for path in (path for path in files if not files[path]):  # rows count themselves
-                    skipped.add(word if word == SCRAPS else f"files of the split #{word}", path)
+                for path in filter(self.marked.get, files):  # rows count themselves
+                    skipped.add(f"files that are named like the split #{word}", path)
                 if files:
                     found.append(Source(name if is_tokenized(name) else f"{name}#{word}", files))
         return found
+
+
+def _size(paths: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for path in paths for file in inside(path))
 
 
 def find(source: str, reading: Reading, skipped: Skipped, words: Sequence[str] = ()) -> Source:
@@ -214,7 +204,6 @@ def find(source: str, reading: Reading, skipped: Skipped, words: Sequence[str] =
 
     survey = Survey([name], reading, skipped)
     if not split:
-        survey.set_scraps_aside()
         return [*survey.first(name, [*words, "train"]), Source(name)][0]
     splits = survey.splits[name]
     is_own_name = split not in splits and split == word_in(Path(name).name)  # as in test.csv#test

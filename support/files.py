@@ -142,11 +142,20 @@ def remembered(path: Path, n_bytes: int, read: Callable[[Any], Any], part: Any) 
         return read(part)
     status = path.stat()  # its number, unlike its path, stays when its folder is renamed
     key = [status.st_ino, status.st_mtime_ns, status.st_ctime_ns, path.name, n_bytes, read.__name__]
-    record = cache_folder() / f"file-{digest(key)}.json"
+
+    def check() -> Any:
+        say(f"checking {path} ({size(n_bytes)})")
+        return read(part)
+
+    return once("file", key, check)
+
+
+def once(kind: str, key: Any, compute: Callable[[], Any]) -> Any:
+    """What `compute` gives, kept in the cache. Of several ranks one computes, and the rest wait."""
+    record = cache_folder() / f"{kind}-{digest(key)}.json"
     with locked(lock_for(record)):
         if not record.exists():
-            say(f"checking {path} ({size(n_bytes)})")
-            write_json(record, {"found": read(part)})
+            write_json(record, {"found": compute()})
     return read_json(record)["found"]
 
 

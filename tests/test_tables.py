@@ -195,9 +195,9 @@ def test_wide_ids_are_refused_by_name(bits, highest, tmp_path):
     assert len(opened(tmp_path / "a.bin").text) == 99
 
 
-def test_nanogpts_checkpoint_is_named(tmp_path):
+def test_a_damaged_nanogpt_checkpoint_is_named(tmp_path):
     for name in write(tmp_path, {"ckpt.pt": "x"}), tmp_path / "ckpt.pt":
-        with pytest.raises(UserError, match="nanoGPT's ckpt.pt"):
+        with pytest.raises(UserError, match="ckpt.pt is damaged"):
             checkpoint.load(name)
 
 
