@@ -118,7 +118,7 @@ class Writer:
         self.last_row = "the rows"
         if (folder / PROGRESS).exists():
             vars(self).update(read_json(folder / PROGRESS))
-        self._files = {name: (folder / f"{name}.bin").open("ab") for name in ARRAYS}
+        self._files = {name: (folder / f"{name}.bin").open("ab", 2**20) for name in ARRAYS}
         for name, file in self._files.items():
             file.truncate(self.sizes[name])
         if not self.counts["rows"]:

@@ -241,7 +241,9 @@ def _ids(given: dict[str, Any], where: str) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(labels, str) and labels.lstrip().startswith("["):
         raise UserError(f"{where}: labels should be a list in JSON, with commas")
     shown = mask("attention_mask")
-    is_target = np.all([mask(name) for name in _MASKS], axis=0)
+    is_target = shown.copy()
+    for name in given.keys() & _MASKS:
+        is_target &= mask(name)
     if isinstance(labels, list):  # a single label is a classifier's
         pairs = compress(zip(ids, labels, strict=True), shown)
         if len(labels) != len(ids) or any(label not in (id, -100) for id, label in pairs):
