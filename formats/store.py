@@ -26,7 +26,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -94,6 +94,16 @@ def _handle(signals: Sequence[int], handler: Any) -> None:
             signal.signal(number, handler)
 
 
+class Entry(NamedTuple):
+    """A row as it is written."""
+
+    ids: np.ndarray
+    targets: int | np.ndarray  # a mask, or the place of the first target if all later ids are too
+    condition: Any  # a matrix (n, width), or None
+    where: str
+    hash: int = 0  # it decides the row's split; 0 stands for the hash of the ids
+
+
 def check_ids(ids: np.ndarray, tokenizer: Tokenizer, where: str) -> None:
     if ids.max() >= len(tokenizer):
         raise UserError(
@@ -115,10 +125,9 @@ class Writer:
         self.width: int | None = None  # of conditions: 0 for none, None before any document
         self.completions = 0
         self.chat = False
-        self.last_row = "the rows"
         if (folder / PROGRESS).exists():
             vars(self).update(read_json(folder / PROGRESS))
-        self._files = {name: (folder / f"{name}.bin").open("ab", 2**20) for name in ARRAYS}
+        self._files = {name: (folder / f"{name}.bin").open("ab") for name in ARRAYS}
         for name, file in self._files.items():
             file.truncate(self.sizes[name])
         if not self.counts["rows"]:
@@ -129,32 +138,46 @@ class Writer:
     def n_tokens(self) -> int:
         return self.counts["tokens"] + self.counts["row_tokens"]
 
-    def add_text(self, ids: np.ndarray) -> None:
-        """More of the stream."""
-        self._check_width(0, f"the text after {self.last_row}")
+    def add_text(self, ids: np.ndarray, ends: Sequence[tuple[int, int, int]]) -> None:
+        """More of the stream. For documents that end: their place in `ids`, characters and hash."""
+        self._check_width(0, "a document of plain text")
+        index = np.array(ends, "<u8").reshape(-1, 3)
+        index[:, 0] += self.counts["tokens"]
         self._append("tokens", ids, self.dtype)
+        self._append("documents", index[:, :2])
+        self._append("document_hashes", index[:, 2], "<u8")
 
-    def end_document(self, n_characters: int, hash: int) -> None:
-        self._append("documents", [(self.counts["tokens"], n_characters)])
-        self._append("document_hashes", [hash], "<u8")
+    def add_row(self, *fields: Any) -> None:
+        """One row, given by the fields of an `Entry`."""
+        self.add_rows([Entry(*fields)])
 
-    def add_row(
-        self, ids: np.ndarray, targets: Any, condition: Any, where: str, hash: int = 0
-    ) -> None:
-        """`targets` is a mask, or the place from which on all ids are targets. The `condition` is a
-        matrix (n, width) or None. The `hash`, by default of the ids, decides the row's split."""
-        check_ids(ids, self.tokenizer, where)
-        self._check_width(0 if condition is None else condition.shape[1], where)
-        self.last_row = where
-        if isinstance(targets, np.ndarray):
-            first, *gaps = np.flatnonzero(np.diff(targets, prepend=False, append=True))
-            self._append("gaps", self.counts["row_tokens"] + np.array(gaps))
-            targets = first
+    def add_rows(self, rows: Sequence[Entry]) -> None:
+        """Many rows, with one write to each array."""
+        if not rows:
+            return
+        # A row on its own may be millions of ids long, so it is not copied.
+        ids = np.concatenate([row.ids for row in rows]) if rows[1:] else rows[0].ids
+        if ids.max() >= len(self.tokenizer):
+            for row in rows:
+                check_ids(row.ids, self.tokenizer, row.where)
+        index = []
+        end = self.counts["row_tokens"]
+        end_vector = self.counts["conditions"]
+        for own_ids, targets, condition, where, _ in rows:
+            n_vectors, width = (0, 0) if condition is None else condition.shape
+            self._check_width(width, where)
+            if isinstance(targets, np.ndarray):
+                self._append("gaps", end + find_gaps(targets))
+                targets = int(targets.argmax())
+            end += len(own_ids)
+            end_vector += n_vectors
+            index.append((end, targets, end_vector))
         self._append("row_tokens", ids, self.dtype)
         if self.width:
-            self._append("conditions", condition, "<f2")
-        self._append("rows", [(self.counts["row_tokens"], targets, self.counts["conditions"])])
-        self._append("row_hashes", [hash or hash_of(ids.tobytes())], "<u8")
+            self._append("conditions", np.concatenate([row.condition for row in rows]), "<f2")
+        self._append("rows", index)
+        hashes = [row.hash or hash_of(row.ids.tobytes()) for row in rows]
+        self._append("row_hashes", hashes, "<u8")
 
     def commit(self, place: Any) -> None:
         """Note that all before `place` in the sources is written."""
@@ -402,6 +425,11 @@ def read_meta(folder: Path) -> dict[str, Any]:
     if meta.get("format") not in range(1, FORMAT):
         check_format(meta, folder / META, FORMAT)
     return meta
+
+
+def find_gaps(is_target: np.ndarray) -> np.ndarray:
+    """After the first target, the places where targets stop and resume, in turn."""
+    return np.flatnonzero(np.diff(is_target, prepend=False, append=True))[1:].astype("<i8")
 
 
 def _fingerprint(folder: Path, counts: dict[str, int]) -> str:

@@ -4,6 +4,7 @@ What is not yet tokens goes into the cache folder, once. Its entries are named b
 on: a changed file or tokenizer is another entry. `data.py --out` makes a folder to keep instead.
 """
 
+import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,8 +26,10 @@ def cached(
 ) -> Path:
     """The cache's folder for these sources as they are now, made by `write` if need be. Of several
     ranks one does the work, and the rest wait."""
+    names = [absolute(source.name) for source in given]
+    library = sysconfig.get_path("stdlib") if "stdlib" in names else ""
     folder = cache_entry(
-        sources=[*(absolute(source.name) for source in given), reading.include],
+        sources=[*names, library, reading.include],
         state=[[*source.identity(), *source.files.values()] for source in given],
         how=[FORMAT, how, flag_values(reading, Reading)],
     )

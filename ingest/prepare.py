@@ -1,8 +1,8 @@
 """From sources to a prepared folder, on all cores, in memory that does not grow with the corpus.
 
-A source is read as documents: each a `Text`, or a `Row` of rows.py. One thread cuts texts into
-pieces and gathers all into jobs, a pool encodes those (tiktoken releases Python's lock), and the
-results are written in the order read. Only a few jobs are under way at any time.
+A source is read as documents: each a `Text`, or a `Row` of rows.py. One thread reads and gathers
+them into jobs, a pool encodes those (tiktoken releases Python's lock), and the results are written
+in the order read. Only a few jobs are under way at any time.
 """
 
 import hashlib
@@ -12,9 +12,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from itertools import chain, pairwise
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from data import tokenize
 from devices import cores
 from errors import UserError
 from formats.splitting import hash_of
-from formats.store import CUT_SHORT, Writer
+from formats.store import CUT_SHORT, Entry, Writer
 from ingest import textfiles
 from ingest.sources import Source, describe, is_file
 from ingest.textfiles import Bookmark, NotText, OtherFields, Text, Unusable
@@ -139,6 +140,15 @@ def _separated(path: Path, text: Text, separator: str) -> Iterator[Text]:
         yield Text.of(rest.strip("\n"), text.is_code)
 
 
+@dataclass
+class _Job:
+    text: list[Any] = field(default_factory=list)  # start tokens, and pieces with their tokenizers
+    ends: dict[int, tuple[int, int]] = field(default_factory=dict)  # by last piece: length, hash
+    rows: list[Any] = field(default_factory=list)
+    bookmark: Bookmark | None = None
+    size: int = 0
+
+
 def write_corpus(
     sources: Sequence[Source],
     folder: Path,
@@ -147,9 +157,6 @@ def write_corpus(
     skipped: Skipped,
     **notes: Any,
 ) -> None:
-    def encode(job: list[Any]) -> list[tuple[Any, Any]]:
-        return [(item, item.encode(tokenizer)) for item in job]
-
     names, seen = [source.name for source in sources], set[int]()
     with closing(Writer(folder, tokenizer)) as writer, StatusLine() as status:
         place = writer.place or {"source": 0, "bookmark": None, "before": 0}
@@ -161,10 +168,12 @@ def write_corpus(
                 place = {"source": number, "bookmark": None, "before": writer.n_tokens}
             limit = place["before"] + (reading.max_tokens or 2**62)
             documents = read(sources[number], reading, skipped, seen, place["bookmark"])
-            pieces = _in_pieces(documents, tokenizer, opened=writer.counts["tokens"] > 0)
-            for job in _in_order(encode, _jobs(pieces)):
-                if not _write(writer, job, limit, place):
+            jobs = _gather(documents, tokenizer, opened=writer.counts["tokens"] > 0)
+            for job, encoded in _in_order(lambda job: _encode(job, tokenizer), jobs):
+                if not _write(writer, job, limit, *encoded):
                     break
+                if job.bookmark:
+                    writer.commit(place | {"bookmark": job.bookmark.state})
                 rate = (writer.n_tokens - first) / (time.monotonic() - began + 1e-9)
                 status.show(
                     f"{names[number]}: {count(writer.n_tokens)} tokens, {count(rate)} a second"
@@ -178,80 +187,84 @@ def write_corpus(
         writer.finish(sources=names, skipped=skipped.counts, names=skipped.names, **notes)
 
 
-class _Piece(NamedTuple):
-    """Of a document of text. It is small enough to be tokenized at once."""
-
-    text: str
-    size: int
-    tokenizer: Tokenizer
-    opens: bool  # a start token comes before it
-    ends: tuple[int, int] | None  # if it is the last: the document's length and hash
-
-    def encode(self, _: Tokenizer) -> np.ndarray:
-        ids = tokenize(self.text, self.tokenizer, bool(self.ends))
-        return np.append(self.tokenizer.start, ids) if self.opens else ids
-
-
-def _in_pieces(documents: Iterable[Any], tokenizer: Tokenizer, opened: bool) -> Iterator[Any]:
-    """Where one token both ends a document and starts the next, only the first needs a start."""
+def _gather(documents: Iterable[Any], tokenizer: Tokenizer, opened: bool) -> Iterator[_Job]:
+    job = _Job()
     for document in documents:
-        if not isinstance(document, Text):
-            yield document
-            continue
-        own = tokenizer if document.is_code else tokenizer.reading_ends
-        opens, length = not opened or tokenizer.start != tokenizer.end, 0
-        texts: Iterator[Any] = chain(own.pieces(document.blocks), [None])
-        for text, following in pairwise(texts):
-            length += len(text)
-            ends = (length, document.hash) if following is None else None
-            yield _Piece(text, len(text), own, opens, ends)
-            opens, opened = False, True
-
-
-def _jobs(items: Iterable[Any]) -> Iterator[list[Any]]:
-    job, size = [], 0
-    for item in items:
-        job.append(item)
-        size += item.size
-        if size >= JOB_SIZE:
+        if isinstance(document, Bookmark):
+            job.bookmark = document
+        elif isinstance(document, Text):
+            if job.rows and job.rows[-1].condition is not None:
+                raise UserError(f"the row after {job.rows[-1].where} has no condition")
+            if not opened or tokenizer.start != tokenizer.end:
+                job.text.append(tokenizer.start)
+            opened, length = True, 0
+            own = tokenizer if document.is_code else tokenizer.reading_ends
+            for piece in own.pieces(document.blocks):
+                if job.size >= JOB_SIZE:
+                    yield job
+                    job = _Job()
+                job.text.append((piece, own))
+                job.size += len(piece)
+                length += len(piece)
+            if not length:  # an empty document still gets its end token
+                job.text.append(("", own))
+            job.ends[len(job.text) - 1] = length, document.hash
+        else:
+            job.rows.append(document)
+            job.size += document.size
+        if job.size >= JOB_SIZE or job.bookmark:
             yield job
-            job, size = [], 0
+            job = _Job()
     yield job
 
 
-def _write(writer: Writer, job: list[tuple[Any, Any]], limit: int, place: dict[str, Any]) -> bool:
+def _encode(job: _Job, tokenizer: Tokenizer) -> tuple[Any, ...]:
+    parts = [
+        tokenize(item[0], item[1], place in job.ends) if isinstance(item, tuple) else [item]
+        for place, item in enumerate(job.text)
+    ]
+    stops = np.cumsum([len(part) for part in parts])
+    ends = [(stops[place], *document) for place, document in job.ends.items()]
+    encoded = [row.encode(tokenizer) for row in job.rows]
+    return np.concatenate(parts) if parts else np.empty(0), ends, encoded
+
+
+def _write(
+    writer: Writer,
+    job: _Job,
+    limit: int,
+    text: np.ndarray,
+    ends: list[tuple[int, int, int]],
+    encoded: list[tuple[np.ndarray, int | np.ndarray]],
+) -> bool:
     """Write as much of a job as stays within `limit` tokens, and say whether there is room left."""
-    begun = writer.n_tokens  # the length of a document that is cut short counts from here
-    for item, encoded in job:
-        if not (room := limit - writer.n_tokens):
-            return False
-        if isinstance(item, Bookmark):
-            writer.commit(place | {"bookmark": item.state})
-        elif not isinstance(item, _Piece):
-            ids, targets = encoded
-            if len(ids) > room:
-                return False
-            writer.add_row(ids, targets, item.condition, item.where, item.hash)
-            writer.completions += item.has_text
-            writer.chat |= item.is_chat
-        elif len(encoded) >= room:  # the last document is cut short, and closed like any other
-            writer.add_text(np.append(encoded[: room - 1], writer.tokenizer.end))
-            writer.end_document(limit - begun, CUT_SHORT)
-        else:
-            writer.add_text(encoded)
-            if item.ends:
-                writer.end_document(*item.ends)
-                begun = writer.n_tokens
-    return writer.n_tokens < limit
+    room = limit - writer.n_tokens
+    if len(text) >= room:  # the last document is cut short, and closed like any other
+        ends = [end for end in ends if end[0] < room]
+        last = room - (ends[-1][0] if ends else 0)
+        ids = np.append(text[: room - 1], writer.tokenizer.end)
+        writer.add_text(ids, [*ends, (room, last, CUT_SHORT)])
+        return False
+    if len(text):
+        writer.add_text(text, ends)
+    stops = np.cumsum([len(ids) for ids, _ in encoded])
+    rows = job.rows[: stops.searchsorted(limit - writer.n_tokens, "right")]
+    pairs = zip(rows, encoded, strict=False)
+    writer.add_rows([Entry(*tokens, row.condition, row.where, row.hash) for row, tokens in pairs])
+    writer.completions += sum(row.has_text for row in rows)
+    writer.chat |= any(row.is_chat for row in rows)
+    return len(rows) == len(job.rows) and writer.n_tokens < limit
 
 
-def _in_order(work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
+def _in_order(work: Callable[[_Job], Any], jobs: Iterable[_Job]) -> Iterator[tuple[_Job, Any]]:
     """Like a pool's `map`, which would read all the jobs into memory first."""
     threads = cores()
-    pending: deque[Future[Any]] = deque()
+    pending: deque[tuple[_Job, Future[Any]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for job in jobs:
-            pending.append(pool.submit(work, job))
+            pending.append((job, pool.submit(work, job)))
             if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        yield from map(Future.result, pending)
+                done, result = pending.popleft()
+                yield done, result.result()
+        for done, result in pending:
+            yield done, result.result()

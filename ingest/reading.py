@@ -21,7 +21,7 @@ from formats.copies import kept_spans
 from formats.run_files import FILES, run_around
 from formats.store import Corpus
 from ingest.corpora import open_sources, reading_unused
-from ingest.sources import Part, Source, describe, is_prepared, token_files
+from ingest.sources import Files, Part, Source, describe, is_prepared, token_files
 from support.console import Skipped, count, say, warn
 from support.files import FORMAT, absolute, digest, once, read_versioned
 from tokenizer import Tokenizer
@@ -213,8 +213,6 @@ def _record(settings: Settings, parts: Sequence[Part]) -> dict[str, Any]:
 def _still_holds(stored: dict[str, Any], settings: Settings) -> bool:
     """Whether the same sources are given, perhaps with more files, as the shell's * may add."""
     data, val = (list(map(absolute, names)) for names in (settings.data, settings.val))
-    if "without" in stored and any(map(token_files, data)):  # once, their shards were not listed
-        return False
     before = set(stored["data"])
     are_files = all(os.path.exists(name) for name in data if name not in before)
     return val == stored["val"] and before <= set(data) and are_files
@@ -225,13 +223,21 @@ def _remembered(stored: dict[str, Any], settings: Settings) -> list[Part]:
 
     reading = settings.reading
 
+    def present(files: dict[str, str]) -> Files:
+        found: Files = {}
+        for path in filter(os.path.exists, files):
+            if os.path.isdir(path) and (shards := token_files(path)):  # once, these were not listed
+                found |= {
+                    p: s for p, s in shards.items() if str(p.resolve()) not in stored["without"]
+                }
+            else:
+                found[Path(path)] = files[path]
+        return found
+
     def side(listed: list[Any]) -> list[Source]:
-        if gone := {path for _, files in listed for path in files if not os.path.exists(path)}:
-            warn(f"{len(gone):,} of the files of {settings.out} are missing, such as {min(gone)}")
-        return [
-            Source(name, {Path(path): split for path, split in files.items() if path not in gone})
-            for name, files in listed
-        ]
+        if gone := [path for _, files in listed for path in files if not os.path.exists(path)]:
+            warn(f"{len(gone):,} of the files of {settings.out} are missing, such as {gone[0]}")
+        return [Source(name, present(files)) for name, files in listed]
 
     unused = [source for source in side(stored.get("unused", [])) if source.files]
     parts = [Part(side(p["train"]), side(p["val"]), reading, (), unused) for p in stored["parts"]]

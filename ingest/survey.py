@@ -58,7 +58,7 @@ class Survey:
         # In bytes. What is downloaded counts as a billion.
         is_vast = any(name.startswith("hf:") or is_fineweb(name) for name in names)
         self.total = _size({*self.files()}) + 10**9 * is_vast
-        self.accidents = set(filter(self._is_accident, HELD_OUT))
+        self.accidents = {path for split in HELD_OUT for path in self._accidents_in(split)}
 
     def _sort_by_name(self, listed: dict[str, list[Path]], claimed: Collection[str]) -> None:
         if not (tops := [Path(os.path.abspath(name)) for name in listed]):
@@ -122,14 +122,14 @@ class Survey:
                 for word in others if says_train else others & {*HELD_OUT}:
                     splits[word][path] = word
 
-    def _is_accident(self, split: str) -> bool:
+    def _accidents_in(self, split: str) -> list[Path]:
         """Outside a data set, a note dev.md is too small to validate on, and requirements/dev.txt
         among code is no prose. Such files are only skipped."""
-        paths = self.files(split)
-        if not paths or any(p not in self.marked or self.marked[p].in_data_set for p in paths):
-            return False
-        is_config = self.has_code and split in VALIDATION
-        return is_config or _size(paths) < min(self.total / 100, 100_000)
+        guessed = [p for p, m in self.marked.items() if m.split == split and not m.in_data_set]
+        among_code = self.has_code and split in VALIDATION
+        config = [path for path in guessed if among_code and not self.marked[path].has_twin]
+        is_tiny = _size({*guessed} - {*config}) < min(self.total / 100, 100_000)
+        return guessed if is_tiny else config
 
     def files(self, split: str = "") -> list[Path]:
         """Those of one split, or of any."""
@@ -140,9 +140,10 @@ class Survey:
         """The first of these splits that a source has, if any."""
         splits = self.splits[name]
         for word in words:
-            if word in splits and word not in self.accidents:
-                is_whole = word == "train" or "train" not in splits
-                return [Source(name if is_whole else f"{name}#{word}", splits[word])]
+            files = {p: s for p, s in splits.get(word, {}).items() if p not in self.accidents}
+            if files or (word == "train" and not _is_surveyed(name)):
+                is_whole = word == "train" or not splits.get("train")
+                return [Source(name if is_whole else f"{name}#{word}", files)]
         return []
 
     def sources(self, words: Sequence[str]) -> list[Source]:

@@ -41,10 +41,6 @@ class Bookmark(NamedTuple):
     """A place in a Hub stream from which reading can go on."""
 
     state: dict[str, Any]
-    size: int = 2**62  # so that it ends its job, and is committed soon
-
-    def encode(self, _: object) -> None:
-        """It has no tokens."""
 
 
 class Unusable(Exception):

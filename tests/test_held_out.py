@@ -73,7 +73,7 @@ LAYOUTS = [
     "+cooking_qa.jsonl +web_dev_qa.jsonl +unit_test_qa.jsonl",
     "+sft_train_50k.jsonl -sft_test_small.jsonl",
     "+wiki.train.jsonl ?wiki.valid.txt",
-    "+a.py +requirements.txt -requirements-dev.txt",
+    "+prepare.py +corpus.txt ?corpus.valid.txt",
     "+SquadTrain.jsonl -SquadTest.jsonl",
     "+train.jsonl ?dev_v2.jsonl +prepare.py",
     "+training.md +blood-test-2024.md +the-train.txt +the-test-of-time.txt",
