@@ -211,7 +211,7 @@ def test_the_size_is_said_before_the_copy(tmp_path, capsys, monkeypatch):
         raise KeyboardInterrupt
 
     path = shard(tmp_path / "a.hf", [with_ids("CCO", **{HIDDEN: [0.5] * 768})] * 1000)
-    monkeypatch.setattr(store.Writer, "add_row", interrupt)
+    monkeypatch.setattr(store.Writer, "add_rows", interrupt)
     with pytest.raises(KeyboardInterrupt):
         prepare(path, "--tokenizer", "bytes")
     assert "1,000 rows, about 1.58 MB" in capsys.readouterr().err and not os.listdir()

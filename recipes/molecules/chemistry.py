@@ -137,10 +137,10 @@ def search(
 
     # Where the greedy guess has the very embedding, nothing can be nearer.
     missed = [i for i, target in enumerate(embeddings) if distances([best[i]], target)[0]]
-    K = n - 1
-    at_once = max(1, generation_batch(model) // K)  # a molecule's beams must all be in one batch
+    room = generation_batch(model)
+    K = min(n - 1, room)  # the beams must all be in one batch; any further candidates are samples
     allowed = torch.ones(len(tokenizer), dtype=torch.bool, device=model.head.device)
-    for some in chunks(progress(missed, len(missed), "searched"), at_once):
+    for some in chunks(progress(missed, len(missed), "searched"), room // K):
         prompts = [[tokenizer.start]] * len(some)
         targets = [embeddings[i] for i in some]
         found = beam_search(
@@ -148,6 +148,7 @@ def search(
         )
         for i, target, beams in zip(some, targets, found, strict=True):
             candidates = [best[i], *(text_of(ids, tokenizer) for ids in beams)]
+            candidates += decode(model, tokenizer, [target] * (n - 1 - K), temperature=1)
             best[i] = candidates[np.argmin(distances(candidates, target))]
     return best
 

@@ -4,11 +4,11 @@ SMILES are canonicalised, deduplicated and tokenized. Rows that have both ids an
 by the ten million, which would take RDKit hours, so those are copied as they are spelled.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, compress, islice
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from config import Reading, Settings
 from data import permute
 from errors import UserError
 from formats.splitting import hash_of, held_out
-from formats.store import Writer
+from formats.store import Entry, Writer
 from ingest import sources, tables, textfiles
 from ingest.corpora import cached
 from ingest.folders import make_folder
@@ -213,7 +213,7 @@ def _write(options: Options, part: Part, tokenizer: Any, folder: Path, key: str 
     rows = (Row("", text) for text in held)
     held |= {smiles for _, smiles in in_workers(_canonical, rows, 2000, Skipped())}
 
-    def read(given: Sequence[Source]) -> tuple[Found, int]:
+    def read(given: Sequence[Source]) -> tuple[Iterable[Row], int]:
         nonlocal tokenizer
         if options.has_ids(given):
             n_rows = _count(options, given, tokenizer)
@@ -227,14 +227,19 @@ def _write(options: Options, part: Part, tokenizer: Any, folder: Path, key: str 
     def store(given: Sequence[Source], folder: Path, held: set[str], **more: Any) -> int:
         rows, n_rows = read(given)
         with closing(Writer(folder, tokenizer)) as writer:
-            if opening := list(islice(rows, 256)):
-                _check_opening(opening, n_rows, writer)
-            for where, text, embedding, ids in progress(chain(opening, rows), n_rows, "stored"):
-                if text in held:
-                    skipped.add("molecules that are also in the validation or test files", where)
-                else:
-                    writer.add_row(ids, 1, embedding, where, hash_of(text.encode()))
-                    writer.completions += 1
+            for number, chunk in enumerate(chunks(progress(rows, n_rows, "stored"), 256)):
+                if not number:
+                    _check_opening(chunk, n_rows, writer)
+                entries = []
+                for where, text, embedding, ids in chunk:
+                    if text in held:
+                        skipped.add(
+                            "molecules that are also in the validation or test files", where
+                        )
+                    else:
+                        entries.append(Entry(ids, 1, embedding, where, hash_of(text.encode())))
+                writer.add_rows(entries)
+                writer.completions += len(entries)
             if not writer.completions:
                 skipped.report()
                 raise UserError(f"no molecule is left in {sources.describe(given)}")

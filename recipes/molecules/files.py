@@ -16,15 +16,12 @@ from formats.store import check_ids
 from ingest import marks, tables, textfiles
 from ingest.rows import read_table
 from ingest.textfiles import CSV_SUFFIXES, OtherFields
-from recipes.molecules.chemistry import canonical, rdkit, text_of
+from recipes.molecules.chemistry import canonical, rdkit
 from support.console import Skipped
 from tokenizer import Tokenizer
 
 HIDDEN = "encoder_hidden_states"
-# Data for translation models has a space between any two tokens, as in "C C ( = O ) O".
-# But in "7 N" and "N 7" the digit is an id.
-_TOKEN = r"(\[[^\]\s]*\]|Br|Cl|%\d\d|@@|[^\s,;])"
-_SPACED = re.compile(rf"(?<![^\s,;])(?!\d){_TOKEN}(?! \d$)( {_TOKEN})+(?![^\s,;])")
+_TOKEN = re.compile(r"\[[^\]]*\]|Br|Cl|%\d\d|@@|.")
 _EXTENSION = re.compile(r" +\|[^|]*\|?")  # CXSMILES' notes, as in "CCO |&1:1|"
 
 
@@ -50,13 +47,14 @@ def read_ids(
         skipped.add("files without input_ids", path)
         return
     marks = {tokenizer.start, tokenizer.end, dict(tokenizer.roles).get("pad")}
+    space = " " * tokenizer.prefix_space
     for row in read_table(path, split, reading, skipped):
         if isinstance(row, textfiles.Text) or row.has_text or row.condition is None:
             raise UserError(f"{getattr(row, 'where', path)} needs both input_ids and {HIDDEN}")
         check_ids(row.content[0], tokenizer, row.where)
         ids = [id for id in row.content[0].tolist() if id not in marks]
         whole = np.array([tokenizer.start, *ids, tokenizer.end])
-        yield Row(row.where, text_of(ids, tokenizer), row.condition, whole)
+        yield Row(row.where, tokenizer.decode(ids).removeprefix(space), row.condition, whole)
 
 
 def read_smiles(path: Path, split: str, column: str, reading: Reading, skipped: Skipped) -> Found:
@@ -77,8 +75,8 @@ def read_smiles(path: Path, split: str, column: str, reading: Reading, skipped: 
     def from_table(rows: tables.Rows) -> Found:
         for where, row in marks.in_split(rows, split, skipped):
             fields = tables.lowered(row)
-            cell = _cleaned(str(fields[the_column(fields)] or ""))
-            yield Row(where, cell, tables.nested(fields.get(HIDDEN)))
+            cell = _EXTENSION.sub("", str(fields[the_column(fields)] or "").strip())
+            yield Row(where, _joined(cell.split()) or cell, tables.nested(fields.get(HIDDEN)))
 
     def from_list() -> Found:
         lines = textfiles.lines(path, reading.encoding)
@@ -112,14 +110,25 @@ def _cell(cells: list[str], index: int) -> str:
 
 
 def _cells(line: str) -> list[str]:
-    return re.findall(r"[^\s,;]+", _cleaned(line.replace('"', "")))
+    cells: list[str] = []
+    for part in re.split("[\t,;]", _EXTENSION.sub("", line).replace('"', "")):
+        words = part.split()
+        for start, stop in (0, len(words)), (0, -1), (1, len(words)):  # alone, or beside a name
+            if canonical(smiles := _joined(words[start:stop])):
+                words[start:stop] = [smiles]
+                break
+        else:
+            if sum(map(bool, map(_TOKEN.fullmatch, words[:4]))) > 2:
+                words = ["".join(words)]  # a broken one must not pass for its first atom
+        cells += words
+    return cells
 
 
-def _cleaned(text: str) -> str:
-    text = _EXTENSION.sub("", text.strip())
-    if re.search(" .*[()]", text) and canonical(whole := text.replace(" ", "")):
-        return whole  # it was cut into fragments, and the first must not pass for the molecule
-    return _SPACED.sub(lambda found: found[0].replace(" ", ""), text)
+def _joined(words: list[str]) -> str:
+    """Data for translation models has spaces between a SMILES's tokens. Else this gives ""."""
+    fragment = any(word.count("(") != word.count(")") or word[0] in "(=#" for word in words[1:])
+    is_spaced = len(words) > 1 and (fragment or all(map(_TOKEN.fullmatch, words)))
+    return "".join(words) if is_spaced else ""
 
 
 def _from_sdf(path: Path, encoding: str) -> Found:
