@@ -13,22 +13,20 @@ import shutil
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import checkpoint
-import curriculum
 from batches import Batcher
 from config import Settings
-from curriculum import POOLS, STAGES, Curriculum, MixedCurriculum
-from data import Data, Example, Joined, Mixture, Sampler
+from curriculum import POOLS, Curriculum, MixedCurriculum
+from data import Data, Mixture, Sampler
 from devices import Machine
 from errors import OUT_OF_MEMORY, Diverged, UserError
 from formats import checks
@@ -41,9 +39,9 @@ from support import files
 from support.console import say
 from training import setup, starting
 from training.parallel import slice_like, whole, whole_model
-from training.progress import Progress, announce
+from training.progress import Progress, announce, open_tracker
 from training.signals import StopSignal
-from training.validation import Validation, rounds
+from training.validation import Validation, difficulty
 
 __all__ = ["Run", "make_sampler", "read_metrics"]
 _TAKEN = "format", "metrics", "weights", "trained_weights", "optimizer", "optimizer_class"
@@ -51,7 +49,7 @@ _TAKEN = "format", "metrics", "weights", "trained_weights", "optimizer", "optimi
 
 @dataclass
 class Run:
-    """Use it in a `with` block, which restores the newest checkpoint and locks the folder."""
+    """Use it as in `with Run(...).open() as run`."""
 
     settings: Settings
     plan: Plan
@@ -68,44 +66,39 @@ class Run:
         self._signal = StopSignal(self.machine)
         self._kept: dict[str, Any] = {}
         self._validated = self.model  # whose weights are validated, and make the checkpoint
-        self._track: Callable[[Metrics], None] = lambda metrics: None
         self._logged = -1  # the last step in the log
         self._clock = 0.0  # since when training time has not been counted
         self._is_between_updates = False  # whether the weights are those of the last counted step
-        self._scores: dict[Path, float] = {}  # of the checkpoints, oldest first; lower is better
-        self._resumable: list[Path] = []  # those that may still have their optimizer's state
 
     # Restoring.
 
-    def __enter__(self) -> "Run":
+    @contextmanager
+    def open(self) -> Iterator["Run"]:
+        """Lock the folder, and restore its newest checkpoint."""
         if self.settings.shard and not isinstance(self.optimizer, Optimizer):
             raise UserError("--shard takes only the optimizer of optim.py; leave it out")
-        with ExitStack() as held:
-            held.enter_context(self._signal)
-            held.enter_context(self.progress)
-            self._stored, self.second_warmup = self.machine.from_main(lambda: self._open(held))
+        with self.progress, ExitStack() as held:
+            self._signal.listen(held)
+            self._stored, self.second_warmup = self.machine.from_main(lambda: self._take_over(held))
             if self._stored:
                 self._restore()
-            held.enter_context(self.optimizer.register_step_pre_hook(self._begin_update))
-            self._held = held.pop_all()
-        return self
+            try:
+                with self.optimizer.register_step_pre_hook(self._begin_update):
+                    yield self
+            except Exception as error:
+                # If memory has run out, save the last whole step. Several ranks cannot, since the
+                # others are waiting for this one in the middle of a step.
+                can_save = self._is_between_updates and self.machine.world == 1
+                if can_save and re.search(OUT_OF_MEMORY, str(error)):
+                    traceback.clear_frames(error.__traceback__)  # frees the failed step's tensors
+                    self.model.zero_grad()
+                    self.save()
+                raise
 
     def _begin_update(self, *_: Any) -> None:
         self._is_between_updates = False
 
-    def __exit__(self, kind: Any, error: BaseException | None, stack: Any) -> None:
-        """If memory has run out, save the last whole step. Several ranks cannot, since the others
-        are waiting for this one in the middle of a step."""
-        try:
-            can_save = self._is_between_updates and self.machine.world == 1
-            if can_save and re.search(OUT_OF_MEMORY, str(error)):
-                traceback.clear_frames(stack)  # which frees the failed step's tensors
-                self.model.zero_grad()
-                self.save()
-        finally:
-            self._held.__exit__(kind, error, stack)
-
-    def _open(self, held: ExitStack) -> tuple[dict[str, Any], range]:
+    def _take_over(self, held: ExitStack) -> tuple[dict[str, Any], range]:
         """On the first rank: the state to go on from, and the steps of any second warm-up."""
         settings, folder = self.settings, self.folder
         if folder.is_file() or folder.resolve() in [Path(name).resolve() for name in settings.data]:
@@ -118,13 +111,9 @@ class Run:
         state = starting.find_state(settings, described, type(self.optimizer).__name__)
         step = state["metrics"]["step"] if state else 0
         starting.check_room(settings, self.plan, self.model, step)
-        starting.tidy(folder, described, self.data, step)
-        self._resumable = list(checkpoints(folder).values())
-        self._scores = {saved: checkpoint.score_of(saved) for saved in self._resumable}
-        if settings.track != "none":
-            from training.progress import open_tracker
-
-            self._track = held.enter_context(open_tracker(described, step))
+        starting.tidy(settings, described, self.data, step)
+        self._best = min(map(checkpoint.score_of, checkpoints(folder).values()), default=math.inf)
+        self._track = held.enter_context(open_tracker(described, step))
         return state, range(*described["second_warmup"])
 
     def _restore(self) -> None:
@@ -139,16 +128,15 @@ class Run:
         self.metrics = stored["metrics"]
 
     def _restore_optimizer(self, stored: dict[str, Any]) -> None:
-        """We store its state by the weights' names. torch numbers them, through all the groups."""
-        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
-        numbers = {weight: number for number, weight in enumerate(weights)}
-        state: dict[int, dict[str, Any]] = {}
+        """Its state is stored under names like `wte.weight.exp_avg`."""
+        optimizer = self.optimizer
+        trained = {weight for group in optimizer.param_groups for weight in group["params"]}
         for dotted, value in stored.items():
             name, _, key = dotted.rpartition(".")
             weight = self.model.get_parameter(name)
-            if weight in numbers:
-                state.setdefault(numbers[weight], {})[key] = slice_like(value, weight)
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+            if weight in trained:
+                optimizer.state[weight][key] = slice_like(value, weight)
+        optimizer.load_state_dict(optimizer.state_dict())  # which moves each tensor to its device
 
     def keep(self, name: str, state: Any, validate: bool = False) -> Any:
         """Save `state`, which is anything with a `state_dict`, in every checkpoint. It is returned,
@@ -174,12 +162,12 @@ class Run:
 
     def first_step(self) -> int:
         """The step to go on with. By now the model is final, so this checks it a last time."""
+        plan, step = self.plan, self.metrics["step"]
         measured = self._check(self.model)
-        announce(self.settings, self.plan, self.data, self.model, self.optimizer, self.validation)
+        announce(self.settings, plan, self.data, self.model, self.optimizer, self.validation, step)
         checks.report(measured)
         self._stored = {}
         self._clock = time.perf_counter()
-        plan, step = self.plan, self.metrics["step"]
         if step:
             is_due = plan.is_due(plan.eval_every, step) or step == plan.paced_steps
             if is_due and "val_loss" not in self.metrics:  # memory ran out in this validation
@@ -247,7 +235,7 @@ class Run:
     def _off_the_clock(self) -> Iterator[None]:
         """Read the step's metrics, which is a CPU-GPU sync, and stop if the run has diverged. What
         is done inside the block does not count as training time."""
-        self.metrics = metrics = self._read(self.metrics)
+        self.metrics = metrics = json.loads(json.dumps(self.metrics, default=self._mean))
         metrics["seconds"] += time.perf_counter() - self._clock
         # An overflow in fp16 is the scaler's business, until halving the scale no longer helps.
         has_overflowed = not math.isfinite(metrics.get("grad_norm") or 0)
@@ -256,15 +244,9 @@ class Run:
         yield
         self._clock = time.perf_counter()
 
-    def _read(self, value: Any) -> Any:
-        """With each tensor in it as plain numbers, its mean over the ranks."""
-        if isinstance(value, dict):
-            return {name: self._read(inner) for name, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(self._read, value))
-        if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-            return (self.machine.sum(whole(value).tolist()) / self.machine.world).tolist()
-        return value
+    def _mean(self, tensor: Any) -> Any:
+        """Over the ranks, as plain numbers. `json` calls this for whatever it cannot write."""
+        return (self.machine.sum(whole(tensor).tolist()) / self.machine.world).tolist()
 
     def _append_to_log(self) -> None:
         metrics = self.metrics
@@ -280,16 +262,15 @@ class Run:
 
     def is_best(self) -> bool:
         """Whether this step has been validated, and has beaten every checkpoint so far."""
-        if (score := self._score()) is None:
-            return False
-        return self.machine.from_main(lambda: score < min(self._scores.values(), default=math.inf))
+        is_validated = self.plan.best in self.metrics
+        return is_validated and self.machine.from_main(lambda: self._score() < self._best)
 
-    def _score(self) -> float | None:
+    def _score(self) -> float:
         """This step's --best, such that lower is better. On a few rows the best would be luck, so
         then there is none, and a run's folder means its last checkpoint."""
         has_few_rows = self.data.notes.get("start_token") and len(self.data.val) < 10
         if self.plan.best not in self.metrics or has_few_rows:
-            return None
+            return math.inf
         return self.metrics[self.plan.best] * (1 if self.validation.lower_is_better else -1)
 
     def save(self) -> None:
@@ -323,16 +304,16 @@ class Run:
         return fetched
 
     def _write(self, model: GPT, state: dict[str, Any]) -> None:
-        settings, step = self.settings, self.metrics["step"]
+        step = self.metrics["step"]
         folder = self.folder / f"step-{step:06d}"
         draft = folder.with_suffix(".partial")
         info: dict[str, Any] = {
             "metrics": _finite(self.metrics),
-            "badness": self._score(),
+            "badness": _finite(self._score()),
             "notes": self.data.notes,
-            "keeps_state": starting.keeps_state(settings, self.plan, step),
+            "keeps_state": starting.keeps_state(self.settings, self.plan, step),
         }
-        self._scores[folder] = math.inf if info["badness"] is None else info["badness"]
+        self._best = min(self._best, self._score())
         if folder.exists():  # no step has been made since, but it may have been validated
             path = folder / checkpoint.INFO
             return files.write_json(path, files.read_json(path) | info)
@@ -349,29 +330,12 @@ class Run:
             ) from error
         if not measured.loads:
             raise UserError(f"{setup.NOT_LOADABLE}. Its weights are in {folder}")
-        self._resumable.append(folder)
-        self._prune(n_resumable=1 if step == self.plan.steps else 2)
-
-    def _prune(self, n_resumable: int) -> None:
-        """Keep the best checkpoint, the --keep newest (with 0, all) and those of --keep-state.
-        Until the run is finished, the two newest stay whole, so one damaged file cannot lose it."""
-        while len(self._resumable) > n_resumable:
-            folder = self._resumable.pop(0)
-            if not checkpoint.peek(folder, "keeps_state"):
-                (folder / checkpoint.RESUME).unlink(missing_ok=True)
-        if not self.settings.keep:
-            return
-        newest_first = list(self._scores)[::-1]
-        best = min(newest_first, key=lambda folder: self._scores[folder])
-        for folder in set(newest_first[max(self.settings.keep, n_resumable) :]) - {best}:
-            del self._scores[folder]
-            if folder.exists() and not checkpoint.peek(folder, "keeps_state"):
-                files.delete(folder)
+        starting.prune(self.folder, self.settings.keep, is_finished=step == self.plan.steps)
 
 
-def _finite(metrics: Metrics) -> Metrics:
+def _finite(value: Any) -> Any:
     """JSON has no infinity and no NaN, so they become null."""
-    return json.loads(json.dumps(metrics), parse_constant=lambda _: None)
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 
 def make_sampler(run: Run, batcher: Batcher) -> Sampler:
@@ -380,53 +344,18 @@ def make_sampler(run: Run, batcher: Batcher) -> Sampler:
     shuffle = data.train, plan.batch_size, plan.seed, data.opening
     if plan.curriculum == "noop":
         return Mixture(*shuffle, weights=plan.weights) if plan.weights else Sampler(*shuffle)
-    kind = partial(MixedCurriculum, weights=plan.weights) if plan.weights else Curriculum
-    sampler = kind(
-        *shuffle,
-        pools=POOLS[plan.curriculum],
-        paced_steps=plan.paced_steps,
-        difficulty=lambda indices: difficulty(indices, run, batcher),
-        ranks_again=plan.difficulty == "loss",
-    )
-    return run.keep("curriculum", sampler)
-
-
-def difficulty(indices: np.ndarray, run: Run, batcher: Batcher) -> np.ndarray:
-    """Of the training examples at `indices`, by the measure that --difficulty names."""
-    plan, machine, dataset = run.plan, run.machine, Joined(run.data.train)
 
     def tick(done: float) -> None:
         if run.stop_requested():
             raise InterruptedError
         run.progress.show(f"ranking the examples  {done:.0%}", done)
 
-    def chunks(size: int = 1000) -> Iterator[tuple[np.ndarray, list[Example]]]:
-        return rounds(dataset, indices, size, machine, tick)
-
-    found = np.zeros(len(indices))
-    if plan.difficulty == "rarity":
-        counts = np.zeros(len(run.data.tokenizer))
-        for _, examples in chunks():
-            np.add.at(counts, np.concatenate([example.ids[1:] for example in examples]), 1.0)
-        counts = machine.sum(counts)
-        n_tokens = counts.sum()
-        for places, examples in chunks():
-            found[places] = [curriculum.rarity(example, counts, n_tokens) for example in examples]
-    elif plan.difficulty == "entropy":
-        for places, examples in chunks():
-            found[places] = list(map(curriculum.entropy, examples))
-    else:
-        # Scoring a token costs a third of training on it, and must not outweigh the stage.
-        is_costly = len(indices) > 2 * plan.paced_steps * plan.batch_size / STAGES
-        model = whole_model(run.model)
-        with machine.evaluating(model):
-            for places, examples in chunks(batcher.max_sequences):
-                scored = list(map(_first_third, examples)) if is_costly else examples
-                found[places] = curriculum.loss(scored, model, batcher)
-    return machine.sum(found)
-
-
-def _first_third(example: Example) -> Example:
-    counted = example.is_target.cumsum()
-    keep = slice(max(2, np.searchsorted(counted, counted[-1] / 3) + 1))
-    return Example(example.ids[keep], example.is_target[keep], example.condition)
+    kind = partial(MixedCurriculum, weights=plan.weights) if plan.weights else Curriculum
+    sampler = kind(
+        *shuffle,
+        pools=POOLS[plan.curriculum],
+        paced_steps=plan.paced_steps,
+        difficulty=partial(difficulty, plan, data, run.model, run.machine, batcher, tick),
+        ranks_again=plan.difficulty == "loss",
+    )
+    return run.keep("curriculum", sampler)

@@ -204,9 +204,9 @@ def build_and_fit(
     optimizer = make_optimizer(model, plan, machine)
     validation = Validation(data, plan, machine, batcher, evaluation)
 
-    # Entering the run is what resumes it. If its folder has a checkpoint, the weights are copied
+    # Opening the run is what resumes it. If its folder has a checkpoint, the weights are copied
     # into `model`, the moving averages into `optimizer`, and `run.first_step()` is the next step.
-    with Run(settings, plan, data, machine, model, optimizer, validation) as run:
+    with Run(settings, plan, data, machine, model, optimizer, validation).open() as run:
         sampler = make_sampler(run, batcher)  # a shuffle (data.py), or a curriculum (curriculum.py)
         schedule = make_schedule(plan, run.second_warmup)  # a warm-up, and then a decay
         with suppress(InterruptedError):  # Ctrl-C, while a curriculum was ranking its examples

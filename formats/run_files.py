@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -61,20 +61,14 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 
 def read_metrics(run: Path) -> list[Metrics]:
-    return [metrics for metrics, _ in log_lines(run / LOG if run.is_dir() else run)]
-
-
-def log_lines(path: Path) -> Iterator[tuple[Metrics, int]]:
-    """Each line's metrics, and where it ends. A crash can leave part of a last line."""
+    """Given the run or its log. A crash can leave part of a last line, which is left out."""
+    path = run / LOG if run.is_dir() else run
     if not path.exists():
-        return
-    with path.open("rb") as log:
-        try:
-            for line in log:
-                if line.endswith(b"\n") and line.strip():
-                    yield json.loads(line), log.tell()
-        except ValueError as error:
-            raise UserError(f"{path} has a line that is not JSON; remove that line") from error
+        return []
+    try:
+        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1] if line.strip()]
+    except ValueError as error:
+        raise UserError(f"{path} has a line that is not JSON; remove that line") from error
 
 
 # Going on from a stored run: which settings it hands down, and which may change.

@@ -29,11 +29,10 @@ def test_samples_and_the_plot_come_as_it_validates_and_change_nothing(
 ):
     pytest.importorskip("matplotlib")
     flags = dict(eval_every=2, dropout=0.1)
-    monkeypatch.setattr(progress, "SAMPLE_SHARE", 0)
+    monkeypatch.setattr(progress, "PAUSE", 1e6)
     quiet = run_training(corpus, tmp_path / "quiet", **flags)
     assert not re.search("val_loss.*\n  ", capsys.readouterr().err)
-    monkeypatch.setattr(progress, "SAMPLE_SHARE", 1e6)
-    monkeypatch.setattr(progress, "PLOT_PAUSE", 0)
+    monkeypatch.setattr(progress, "PAUSE", 0)
     monkeypatch.setattr(progress, "find_spec", importlib.util.find_spec)
     interrupted_at(3, corpus, tmp_path / "run", **flags)
     early = (tmp_path / "run/loss.png").read_bytes()

@@ -17,15 +17,14 @@ from data import Data, Joined, sample_lengths, shuffled
 from devices import Machine, choose_machine, parameter_counts, peak_memory
 from errors import UserError, command, how_to_install, need, summary
 from formats.run_files import read_metrics, run_name
-from generate import Sampling, next_tokens
+from generate import Sampling, generate
 from model import GPT
 from plan import Plan
 from support.console import StatusLine, count, duration, is_first_rank, say, size, warn
 from training.starting import room_needed
 from training.validation import Validation
 
-SAMPLE_SHARE = 0.02  # of the training time, that samples may take
-PLOT_PAUSE = 20  # seconds between two drawings of loss.png, at least
+PAUSE = 20  # the least seconds between two samples, or two drawings of loss.png
 
 
 def announce(
@@ -35,6 +34,7 @@ def announce(
     model: GPT,
     optimizer: torch.optim.Optimizer,
     validation: Validation,
+    step: int,
 ) -> None:
     config, machine, train = model.config, validation.machine, Joined(data.train)
     length = sample_lengths(train).mean()
@@ -61,7 +61,8 @@ def announce(
         f"lr       {', '.join(rates)}; {plan.warmup_steps} steps of warm-up, then {plan.schedule}\n"
         f"best     the {'lowest' if validation.lower_is_better else 'highest'} {plan.best}\n"
         f"machine  {', '.join(how)}, micro-batch {validation.batcher.n_sequences(round(length))}\n"
-        f"folder   {settings.out}, up to {size(room_needed(settings, plan, model))} of checkpoints"
+        f"folder   {settings.out}, "
+        f"up to {size(room_needed(settings, plan, model, step))} of checkpoints"
     )
     # Four epochs are about as good as new text; 20 tokens a parameter make a good model.
     offered = 4 * len(train) * length / active
@@ -79,7 +80,7 @@ class Progress(StatusLine):
         self.plan, self.data, self.machine, self.folder = plan, data, machine, folder
         self._step_tokens = plan.batch_size * sample_lengths(Joined(data.train)).mean()
         self._first: tuple[float, float] | None = None  # the time and the steps done at first
-        self._sampled = self._plotted = time.monotonic()
+        self._sampled = time.monotonic()
 
     def update(self, steps_done: float, loss: torch.Tensor) -> None:
         """After each micro-batch, so that the line moves even when a step takes minutes."""
@@ -102,18 +103,16 @@ class Progress(StatusLine):
             return
         say(f"step {step}  " + "  ".join(f"{name} {x:.4g}" for name, x in scores.items()))
 
-        now = time.monotonic()
-        seconds = SAMPLE_SHARE * (now - self._sampled)
-        if seconds > 0.04 and "recipe" not in self.data.notes:  # else it is hardly a word
-            with self.machine.evaluating(model):
-                say(f"  {_continue(model, self.data, step, 48, now + seconds)!r}")
+        is_due = time.monotonic() > self._sampled + PAUSE
+        if is_due:
             self._sampled = time.monotonic()
-        is_last = step == self.plan.steps
-        if find_spec("matplotlib") and (is_last or now > self._plotted + PLOT_PAUSE):
+            if "recipe" not in self.data.notes:  # whose tokens are no text
+                with self.machine.evaluating(model):
+                    say(f"  {_continue(model, self.data, step, 48)!r}")
+        if find_spec("matplotlib") and (is_due or step == self.plan.steps):
             from training import plots
 
             plots.draw_run(self.folder, self.folder / "loss.png")
-            self._plotted = now
 
     def conclude(self) -> None:
         """The whole run in one line."""
@@ -126,29 +125,23 @@ class Progress(StatusLine):
         first, best, last = validated[0], min(trained, key=itemgetter("val_loss")), trained[-1]
         before = "" if first["step"] else f"{first['val_loss']:.4f} before training, "
         memory = peak_memory(self.machine)
+        peak = f"; peak memory {size(memory)}" if memory else ""
         say(
             f"done: val_loss {before}best {best['val_loss']:.4f} at step {best['step']}, "
             f"last {last['val_loss']:.4f}; {count(last['tokens'])} tokens in "
-            f"{duration(last['seconds'])}, {count(last['tokens'] / last['seconds'])} tokens/s"
-            + f"; peak memory {size(memory)}"
-            * bool(memory)
+            f"{duration(last['seconds'])}, {count(last['tokens'] / last['seconds'])} tokens/s{peak}"
         )
 
 
-def _continue(
-    model: GPT, data: Data, seed: int, max_tokens: int, deadline: float = torch.inf
-) -> str:
+def _continue(model: GPT, data: Data, seed: int, max_tokens: int) -> str:
     """The opening of something that the model has not seen, and how it goes on."""
     example, tokenizer = next(shuffled(data.val, seed)), data.tokenizer
     n_given = example.is_target.argmax() if data.notes.get("start_token") else 8
     ids = example.ids[:n_given].tolist()
     sampling = Sampling(max(1, min(max_tokens, model.config.context - len(ids))))
     conditions = [] if example.condition is None else [example.condition]
-    for [token] in next_tokens(model, tokenizer, [list(ids)], sampling, conditions):
-        ids.append(token)
-        if token == tokenizer.end or time.monotonic() > deadline:
-            break
-    return tokenizer.decode(id for id in ids if id not in tokenizer.control)
+    [written] = generate(model, tokenizer, [ids], sampling, conditions)
+    return tokenizer.decode(id for id in ids + written if id not in tokenizer.control)
 
 
 def show_sample(run: Path, data: Data, settings: Settings) -> None:
@@ -178,7 +171,9 @@ def open_tracker(
     """A function that takes each step's metrics, for the run of this run.json, from `step` on."""
     settings, id = described["settings"], described["id"]
     folder = Path(settings["out"]).absolute()
-    if settings["track"] == "tensorboard":
+    if settings["track"] == "none":
+        yield lambda metrics: None
+    elif settings["track"] == "tensorboard":
         library = need("torch.utils.tensorboard", "tensorboard")
         with library.SummaryWriter(folder / "tensorboard", purge_step=step) as writer:
 

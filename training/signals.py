@@ -4,7 +4,7 @@ same place on every rank."""
 
 import signal
 import threading
-from typing import Any
+from contextlib import ExitStack
 
 from devices import Machine
 
@@ -13,19 +13,16 @@ class StopSignal:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self._received = 0  # the number of the signal that came to this rank
-        self._handlers: dict[int, Any] = {}
 
-    def __enter__(self) -> None:
+    def listen(self, held: ExitStack) -> None:
+        """Until `held` is closed, which puts the earlier handlers back."""
         numbers = [signal.SIGINT, signal.SIGTERM]
         if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             numbers.append(signal.SIGHUP)  # Windows lacks it, and `nohup` has it ignored
         if threading.current_thread() is threading.main_thread():
             for number in numbers:
-                self._handlers[number] = signal.signal(number, self._set_flag)
-
-    def __exit__(self, *error: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+                earlier = signal.signal(number, self._set_flag)
+                held.callback(signal.signal, number, earlier)
 
     def _set_flag(self, number: int, _: object) -> None:
         if self._received == number == signal.SIGINT and self.machine.world == 1:

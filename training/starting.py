@@ -1,4 +1,5 @@
 """Take over a run's folder: check that it holds this run or none, and find the state to go on from.
+Then keep the folder within the room that it was planned to take.
 
 This runs on the first rank alone, which holds the folder's lock.
 """
@@ -29,7 +30,7 @@ from formats.run_files import (
     check_same_run,
     checkpoints,
     differences,
-    log_lines,
+    read_metrics,
     run_around,
     stored_run,
 )
@@ -37,7 +38,7 @@ from model import GPT
 from plan import Plan, with_shape
 from support import files
 from support.console import say, size, warn
-from support.files import digest, write_json, write_text
+from support.files import digest
 
 
 def describe(settings: Settings, plan: Plan, data: Data) -> dict[str, Any]:
@@ -93,39 +94,9 @@ def find_state(settings: Settings, now: dict[str, Any], optimizer_class: str) ->
     return state
 
 
-def room_needed(settings: Settings, plan: Plan, model: GPT, step: int = 0) -> int:
-    """The most bytes that the checkpoints will take at once, going on from `step`."""
-    saved = {*checkpoints(Path(settings.out)), plan.steps}
-    for every in filter(None, [plan.save_every, plan.eval_every]):  # each validation may be a best
-        saved.update(range(step - step % every + every, plan.steps, every))
-    spared = sum(keeps_state(settings, plan, number) for number in saved - {plan.steps})
-    # Pruning comes after saving, so there is one more than the newest ones and the best.
-    n_models = min(len(saved), max(settings.keep or len(saved), 2) + 2 + spared)
-    n_states = min(len(saved), 3 + spared)
-    weights = 4 * parameter_counts(model)[0]  # the optimizer has up to two numbers for each
-    tokenizer = 100 * model.config.vocab_size
-    return n_models * (weights + tokenizer) + n_states * 2 * weights
-
-
-def keeps_state(settings: Settings, plan: Plan, step: int) -> bool:
-    """Whether --keep-state spares this step's checkpoint, with its optimizer's state."""
-    every = settings.keep_state * plan.save_every
-    return settings.keep_state == 1 or (every > 0 and step % every == 0)
-
-
-def check_room(settings: Settings, plan: Plan, model: GPT, step: int) -> None:
-    folder, needed = Path(settings.out), room_needed(settings, plan, model, step)
-    used = sum(path.stat().st_size for path in folder.glob("step-*/*"))
-    room = shutil.disk_usage(folder).free + used
-    if needed > room and step < plan.steps:
-        raise UserError(
-            f"the checkpoints will take up to {size(needed)}, and {folder} has room for "
-            f"{size(room)}; keep fewer with --keep N, or choose an --out on another disk"
-        )
-
-
-def tidy(folder: Path, now: dict[str, Any], data: Data, step: int) -> None:
+def tidy(settings: Settings, now: dict[str, Any], data: Data, step: int) -> None:
     """Make the folder ready to go on from `step`. Nothing is deleted until a run is accepted."""
+    folder = Path(settings.out)
     files.evict_outdated()
     for draft in folder.glob("step-*.partial"):
         shutil.rmtree(draft)
@@ -136,9 +107,9 @@ def tidy(folder: Path, now: dict[str, Any], data: Data, step: int) -> None:
     if data.files:
         files.write_json(folder / FILES, data.files)
     # The log may have run ahead of the checkpoint. The checkpoint's own step is logged again.
-    n_bytes = max((end for m, end in log_lines(folder / LOG) if m["step"] < step), default=0)
-    with (folder / LOG).open("ab") as log:
-        log.truncate(n_bytes)
+    source = run_around(settings.branch) if settings.branch and not checkpoints(folder) else folder
+    lines = [json.dumps(line) + "\n" for line in read_metrics(source) if line["step"] < step]
+    files.write_text(folder / LOG, "".join(lines))
 
 
 def _newest(run: Path, allow_changed_code: bool) -> dict[str, Any]:
@@ -192,9 +163,6 @@ def begin(settings: Settings, now: dict[str, Any]) -> dict[str, Any]:
         state["metrics"] = {name: state["metrics"][name] for name in _OF_TRAINING}
 
     say(f"branching from {folder}")
-    write_json(Path(settings.out, "run.json"), now)  # first, so that the log is known as ours
-    log = run / "metrics.jsonl"
-    write_text(Path(settings.out, log.name), log.read_text("utf-8") if log.exists() else "")
     return state
 
 
@@ -212,6 +180,53 @@ def _check(settings: Settings, parent: dict[str, Any], now: dict[str, Any], step
             f"the branch begins at step {step} and would end at {steps}; "
             "give a larger --steps, which counts from the parent's start"
         )
+
+
+# The room that checkpoints take, and which of them stay.
+
+
+def room_needed(settings: Settings, plan: Plan, model: GPT, step: int) -> int:
+    """The most bytes that the checkpoints will take at once, going on from `step`."""
+    saved = {*checkpoints(Path(settings.out)), plan.steps}
+    for every in filter(None, [plan.save_every, plan.eval_every]):  # each validation may be a best
+        saved.update(range(step - step % every + every, plan.steps, every))
+    spared = sum(keeps_state(settings, plan, number) for number in saved - {plan.steps})
+    # Pruning comes after saving, so there is one more than the newest ones and the best.
+    n_models = min(len(saved), max(settings.keep or len(saved), 2) + 2 + spared)
+    n_states = min(len(saved), 3 + spared)
+    weights = 4 * parameter_counts(model)[0]  # the optimizer has up to two numbers for each
+    tokenizer = 100 * model.config.vocab_size
+    return n_models * (weights + tokenizer) + n_states * 2 * weights
+
+
+def keeps_state(settings: Settings, plan: Plan, step: int) -> bool:
+    """Whether --keep-state spares this step's checkpoint, with its optimizer's state."""
+    every = settings.keep_state * plan.save_every
+    return settings.keep_state == 1 or (every > 0 and step % every == 0)
+
+
+def check_room(settings: Settings, plan: Plan, model: GPT, step: int) -> None:
+    folder, needed = Path(settings.out), room_needed(settings, plan, model, step)
+    used = sum(path.stat().st_size for path in folder.glob("step-*/*"))
+    room = shutil.disk_usage(folder).free + used
+    if needed > room and step < plan.steps:
+        raise UserError(
+            f"the checkpoints will take up to {size(needed)}, and {folder} has room for "
+            f"{size(room)}; keep fewer with --keep N, or choose an --out on another disk"
+        )
+
+
+def prune(run: Path, keep: int, is_finished: bool) -> None:
+    """Keep the best checkpoint, the --keep newest (with 0, all) and those of --keep-state. Until
+    the run is finished, the two newest can be resumed, so one damaged file cannot lose it."""
+    saved = list(checkpoints(run).values())
+    unwanted = set(saved[:-keep]) - {checkpoint.best_first(run)[0]} if keep else set()
+    for folder in saved[: -1 if is_finished else -2]:
+        state = folder / checkpoint.RESUME
+        if (state.exists() or folder in unwanted) and not checkpoint.peek(folder, "keeps_state"):
+            state.unlink(missing_ok=True)
+            if folder in unwanted:
+                files.delete(folder)
 
 
 # A copy of the code that trained a run, so that a later edit can be noticed and undone.

@@ -2,6 +2,7 @@
 
 eval_revisions.py explains the metrics. Here the ranks share the work: each sums over its part of
 the targets, and means are taken of the sums of all, so that no number of ranks can change them.
+They share the scoring of a curriculum's examples in the same way.
 """
 
 import math
@@ -13,13 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import curriculum
 from batches import Batcher, predictions
-from data import Data, Dataset, Example, fixed_sample
+from data import Data, Dataset, Example, Joined, fixed_sample
 from devices import Machine
 from errors import UserError
 from model import GPT
 from plan import Plan
 from tokenizer import Tokenizer
+from training.parallel import whole_model
 from training.setup import fitting_tokens
 
 Tick = Callable[[float], None]  # is told the fraction of some work that is done
@@ -137,3 +140,46 @@ def scoring_batcher(model: GPT, machine: Machine, micro_batch: int = 0) -> Batch
     if micro_batch:
         return Batcher(micro_batch, context, machine.device)
     return Batcher(4 * (tokens // context), context, machine.device, tokens)
+
+
+def difficulty(
+    plan: Plan,
+    data: Data,
+    model: GPT,
+    machine: Machine,
+    batcher: Batcher,
+    tick: Tick,
+    indices: np.ndarray,
+) -> np.ndarray:
+    """Of the training examples at `indices`, by the measure that --difficulty names."""
+
+    def chunks(size: int = 1000) -> Iterator[tuple[np.ndarray, list[Example]]]:
+        return rounds(Joined(data.train), indices, size, machine, tick)
+
+    found = np.zeros(len(indices))
+    if plan.difficulty == "rarity":
+        counts = np.zeros(len(data.tokenizer))
+        for _, examples in chunks():
+            np.add.at(counts, np.concatenate([example.ids[1:] for example in examples]), 1.0)
+        counts = machine.sum(counts)
+        n_tokens = counts.sum()
+        for places, examples in chunks():
+            found[places] = [curriculum.rarity(example, counts, n_tokens) for example in examples]
+    elif plan.difficulty == "entropy":
+        for places, examples in chunks():
+            found[places] = list(map(curriculum.entropy, examples))
+    else:
+        # Scoring a token costs a third of training on it, and must not outweigh the stage.
+        is_costly = len(indices) > 2 * plan.paced_steps * plan.batch_size / curriculum.STAGES
+        model = whole_model(model)
+        with machine.evaluating(model):
+            for places, examples in chunks(batcher.max_sequences):
+                scored = list(map(_first_third, examples)) if is_costly else examples
+                found[places] = curriculum.loss(scored, model, batcher)
+    return machine.sum(found)
+
+
+def _first_third(example: Example) -> Example:
+    counted = example.is_target.cumsum()
+    keep = slice(max(2, np.searchsorted(counted, counted[-1] / 3) + 1))
+    return Example(example.ids[keep], example.is_target[keep], example.condition)
