@@ -33,6 +33,8 @@ from train import Evaluation, join_ranks
 Verb = Callable[[Sequence[str]], None]
 Judged = Sequence[Mapping[str, float]]  # for each item, its scores
 T = TypeVar("T")
+# A recipe finds its lists by an --include of its own, so what that skips is not worth reporting.
+NOT_INCLUDED = "files outside --include"
 
 
 def run_verb(description: str | None, argv: Sequence[str] | None, *verbs: Verb) -> None:
@@ -84,7 +86,7 @@ class Preparing(Tables):
     def survey(self, reading: Reading, val: Sequence[str] = ()) -> Part:
         """The files to train on, to validate on and to test on."""
         part = joined(divide(self.sources, val, reading, skipped := Skipped()))
-        del skipped.counts["files outside --include"]  # no user's: a recipe's own, for its lists
+        del skipped.counts[NOT_INCLUDED]
         skipped.report()
         return part
 

@@ -209,6 +209,9 @@ def test_a_tested_recording_is_not_trained_on_under_another_name(tmp_path):
     speech.prepare([str(tmp_path / "in"), "--out", str(tmp_path / "data"), "--clusters", "4"])
     lines = corpus.Recordings(str(tmp_path / "data")).lines
     assert sorted(u["name"][0] for u in lines if u["split"] == "train") == ["1", "2", "3"]
+    write_rows(tmp_path / "in/test.jsonl", rows[3:4])  # so the folder would train on a tested one
+    with pytest.raises(UserError, match="holds other data"):
+        speech.prepare([str(tmp_path / "in"), "--out", str(tmp_path / "data"), "--clusters", "4"])
 
 
 def test_from_recordings_to_transcripts_in_two_stages(tmp_path, capsys):
@@ -243,6 +246,7 @@ def test_from_recordings_to_transcripts_in_two_stages(tmp_path, capsys):
     found = json.loads(capsys.readouterr().out)
     n_held_out = len(corpus.Recordings(data).numbers("val"))  # the rest were trained on
     assert (found["wer"], found["words"], found["b_wer"]) == (0, n_held_out, None)
+    assert found["utterances"] + found["skipped"] == 62  # a recording's own file is no skip
 
     speech.prepare([source, "--out", data + "-other", "--clusters", "9"])
     speech.prepare([source, "--out", data + "-alike", "--audio-like", run])

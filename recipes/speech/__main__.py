@@ -179,6 +179,7 @@ class Decoding(Layout, common.Tables, common.Using):
         skipped: Skipped,
         is_scored: bool,
     ) -> Iterator[Utterance]:
+        del skipped.counts[common.NOT_INCLUDED]  # the recordings beside a manifest
         tokenizer = checkpoint.tokenizer_of(self.tokenizer or self.model)
         named = read_utterances(sources, self.reading, skipped, tokenizer, is_scored)
         if is_scored:

@@ -5,7 +5,7 @@ The folder has a row of audio tokens for each utterance, and a line for it in ut
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import chain, compress
@@ -22,7 +22,7 @@ from errors import UserError
 from formats.run_files import read_run, run_around
 from formats.splitting import held_out
 from formats.store import Writer
-from ingest import sources, survey
+from ingest import sources
 from ingest.folders import make_folder
 from recipes.common import Prepared, Preparing, Rejects, encoder_name, write_lines
 from recipes.speech import earlier
@@ -148,6 +148,10 @@ def prepare_speech(options: Options) -> None:
     machine = choose_machine(options.device)
     part = options.survey(Reading(include=LISTS, rename=options.rename), options.val)
     tokenizer = checkpoint.tokenizer_of(options.tokenizer) if options.tokenizer else None
+    test = []
+    for source in part.test:
+        with suppress(UserError):  # a test set need not have a manifest
+            test += read_utterances([source], part.reading, Skipped(), tokenizer, False)
 
     def read(skipped: Skipped) -> list[list[Utterance]]:
         sides = part.train, part.val
@@ -156,10 +160,6 @@ def prepare_speech(options: Options) -> None:
     def write(folder: Path, key: str) -> None:
         """Goes on from whatever an interrupted call has left in `folder`."""
         skipped = Rejects(folder)
-        test = []
-        for source in part.test:
-            with suppress(UserError):  # a test set need not have a manifest
-                test += read_utterances([source], part.reading, Skipped(), tokenizer, False)
         train, held = read(skipped)
         train, held = _split(train, held, test)
         utterances = [u._replace(number=number) for number, u in enumerate(train + held)]
@@ -199,21 +199,21 @@ def prepare_speech(options: Options) -> None:
         chosen.unlink()
         say(f"prepared {len(lines):,} utterances in {options.out}; skipped.tsv lists the rest")
 
-    sides = options.sources, options.val
-    files = [[survey.find(n, Reading(), Skipped()).identity() for n in side] for side in sides]
-    if tokenizer:
-        files.append([[tokenizer.fingerprint]])
-    listed = chain(*read(Skipped()))
-    recordings = sorted({u.path.resolve() for u in listed if u.path and u.path.is_file()})
-    make_folder(options.out, [files, list(map(sources.stamp, recordings))], options, write)
+    # A folder is used again only if no manifest and no recording has changed.
+    manifests = [[one.identity() for one in side] for side in (part.train, part.val, part.test)]
+    listed = chain(*read(Skipped()), test)
+    recordings = [sources.stamp(u.path) for u in listed if u.path and u.path.is_file()]
+    states = [manifests, recordings, tokenizer and tokenizer.fingerprint]
+    make_folder(options.out, states, options, write)
 
 
 def _split(
-    train: Iterable[Utterance], held: Iterable[Utterance], test: Iterable[Utterance]
+    train: list[Utterance], held: list[Utterance], test: list[Utterance]
 ) -> tuple[list[Utterance], ...]:
     """Unless some are held out already, those with the lowest hashes are. No sound that is
     validated or tested on is trained on."""
-    train, held = list(with_sounds(train)), list(with_sounds(held))
+    train = list(with_sounds(train))
+    held = list(with_sounds(held))
     if not held:
         hashes = np.array([u.sound for u in train], np.uint64)
         held = list(compress(train, held_out(hashes, np.ones(len(train)))))

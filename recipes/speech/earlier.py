@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+import checkpoint
 from formats.run_files import checkpoints
 from recipes.speech.tokens import mark
-from support.files import read_json
 
 # The recipe's flags, for a model that did not store them.
 _FIRST_TASKS = dict(
@@ -18,10 +18,9 @@ def add_tasks(settings: dict[str, Any], run: Path, flags: dict[str, Any]) -> Non
     """Format 1 kept these flags in checkpoints, and in the fingerprint unless they were off. At
     first it only hashed them, so today's command has to say them again."""
     stored = {name: flags[name] for name in _FIRST_TASKS if name in flags}
-    for saved in reversed(checkpoints(run).values()):
-        if (saved / "flatgpt.json").exists():
-            stored = read_json(saved / "flatgpt.json").get("notes", {}).get("tasks", stored)
-            break
+    if checkpoints(run):
+        notes: Any = checkpoint.notes_of(str(run))
+        stored = notes.get("tasks", stored)
     tasks: dict[str, Any] = _FIRST_TASKS | stored
     tasks["task_weights"] = list(tasks["task_weights"])
     optional = "span", "drill", "respell", "pack"
