@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from batches import pad_conditions, padded
 from cache import Cache
 from model import GPT, Condition
+from moe import MixtureOfExperts
 from tokenizer import Tokenizer
 
 # Changes the logits (B, V) before each choice, given what each sequence has written so far.
@@ -248,6 +249,10 @@ def probing(model: GPT) -> Iterator[None]:
     eager = torch.compiler.set_stance("force_eager") if model.compiled else nullcontext()
     with ExitStack() as undo:
         for layer in model.modules():
+            # The grouped kernel rounds in another way, which could flip a later router's choice.
+            if isinstance(layer, MixtureOfExperts) and layer.grouped:
+                undo.callback(setattr, layer, "grouped", True)
+                layer.grouped = False
             for name, weight in layer.named_parameters(recurse=False):
                 undo.callback(setattr, layer, name, weight)
                 values = weight.detach().float()

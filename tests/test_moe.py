@@ -18,6 +18,7 @@ import moe
 from batches import collate
 from data import Example
 from devices import parameter_counts
+from formats import checks
 from moe import routing_losses
 
 HAS_KERNEL = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (9, 10)
@@ -139,3 +140,10 @@ def test_the_grouped_kernel_serves_only_if_it_agrees_with_mix(edit, corpus, tmp_
     monkeypatch.setattr("training.setup.has_grouped_kernel", lambda *_: True)
     assert_same_run(plain, run_training(corpus, tmp_path / "run", experts=3), 5e-5)
     assert (8 * 16 * 2 in calls) == (edit == "none")  # a whole step's rows
+
+
+def test_the_grouped_kernels_rounding_never_stops_a_run(monkeypatch):
+    model, grouped_mm = random_model(experts=4), F.grouped_mm
+    monkeypatch.setattr(F, "grouped_mm", lambda *a, **k: 1.01 * grouped_mm(*a, **k))
+    model.h[0].mlp.grouped = True
+    assert checks.measure(model, checks.filler(model, 256), 256).loads and model.h[0].mlp.grouped
