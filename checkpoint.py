@@ -80,6 +80,7 @@ def save(
     info["measured"] = measured._asdict()
     info["answer"] = fingerprint.of_code(config)
     info["second_answer"] = fingerprint.of_code(config, tokenizer.end)
+    info["end"] = tokenizer.end  # the token that it read, since an owner may edit the tokenizer
     write_json(folder / INFO, {"format": FORMAT, **info})
 
 
@@ -160,7 +161,7 @@ def load(
 
             tokens = layouts.without_padding(tokens, config.vocab_size, shown)
         checks.check_forward(model, checks.filler(model, tokens.end))
-        if is_same_code(model, info, tokens.end):
+        if is_same_code(model, info):
             if "measured" in info:
                 checked_length[model] = (
                     config.context if info["measured"]["cache_agrees"] else FAILED
@@ -175,13 +176,13 @@ def load(
     return read_model(str(name), read, cache, weights=True)
 
 
-def is_same_code(model: GPT, info: dict[str, Any], end: int) -> bool:
+def is_same_code(model: GPT, info: dict[str, Any]) -> bool:
     """Whether the code computes what it did when these weights were saved."""
-    if info.get("measured", {}).get("is_edited") and checks.computes_gpt2(model, end):
+    if info.get("measured", {}).get("is_edited") and checks.computes_gpt2(model, info["end"]):
         return False  # the fingerprint cannot see that edit, and it has been undone
     if "answer" in info:
         stored = info["answer"] + info.get("second_answer", [])
-        second = fingerprint.of_code(model.config, end) if "second_answer" in info else []
+        second = fingerprint.of_code(model.config, info["end"]) if "end" in info else []
         return fingerprint.agree(stored, fingerprint.of_code(model.config) + second)
     if "probe" in info:
         from formats import migrate

@@ -82,7 +82,7 @@ class Reading(Flags):
 
 @dataclass(frozen=True)
 class Settings(Reading):
-    preset: str = flag("tiny", "the settings to start from", group="run", common=True)
+    preset: str = flag("tiny", "settings that override the defaults here", group="run", common=True)
     out: str = flag(
         "",
         "the run's folder; given again, it resumes (default: runs/PRESET)",

@@ -266,7 +266,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--seeds", type=int, default=3, metavar="N", help="how many, from --seed on (default: 3)")
     add(
         "--vary", action="append", metavar="FLAG=A,B",
-        help="compare these values, not the nine curricula; A+B=1+2,3+4 moves two flags together",
+        help="compare these values, not the curricula; A+B=1+2,3+4 moves two flags together",
     )  # fmt: skip
     add("--drop-weights", action="store_true", help="delete each run's checkpoints when it is done")
     parser.add_flags(Settings, PRESETS)

@@ -157,4 +157,4 @@ def comparison(first: Curve, other: Curve, compare: Compare) -> str:
             rows.append({"revision": two if one == two else f"{two} - {one}", "loss": change})
     if not rows:
         return ""
-    return f"{columns(rows)}\nThe error is the text's alone. For that of the seed, see sweep.py."
+    return f"{columns(rows)}\n± covers the choice of text, not the seed; sweep.py measures that."

@@ -142,7 +142,7 @@ def _load(location: str, cache: Path | None, scoring: Scoring) -> tuple[Any, Tok
             is_gpt2 = info.get("measured", {}).get("is_gpt2")
             if info and not (is_gpt2 and isinstance(error, Incompatible)):
                 raise
-            say(f"{location} is not the model of today's model.py, so `transformers` scores it")
+            say(f"model.py has been edited, so `transformers` scores the plain GPT-2 in {location}")
     model = causal.load(location, cache, trust)
     if trust and not (folder / INFO).exists():  # its tokenizer may have code of its own too
         theirs = hub.load_pretrained("AutoTokenizer", source, "score", trust, cache_dir=cache)

@@ -324,7 +324,7 @@ def test_two_models_get_their_paired_difference(corpus, tmp_path, capsys):
     printed = capsys.readouterr().out.split(f"{runs[1]} minus {runs[0]}\n")[1]
     line = printed.splitlines()[1]
     assert line.startswith("30 - 2") and f"{b['loss'] - a['loss']:+.4f} ± " in line
-    assert "better" not in printed and "the text's alone" in printed
+    assert "better" not in printed and "not the seed" in printed
 
 
 @pytest.mark.parametrize("sampled", [[], ["--max-tokens", "30"]])

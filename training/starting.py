@@ -75,7 +75,7 @@ def find_state(settings: Settings, now: dict[str, Any], optimizer_class: str) ->
         )
     if checkpoints(folder):
         if before["data"] != now["data"]:  # a release may hash the same tokenizer in another way
-            before["data"]["tokenizer"] = checkpoint.tokenizer_of(settings.origin).fingerprint
+            before["data"]["tokenizer"] = checkpoint.tokenizer_of(str(folder)).fingerprint
         check_same_run(settings, before, now)
         now |= {key: before[key] for key in ("id", "code", "second_warmup") if key in before}
         state = _newest(folder, settings.allow_changed_code)
