@@ -42,7 +42,7 @@ def test_links_lead_to_what_they_name(page):
 # The commands whose flags a page's prose may name. A whole command line is checked further down.
 RECIPE_VERBS = ["prepare", "train", "generate", "score", "demo"]
 SUBJECTS = {
-    "README.md": ["train"],
+    "README.md": ["train", "eval-revisions"],
     "changing.md": ["sweep"],
     "conditions.md": ["train", "sample", "molecules prepare"],
     "data.md": ["train", "prepare"],
