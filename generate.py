@@ -189,16 +189,17 @@ def generation_batch(model: GPT) -> int:
 # For each model, the length up to which the cache has given the plain logits, or FAILED.
 checked_length: WeakKeyDictionary[GPT, int] = WeakKeyDictionary()
 FAILED = -1
+_layers: WeakKeyDictionary[GPT, list[object]] = WeakKeyDictionary()
 
 
 def cache_holds(predictor: Predictor, ids: list[int]) -> bool:
     """Compare the cache with the plain way before it serves a longer sequence than it has been
-    compared on. Each generation also begins with a short comparison, in case of a new edit."""
+    compared on. A model that is new here, or whose layers have changed, gets a short comparison."""
     model = predictor.model
     known = checked_length.get(model, 0)
     if known == FAILED:
         return False
-    if len(ids) <= known and predictor.cache.length:
+    if (predictor.cache.length or _has_same_layers(model)) and len(ids) <= known:
         return True
     length = max(16, 4 * len(ids)) if len(ids) > known else 8
     condition = pad_conditions(predictor.conditions[:1], model.head.device)
@@ -207,6 +208,14 @@ def cache_holds(predictor: Predictor, ids: list[int]) -> bool:
     if not agrees:
         print("the KV cache gives other logits here; sampling without it", file=sys.stderr)
     return agrees
+
+
+def _has_same_layers(model: GPT) -> bool:
+    """As at the last call for this model."""
+    layers = model.named_modules(remove_duplicate=False)
+    before = _layers.get(model)
+    _layers[model] = [(id(layer), type(layer).forward) for _, layer in layers]
+    return _layers[model] == before
 
 
 def cache_agrees(model: GPT, ids: Tensor, condition: Condition | None) -> bool:
