@@ -395,6 +395,11 @@ class Data:
     context: int = 0  # if not 0, a new model's: the examples may need more than the preset's
     files: dict[str, Any] = field(default_factory=dict)  # what was read, for the run to remember
 
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        """Of a few training examples. They are kept, since a recipe's can be slow to make."""
+        return sample_lengths(Joined(self.train))
+
 
 if __name__ == "__main__":
     from ingest.folders import main

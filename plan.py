@@ -14,7 +14,7 @@ import torch
 
 import checkpoint
 from config import PRESETS, SHAPE, Presets, Settings, make_settings, without_effect
-from data import Data, Joined, sample_lengths
+from data import Data, Joined
 from devices import Machine, parameter_counts
 from errors import UserError
 from formats.run_files import checkpoints
@@ -234,7 +234,7 @@ def make_plan(settings: Settings, data: Data, model: GPT, machine: Machine) -> P
     })  # fmt: skip
     s, train = settings, Joined(data.train)
     context = s.context if s.origin else model.config.context
-    lengths = sample_lengths(train)
+    lengths = data.lengths
     if lengths.max() > context:
         raise UserError(f"an example has {lengths.max()} tokens, and --context is {context}")
 

@@ -111,7 +111,7 @@ VALUES = dict(
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_flag_that_is_given_holds_or_is_refused(preset, monkeypatch):
-    monkeypatch.setattr("plan.sample_lengths", lambda data: np.array([data.parts[0].context]))
+    monkeypatch.setattr("data.sample_lengths", lambda data: np.array([data.parts[0].context]))
     tokens, rng, n_held = Stream([np.broadcast_to(0, 10**10)]), np.random.default_rng(0), 0
     for name in VALUES:
         flags = {n: VALUES[n] for n in [name, *map(str, rng.choice(list(VALUES), 3))]}

@@ -37,7 +37,7 @@ def announce(
     step: int,
 ) -> None:
     config, machine, train = model.config, validation.machine, Joined(data.train)
-    length = sample_lengths(train).mean()
+    length = data.lengths.mean()
     total, active = parameter_counts(model)
     experts = f", {config.experts} experts, {active:,} active" if config.experts else ""
     rates = dict.fromkeys(
@@ -78,7 +78,7 @@ class Progress(StatusLine):
         super().__init__(silent=not machine.is_main)
         self.pause = max(self.pause, 0.5)  # showing a loss costs a CPU-GPU sync
         self.plan, self.data, self.machine, self.folder = plan, data, machine, folder
-        self._step_tokens = plan.batch_size * sample_lengths(Joined(data.train)).mean()
+        self._step_tokens = plan.batch_size * data.lengths.mean()
         self._first: tuple[float, float] | None = None  # the time and the steps done at first
         self._sampled = time.monotonic()
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from batches import Batcher
 from config import Settings
-from data import Data, Joined, sample_lengths
+from data import Data
 from devices import Machine, can_compile, has_grouped_kernel, parameter_counts
 from errors import OUT_OF_MEMORY, UserError
 from formats import checks
@@ -32,7 +32,7 @@ NOT_LOADABLE = (
 
 def speed_up(model: GPT, settings: Settings, plan: Plan, data: Data, machine: Machine) -> None:
     """Other ways to the same numbers: shortcuts, activation checkpointing and compiling."""
-    lengths = sample_lengths(Joined(data.train))
+    lengths = data.lengths
     lengths_vary = len(set(lengths)) > 1
     if settings.cuda_graphs and (
         lengths_vary or model.config.experts or settings.shard or settings.compile is False
@@ -112,7 +112,7 @@ class Memory:
     def __init__(self, settings: Settings, data: Data, machine: Machine) -> None:
         self.settings = settings
         self.machine = machine
-        self.length = round(sample_lengths(Joined(data.train)).mean())  # of a typical example
+        self.length = round(data.lengths.mean())  # of a typical example
         self.batcher = Batcher(1, self.length, machine.device)
 
     def make_batcher(self, model: GPT, batch_size: int) -> Batcher:
