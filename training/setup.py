@@ -22,8 +22,8 @@ from moe import MixtureOfExperts
 from plan import Plan
 from support.console import warn
 
-# Compiling takes about half a minute, in which a large GPU does this many operations.
-WORTH_COMPILING = 1e16
+# Compiling takes about half a minute, in which a GPU does roughly this many operations.
+WORTH_COMPILING = 5e15
 NOT_LOADABLE = (
     "something was changed after the model was built, so a checkpoint would not load, or would "
     "load without the change. Make the edit in model.py, in the __init__ or the forward of a layer"
