@@ -20,7 +20,7 @@ from errors import Incompatible, UserError, summary
 from formats import carried, checks, fingerprint
 from formats.run_files import checkpoints
 from formats.vocabulary import FILES, has_tokenizer, load_tokenizer, save_tokenizer
-from generate import FAILED, checked_length
+from generate import note_cache
 from model import GPT, GPTConfig
 from support.console import say
 from support.files import (
@@ -163,9 +163,7 @@ def load(
         checks.check_forward(model, checks.filler(model, tokens.end))
         if is_same_code(model, info):
             if "measured" in info:
-                checked_length[model] = (
-                    config.context if info["measured"]["cache_agrees"] else FAILED
-                )
+                note_cache(model, info["measured"]["cache_agrees"])
         elif not allow_changed_code:
             raise Incompatible(
                 f"{shown} was trained by other code than today's model.py, which would give other "

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -121,9 +122,7 @@ class Predictor:
         if not self.may_cache:
             return next_logits(model, [ids[-context:] for ids in sequences], self.conditions)
 
-        def step(new: Tensor) -> Tensor:
-            return cached_logits(model, new, self.condition, cache)
-
+        step = partial(cached_logits, model, condition=self.condition, cache=cache)
         if not cache.length:
             prompts = [[0] * (self.T - len(ids)) + ids for ids in sequences]  # padded on the left
             return step(torch.tensor(prompts, device=model.head.device))
@@ -192,6 +191,11 @@ FAILED = -1
 _layers: WeakKeyDictionary[GPT, list[object]] = WeakKeyDictionary()
 
 
+def note_cache(model: GPT, agrees: bool) -> None:
+    """Take over what a run has measured on a whole context."""
+    checked_length[model] = model.config.context if agrees else FAILED
+
+
 def cache_holds(predictor: Predictor, ids: list[int]) -> bool:
     """Compare the cache with the plain way before it serves a longer sequence than it has been
     compared on. A model that is new here, or whose layers have changed, gets a short comparison."""
@@ -233,9 +237,8 @@ def cache_agrees(model: GPT, ids: Tensor, condition: Condition | None) -> bool:
 
 def agree(one: Tensor, other: Tensor) -> bool:
     """Whether they differ by no more than rounding in fp32: a ten-thousandth of a usual value."""
-    parts = zip(
-        one.flatten().split(2**20), other.flatten().split(2**20), strict=True
-    )  # to save memory
+    # They are compared a part at a time, to save memory.
+    parts = zip(one.flatten().split(2**20), other.flatten().split(2**20), strict=True)
     usual = one.flatten()[-4096:].abs().nanmedian().item()
     return one.shape == other.shape and all(a.allclose(b, 1e-4, 1e-4 * usual) for a, b in parts)
 

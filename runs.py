@@ -31,7 +31,7 @@ from devices import Machine
 from errors import OUT_OF_MEMORY, Diverged, UserError
 from formats import checks
 from formats.run_files import LOG, Metrics, checkpoints, read_metrics
-from generate import FAILED, checked_length
+from generate import note_cache
 from model import GPT
 from optim import Optimizer
 from plan import Plan
@@ -189,7 +189,7 @@ class Run:
 
     def _measure(self, model: GPT) -> checks.Measured:
         measured = checks.measure(model, checks.held_out(model, self.data), self.data.tokenizer.end)
-        checked_length[model] = model.config.context if measured.cache_agrees else FAILED
+        note_cache(model, measured.cache_agrees)
         return measured
 
     # Stopping.
