@@ -12,7 +12,7 @@ test: .venv/installed-dev
 
 # Installs nothing, since a GPU's machine may have no network: it takes .venv if that is there.
 check-device:
-	$(or $(wildcard $(VENV)),$(PYTHON)) -m benchmarks.check_device $(ARGS)
+	$(or $(wildcard $(VENV)),$(PYTHON)) -m pytest -v -m 'not hub' -k 'real_device or cuda or gpus or mps' $(ARGS)
 
 .venv/installed: requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flatgpt needs Python 3.11 or newer; name one, as in: make PYTHON=python3.12")'

@@ -155,15 +155,15 @@ def load(
         with checks.Unfilled():
             model = GPT(config).eval()
         _fill(model, weights, shown)
-        tokens = tokenizer_of(tokenizer or shown, cache)
+        tokens = tokenizer_of(tokenizer or shown)
         if len(tokens) > config.vocab_size:
             from hf import layouts
 
             tokens = layouts.without_padding(tokens, config.vocab_size, shown)
-        checks.check_forward(model, checks.filler(model, tokens.end))
+        checks.check_forward(model, tokens.end)
         if is_same_code(model, info):
             if "measured" in info:
-                note_cache(model, info["measured"]["cache_agrees"])
+                note_cache(model, info["measured"]["cache_agrees"], config.context)
         elif not allow_changed_code:
             raise Incompatible(
                 f"{shown} was trained by other code than today's model.py, which would give other "
@@ -237,38 +237,34 @@ def notes_of(name: str) -> Notes:
     return read_model(name, read_info).get("notes", {})
 
 
-def tokenizer_of(name: str, cache: Path | None = None) -> Tokenizer:
+def tokenizer_of(name: str) -> Tokenizer:
     name = find_tokenizer(name)
-    if is_hub_id(name):
-        from hf import hub
-
-        return load_tokenizer(hub.download_tokenizer(name, cache), name)
-    if has_tokenizer(Path(name)):
-        return load_tokenizer(Path(name))
-    return read_model(name, load_tokenizer)
+    if has_tokenizer(folder := _tokenizer_folder(name)):
+        return load_tokenizer(folder, name)
+    return read_model(name, load_tokenizer)  # a run
 
 
 def find_tokenizer(name: str, preferred: str = "") -> str:
     """Where a model's tokenizer is. Revisions are often saved without one, and then take the
     `preferred` one, or else that of their `main` branch or of the folder around them."""
-    if _has_tokenizer_files(converted(name)) or checkpoints(Path(name)):
+    if has_tokenizer(_tokenizer_folder(name)) or checkpoints(Path(name)):
         return name
     if preferred:
         return preferred
     around = name.partition("@")[0] if is_hub_id(name) else str(Path(name).absolute().parent)
     read_model(name, Path)  # a mistyped name must not fall back on anything
-    if not _has_tokenizer_files(around):
+    if not has_tokenizer(_tokenizer_folder(around)):
         raise UserError(f"{name} has no tokenizer files; give --tokenizer")
     say(f"{name} has no tokenizer files; using those of {around}")
     return around
 
 
-def _has_tokenizer_files(name: str) -> bool:
+def _tokenizer_folder(name: str) -> Path:
     if is_hub_id(name):
         from hf import hub
 
-        return hub.has_any(name, FILES)
-    return has_tokenizer(Path(name))
+        return hub.download(name, FILES)
+    return Path(converted(name))
 
 
 def converted(name: str) -> str:
@@ -311,7 +307,7 @@ def read_model(
     if is_hub_id(name):
         from hf import hub
 
-        folder = hub.download_config(name, cache)
+        folder = hub.download(name, [INFO], cache)
         if weights:
             read_config(folder, name)  # refuse another architecture before fetching its gigabytes
             hub.download_weights(name, folder, cache)

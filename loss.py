@@ -55,7 +55,9 @@ class Losses(NamedTuple):
 
 def in_chunks(model: Any, x: Tensor, y: Tensor, smoothing: float) -> Tensor:
     """`model.cross_entropy(x, y, smoothing)`, for vectors x (M, C) and their targets y (M,)."""
-    mean_loss = torch.compile(model.cross_entropy) if model.compiled else model.cross_entropy
+    mean_loss = model.cross_entropy
+    if model.compiled and not torch.compiler.is_compiling():  # else it is part of a larger graph
+        mean_loss = torch.compile(mean_loss)
     size = chunk_size(len(model.head), x.device) if model.chunked_loss else len(y)
     # A hook on a weight's gradient would run once for each chunk, so it rules chunks out.
     if len(y) <= size or any(weight._backward_hooks for weight in model.parameters()):

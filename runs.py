@@ -10,6 +10,7 @@ import math
 import pickle
 import re
 import shutil
+import signal
 import sys
 import time
 import traceback
@@ -37,10 +38,10 @@ from optim import Optimizer
 from plan import Plan
 from support import files
 from support.console import say
+from support.signals import on_stop
 from training import setup, starting
 from training.parallel import slice_like, whole, whole_model
 from training.progress import Progress, announce, open_tracker
-from training.signals import StopSignal
 from training.validation import Validation, difficulty
 
 __all__ = ["Run", "make_sampler", "read_metrics"]
@@ -63,7 +64,7 @@ class Run:
         self.folder = Path(self.settings.out)
         self.metrics: Metrics = {"step": 0, "tokens": 0, "seconds": 0.0}  # of the last whole step
         self.progress = Progress(self.plan, self.data, self.machine, self.folder)
-        self._signal = StopSignal(self.machine)
+        self._signal = 0  # the number of one that has asked this rank to stop
         self._kept: dict[str, Any] = {}
         self._validated = self.model  # whose weights are validated, and make the checkpoint
         self._logged = -1  # the last step in the log
@@ -77,8 +78,7 @@ class Run:
         """Lock the folder, and restore its newest checkpoint."""
         if self.settings.shard and not isinstance(self.optimizer, Optimizer):
             raise UserError("--shard takes only the optimizer of optim.py; leave it out")
-        with self.progress, ExitStack() as held:
-            self._signal.listen(held)
+        with self.progress, on_stop(self._note_signal), ExitStack() as held:
             self._stored, self.second_warmup = self.machine.from_main(lambda: self._take_over(held))
             if self._stored:
                 self._restore()
@@ -184,23 +184,30 @@ class Run:
         measured = self.machine.from_main(lambda: self._measure(model))
         if not measured.loads:
             raise UserError(setup.NOT_LOADABLE)
-        checks.check_forward(model, checks.held_out(model, self.data))
+        checks.check_forward(model, self.data.tokenizer.end)
         return measured
 
     def _measure(self, model: GPT) -> checks.Measured:
         measured = checks.measure(model, checks.held_out(model, self.data), self.data.tokenizer.end)
-        note_cache(model, measured.cache_agrees)
+        note_cache(model, measured.cache_agrees, model.config.context)
         return measured
 
-    # Stopping.
+    # Stopping. A signal is only noted, and the loop looks between micro-batches. So a run stops
+    # within seconds, never inside an update or a save, and at the same place on every rank.
 
-    def stop_requested(self) -> bool:
-        return self._signal.number() > 0
+    def _note_signal(self, number: int, _: object) -> None:
+        if self._signal == number == signal.SIGINT and self.machine.world == 1:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait, say for a long validation
+        self._signal = number
+
+    def stop_requested(self) -> int:
+        """The number of a signal that has come to any rank, or else 0."""
+        return int(self.machine.gather(self._signal).max())
 
     def finish(self) -> None:
         """Save the last whole step, if the loop has ended early. After Ctrl-C, also end the process
         as the signal would have."""
-        if number := self._signal.number():
+        if number := self.stop_requested():
             if self.metrics["step"]:
                 self.save()
             say(f"stopped with {self.metrics['step']} steps saved; the same command resumes")

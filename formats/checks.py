@@ -8,7 +8,6 @@ Shapes: T tokens, C the model's width, V tokens in the vocabulary.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +26,7 @@ from support.console import say, warn
 
 
 class Text(NamedTuple):
-    ids: Tensor  # (1, T): a whole context, with an end token midway
+    ids: Tensor  # (1, T), with an end token midway
     condition: Condition | None
 
 
@@ -54,23 +53,20 @@ def report(measured: Measured) -> None:
 
 def held_out(model: GPT, data: Data) -> Text:
     context, ids = model.config.context, []
-    for example in islice(shuffled(data.val), context):
+    for example in shuffled(data.val):
         ids += example.ids.tolist()
         if len(ids) >= context:
             break
     conditions = [] if example.condition is None else [example.condition]
-    return _text(model, ids, data.tokenizer.end, conditions)
+    condition = pad_conditions(conditions, model.head.device)
+    return Text(probe_text(model, ids, data.tokenizer.end, context), condition)
 
 
-def filler(model: GPT, end: int) -> Text:
+def filler(model: GPT, end: int, length: int = 2**62) -> Text:
     """For where there is no real text, as when a checkpoint is loaded."""
     width = model.config.condition_width
-    return _text(model, [], end, [np.sin(np.arange(2 * width)).reshape(2, width)] * bool(width))
-
-
-def _text(model: GPT, ids: list[int], end: int, conditions: Sequence[np.ndarray]) -> Text:
-    condition = pad_conditions(conditions, model.head.device)
-    return Text(probe_text(model, ids, end, model.config.context), condition)
+    conditions = [np.sin(np.arange(2 * width)).reshape(2, width)] * bool(width)
+    return Text(probe_text(model, [], end, length), pad_conditions(conditions, model.head.device))
 
 
 def measure(model: GPT, text: Text, end: int) -> Measured:
@@ -92,9 +88,9 @@ def computes_gpt2(model: GPT, end: int) -> bool:
         return _is_gpt2(model, text, _logits(model, text))
 
 
-def check_forward(model: GPT, text: Text) -> None:
+def check_forward(model: GPT, end: int) -> None:
     """Scoring and sampling call the two halves of `forward`, so it must be no more than those."""
-    text = text._replace(ids=text.ids[:, :4])
+    text = filler(model, end, length=4)
     with probing(model):
         in_halves = _logits(
             lambda ids, condition: model.logits(model.transform(ids, condition)), text

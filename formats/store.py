@@ -22,7 +22,6 @@ import math
 import shutil
 import signal
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -46,6 +45,7 @@ from formats.splitting import VAL_TOKENS, hash_of, held_out, passages
 from formats.vocabulary import load_tokenizer, save_tokenizer
 from support.console import Skipped, warn
 from support.files import check_format, digest, digest_files, flush, read_json, write_json
+from support.signals import on_stop
 from tokenizer import Tokenizer
 
 FORMAT = 4
@@ -55,17 +55,14 @@ _COMMITTED = "counts", "sizes", "width", "completions", "chat"
 CUT_SHORT = 2**64 - 1  # stands for the hash of a document that --max-tokens ends
 _CONTENT = ["tokens", "documents", "row_tokens", "rows", "conditions", "gaps"]
 ARRAYS = [*_CONTENT, "document_hashes", "row_hashes"]
-_ENDING_SIGNALS = [signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)]  # Windows has one
 
 
 def fill_folder(draft: Path, folder: Path, write: Callable[[Path], None]) -> None:
     """Let `write` fill a draft, which becomes the folder once it is whole."""
     written = False
-    # `kill` and a closed terminal would end the process at once. Here they act as Ctrl-C does.
-    fatal = [number for number in _ENDING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
-    _handle(fatal, signal.default_int_handler)
     try:
-        write(draft)
+        with on_stop(signal.default_int_handler):  # as Ctrl-C does, so that the draft is deleted
+            write(draft)
         flush(draft)
         written = True
         if folder.exists():  # it counts as prepared once its description is there
@@ -80,18 +77,11 @@ def fill_folder(draft: Path, folder: Path, write: Callable[[Path], None]) -> Non
     finally:
         if not written:
             discard(draft)
-        _handle(fatal, signal.SIG_DFL)
 
 
 def discard(draft: Path) -> None:
     if not any(draft.rglob(PROGRESS)):
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def _handle(signals: Sequence[int], handler: Any) -> None:
-    with suppress(ValueError):  # only the main thread may set a handler
-        for number in signals:
-            signal.signal(number, handler)
 
 
 class Entry(NamedTuple):
@@ -155,24 +145,20 @@ class Writer:
         """Many rows, with one write to each array."""
         if not rows:
             return
-        # A row on its own may be millions of ids long, so it is not copied.
-        ids = np.concatenate([row.ids for row in rows]) if rows[1:] else rows[0].ids
-        if ids.max() >= len(self.tokenizer):
-            for row in rows:
-                check_ids(row.ids, self.tokenizer, row.where)
         index = []
         end = self.counts["row_tokens"]
         end_vector = self.counts["conditions"]
-        for own_ids, targets, condition, where, _ in rows:
+        for ids, targets, condition, where, _ in rows:
+            check_ids(ids, self.tokenizer, where)
             n_vectors, width = (0, 0) if condition is None else condition.shape
             self._check_width(width, where)
             if isinstance(targets, np.ndarray):
                 self._append("gaps", end + find_gaps(targets))
                 targets = int(targets.argmax())
-            end += len(own_ids)
+            end += len(ids)
             end_vector += n_vectors
             index.append((end, targets, end_vector))
-        self._append("row_tokens", ids, self.dtype)
+        self._append("row_tokens", np.concatenate([row.ids for row in rows]), self.dtype)
         if self.width:
             self._append("conditions", np.concatenate([row.condition for row in rows]), "<f2")
         self._append("rows", index)
@@ -223,10 +209,10 @@ class Writer:
 
     def _check_width(self, width: int, where: str) -> None:
         if self.width not in (None, width):
-            found, known = (
-                f"a condition of width {w}" if w else "no condition" for w in (width, self.width)
+            raise UserError(
+                f"{where} has a condition of width {width}, but the rows before it have "
+                f"{self.width} (0 is none)"
             )
-            raise UserError(f"{where} has {found}, but the rows before it have {known}")
         self.width = width
 
 

@@ -84,36 +84,25 @@ def is_cached(name: str, cache_dir: Path | None = None) -> bool:
     return any(isinstance(look_up(repo, file, cache_dir, revision), str) for file in WEIGHT_FILES)
 
 
-def download_config(name: str, cache_dir: Path | None = None) -> Path:
-    """The revision's folder, which is named by its commit."""
+def download(name: str, files: Iterable[str], cache_dir: Path | None = None) -> Path:
+    """The revision's folder, which is named by its commit, with those of the files that it has."""
     repo, revision = parse(name)
-    config = _fetch(repo, revision, "config.json", cache_dir)
-    if not config:
+    folder = None
+    for file in "config.json", *files:
+        if path := _fetch(repo, revision, file, cache_dir):
+            folder = path.parent
+            revision = folder.name  # a revision may move meanwhile, but a commit does not
+    if not folder:
         raise UserError(f"{name} is not a folder here, and the Hub has no config.json by that name")
-    _fetch(repo, config.parent.name, "flatgpt.json", cache_dir)
-    return config.parent
+    return folder
 
 
 def download_weights(name: str, folder: Path, cache_dir: Path | None = None) -> None:
-    """Into the folder that `download_config` gave. A revision may move meanwhile; a commit not."""
+    """Into the folder that `download` gave."""
     repo, _ = parse(name)
     if any(_fetch(repo, folder.name, file, cache_dir) for file in WEIGHT_FILES):
         for shard in weight_files(folder):
             _fetch(repo, folder.name, shard.name, cache_dir)
-
-
-def download_tokenizer(name: str, cache_dir: Path | None = None) -> Path:
-    """The folder with a revision's tokenizer, for one that `has_any` of its files."""
-    repo, revision = parse(name)
-    for file in *vocabulary.FILES, "config.json":
-        if path := _fetch(repo, revision, file, cache_dir):
-            folder = path.parent
-            revision = folder.name  # its commit, of which the cache may know the other files
-    return folder
-
-
-def has_any(name: str, files: Iterable[str]) -> bool:
-    return any(_fetch(*parse(name), file, None) for file in files)
 
 
 def _fetch(repo: str, revision: str, file: str, cache_dir: Path | None) -> Path | None:

@@ -54,11 +54,10 @@ def open_data(settings: Settings, parts: Sequence[Part], tokenizer: Tokenizer) -
     if len(named := sorted(filter(None, encoders))) > 1:
         raise UserError(f"the conditions come from different encoders: {' and '.join(named)}")
     # Rows always open with the start token, so prompts must too. Windows of text seldom do.
-    notes = train[0].notes.copy()
+    notes: Any = train[0].notes.copy()
     notes["start_token"] = any(len(corpus.rows) for corpus in train)
-    if any(corpus.notes.get("chat") for corpus in train):
-        notes["chat"] = True
-    notes["moves_space"] = any(corpus.notes.get("moves_space") for corpus in train)
+    for name in "chat", "moves_space":
+        notes[name] = any(corpus.notes.get(name) for corpus in train)
     if conditions := [corpus.rows for corpus in train if len(corpus.rows.conditions)]:
         notes["one_vector"] = all(
             len(rows.conditions) == len(rows.index) - 1 for rows in conditions

@@ -108,7 +108,7 @@ def identify(location: str, text: Text, scoring: Scoring) -> Record:
 
 
 def _folder(location: str) -> Path:
-    return hub.download_config(location) if is_hub_id(location) else Path(location)
+    return hub.download(location, [INFO]) if is_hub_id(location) else Path(location)
 
 
 def load(location: str, scoring: Scoring) -> tuple[Any, Tokenizer, bool]:
@@ -147,4 +147,4 @@ def _load(location: str, cache: Path | None, scoring: Scoring) -> tuple[Any, Tok
     if trust and not (folder / INFO).exists():  # its tokenizer may have code of its own too
         theirs = hub.load_pretrained("AutoTokenizer", source, "score", trust, cache_dir=cache)
         return model, vocabulary.adapt(theirs, source)
-    return model, checkpoint.tokenizer_of(source, cache)
+    return model, checkpoint.tokenizer_of(source)

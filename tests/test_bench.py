@@ -1,4 +1,4 @@
-"""bench.py runs each side, in turns, and compares them fairly; and the check of a device."""
+"""bench.py runs each side, in turns, and compares them fairly."""
 
 import importlib
 import io
@@ -13,7 +13,7 @@ import pytest
 from helpers import write_rows
 
 import bench
-from benchmarks import check_device, sides
+from benchmarks import sides
 from errors import UserError
 from ingest import folders
 
@@ -23,7 +23,7 @@ RUN = subprocess.run
 
 def run_here(words, **options):
     """subprocess.run, but one of our commands runs in this process, to save its imports."""
-    script = re.search(r"\b(bench|train|sample)\.py$", str(words[1]))
+    script = re.search(r"\b(bench)\.py$", str(words[1]))
     if not script:
         return RUN(words, **options)
     with redirect_stdout(io.StringIO()) as printed:
@@ -93,26 +93,3 @@ def test_a_side_that_fails_in_its_own_process_says_why(measure, capsys):
     with pytest.raises(UserError, match="flatgpt ended generate with status 1"):
         measure("generate", "--new-tokens", "99")
     assert "--new-tokens must be at most 48" in capsys.readouterr().err
-
-
-def test_the_device_check_goes_on_past_a_failure(corpus, monkeypatch, capsys):
-    def run(words, timeout, **options):
-        assert 600 <= timeout < 3600  # enough to compile from cold, and yet a hang ends
-        if "--experts" in words:
-            return subprocess.CompletedProcess(words, 1, "", "no | good")
-        if "pytest" in words:
-            raise subprocess.TimeoutExpired(words, timeout)
-        if "--preset" in words:  # the standard library would take longer to prepare than all this
-            words += ["--data", str(corpus)]
-        return run_here(words)
-
-    monkeypatch.setattr(subprocess, "run", lambda w, **o: (run if "cwd" in o else RUN)(w, **o))
-    monkeypatch.setitem(check_device.KINDS, "cpu", ("shakespeare", 30, 4, "cpu"))
-    monkeypatch.setattr(check_device, "SMALL", check_device.SMALL + " --steps 4 --val-tokens 256")
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(SystemExit, match="1"):
-        check_device.main(["--device", "cpu"])
-    out, err = capsys.readouterr()
-    rows = [line.split(" | ") for line in out.splitlines()[-7:]]
-    assert [row[1] for row in rows] == ["ok", "ok", "ok", "FAILED", "ok", "FAILED", "skipped"]
-    assert "resuming" in err and "no / good" in rows[3][3] and "timed out" in rows[5][3]

@@ -134,17 +134,14 @@ class Codebook:
         """k-means: move each centre to the mean of the vectors nearest to it, again and again."""
         # Half-way to equal spreads: the broad outline should count for more than the fine detail.
         scale = np.sqrt(vectors.std(axis=0) + 1e-6)
-        points = vectors / scale
-        centres = _spread_out(points, size)
-        for _ in range(15):
-            nearest = _nearest(points, centres)
-            counts = np.bincount(nearest, minlength=size)[:, None]
-            sums = np.stack([np.bincount(nearest, column, size) for column in points.T], axis=1)
-            centres = np.where(counts > 0, sums / counts.clip(min=1), centres).astype(np.float32)
-        return Codebook(features, scale, centres)
+        if (n := len(np.unique(vectors, axis=0))) < size:
+            raise UserError(f"the training audio has only {n} different moments; lower --clusters")
+        kmeans = need("sklearn.cluster", "speech").KMeans(size, max_iter=15, random_state=0)
+        return Codebook(features, scale, kmeans.fit(vectors / scale).cluster_centers_)
 
     def tokens(self, vectors: np.ndarray) -> np.ndarray:
-        return _nearest(vectors / self.scale, self.centres)
+        distances = _distances(vectors / self.scale, self.centres)
+        return np.concatenate([rows.argmin(axis=1) for rows in distances])
 
     @functools.cached_property
     def neighbours(self) -> np.ndarray:
@@ -164,27 +161,6 @@ class Codebook:
     def from_json(value: dict[str, Any]) -> Codebook:
         scale, centres = (np.array(value[name], np.float32) for name in ("scale", "centres"))
         return Codebook(Features(**value["features"]), scale, centres)
-
-
-def _spread_out(points: np.ndarray, n: int) -> np.ndarray:
-    """k-means++: each centre is likelier to start far from the others, so a rare sound gets one."""
-    random = np.random.default_rng(0)
-    centres = []
-    points = random.permutation(points)[: 40 * n]
-    nearest = np.full(len(points), 1e30)  # each point's squared distance from a centre
-    for number in range(n):
-        if not nearest.any():
-            raise UserError(
-                f"the training audio has only {number} different moments; lower --clusters"
-            )
-        centres.append(random.choice(points, p=nearest / nearest.sum()))
-        away = points - centres[-1]
-        nearest = np.minimum(nearest, np.einsum("ij,ij->i", away, away))
-    return np.array(centres)
-
-
-def _nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    return np.concatenate([rows.argmin(axis=1) for rows in _distances(points, centres)])
 
 
 def _distances(points: np.ndarray, centres: np.ndarray) -> Iterator[np.ndarray]:
