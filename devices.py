@@ -187,11 +187,6 @@ def peak_memory(machine: Machine) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def cores() -> int:
-    """Those that this process may use, which in a container or a cluster job is not all."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def parameter_counts(model: GPT) -> tuple[int, int]:
     """All parameters, and those that one token uses."""
     total = sum(weight.numel() for weight in model.parameters())

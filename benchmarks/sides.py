@@ -29,7 +29,7 @@ import plan
 from batches import Batcher
 from config import PRESETS, SHAPE, Reading, Settings, make_settings
 from data import Data, Example, Listed, Sampler
-from devices import Machine, choose_machine, cores, peak_memory
+from devices import Machine, choose_machine, peak_memory
 from errors import UserError, need
 from formats.run_files import read_metrics
 from formats.store import Corpus
@@ -39,6 +39,7 @@ from ingest.tokenizers import make_tokenizer
 from model import GPT, GPTConfig
 from support.console import Skipped
 from support.flags import Flags, flag
+from support.workers import cores
 from tokenizer import Tokenizer
 from train import train
 from training import validation

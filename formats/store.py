@@ -158,7 +158,9 @@ class Writer:
             end += len(ids)
             end_vector += n_vectors
             index.append((end, targets, end_vector))
-        self._append("row_tokens", np.concatenate([row.ids for row in rows]), self.dtype)
+        # A row on its own may be millions of ids long, so it is not copied.
+        ids = np.concatenate([row.ids for row in rows]) if rows[1:] else rows[0].ids
+        self._append("row_tokens", ids, self.dtype)
         if self.width:
             self._append("conditions", np.concatenate([row.condition for row in rows]), "<f2")
         self._append("rows", index)

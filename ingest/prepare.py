@@ -8,11 +8,11 @@ in the order read. Only a few jobs are under way at any time.
 import hashlib
 import re
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,6 @@ import numpy as np
 
 from config import Reading
 from data import tokenize
-from devices import cores
 from errors import UserError
 from formats.splitting import hash_of
 from formats.store import CUT_SHORT, Entry, Writer
@@ -29,6 +28,7 @@ from ingest import textfiles
 from ingest.sources import Source, describe, is_file
 from ingest.textfiles import Bookmark, NotText, OtherFields, Text, Unusable
 from support.console import Skipped, StatusLine, count, say
+from support.workers import cores, in_order
 from tokenizer import END_OF_TEXT, Tokenizer
 
 JOB_SIZE = 2**18  # characters, or numbers
@@ -158,7 +158,8 @@ def write_corpus(
     **notes: Any,
 ) -> None:
     names, seen = [source.name for source in sources], set[int]()
-    with closing(Writer(folder, tokenizer)) as writer, StatusLine() as status:
+    pool = ThreadPoolExecutor(cores())
+    with pool, closing(Writer(folder, tokenizer)) as writer, StatusLine() as status:
         place = writer.place or {"source": 0, "bookmark": None, "before": 0}
         if writer.place:
             say(f"going on from {count(writer.n_tokens)} tokens")
@@ -169,8 +170,8 @@ def write_corpus(
             limit = place["before"] + (reading.max_tokens or 2**62)
             documents = read(sources[number], reading, skipped, seen, place["bookmark"])
             jobs = _gather(documents, tokenizer, opened=writer.counts["tokens"] > 0)
-            for job, encoded in _in_order(lambda job: _encode(job, tokenizer), jobs):
-                if not _write(writer, job, limit, *encoded):
+            for job, encoded in in_order(partial(pool.submit, _encode, tokenizer), jobs):
+                if not _write(writer, job, limit, *encoded.result()):
                     break
                 if job.bookmark:
                     writer.commit(place | {"bookmark": job.bookmark.state})
@@ -218,7 +219,7 @@ def _gather(documents: Iterable[Any], tokenizer: Tokenizer, opened: bool) -> Ite
     yield job
 
 
-def _encode(job: _Job, tokenizer: Tokenizer) -> tuple[Any, ...]:
+def _encode(tokenizer: Tokenizer, job: _Job) -> tuple[Any, ...]:
     parts = [
         tokenize(item[0], item[1], place in job.ends) if isinstance(item, tuple) else [item]
         for place, item in enumerate(job.text)
@@ -254,17 +255,3 @@ def _write(
     writer.completions += sum(row.has_text for row in rows)
     writer.chat |= any(row.is_chat for row in rows)
     return len(rows) == len(job.rows) and writer.n_tokens < limit
-
-
-def _in_order(work: Callable[[_Job], Any], jobs: Iterable[_Job]) -> Iterator[tuple[_Job, Any]]:
-    """Like a pool's `map`, which would read all the jobs into memory first."""
-    threads = cores()
-    pending: deque[tuple[_Job, Future[Any]]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for job in jobs:
-            pending.append((job, pool.submit(work, job)))
-            if len(pending) > 2 * threads:
-                done, result = pending.popleft()
-                yield done, result.result()
-        for done, result in pending:
-            yield done, result.result()

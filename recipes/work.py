@@ -4,16 +4,17 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
-from devices import cores
 from errors import UserError
 from ingest.textfiles import Unusable
 from support.console import Skipped, StatusLine, duration
+from support.workers import cores, in_order
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -49,33 +50,37 @@ def in_workers(
     work: Callable[[Any], U], items: Iterable[Any], size: int, skipped: Skipped
 ) -> Iterator[tuple[Any, U]]:
     """Each item with its result, from all cores, `size` items to a process at a time. An item for
-    which `work` fails is skipped, under its `name`.
+    which `work` fails is skipped, under its `name`."""
+    pool = _new_pool(cores())
 
-    Parsers written in C++ can take their whole process down. Then the items under way are tried
-    one by one, so that only the guilty one is lost.
-    """
-    new_pool = partial(ProcessPoolExecutor, cores(), initializer=_keep_quiet)
-    pool = new_pool()
-
-    def run(chunk: list[Any]) -> list[Any]:
+    def submit(chunk: list[Any]) -> Future[list[Any]]:
         nonlocal pool
-        try:
-            return list(pool.map(partial(_attempt, work), chunk, chunksize=1 + size // 8))
-        except BrokenProcessPool:
-            pool = new_pool()
-            if len(chunk) == 1:
-                return [Unusable("inputs that crash the parser")]
-            return [run([item])[0] for item in chunk]
+        with suppress(BrokenProcessPool):
+            return pool.submit(_attempt, work, chunk)
+        pool = _new_pool(cores())
+        return submit(chunk)
 
     try:
-        for chunk in chunks(items, size * cores()):
-            for item, result in zip(chunk, run(chunk), strict=True):
+        for chunk, done in in_order(submit, chunks(items, size)):
+            has_crashed = isinstance(done.exception(), BrokenProcessPool)
+            results = _alone(work, chunk) if has_crashed else done.result()
+            for item, result in zip(chunk, results, strict=True):
                 if isinstance(result, Unusable):
                     skipped.add(str(result), item.name)
                 else:
                     yield item, result
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _alone(work: Callable[[T], Any], chunk: list[T]) -> list[Any]:
+    """A parser that is written in C++ can take its process down, and every chunk under way with it.
+    So those are tried again apart, and then the guilty one item by item."""
+    with _new_pool(1) as pool, suppress(BrokenProcessPool):
+        return pool.submit(_attempt, work, chunk).result()
+    if len(chunk) == 1:
+        return [Unusable("inputs that crash the parser")]
+    return [_alone(work, [item])[0] for item in chunk]
 
 
 def _keep_quiet() -> None:
@@ -86,10 +91,18 @@ def _keep_quiet() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), output)
 
 
-def _attempt(work: Callable[[T], Any], item: T) -> Any:
-    try:
-        return work(item)
-    except UserError:
-        raise
-    except Exception as error:  # one odd file in 100,000 must not end the job
-        return error if isinstance(error, Unusable) else Unusable("inputs that cannot be parsed")
+_new_pool = partial(ProcessPoolExecutor, initializer=_keep_quiet)
+
+
+def _attempt(work: Callable[[T], Any], chunk: list[T]) -> list[Any]:
+    results = []
+    for item in chunk:
+        try:
+            results.append(work(item))
+        except UserError:
+            raise
+        except Unusable as reason:
+            results.append(reason)
+        except Exception:  # one odd file in 100,000 must not end the job
+            results.append(Unusable("inputs that cannot be parsed"))
+    return results

@@ -66,7 +66,7 @@ def test_a_full_disk_leaves_no_half_corpus(corpus, tmp_path, monkeypatch):
 
 
 def test_memory_is_flat_in_a_files_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("ingest.prepare.cores", lambda: 1)
+    monkeypatch.setattr("support.workers.cores", lambda: 1)
     peaks = []
     for copies in 20, 200:
         (tmp_path / "a.txt").write_text(prose(20_000) * copies, encoding="utf-8")

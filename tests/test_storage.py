@@ -74,7 +74,7 @@ def test_a_text_is_not_read_far_past_max_tokens(tmp_path, monkeypatch):
     monkeypatch.setattr(
         textfiles, "blocks", lambda *a: (sizes.append(len(b)) or b for b in blocks(*a))
     )
-    monkeypatch.setattr("ingest.prepare.cores", lambda: 1)
+    monkeypatch.setattr("support.workers.cores", lambda: 1)
     assert len(opened(tmp_path / "a.txt", max_tokens=1000).text) == 1000
     assert sum(sizes) < 7_000_000
 

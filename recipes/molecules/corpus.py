@@ -105,7 +105,7 @@ def read_molecules(
     sample = _sample(progress(rows(skipped), n_rows, "read"), n_rows, limit, seed)
     chosen = (Row(row.where, row.text) for row in sample)  # the embeddings might not fit in memory
     first_rows: dict[str, str] = {}
-    for row, smiles in in_workers(_canonical, chosen, 2000, skipped):
+    for row, smiles in in_workers(_canonical, chosen, 250, skipped):
         if trained and any(hash_of(text.encode()) in trained for text in (smiles, row.text)):
             skipped.add(TRAINED, row.name)
         elif first_rows.setdefault(smiles, row.where) != row.where:
@@ -211,7 +211,7 @@ def _write(options: Options, part: Part, tokenizer: Any, folder: Path, key: str 
         with suppress(UserError):  # test files need not be readable, and `val` is read again
             held.update(row.text for row in options.rows([source], tokenizer, Skipped()))
     rows = (Row("", text) for text in held)
-    held |= {smiles for _, smiles in in_workers(_canonical, rows, 2000, Skipped())}
+    held |= {smiles for _, smiles in in_workers(_canonical, rows, 250, Skipped())}
 
     def read(given: Sequence[Source]) -> tuple[Iterable[Row], int]:
         nonlocal tokenizer

@@ -115,7 +115,7 @@ def prepare_music(options: Options) -> None:
         description = midi.describe_remi(options.velocities)
         skipped = Rejects(folder)
         shown = progress(entries, len(entries), "read")
-        tokenized = in_workers(partial(_tokenize, description), shown, 64, skipped)
+        tokenized = in_workers(partial(_tokenize, description), shown, 8, skipped)
         pieces: dict[bytes, dict[str, Any]] = {}  # by the hash of their tokens and caption
         sketches = {}
         with closing(Writer(folder, midi.open_codec(description).tokenizer)) as writer:

@@ -238,7 +238,7 @@ def gather_bundled(folder: Path) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     for programs, paths in (CHOIR, chorales[::2]), (WINDS, chorales[1::2]), (STRINGS, quartets):
         save = partial(_save_as_midi, folder, programs)
-        list(in_workers(save, progress(paths, len(paths), "converted"), 8, Skipped()))
+        list(in_workers(save, progress(paths, len(paths), "converted"), 2, Skipped()))
     return [corpus / "ryansMammoth", folder]
 
 

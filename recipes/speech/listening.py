@@ -51,7 +51,7 @@ def listen(
     by_hub = features.encoder != MFCC
     read = partial(_read, features, max_seconds)
     listed = progress(utterances, len(utterances), "listened to")
-    for utterance, parts in in_workers(read, listed, 8 if by_hub else 256, skipped):
+    for utterance, parts in in_workers(read, listed, 2 if by_hub else 32, skipped):
         heard = map(_encoder(features, machine).hear, parts) if by_hub else parts
         vectors, letters, logits = zip(*heard, strict=True)
         whole = utterance._replace(letters="".join(letters), logits=sum(logits, []))

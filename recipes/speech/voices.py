@@ -13,12 +13,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from devices import cores
 from errors import UserError
 from ingest import textfiles
 from recipes.common import write_lines
 from recipes.speech.tokens import ENTITY_TYPES
 from recipes.work import progress
+from support.workers import cores
 
 VOICES = ["en-us", "en-us+f3", "en-us+m3", "en-gb"]
 SENTENCES = [
