@@ -163,7 +163,7 @@ def load(
         checks.check_forward(model, tokens.end)
         if is_same_code(model, info):
             if "measured" in info:
-                note_cache(model, info["measured"]["cache_agrees"], config.context)
+                note_cache(model, info["measured"]["cache_agrees"])
         elif not allow_changed_code:
             raise Incompatible(
                 f"{shown} was trained by other code than today's model.py, which would give other "

@@ -110,17 +110,16 @@ class Predictor:
         room = min(max_tokens, model.config.context + 1 - min(map(len, prompts)))
         padding = torch.tensor([self.T - len(ids) for ids in prompts], device=model.head.device)
         self.cache = Cache(self.T + room, padding, fixed_shape=model.cuda_graphs)
-        self.checked = checked_length(model)  # the cache may serve sequences up to this long
+        self.may_cache = model.shortcuts is not False and not is_patched(model)
         self._step: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, sequences: Sequence[list[int]]) -> Tensor:
         model, cache, context = self.model, self.cache, self.model.config.context
         longest = max(sequences, key=len)
-        if self.checked != NEVER and self.checked < len(longest) <= context:
-            self.checked = check_cache(model, longest, self.end, self.conditions)
         # The cache serves until the context is full. From then on the window moves with each token,
         # so all positions change, and with them every key and value.
-        if len(longest) > self.checked:
+        self.may_cache = self.may_cache and len(longest) <= context and cache_holds(self, longest)
+        if not self.may_cache:
             return next_logits(model, [ids[-context:] for ids in sequences], self.conditions)
 
         step = partial(cached_logits, model, condition=self.condition, cache=cache)
@@ -186,35 +185,41 @@ def generation_batch(model: GPT) -> int:
 # That was generation. The cache assumes that tokens meet only in attention, under its mask, and an
 # edit of the model may break that. So the rest of this file measures whether it still holds.
 
-NEVER = -1
-_checked: WeakKeyDictionary[GPT, tuple[list[object], int]] = WeakKeyDictionary()
+# For each model, the length up to which the cache has given the plain logits, or FAILED.
+checked_length: WeakKeyDictionary[GPT, int] = WeakKeyDictionary()
+FAILED = -1
+_layers: WeakKeyDictionary[GPT, list[object]] = WeakKeyDictionary()
 
 
-def checked_length(model: GPT) -> int:
-    """The length up to which the cache has given the plain logits, with the layers as they are."""
-    if model.shortcuts is False or is_patched(model):
-        return NEVER
-    layers, length = _checked.get(model, ([], 0))
-    return length if layers == _layers(model) else 0
+def note_cache(model: GPT, agrees: bool) -> None:
+    """Take over what a run has measured on a whole context."""
+    checked_length[model] = model.config.context if agrees else FAILED
 
 
-def note_cache(model: GPT, agrees: bool, length: int) -> None:
-    _checked[model] = _layers(model), length if agrees else NEVER
-
-
-def _layers(model: GPT) -> list[object]:
-    layers = model.named_modules(remove_duplicate=False)
-    return [(id(layer), type(layer).forward) for _, layer in layers]
-
-
-def check_cache(model: GPT, ids: list[int], end: int, conditions: Sequence[np.ndarray]) -> int:
-    """Compare the two ways on four times these ids' length, so that few checks serve a context."""
-    text = probe_text(model, ids, end, max(16, 4 * len(ids)))
-    agrees = cache_agrees(model, text, pad_conditions(conditions[:1], model.head.device))
+def cache_holds(predictor: Predictor, ids: list[int]) -> bool:
+    """Compare the cache with the plain way before it serves a longer sequence than it has been
+    compared on. A model that is new here, or whose layers have changed, gets a short comparison."""
+    model = predictor.model
+    known = checked_length.get(model, 0)
+    if known == FAILED:
+        return False
+    if (predictor.cache.length or _has_same_layers(model)) and len(ids) <= known:
+        return True
+    length = max(16, 4 * len(ids)) if len(ids) > known else 8
+    condition = pad_conditions(predictor.conditions[:1], model.head.device)
+    agrees = cache_agrees(model, probe_text(model, ids, predictor.end, length), condition)
+    checked_length[model] = max(known, length) if agrees else FAILED
     if not agrees:
         print("the KV cache gives other logits here; sampling without it", file=sys.stderr)
-    note_cache(model, agrees, text.shape[1])
-    return checked_length(model)
+    return agrees
+
+
+def _has_same_layers(model: GPT) -> bool:
+    """As at the last call for this model."""
+    layers = model.named_modules(remove_duplicate=False)
+    before = _layers.get(model)
+    _layers[model] = [(id(layer), type(layer).forward) for _, layer in layers]
+    return _layers[model] == before
 
 
 def cache_agrees(model: GPT, ids: Tensor, condition: Condition | None) -> bool:

@@ -189,7 +189,7 @@ class Run:
 
     def _measure(self, model: GPT) -> checks.Measured:
         measured = checks.measure(model, checks.held_out(model, self.data), self.data.tokenizer.end)
-        note_cache(model, measured.cache_agrees, model.config.context)
+        note_cache(model, measured.cache_agrees)
         return measured
 
     # Stopping. A signal is only noted, and the loop looks between micro-batches. So a run stops
