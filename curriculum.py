@@ -7,7 +7,7 @@ A curriculum has three parts:
     the pacing                says which stage a step is in: here ten stages of equal length
 
 So a stage sorts the examples, slices its pool out of that ranking, and samples from the pool with
-the shuffle of data.py. In the studies of docs/studies.md, no curriculum has beaten a plain shuffle.
+the shuffle of data.py. In docs/performance.md's studies, no curriculum has beaten a plain shuffle.
 """
 
 import math
