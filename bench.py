@@ -64,7 +64,7 @@ def table(results: Results, matmul_rate: float) -> str:
         row = {
             "": side,
             "tokens/s": spread(rates, ",.1f"),
-            "flatgpt's is": "" if runs is ours else spread(ratios, ".2f"),
+            "flatgpt's speed-up": "" if runs is ours else spread(ratios, ".2f"),
             "peak memory": size(np.median([run["memory"] for run in runs])),
         }
         if flops := ours[0].get("flops_per_token"):

@@ -47,8 +47,8 @@ _GPT2_NAMES = dict(
 )  # fmt: skip
 _OUR_FIELDS = ["experts", "experts_per_token", "condition_width", "slots"]
 _RESTORE = (
-    "restore the code that trained it, which a run keeps in code-*.zip; or train on with --init; "
-    "or, if the checkpoint has a model.py, score it with eval_revisions.py --trust-remote-code"
+    "restore the code that trained it, which a run keeps in code-*.zip; or, if the checkpoint has "
+    "a model.py, score it with eval_revisions.py --trust-remote-code; or train on with --init"
 )
 T = TypeVar("T")
 
@@ -167,7 +167,8 @@ def load(
         elif not allow_changed_code:
             raise Incompatible(
                 f"{shown} was trained by other code than today's model.py, which would give other "
-                f"results with its weights. Give --allow-changed-code, or {_RESTORE}"
+                f"results with its weights: {_RESTORE}. To run today's code on them all the same, "
+                "give --allow-changed-code"
             )
         return Checkpoint(model, tokens, info.get("notes", {}), folder)
 

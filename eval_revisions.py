@@ -279,7 +279,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 print(f"{model} minus {first}\n{paired}\n")
         print(summary(scored))
     if scoring.plot:
-        curves.revisions(results, list(map(Path, logs)), scoring.plot)
+        drawn = results.curves() if models or not logs else []
+        curves.revisions(drawn, list(map(Path, logs)), scoring.plot)
+        say(f"drew {scoring.plot}")
     if failed:
         sys.exit(1)
 

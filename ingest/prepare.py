@@ -12,7 +12,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -170,7 +169,7 @@ def write_corpus(
             limit = place["before"] + (reading.max_tokens or 2**62)
             documents = read(sources[number], reading, skipped, seen, place["bookmark"])
             jobs = _gather(documents, tokenizer, opened=writer.counts["tokens"] > 0)
-            for job, encoded in in_order(partial(pool.submit, _encode, tokenizer), jobs):
+            for job, encoded in in_order(lambda job: pool.submit(_encode, tokenizer, job), jobs):
                 if not _write(writer, job, limit, *encoded.result()):
                     break
                 if job.bookmark:

@@ -132,6 +132,7 @@ class Using(Flags):
 
     def load(self) -> Checkpoint:
         loaded = checkpoint.load(self.model, allow_changed_code=self.allow_changed_code)
+        say(f"using {loaded.folder}")
         loaded.model.shortcuts = self.shortcuts
         loaded.model.to(choose_machine(self.device).device)
         return loaded

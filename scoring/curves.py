@@ -9,25 +9,26 @@ import numpy as np
 
 from errors import UserError
 from formats.run_files import read_metrics, run_name
-from scoring.results import ACCURACIES, Curve, Results, natural_order
+from scoring.results import ACCURACIES, Curve, natural_order
 from support.files import digest
 from training.plots import draw_log, panels, save
 
 
-def revisions(results: Results, logs: Sequence[Path], path: Path) -> None:
-    """A panel for each evaluation set and score, and one for all the logs."""
-    sets: dict[str, dict[tuple[str, str], Curve]] = {}
-    for model, name, curve in results.curves():
+def revisions(curves: Iterable[tuple[str, str, Curve]], logs: Sequence[Path], path: Path) -> None:
+    """A panel for each text and score, and one for all the logs."""
+    sets: dict[tuple[str, str], dict[tuple[str, str], Curve]] = {}
+    for model, name, curve in curves:
         for revision, record in curve.items():
-            # Records left from another protocol are not points of the same line.
-            line = model, digest(record.get("protocol"))
-            sets.setdefault(name, {}).setdefault(line, {})[revision] = record
+            # Two texts may have one name. Records of another protocol are not on the same line.
+            protocol = record.get("protocol", {})
+            lines = sets.setdefault((name, protocol.get("data")), {})
+            lines.setdefault((model, digest(protocol)), {})[revision] = record
     if not sets and not logs:
-        raise UserError(f"{results.path} holds nothing to plot; give a MODEL or a metrics.jsonl")
-    shown = [(name, key) for name, lines in sets.items() for key in _keys(lines.values())]
+        raise UserError("there are no results to plot; give a MODEL or a metrics.jsonl")
+    shown = [(name, lines, key) for (name, _), lines in sets.items() for key in _keys(lines)]
     all_axes = panels(len(shown) + bool(logs))
-    for axes, (name, key) in zip(all_axes, shown, strict=False):
-        _draw_curves(axes, name, sets[name], key)
+    for axes, panel in zip(all_axes, shown, strict=False):
+        _draw_curves(axes, *panel)
     # Runs may differ in their batch size, so their steps cannot be compared, and their tokens can.
     x = "tokens" if len(logs) > 1 else "step"
     for log in logs:
@@ -37,9 +38,9 @@ def revisions(results: Results, logs: Sequence[Path], path: Path) -> None:
     save(all_axes[0], path)
 
 
-def _keys(curves: Iterable[Curve]) -> list[str]:
+def _keys(lines: dict[tuple[str, str], Curve]) -> list[str]:
     """The scores that are drawn of one evaluation set."""
-    records = [record for curve in curves for record in curve.values()]
+    records = [record for curve in lines.values() for record in curve.values()]
     if all("acc" in record for record in records):
         return ACCURACIES
     # Losses per token cannot be compared across tokenizers. Other scripts' entries have no more.

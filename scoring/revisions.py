@@ -140,9 +140,10 @@ def _load(location: str, cache: Path | None, scoring: Scoring) -> tuple[Any, Tok
             # Of our own, `transformers` can do better only for a GPT-2 from before an edit.
             info = checkpoint.read_info(folder)
             is_gpt2 = info.get("measured", {}).get("is_gpt2")
-            if info and not (is_gpt2 and isinstance(error, Incompatible)):
+            if is_gpt2 and isinstance(error, Incompatible):
+                say(f"model.py has been edited, so `transformers` scores the GPT-2 in {location}")
+            elif info:
                 raise
-            say(f"model.py has been edited, so `transformers` scores the plain GPT-2 in {location}")
     model = causal.load(location, cache, trust)
     if trust and not (folder / INFO).exists():  # its tokenizer may have code of its own too
         theirs = hub.load_pretrained("AutoTokenizer", source, "score", trust, cache_dir=cache)

@@ -77,6 +77,13 @@ def test_losses_are_transformers_and_bytes_are_the_texts(kind, more, tokenizer, 
     assert curve["main"]["bits_per_byte"] == pytest.approx(losses.sum() / math.log(2) / n_bytes)
 
 
+def test_another_architecture_is_not_called_an_edit(tokenizer, evaluate, tmp_path, capsys):
+    saved(tmp_path / "model", "gpt_neox")
+    tokenizer.save_pretrained(tmp_path / "model")
+    evaluate(tmp_path / "model")
+    assert "edited" not in capsys.readouterr().err
+
+
 def test_a_completion_gets_no_space_that_it_does_not_have(tokenizer, evaluate, tmp_path):
     saved(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")

@@ -25,6 +25,7 @@ from helpers import (
     saved,
     start,
     wait_for,
+    write,
     write_rows,
 )
 
@@ -247,6 +248,16 @@ def test_other_scripts_results_are_kept_and_plotted(corpus, tmp_path, evaluate, 
     assert list(newer.lines[0].get_xdata()) == [3, 6] and newer.collections
     assert list(log.lines[0].get_ydata()) == column(run, "loss")
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_panel_holds_one_text_and_logs_alone_are_drawn_alone(tmp_path, evaluate, figures):
+    for n in 300, 400:
+        run = run_training(write(tmp_path / str(n), {"a.txt": prose(n)}), tmp_path / f"run{n}")
+        evaluate(run, "--plot", tmp_path / "curves.png")
+    assert [len(axes.lines) for axes in figures[-1].axes] == [1, 1]
+    evaluate(run / "metrics.jsonl", "--plot", tmp_path / "curves.png")
+    [log] = figures[-1].axes
+    assert list(log.lines[0].get_ydata()) == column(run, "loss")
 
 
 def test_other_tokenizers_are_compared_by_bytes(text, tmp_path, evaluate, figures, capsys):

@@ -135,6 +135,13 @@ def test_score_leaves_out_what_was_trained_on_from_another_folder(trained, tmp_p
     assert "cannot tell" in said.err and json.loads(said.out)["molecules"] == 1  # the held-out one
 
 
+def test_a_picture_of_invalid_molecules_still_has_their_legends(tmp_path):
+    chemistry.draw([("CCO", "C(("), ("CCN", "")], tmp_path / "a.png")
+    picture = pytest.importorskip("PIL.Image").open(tmp_path / "a.png").convert("L")
+    for cell in np.split(np.array(picture), 2, axis=1):
+        assert np.median(cell) == 255 and cell.min() < 128  # dark letters on white
+
+
 def test_generate_interpolates_samples_and_draws(generated, trained, tmp_path):
     picture = tmp_path / "a.png"
     lines = generated("--smiles", "OCC", "c1ccccc1", "--interpolate", 1, "--picture", picture)

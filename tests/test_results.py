@@ -115,7 +115,7 @@ def test_fine_tuning_starts_its_curve_before_the_first_step(corpus, tmp_path, ca
     assert 0 not in checkpoint.checkpoints(run)
     before, last = (f"{metrics['val_loss']:.4f}" for metrics in (first, others[-1]))
     line = (
-        f"done: val_loss {before} before training, best {last} at step 6, last {last}; 768 tokens"
+        f"done: val_loss {before} before training, lowest {last} at step 6, last {last}; 768 tokens"
     )
     assert re.search(f"{line} in .* tokens/s; peak memory", capsys.readouterr().err)
 

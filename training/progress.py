@@ -69,7 +69,7 @@ def announce(
     if offered < 1 and not (settings.origin or data.notes.get("recipe") or data.condition_width):
         warn(
             f"four epochs of this corpus give {offered:.2g} tokens a parameter, and 20 are "
-            "usual; give more text, as with --data fineweb, or choose a smaller model"
+            "usual; give more text, or choose a smaller model"
         )
 
 
@@ -127,7 +127,7 @@ class Progress(StatusLine):
         memory = peak_memory(self.machine)
         peak = f"; peak memory {size(memory)}" if memory else ""
         say(
-            f"done: val_loss {before}best {best['val_loss']:.4f} at step {best['step']}, "
+            f"done: val_loss {before}lowest {best['val_loss']:.4f} at step {best['step']}, "
             f"last {last['val_loss']:.4f}; {count(last['tokens'])} tokens in "
             f"{duration(last['seconds'])}, {count(last['tokens'] / last['seconds'])} tokens/s{peak}"
         )

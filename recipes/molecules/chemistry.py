@@ -80,12 +80,14 @@ def embed(encoder: str, device: str, molecules: Sequence[str]) -> list[np.ndarra
 
 
 def draw(results: Sequence[tuple[str, str]], path: Path) -> None:
-    """A grid of structures over their legends, with a blank for each that is not valid."""
+    """A grid of structures over their legends."""
     if path.suffix.lower() != ".png":
         raise UserError(f"--picture {path} should end in .png")
-    legends, molecules = zip(*results, strict=True)
+    legends, texts = zip(*results, strict=True)
+    blank = rdkit().MolFromSmiles("* |$invalid$|")  # one atom, with that word for its label
+    molecules = [_parse(text) or blank for text in texts]
     grid = need("rdkit.Chem.Draw", "molecules").MolsToGridImage(
-        list(map(_parse, molecules)), min(len(molecules), 5), (260, 190), legends
+        molecules, min(len(molecules), 5), (260, 190), legends
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     grid.save(path)

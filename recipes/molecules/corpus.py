@@ -162,7 +162,7 @@ def prepare_molecules(options: Options) -> None:
     def write(folder: Path, key: str) -> None:
         tokenizer = make_tokenizer(options.tokenizer, [part]) if options.tokenizer else None
         n_rows = _write(options, part, tokenizer, folder, key)
-        say(f"prepared {n_rows:,} molecules in {options.out}; skipped.tsv lists the rest")
+        say(f"prepared {n_rows:,} molecules in {options.out}; any others are in skipped.tsv")
 
     make_folder(options.out, states, options, write)
 

@@ -136,7 +136,7 @@ def prepare_music(options: Options) -> None:
             write_lines(folder / PIECES, pieces.values())
             notes = {"recipe": "music", "remi": json.loads(description), "ends": True}
             writer.finish(key=key, notes=notes)
-        say(f"prepared {len(pieces):,} pieces in {options.out}; skipped.tsv lists the rest")
+        say(f"prepared {len(pieces):,} pieces in {options.out}; any others are in skipped.tsv")
 
     paths = {*map(Path, options.sources), *(entry.path for entry in entries)}
     read = sorted(filter(Path.is_file, paths))

@@ -197,7 +197,7 @@ def prepare_speech(options: Options) -> None:
             write_lines(folder / UTTERANCES, lines)
             writer.finish(key=key, notes=notes)
         chosen.unlink()
-        say(f"prepared {len(lines):,} utterances in {options.out}; skipped.tsv lists the rest")
+        say(f"prepared {len(lines):,} utterances in {options.out}; any others are in skipped.tsv")
 
     # A folder is used again only if no manifest and no recording has changed.
     manifests = [[one.identity() for one in side] for side in (part.train, part.val, part.test)]
