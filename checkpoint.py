@@ -47,8 +47,9 @@ _GPT2_NAMES = dict(
 )  # fmt: skip
 _OUR_FIELDS = ["experts", "experts_per_token", "condition_width", "slots"]
 _RESTORE = (
-    "restore the code that trained it, which a run keeps in code-*.zip; or, if the checkpoint has "
-    "a model.py, score it with eval_revisions.py --trust-remote-code; or train on with --init"
+    "unzip the code that trained it from its run's code-*.zip; or, if the checkpoint has a "
+    "model.py, score it with eval_revisions.py --trust-remote-code; or train today's model in a "
+    "new --out, from scratch or with --init"
 )
 T = TypeVar("T")
 

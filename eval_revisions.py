@@ -273,11 +273,11 @@ def main(argv: Sequence[str] | None = None) -> None:
                 say(f"error: {error}")
                 failed += given
     if len(scored) > 1:
+        print(summary(scored))
         first, *others = scored
         for model in others:
             if paired := comparison(scored[first], scored[model], compare):
-                print(f"{model} minus {first}\n{paired}\n")
-        print(summary(scored))
+                print(f"\n{model} minus {first}\n{paired}")
     if scoring.plot:
         drawn = results.curves() if models or not logs else []
         curves.revisions(drawn, list(map(Path, logs)), scoring.plot)

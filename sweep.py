@@ -327,7 +327,7 @@ def report(
     best = choose(arms, key=itemgetter("mean"))["name"]
     found = dict(format=FORMAT, metric=metric, seeds=seeds, arms=arms, best=best, diverged=diverged)
     write_json(out / "sweep.json", found)
-    text = f"{table(arms, metric)}\nbest: {best}"
+    text = f"{table(arms, metric)}\nbest: {best} (by its mean alone, which may be luck)"
     for name in diverged:
         text += f"\n{name}: diverged"
     code = [kept for run in chain(*runs.values()) for kept in read_run(run).get("code", [])]

@@ -154,7 +154,12 @@ def comparison(first: Curve, other: Curve, compare: Compare) -> str:
     rows = []
     for one, two in dict.fromkeys(pairs):
         if change := _change(compare(first[one], other[two]))[0]:
-            rows.append({"revision": two if one == two else f"{two} - {one}", "loss": change})
+            rows.append(
+                {"revision": two if one == two else f"{two} - {one}", "change in loss": change}
+            )
     if not rows:
         return ""
-    return f"{columns(rows)}\n± covers the choice of text, not the seed; sweep.py measures that."
+    return (
+        f"{columns(rows)}\n± is one standard error. It covers the choice of text, not the seed; "
+        "sweep.py measures that."
+    )

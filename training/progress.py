@@ -38,6 +38,8 @@ def announce(
 ) -> None:
     config, machine, train = model.config, validation.machine, Joined(data.train)
     length = data.lengths.mean()
+    n_held_out = len(data.val) * sample_lengths(data.val).mean()
+    n_scored = len(validation.sample) * sample_lengths(validation.sample).mean()
     total, active = parameter_counts(model)
     experts = f", {config.experts} experts, {active:,} active" if config.experts else ""
     rates = dict.fromkeys(
@@ -54,7 +56,8 @@ def announce(
         f"model    {total:,} parameters{experts}: depth {config.n_layer}, width {config.n_embd}, "
         f"heads {config.n_head}, context {config.context}, vocabulary {len(data.tokenizer):,}\n"
         f"data     {count(len(train) * length)} tokens in {len(train):,} sequences, "
-        f"and {count(len(data.val) * sample_lengths(data.val).mean())} to validate on\n"
+        f"and {count(n_held_out)} held out, "
+        f"of which a validation scores {count(n_scored)}\n"
         f"length   {plan.steps:,} steps of {plan.batch_size} sequences: "
         f"{count(plan.steps * plan.batch_size * length)} tokens, "
         f"{plan.steps * plan.batch_size / len(train):,.3g} epochs\n"
