@@ -72,7 +72,7 @@ def announce(
     if offered < 1 and not (settings.origin or data.notes.get("recipe") or data.condition_width):
         warn(
             f"four epochs of this corpus give {offered:.2g} tokens a parameter, and 20 are "
-            "usual; give more text, or choose a smaller model"
+            "usual; give more text, such as --data fineweb, or choose a smaller model"
         )
 
 
